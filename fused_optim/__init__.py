@@ -1,6 +1,24 @@
 """Fused AdamW and Muon for PyTorch. The names exported here are the whole public interface."""
 
 from .adamw import AdamW
+from .build import build_optimizer
+from .config import OptimizerConfig
+from .coordinates import coordinate_check
+from .description import describe
+from .groups.mup import MuP
+from .groups.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters
 from .muon import Muon
+from .schedule import OptimizerParamScheduler
 
-__all__ = ["AdamW", "Muon"]
+__all__ = [
+    "AdamW",
+    "MuP",
+    "Muon",
+    "OptimizerConfig",
+    "OptimizerParamScheduler",
+    "ParametrizationMethod",
+    "build_optimizer",
+    "coordinate_check",
+    "describe",
+    "get_custom_lr_for_named_parameters",
+]

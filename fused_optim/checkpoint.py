@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from .names import blaming, group_label, list_params
+from .names import blaming, first_of, group_label, list_params, warn
 from .rule import Group, Rule
 from .state import Entry, moment_dtype, step_count, why_unfit
+from .torch_private import WRAPPED_MODULE_NAMES
 
 FORMAT_VERSION = 1
 
-_WRAPPERS = re.compile(
-    r"^(module\.|_orig_mod\.)+|(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
-)
+_WRAPPERS = re.compile(rf"^(module\.|_orig_mod\.)+|({'|'.join(WRAPPED_MODULE_NAMES)})\.")
 
 
 def stamp(groups: Sequence[Group], skipped_steps: int) -> None:
@@ -57,6 +56,34 @@ def _plain_names(groups: Sequence[Group]) -> list[str] | None:
     """All the names without their wrappers' prefixes, if each parameter has one of its own."""
     names = [_WRAPPERS.sub("", name) for g in groups for name in g.get("param_names", ())]
     return names if len(set(names)) == len(names) == sum(_sizes(groups)) else None
+
+
+def regroup_as_saved(state_dict: Mapping[str, Any], groups: Sequence[Group], defaults: Group) -> list[Group]:
+    """Our parameters in the groups of a checkpoint of our Muon, if it has the same ones grouped otherwise."""
+    saved_groups = state_dict.get("param_groups", ())
+    ours, theirs = _plain_names(groups), _plain_names(saved_groups)
+    is_our_muon = all("format_version" in group and "use_muon" in group for group in saved_groups)
+    if not (is_our_muon and ours and theirs and set(ours) == set(theirs)):
+        return []
+
+    def layout(names: list[str], among: Sequence[Group]) -> dict[str, tuple[int, bool]]:
+        return dict(zip(names, ((i, g["use_muon"]) for i, g in enumerate(among) for _ in g["params"])))
+
+    now, then = layout(ours, groups), layout(theirs, saved_groups)
+    if now == then:
+        return []
+    if changed := [name for name in ours if now[name][1] != then[name][1]]:
+        warn(
+            f"The checkpoint and routing disagree on the rule of {first_of(changed)}. The saved one is kept."
+        )
+    listed = dict(zip(ours, list_params(groups)))
+    regrouped: list[Group] = [
+        defaults | {"use_muon": g["use_muon"], "params": [], "param_names": []} for g in saved_groups
+    ]
+    for name in theirs:
+        regrouped[then[name][0]]["params"].append(listed[name].param)
+        regrouped[then[name][0]]["param_names"].append(listed[name].name)
+    return regrouped
 
 
 class Checkpoint:

@@ -60,6 +60,15 @@ class MatrixView:
             raise ValueError(f"batch_dims={self.batch_dims} leaves no matrix in shape {shape}.")
         self._part_sizes(shape)
 
+    def fans(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The fan-out and fan-in of the weight's largest matrix."""
+        self.check(shape)
+        sides, sizes = shape[self._batch_dims(shape) :], self._part_sizes(shape)
+        if 0 in sides:
+            return 1, 1  # nothing to scale
+        out = sides[self.transposed]
+        return out * max(sizes) // sum(sizes), math.prod(sides) // out
+
     def matrices(self, whole: Row) -> Iterator[Matrix]:
         batch_dims = self._batch_dims(whole.shape)
         parts = {op: _parts(self, whole.shape, region.strides) for op, region in whole.regions.items()}

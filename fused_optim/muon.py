@@ -6,9 +6,9 @@ O = NewtonSchulz(U / max(‖U‖, ε))
 W ← (1 − lr·wd)W − lr·s·O, where `adjust_lr_fn` gives s from the matrix's shape
 """
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,17 +18,15 @@ from fused_optim_kernels.interface import Backend
 from fused_optim_kernels.newton_schulz import Step
 from fused_optim_kernels.table import Operand, Row
 
-from . import coefficients, muon_batches, options
+from . import checkpoint, coefficients, muon_batches, options, scales
 from .adamw import AdamW
-from .groups.routing import route
+from .groups.assemble import Recipe, make_groups
+from .groups.tree import Model, is_model
 from .matrix_view import MatrixView
 from .optimizer import FusedOptimizer
 from .options import Scalar
 from .rule import Bucket, Dtypes, Group, Numbers, Settings
 
-_MATCH_RMS = "match_rms_adamw"
-_ADAMW_RMS = 0.2  # the typical size of an AdamW update (Liu et al., arXiv 2502.16982)
-_SCALES = (None, "original", _MATCH_RMS, "spectral_unclamped")
 _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _STATE = {"momentum_buffer": Operand.FIRST}
 
@@ -38,15 +36,7 @@ class _MuonRule:
     view: MatrixView
     steps: tuple[Step, ...]
     ns_dtype: torch.dtype | None
-    adjust_lr_fn: str | None
-    adamw_rms: float
-
-    def scale(self, fan_out: int, fan_in: int) -> float:
-        if self.adjust_lr_fn == _MATCH_RMS:
-            return self.adamw_rms * math.sqrt(max(fan_out, fan_in))
-        if self.adjust_lr_fn == "spectral_unclamped":
-            return math.sqrt(fan_out / fan_in)
-        return math.sqrt(max(1, fan_out / fan_in))
+    scale: scales.Scale
 
     @property
     def state(self) -> dict[str, Operand]:
@@ -78,8 +68,9 @@ class Muon(FusedOptimizer):
     `max_grad_norm`, `skip_nonfinite` and `backend` are as in `AdamW`.
 
     Args:
-        params: Parameters, groups or a model. A model's hidden matrices get Muon and the rest AdamW,
-            with `matched_adamw_rms=0.2` unless a scale is given, so that one `lr` serves both.
+        params: Parameters, groups, a model or a list of its chunks. A model's hidden matrices get Muon
+            and the rest AdamW, with `matched_adamw_rms=0.2` unless a scale is given, so that one `lr`
+            serves both.
         ns_coefficients: One (a, b, c), one for each step, or `"polar_express"`.
         adjust_lr_fn: `"original"` (the default), `"match_rms_adamw"` or `"spectral_unclamped"`.
         matched_adamw_rms: Selects `"match_rms_adamw"`, with this as the update's RMS.
@@ -96,10 +87,11 @@ class Muon(FusedOptimizer):
         *("adjust_lr_fn", "matched_adamw_rms", *asdict(MatrixView())),
     )
     _ATTRIBUTES = (*FusedOptimizer._ATTRIBUTES, "max_workspace_bytes", "adamw_betas", "adamw_eps")
+    _is_routed = False
 
     def __init__(
         self,
-        params: ParamsT | nn.Module,
+        params: ParamsT | Model,
         lr: Scalar = 1e-3,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
@@ -119,10 +111,9 @@ class Muon(FusedOptimizer):
         backend: str | None = None,
         max_workspace_bytes: int = 2**30,
     ):
-        if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
-            params = route(params)
-            if adjust_lr_fn is None and matched_adamw_rms is None:
-                matched_adamw_rms = _ADAMW_RMS
+        self._is_routed = is_model(params) and not isinstance(params, nn.ParameterList)
+        if self._is_routed and adjust_lr_fn is None and matched_adamw_rms is None:
+            matched_adamw_rms = scales.ADAMW_RMS
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
@@ -138,11 +129,14 @@ class Muon(FusedOptimizer):
             "use_muon": True,
             **asdict(MatrixView()),
         }
-        _select_scale(defaults)
+        scales.select(defaults)
         # Not in `defaults`: a scheduler that finds betas there cycles them instead of the momentum.
         self.adamw_betas, self.adamw_eps = adamw_betas, adamw_eps
         self.max_workspace_bytes = max_workspace_bytes
-        super().__init__(params, defaults, max_grad_norm, skip_nonfinite, backend)
+        if self._is_routed:
+            recipe = Recipe(muon=True, defaults=defaults, writes_multipliers=False)
+            params = make_groups(cast(Model, params), recipe).groups
+        super().__init__(cast(ParamsT, params), defaults, max_grad_norm, skip_nonfinite, backend)
 
     def _check_attributes(self) -> None:
         super()._check_attributes()
@@ -153,8 +147,15 @@ class Muon(FusedOptimizer):
     def _workspace_cap(self) -> int:
         return self.max_workspace_bytes
 
+    def _groups_to_load_into(self, state_dict: dict[str, Any]) -> list[Group]:
+        """Routing improves between releases, but a run must go on as it began."""
+        regrouped = self._is_routed and checkpoint.regroup_as_saved(
+            state_dict, self.param_groups, self.defaults
+        )
+        return regrouped or self.param_groups
+
     def _fill_in(self, group: Group) -> None:
-        _select_scale(group)
+        scales.select(group)
         if not group.get("use_muon", True):
             group.setdefault("betas", group.pop("adamw_betas", self.adamw_betas))
             group.setdefault("eps", group.pop("adamw_eps", self.adamw_eps))
@@ -168,16 +169,11 @@ class Muon(FusedOptimizer):
             return AdamW._parse(group)
         if group.get("amsgrad"):
             raise ValueError("amsgrad=True needs use_muon=False.")
-        rms, scale = (
-            group["matched_adamw_rms"],
-            options.choice("adjust_lr_fn", group["adjust_lr_fn"], _SCALES),
-        )
         rule = _MuonRule(
             MatrixView.parse(group),
             coefficients.schedule(group["ns_coefficients"], group["ns_steps"]),
             options.choice("ns_dtype", group["ns_dtype"], _NS_DTYPES),
-            adjust_lr_fn=scale or (None if rms is None else _MATCH_RMS),
-            adamw_rms=_ADAMW_RMS if rms is None else options.positive("matched_adamw_rms", rms),
+            scales.Scale.parse(group),
         )
         numbers = Numbers(
             weight_decay=options.scalar("weight_decay", group["weight_decay"]),
@@ -202,13 +198,3 @@ class Muon(FusedOptimizer):
             raise ValueError("it uses Muon, but the saved group did not.")
         # In torch's checkpoints, `adjust_lr_fn` alone gives the scale.
         return group | {"matched_adamw_rms": None} | saved
-
-
-def _select_scale(given: Group) -> None:
-    """Giving `matched_adamw_rms` selects its scale, in a way that torch's Muon also reads."""
-    if given.get("matched_adamw_rms") is not None:
-        if given.get("adjust_lr_fn") not in (None, _MATCH_RMS):
-            raise ValueError(f"matched_adamw_rms contradicts adjust_lr_fn={given['adjust_lr_fn']!r}.")
-        given["adjust_lr_fn"] = _MATCH_RMS
-    elif given.get("adjust_lr_fn", _MATCH_RMS) != _MATCH_RMS:
-        given["matched_adamw_rms"] = None  # or the constructor's would stand beside another scale

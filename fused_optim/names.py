@@ -1,5 +1,7 @@
-"""How errors refer to parameters and groups."""
+"""How errors and warnings refer to parameters, groups and the caller."""
 
+import inspect
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -24,6 +26,18 @@ def blaming(name: str) -> Iterator[None]:
         raise ValueError(f"{name}: {error}") from None
 
 
+def warn(message: str) -> None:
+    """Warns at the first line outside this package, however deep the call."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def first_of(names: Sequence[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
+
+
 def param_name(group: dict[str, Any], group_index: int, index: int) -> str:
     names = group.get("param_names", ())
     if len(names) == len(group["params"]):
@@ -33,9 +47,7 @@ def param_name(group: dict[str, Any], group_index: int, index: int) -> str:
 
 def group_label(group: dict[str, Any], index: int) -> str:
     names = group.get("param_names")
-    if not names:
-        return f"param_groups[{index}]"
-    return f"param_groups[{index}] ({names[0]}{f' and {len(names) - 1} more' if len(names) > 1 else ''})"
+    return f"param_groups[{index}] ({first_of(names)})" if names else f"param_groups[{index}]"
 
 
 def list_params(groups: Sequence[dict[str, Any]]) -> Iterator[Listed]:

@@ -18,6 +18,7 @@ from fused_optim_kernels.table import wide_dtype
 from . import checkpoint, options, torch_private
 from .device_plan import BoundPlan, check_state
 from .hyperparameters import GroupReader, Hyperparameters
+from .named_params import StageGroups, as_torch_group
 from .names import blaming, group_label, list_params
 from .plan import Plan, Roster, choose_members
 from .rule import Group, Rule, Settings
@@ -55,6 +56,9 @@ class FusedOptimizer(Optimizer):
         """Returns the options that `group` takes from a checkpoint, which torch may have written."""
         raise NotImplementedError
 
+    def _groups_to_load_into(self, state_dict: dict[str, Any]) -> list[Group]:
+        return self.param_groups
+
     def _workspace_cap(self) -> int:
         return 0
 
@@ -72,6 +76,8 @@ class FusedOptimizer(Optimizer):
         self._check_attributes()
         self._reset_runtime()
         self._constructing = True
+        if isinstance(params, StageGroups) and not params:
+            params = [{"params": []}]
         super().__init__(params, {key: options.as_tuples(value) for key, value in defaults.items()})
         self._constructing = False
         self._check_groups(self.param_groups)
@@ -168,8 +174,11 @@ class FusedOptimizer(Optimizer):
         """Adds a group, as `torch.optim.Optimizer` does. A bad one is refused with nothing changed."""
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, but is {type(param_group).__name__}.")
-        group, existing = dict(param_group), self.param_groups
-        label = group_label(group, len(existing))
+        existing = self.param_groups
+        label = group_label(param_group, len(existing))
+        with blaming(label):
+            param_group = as_torch_group(param_group, muon="use_muon" in self.defaults)
+        group = dict(param_group)
         if "params" not in group:
             raise ValueError(f"{label} has no 'params'.")
         with blaming(label):
@@ -221,6 +230,9 @@ class FusedOptimizer(Optimizer):
         self._store.complete(self.param_groups, self._moment_keys)
         self._state_is_complete = True
 
+    def _preview_state(self, param: Tensor, group: Group) -> Entry:
+        return self._store.preview(param, self._moment_keys(group))
+
     def state_dict(self) -> dict[str, Any]:
         """As in torch, with an entry for every trainable parameter and a format version in each group."""
         self._complete_state()
@@ -231,7 +243,7 @@ class FusedOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in a checkpoint, ours or torch's. One that does not fit is refused with nothing changed."""
         state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
-        saved = checkpoint.Checkpoint(state_dict, self.param_groups)
+        saved = checkpoint.Checkpoint(state_dict, self._groups_to_load_into(state_dict))
         groups = saved.merge_groups(self._merge_saved)
         saved.restore_state(self._check_groups(groups), self._store.entries)
         self.param_groups = groups

@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -43,10 +43,11 @@ def positive(name: str, value: Any, *, finite: bool = True) -> float:
     return number
 
 
-def integer(name: str, value: Any, least: int, below: float = math.inf) -> int:
+def integer(name: str, value: Any, least: float, below: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < below:
-        limit = "" if below == math.inf else f" and below {below:g}"
-        raise ValueError(f"{name} must be an integer of at least {least}{limit}, but is {value!r}.")
+        limits = "" if least == -math.inf else f" of at least {least}"
+        limits += "" if below == math.inf else f" and below {below:g}"
+        raise ValueError(f"{name} must be an integer{limits}, but is {value!r}.")
     return int(value)
 
 
@@ -56,12 +57,25 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def suggestion(value: object, choices: Iterable[Any], cutoff: float = 0.6) -> str:
+    """A sentence, to append to an error, that offers the nearest choice if any is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices if isinstance(choice, str)}
+    near = difflib.get_close_matches(str(value).lower(), by_lower_case, n=1, cutoff=cutoff)
+    return f" Did you mean {by_lower_case[near[0]]!r}?" if near else ""
+
+
 def choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
     if value not in choices:
-        near = difflib.get_close_matches(str(value), [c for c in choices if isinstance(c, str)], n=1)
-        hint = f" Did you mean {near[0]!r}?" if near else ""
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.{hint}")
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}, but is {value!r}.{suggestion(value, choices)}")
     return value
+
+
+def known_keys(what: str, keys: Iterable[Any], known: Sequence[str]) -> None:
+    for key in keys:
+        if key not in known:
+            hint = suggestion(key, known) or f" The known ones are {', '.join(known)}."
+            raise ValueError(f"{key!r} is not {what}.{hint}")
 
 
 def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:

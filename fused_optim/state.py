@@ -53,6 +53,11 @@ def step_count(entry: Mapping[str, Any], device: torch.device) -> Tensor:
     return torch.full((), float(step or 0), dtype=torch.float32, device=device)
 
 
+def _blank_entry(param: Tensor, keys: Collection[str]) -> Entry:
+    moments = {key: torch.zeros_like(param, dtype=moment_dtype(param)) for key in keys}
+    return {"step": step_count({}, param.device), **moments}
+
+
 def _is_blank(entry: Entry) -> bool:
     return all(isinstance(value, Tensor) and (value.is_meta or not value.any()) for value in entry.values())
 
@@ -91,11 +96,15 @@ class StateStore:
         elif not param.requires_grad and param.grad is None:
             return
         with torch.inference_mode(False):
-            self.entries[param] = {
-                "step": step_count({}, param.device),
-                **{key: torch.zeros_like(param, dtype=moment_dtype(param)) for key in keys},
-            }
+            self.entries[param] = _blank_entry(param, keys)
         self._provisional[param] = made_for
+
+    def preview(self, param: Tensor, keys: Collection[str]) -> Entry:
+        """A parameter's entry, or one on the meta device that has the sizes it will have."""
+        if entry := self.entries.get(param):
+            return entry
+        local = param.to_local() if hasattr(param, "to_local") else param
+        return _blank_entry(local.detach().to("meta"), keys) if param.requires_grad else {}
 
     def confirm(self, params: Iterable[Tensor]) -> None:
         """These parameters are being updated."""

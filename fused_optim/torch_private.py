@@ -10,6 +10,12 @@ from torch.optim import Optimizer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""Where `torch.compile`, activation checkpointing and FSDP1 keep the module that they wrap."""
+
+FLAT_PARAMETER_NAME = "_flat_param"
+"""FSDP1 replaces a module's parameters with one vector of this name."""
+
 
 def never_compiled(function: F) -> F:
     """`torch.compiler.disable`, without importing Dynamo (and so Triton) until the first call."""

@@ -1,73 +1,78 @@
-"""Decides which of a model's parameters Muon updates."""
+"""Decides what each of a model's parameters is for, and so whether it suits Muon."""
 
-import warnings
-from collections import defaultdict
-from typing import Any
+from typing import get_args
 
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-from torch.nn.utils.parametrize import ParametrizationList
+from torch import Size, nn
 
-from ..rule import Group
+from .heads import Heads
+from .layers import Role, Use, classify
+from .tree import Node, Site, Tree, Weight
 
-_ADAMW: Group = {"use_muon": False}
-_HEAD_NAMES = {"head", "lm_head", "classifier", "score", "router"}
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-# Their 3-D parameters are scales, or the factors of a reparametrised convolution.
-_NEVER_EXPERTS = (nn.LayerNorm, nn.RMSNorm, nn.Conv1d, nn.ConvTranspose1d, ParametrizationList)
+_PRECEDENCE = get_args(Role)  # of a tied weight's roles
 
 
-def route(model: nn.Module) -> list[Group]:
-    """Groups the trainable parameters, by name and once each. Muon's groups come first."""
-    heads = _heads(model)
-    options: dict[Tensor, Group] = {}
-    for module in model.modules():
-        for name, param in module.named_parameters(recurse=False):
-            found = _ADAMW if module in heads else _options(module, name, param)
-            # A weight with two uses gets AdamW if either needs it.
-            if param not in options or found is _ADAMW:
-                options[param] = found
+class Routing:
+    """Joins what each layer says of its weights with where the layer stands in the model.
 
-    members: dict[tuple[tuple[str, Any], ...], list[tuple[str, Tensor]]] = defaultdict(list)
-    for name, param in model.named_parameters():
-        if param.requires_grad:
-            members[tuple(options[param].items())].append((name, param))
-    groups = [{"params": params, "use_muon": True, **dict(key)} for key, params in members.items()]
-    if groups and not any(group["use_muon"] for group in groups):
-        warnings.warn("Muon found no hidden matrix in this model, so AdamW updates all of it.", stacklevel=3)
-    return sorted(groups, key=lambda group: not group["use_muon"])
+    Attributes:
+        tied_heads: The heads whose weight is also an embedding.
+    """
 
+    def __init__(self, tree: Tree):
+        self._uses = {
+            site: classify(site, weight.param) for weight in tree.weights.values() for site in weight.sites
+        }
+        heads = Heads(tree, self._uses)
+        for node in heads.inner:
+            self._change(node, suits_muon=False)
+        for node in heads.outputs | heads.others:
+            self._change(node, role="output", suits_muon=False)
+        self._mark_input_layer(tree)
 
-def _options(module: nn.Module, name: str, param: Tensor) -> Group:
-    if param.is_complex() or "bias" in name:
-        return _ADAMW
-    if name == "weight":
-        if isinstance(module, nn.Linear):
-            return {}
-        if isinstance(module, _CONVOLUTIONS):
-            return {"batch_dims": 0}
-        if isinstance(module, _TRANSPOSED_CONVOLUTIONS):
-            return {"batch_dims": 0, "transposed": True}
-        if type(module).__name__ == "Conv1D":  # GPT-2's linear layer
-            return {"transposed": True}
-    if isinstance(module, nn.MultiheadAttention):
-        return {"split": 3} if name == "in_proj_weight" else {}
-    is_stack = not is_lazy(param) and param.ndim == 3 and min(param.shape) > 1
-    return {} if is_stack and not isinstance(module, _NEVER_EXPERTS) else _ADAMW
+        self.tied_heads: list[Node] = []
+        tables = {w.param.shape for w in tree.weights.values() if self._has_table(w)}
+        for node in tree.nodes:
+            if isinstance(node.module, nn.Linear) or node in heads.outputs:
+                weight = tree.weights.get(id(dict(node.params).get("weight")))
+                if weight and self._is_tied(node, weight, node in heads.outputs, tables):
+                    self._change(node, role="embedding", suits_muon=False)
+                    self.tied_heads.append(node)
 
+    def use(self, weight: Weight) -> Use:
+        """A weight with several uses gets AdamW if any of them needs it."""
+        uses = [self._uses[site] for site in weight.sites]
+        if len(uses) < 2:
+            return uses[0] if uses else Use("unknown" if weight.param.ndim > 1 else "vector")
+        return min(uses, key=lambda use: (_PRECEDENCE.index(use.role), use.suits_muon))
 
-def _heads(model: nn.Module) -> set[nn.Module]:
-    """Layers whose outputs are scores, rather than hidden features."""
-    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    heads: set[nn.Module] = {m for name, m in linears.items() if name.rpartition(".")[2] in _HEAD_NAMES}
-    find_declared = getattr(model, "get_output_embeddings", None)
-    declared = find_declared() if callable(find_declared) else None
-    if declared is not None:
-        heads.add(declared)
-    elif linears:
-        # The last linear layer, unless it belongs to one of a list of blocks.
-        name, last = list(linears.items())[-1]
-        if not any(part.isdigit() for part in name.split(".")[:-1]):
-            heads.add(last)
-    return heads
+    def _change(self, node: Node, **changes: object) -> None:
+        site = Site(node, "weight")
+        if site in self._uses:  # a parametrized layer keeps its weight elsewhere
+            self._uses[site] = self._uses[site]._replace(**changes)  # type: ignore[arg-type]
+
+    def _mark_input_layer(self, tree: Tree) -> None:
+        """The first layer reads the data, unless an embedding does or this is a later pipeline stage."""
+        for (node, attribute), use in self._uses.items():
+            if isinstance(node.module, nn.Embedding | nn.EmbeddingBag):
+                return
+            if use.role in ("hidden", "output"):
+                is_convolution = "batch_dims" in use.view
+                has_tables = any(isinstance(n.module, nn.Embedding | nn.EmbeddingBag) for n in tree.nodes)
+                if use.role == "hidden" and not node.in_numbered_block and (is_convolution or not has_tables):
+                    self._uses[Site(node, attribute)] = use._replace(role="input")
+                return
+
+    def _has_table(self, weight: Weight) -> bool:
+        return any(self._uses[site].role == "embedding" for site in weight.sites)
+
+    def _is_tied(self, node: Node, weight: Weight, is_head: bool, tables: set[Size]) -> bool:
+        if self._has_table(weight):
+            return True
+        if not is_head:
+            return False
+        # The embedding may be on another pipeline stage, where its copy must get the same settings.
+        if getattr(weight.param, "is_tied", False) or getattr(weight.param, "shared_embedding", False):
+            return True  # nanotron's mark, and Megatron's
+        config = getattr(node.parent.module, "config", None) if node.parent else None
+        is_declared = getattr(config, "tie_word_embeddings", False) and node.label == "lm_head"
+        return bool(is_declared) and weight.param.shape not in tables

@@ -4,7 +4,7 @@ from torch import nn
 
 from fused_optim import Muon
 from fused_optim.demo.model import GPT
-from tests.support.models import mlp
+from tests.support.models import Experts, Moe, mlp
 
 
 def routes(model):
@@ -87,3 +87,56 @@ def test_a_model_matches_adamws_rms_unless_told_otherwise(options, scale):
 def test_warns_when_nothing_gets_muon():
     with pytest.warns(UserWarning, match="no hidden matrix"):
         Muon(nn.Linear(4, 4))
+
+
+def test_a_plain_mixture_of_experts():
+    assert {name: route for name, route in routes(Moe(layers=1)).items() if route != "adamw"} == {
+        "layers.0.mix.weight": {},
+        "layers.0.experts.up": {"transposed": True},
+        "layers.0.experts.down": {"transposed": True},
+    }
+
+
+def in_a_block(**modules):
+    return nn.Sequential(nn.ModuleDict(modules))
+
+
+def test_a_router_is_known_by_its_experts_and_a_gated_mlp_is_not_one():
+    experts = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(3))
+    assert routes(in_a_block(pick=nn.Linear(8, 3), experts=experts))["0.pick.weight"] == "adamw"
+    # Under expert parallelism, a rank holds only some of them.
+    assert routes(in_a_block(gate=nn.Linear(8, 6), experts=experts))["0.gate.weight"] == "adamw"
+    assert routes(in_a_block(gate=nn.Linear(8, 3), up=nn.Linear(8, 3)))["0.gate.weight"] == {}
+
+
+def test_names_alone_do_not_take_a_hidden_matrix_from_muon():
+    names = ("embed_proj", "norm_proj", "output", "sa_head", "token_mixer", "unbiased", "gate_proj")
+    found = routes(in_a_block(**{name: nn.Linear(8, 8, bias=False) for name in names}))
+    assert list(found.values()) == [{}] * len(names)
+
+
+def test_a_head_need_not_come_last():
+    model = nn.ModuleDict({"head": nn.Linear(8, 2), "a": nn.Linear(8, 8), "b": nn.Linear(8, 8)})
+    assert [name for name, route in routes(model).items() if route == {}] == ["a.weight", "b.weight"]
+
+
+def test_bare_parameters():
+    shapes = {"pos_embed": (4, 4, 8), "table": (4, 8), "expert_bias": (3, 4, 8), "w1": (3, 4, 8)}
+    model = nn.ParameterDict({name: nn.Parameter(torch.ones(shape)) for name, shape in shapes.items()})
+    assert [name for name, route in routes(model).items() if route == {}] == ["w1"]
+
+
+def test_a_rank_with_one_expert_still_has_a_stack():
+    assert routes(nn.ModuleDict({"experts": Experts(1, 8)}))["experts.up"] == {"transposed": True}
+
+
+def test_recurrent_and_lazy_layers():
+    model = nn.Sequential(nn.LSTM(4, 4), nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(2))
+    found = [name for name, route in routes(model).items() if route == {}]
+    assert found == ["0.weight_ih_l0", "0.weight_hh_l0", "1.weight"]
+
+
+def test_a_module_that_refers_to_its_owner():
+    model = mlp()
+    model[0].owner = model
+    assert routes(model) == routes(mlp())

@@ -1,0 +1,159 @@
+"""From a model to a ready optimizer, with VeOmni's arguments."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from . import options, scales, written
+from .adamw import AdamW
+from .groups.assemble import Recipe, make_groups
+from .groups.assign import Assignment
+from .groups.mup import MuP, read_mup
+from .groups.rules import READERS, VIEW_READERS, read_no_decay, read_plan, read_rules
+from .groups.tree import Model
+from .muon import Muon
+from .optimizer import FusedOptimizer
+from .options import Scalar
+from .rule import Group
+
+read_optimizer_type = written.one_of("adamw", "adam", "muon")
+
+_SHARED_READERS: dict[str, written.Reader] = {
+    "max_grad_norm": written.norm_limit,
+    "skip_nonfinite": written.flag,
+    "backend": written.one_of("triton", "cpu", "eager"),
+    "maximize": written.flag,
+}
+_ADAMW_READERS = dict.fromkeys(("amsgrad", "foreach", "capturable", "differentiable"), written.flag)
+_MUON_READERS = {
+    **{key: READERS[key] for key in ("nesterov", "ns_coefficients", "ns_dtype", "adjust_lr_fn")},
+    "max_workspace_bytes": written.integer(least=0),
+}
+
+
+def build_optimizer(
+    model: Model,
+    lr: Scalar = 1e-3,
+    betas: tuple[float, float] = (0.9, 0.95),
+    eps: float = 1e-8,
+    weight_decay: float = 1e-2,
+    fused: bool = False,
+    optimizer_type: str = "adamw",
+    param_groups: Iterable[Mapping[str, Any]] | None = None,
+    no_decay_modules: Iterable[str | type] | None = None,
+    no_decay_params: Iterable[str] | None = None,
+    matched_adamw_rms: float = scales.ADAMW_RMS,
+    muon_momentum: float = 0.95,
+    ns_steps: int = 5,
+    lr_scaling_plan: Iterable[Any] | None = None,
+    *,
+    rules: Iterable[Mapping[str, Any]] | None = None,
+    decay_vectors: bool = True,
+    split_fused: bool = False,
+    mup: MuP | Mapping[str, Any] | str | None = None,
+    **optimizer_options: Any,
+) -> FusedOptimizer:
+    """Returns an `AdamW` or a `Muon` over the trainable parameters of a model or a list of model chunks.
+
+    A given group's own options come first, then the rules', the no-decay lists' and the arguments'. The
+    scales of rules, the plan and μP multiply. `describe` shows the result.
+
+    Args:
+        betas: AdamW's, as is `eps`, under either `optimizer_type`.
+        fused: Changes nothing: the step is always fused.
+        optimizer_type: `"adamw"`, or `"muon"` for Muon on the hidden matrices and AdamW on the rest.
+        param_groups: Only these parameters are updated, and the other arguments still apply to them.
+        no_decay_modules: Class names. Nothing beneath such a module decays.
+        no_decay_params: Parts of names, in any letter case.
+        lr_scaling_plan: Items with a `match` and a `scale`. The first `re.match` wins.
+        rules: Mappings of a `"pattern"`, for `re.search`, and any of `lr_scale`, `frozen`, `role` and
+            the group options. For each option, the first matching rule that sets it wins.
+        decay_vectors: Whether norms and biases decay.
+        split_fused: Has Muon treat the parts of the fused weights that routing knows as separate matrices.
+        mup: Scales each matrix's learning rate and decay for its width.
+        optimizer_options: The optimizer's other keyword arguments, such as `max_grad_norm`.
+    """
+    given = {key: value for key, value in locals().items() if not written.is_none(value)}
+    given = {name: argument.default for name, argument in _ARGUMENTS.items()} | given
+    is_muon = read_optimizer_type("optimizer_type", given["optimizer_type"]) == "muon"
+    mup = read_mup("mup", mup)
+    arguments = {key: READERS[key](key, given[key]) for key in ("lr", "weight_decay")}
+    arguments |= _read_optimizer_options(optimizer_options, is_muon)
+    adamw = {key: READERS[key](key, given[key]) for key in ("betas", "eps")}
+    if is_muon:
+        arguments |= {f"adamw_{key}": value for key, value in adamw.items()}
+        arguments |= _muon_arguments(given, arguments.get("adjust_lr_fn"), mup)
+    else:
+        arguments |= adamw
+    kind = Muon if is_muon else AdamW
+
+    recipe = Recipe(
+        muon=is_muon,
+        defaults=kind([{"params": []}], **arguments).defaults,
+        adamw_defaults=adamw | {"amsgrad": False} if is_muon else {},
+        given_groups=None if written.is_none(param_groups) else param_groups,
+        rules=[
+            *read_rules(rules),
+            *read_plan(lr_scaling_plan),
+            *read_no_decay(no_decay_modules, no_decay_params),
+        ],
+        decay_vectors=written.flag("decay_vectors", given["decay_vectors"]),
+        split_fused=written.flag("split_fused", given["split_fused"]),
+        mup=mup,
+    )
+    groups, frozen = make_groups(model, recipe)
+    optimizer = kind(groups, **arguments)
+    _freeze(frozen, optimizer)
+    return optimizer
+
+
+_ARGUMENTS = inspect.signature(build_optimizer).parameters
+KEYWORDS = (
+    *(name for name in _ARGUMENTS if name not in ("model", "optimizer_options")),
+    *(_SHARED_READERS | _ADAMW_READERS | _MUON_READERS),
+)
+
+
+def _read_optimizer_options(given: Group, is_muon: bool) -> Group:
+    readers = _SHARED_READERS | (_MUON_READERS if is_muon else _ADAMW_READERS)
+    for key, value in given.items():
+        if key in VIEW_READERS:
+            raise TypeError(f"{key} describes one weight. Set it in a rule or a group.")
+        if key not in KEYWORDS:
+            raise TypeError(f"build_optimizer has no argument {key!r}.{options.suggestion(key, KEYWORDS)}")
+        if key not in readers and not written.is_none(value):
+            raise ValueError(f'{key} contradicts optimizer_type="{"muon" if is_muon else "adamw"}".')
+    return {key: readers[key](key, value) for key, value in given.items() if not written.is_none(value)}
+
+
+def _muon_arguments(given: Group, scale: str | None, mup: MuP | None) -> Group:
+    rms = written.positive("matched_adamw_rms", given["matched_adamw_rms"])
+    if mup and mup._is_spectral and scale is None:
+        if rms != scales.ADAMW_RMS:
+            raise ValueError("matched_adamw_rms contradicts spectral μP. Use the base-width form.")
+        scale = scales.SPECTRAL
+    is_default_beside_another_scale = rms == scales.ADAMW_RMS and scale not in (None, scales.MATCH_RMS)
+    return {
+        "momentum": written.fraction("muon_momentum", given["muon_momentum"]),
+        "ns_steps": READERS["ns_steps"]("ns_steps", given["ns_steps"]),
+        "adjust_lr_fn": scale,
+        "matched_adamw_rms": None if is_default_beside_another_scale else rms,
+    }
+
+
+def _freeze(frozen: Sequence[Assignment], optimizer: FusedOptimizer) -> None:
+    """DDP waits for the gradient of all that was trainable when it was built, so there it is dropped."""
+    under_ddp = []
+    for assignment in frozen:
+        if any(site.node.under_ddp for site in assignment.weight.sites):
+            under_ddp.append(assignment.weight.param)
+        else:
+            assignment.weight.param.requires_grad_(False)
+            assignment.weight.param.grad = None
+
+    def drop_gradients(*_: object) -> None:
+        for param in under_ddp:
+            param.grad = None
+
+    if under_ddp:
+        optimizer.register_step_post_hook(drop_gradients)

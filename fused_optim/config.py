@@ -1,0 +1,217 @@
+"""One config, with verl's and Megatron's field names, for an optimizer and its schedule."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from . import build, curves, options, written
+from .groups.mup import MuP, read_mup
+from .groups.rules import read_rules
+from .groups.tree import Model
+from .names import blaming, warn
+from .optimizer import FusedOptimizer
+from .schedule import OptimizerParamScheduler
+
+_steps = written.integer(least=-math.inf)  # verl writes -1 for "not set"
+_READERS: dict[str, written.Reader] = {
+    "optimizer": build.read_optimizer_type,
+    "betas": written.betas,
+    "clip_grad": written.norm_limit,
+    "lr_decay_style": curves.READERS["lr_decay_style"],
+    "lr_wsd_decay_style": curves.READERS["lr_wsd_decay_style"],
+    "weight_decay_incr_style": curves.READERS["wd_incr_style"],
+    "params_dtype": written.dtype,
+    **dict.fromkeys(("lr", "min_lr", "eps", "weight_decay", "start_weight_decay"), written.real),
+    **dict.fromkeys(("lr_warmup_init", "lr_warmup_steps_ratio"), written.real),
+    **dict.fromkeys(("initial_loss_scale", "min_loss_scale"), written.positive),
+    **dict.fromkeys(
+        ("total_training_steps", "lr_decay_steps", "lr_warmup_steps", "lr_wsd_decay_steps"), _steps
+    ),
+    **dict.fromkeys(("decay_vectors", "use_checkpoint_opt_param_scheduler"), written.flag),
+    **dict.fromkeys(("use_distributed_optimizer", "bf16", "fp16"), written.flag),
+    **dict.fromkeys(("use_precision_aware_optimizer", "store_param_remainders"), written.flag),
+}
+# The names by which Megatron and `build_optimizer` know the same things.
+_ALIASES = {"adam_eps": "eps", "optimizer_type": "optimizer", "max_grad_norm": "clip_grad"}
+_BETA_ALIASES = ("adam_beta1", "adam_beta2")
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig:
+    """Builds an optimizer and its scheduler. docs/schedules.md lists the fields.
+
+    Values are checked and cleaned when the config is made, and again when it builds, so a field such as
+    `total_training_steps` can be set in between. `None` means a field's default, but turns `clip_grad` off.
+    """
+
+    optimizer: str = "adam"
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+    decay_vectors: bool = False
+    clip_grad: float = 1.0
+    rules: Sequence[Mapping[str, Any]] | None = None
+    mup: MuP | Mapping[str, Any] | str | None = None
+
+    total_training_steps: int | None = None
+    min_lr: float = 0.0
+    lr_warmup_init: float = 0.0
+    lr_warmup_steps: int = -1
+    lr_warmup_steps_ratio: float = 0.0
+    lr_decay_steps: int | None = None
+    lr_decay_style: str = "linear"
+    lr_wsd_decay_steps: int | None = None
+    lr_wsd_decay_style: str = "exponential"
+    start_weight_decay: float | None = None
+    weight_decay_incr_style: str = "constant"
+    use_checkpoint_opt_param_scheduler: bool = False
+
+    use_distributed_optimizer: bool = True
+    bf16: bool | None = None
+    fp16: bool | None = None
+    params_dtype: torch.dtype | None = None
+    initial_loss_scale: float | None = None
+    min_loss_scale: float | None = None
+    use_precision_aware_optimizer: bool = False
+    store_param_remainders: bool = False
+
+    override_optimizer_config: Mapping[str, Any] | None = None
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any]) -> "OptimizerConfig":
+        """Takes any mapping, such as OmegaConf's. Hydra's `_target_` is ignored."""
+        given = written.fields("The config", mapping)
+        given.pop("_target_", None)
+        names = [field.name for field in fields(cls)]
+        for key in given:
+            if key not in names and key in (*build.KEYWORDS, *_ALIASES, *_BETA_ALIASES):
+                place = (
+                    f"Call it {_ALIASES[key]}" if key in _ALIASES else "Put it in override_optimizer_config"
+                )
+                raise ValueError(f"{key!r} is not a config key. {place}.")
+        options.known_keys("a config key", given, names)
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        with blaming("override_optimizer_config"):
+            overrides = self._overrides()
+        for field in fields(self):
+            value = overrides.get(field.name, getattr(self, field.name))
+            if written.is_none(value):
+                value = 0.0 if field.name == "clip_grad" else field.default
+            elif field.name in _READERS:
+                value = _READERS[field.name](field.name, value)
+            setattr(self, field.name, value)
+        self.betas = written.betas("betas", list(map(overrides.get, _BETA_ALIASES, self.betas)))  # type: ignore[assignment]
+        read_rules(self.rules)
+        read_mup("mup", self.mup)
+        self._check_schedule()
+        self._settle_precision()
+
+    def _overrides(self) -> dict[str, Any]:
+        if written.is_none(self.override_optimizer_config):
+            return {}
+        given = written.fields("it", self.override_optimizer_config)
+        known = [field.name for field in fields(self) if field.name != "override_optimizer_config"]
+        known += [*_ALIASES, *_BETA_ALIASES, *build.KEYWORDS]
+        options.known_keys("a config key or an argument of build_optimizer", given, known)
+        return {_ALIASES.get(key, key): value for key, value in given.items()}
+
+    def _check_schedule(self) -> None:
+        if self.lr_warmup_steps_ratio >= 1:
+            raise ValueError(f"lr_warmup_steps_ratio must be below 1, but is {self.lr_warmup_steps_ratio}.")
+        for name, limit in (
+            ("min_lr", "lr"),
+            ("lr_warmup_init", "lr"),
+            ("start_weight_decay", "weight_decay"),
+        ):
+            if (value := getattr(self, name) or 0) > getattr(self, limit):
+                raise ValueError(f"{name}={value} must not be above {limit}={getattr(self, limit)}.")
+        if (
+            self.start_weight_decay not in (None, self.weight_decay)
+            and self.weight_decay_incr_style == "constant"
+        ):
+            raise ValueError("start_weight_decay contradicts weight_decay_incr_style='constant'.")
+        if self.lr_decay_style == "WSD" and (self.lr_wsd_decay_steps or 0) <= 0:
+            raise ValueError("lr_decay_style='WSD' needs lr_wsd_decay_steps.")
+
+    def _settle_precision(self) -> None:
+        flags = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+        if self.bf16 and self.fp16:
+            raise ValueError("bf16=True contradicts fp16=True.")
+        if self.params_dtype is None:
+            is_wide = self.bf16 is False and not self.fp16
+            self.params_dtype = torch.float16 if self.fp16 else torch.float32 if is_wide else torch.bfloat16
+        for dtype, name in flags.items():
+            if getattr(self, name) not in (None, self.params_dtype == dtype):
+                raise ValueError(
+                    f"{name}={getattr(self, name)} contradicts params_dtype={self.params_dtype}."
+                )
+            setattr(self, name, self.params_dtype == dtype)
+        if not self.fp16:
+            return
+        if self.store_param_remainders:
+            raise ValueError(
+                "store_param_remainders contradicts fp16: only bf16 is the top half of a float32."
+            )
+        self.initial_loss_scale = self.initial_loss_scale or 32768.0
+        self.min_loss_scale = self.min_loss_scale or 1.0
+        if self.min_loss_scale > self.initial_loss_scale:
+            raise ValueError(
+                f"min_loss_scale must not be above initial_loss_scale={self.initial_loss_scale}."
+            )
+
+    def build_optimizer(self, model: Model, **arguments: Any) -> FusedOptimizer:
+        """`arguments` go to `build_optimizer`, for what a config cannot hold, such as `param_groups`."""
+        config = replace(self)
+        names = {field.name for field in fields(config)}
+        own = {key: getattr(config, key) for key in build.KEYWORDS if key in names}
+        own |= {"optimizer_type": config.optimizer, "max_grad_norm": config.clip_grad or None}
+        for key in arguments.keys() & {"lr", "weight_decay"}:
+            raise ValueError(f"Set {key} in the config, which the scheduler also reads.")
+        extra = {k: v for k, v in config._overrides().items() if k not in names and k not in _BETA_ALIASES}
+        optimizer = build.build_optimizer(model, **(own | extra | arguments))
+        config._warn_of_precision(optimizer)
+        return optimizer
+
+    def _warn_of_precision(self, optimizer: Optimizer) -> None:
+        asked = self.fp16 or self.use_precision_aware_optimizer or self.store_param_remainders
+        if asked or any(p.element_size() < 4 for group in optimizer.param_groups for p in group["params"]):
+            warn(
+                "The config's precision fields have no effect: 16-bit weights are updated without a "
+                "float32 master, and the loss is not scaled."
+            )
+
+    def build_scheduler(self, optimizer: Optimizer) -> OptimizerParamScheduler:
+        config = replace(self)
+        total, decay_steps = (
+            max(0, steps or 0) for steps in (config.total_training_steps, config.lr_decay_steps)
+        )
+        if not (total or decay_steps):
+            raise ValueError("A schedule needs total_training_steps, or lr_decay_steps.")
+        decay_steps, warmup_steps = decay_steps or total, config.lr_warmup_steps
+        start_wd = config.weight_decay if config.start_weight_decay is None else config.start_weight_decay
+        return OptimizerParamScheduler(
+            optimizer,
+            init_lr=config.lr_warmup_init,
+            max_lr=config.lr,
+            min_lr=config.min_lr,
+            lr_warmup_steps=warmup_steps
+            if warmup_steps > 0
+            else int(config.lr_warmup_steps_ratio * decay_steps),
+            lr_decay_steps=decay_steps,
+            lr_decay_style=config.lr_decay_style,
+            start_wd=start_wd,
+            end_wd=config.weight_decay,
+            wd_incr_steps=total or decay_steps,
+            wd_incr_style=config.weight_decay_incr_style,
+            use_checkpoint_opt_param_scheduler=config.use_checkpoint_opt_param_scheduler,
+            override_opt_param_scheduler=not config.use_checkpoint_opt_param_scheduler,
+            wsd_decay_steps=config.lr_wsd_decay_steps if config.lr_decay_style == "WSD" else None,
+            lr_wsd_decay_style=config.lr_wsd_decay_style,
+        )

@@ -1,0 +1,125 @@
+"""The one way from a model to parameter groups: route, apply the rules and μP, and join equals."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import options
+from ..names import warn
+from ..options import Scalar
+from ..rule import Group
+from .assign import Assigner, Assignment, Member
+from .given import read_groups
+from .mup import Factors, MuP, warn_of_gaps
+from .routing import Routing
+from .rules import PLAN_SCALE, NameRule
+from .tree import Model, Tree
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    muon: bool
+    defaults: Group  # the optimizer's
+    adamw_defaults: Group = field(default_factory=dict)  # where Muon's AdamW groups have others
+    given_groups: Any = None
+    rules: Sequence[NameRule] = ()
+    decay_vectors: bool = True
+    split_fused: bool = False
+    mup: MuP | None = None
+    # `Muon(model)` goes without: torch.distributed.checkpoint fails on a key that a checkpoint lacks.
+    writes_multipliers: bool = True
+
+
+class Grouping(NamedTuple):
+    groups: list[Group]
+    frozen: list[Assignment]  # by a rule
+
+
+class _Draft(NamedTuple):
+    group: Group
+    is_unscaled: bool
+    source: int
+
+
+def make_groups(model: Model, recipe: Recipe) -> Grouping:
+    """Changes nothing. The order follows the model's own, so it is the same on every rank and run."""
+    tree = Tree(model)
+    routing, weights = Routing(tree), list(tree.weights.values())
+    members = list(map(Member, weights))
+    if recipe.given_groups is not None:
+        members = read_groups(recipe.given_groups, tree, muon=recipe.muon, mup=recipe.mup is not None)
+    assigner = Assigner(routing, recipe.rules, muon=recipe.muon, split_fused=recipe.split_fused)
+    assignments = assigner.assign(members)
+    trained = [assignment for assignment in assignments if not assignment.frozen]
+
+    drafts: dict[Hashable, _Draft] = {}
+    for assignment in trained:
+        draft = _draft(assignment, recipe)
+        draft = drafts.setdefault(frozenset(map(_comparable, draft.group.items())), draft)
+        draft.group.setdefault("params", []).append((assignment.weight.name, assignment.weight.param))
+    ordered = sorted(drafts.values(), key=lambda d: (d.source, not d.group.get("use_muon")))
+    # Loggers show the first group's lr.
+    first = next((draft for draft in ordered if draft.is_unscaled), None)
+    ordered.sort(key=lambda draft: draft is not first)
+
+    assigner.warn_of_idle_rules([member.weight for member in members], views_matter=recipe.mup is not None)
+    if recipe.mup:
+        warn_of_gaps(trained, routing.tied_heads)
+    if weights and not trained:
+        warn("Every parameter of this model is frozen, so the optimizer has nothing to update.")
+    elif recipe.muon and trained and not any(assignment.use_muon for assignment in trained):
+        warn("Muon found no hidden matrix in this model, so AdamW updates all of it.")
+    # A pipeline stage may have no parameters, and still needs an optimizer with an lr.
+    groups = [draft.group for draft in ordered] or [{"params": []}]
+    return Grouping(groups, [assignment for assignment in assignments if assignment.frozen])
+
+
+def _draft(assignment: Assignment, recipe: Recipe) -> _Draft:
+    defaults = recipe.defaults if assignment.use_muon else recipe.defaults | recipe.adamw_defaults
+    own = assignment.options | (assignment.view if assignment.use_muon else {})
+    factors = recipe.mup._factors(assignment, defaults | own) if recipe.mup else Factors()
+    lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * own.pop("lr_mult", 1.0) * factors.lr
+    decay_scale = own.pop("wd_mult", 1.0) * factors.weight_decay
+    if assignment.role == "vector" and not recipe.decay_vectors:
+        own.setdefault("weight_decay", 0.0)
+    lr, decay = own.pop("lr", None), own.pop("weight_decay", None)
+    # A given group's own lr leaves it in its place.
+    is_unscaled = lr_scale == 1 and (lr is None or recipe.given_groups is not None)
+
+    group = {key: value for key, value in own.items() if not _is_default(key, value, defaults)}
+    if recipe.muon:
+        group["use_muon"] = assignment.use_muon
+    if recipe.writes_multipliers:
+        group["lr"], group["lr_mult"] = _scaled(lr, defaults["lr"], lr_scale)
+        group["weight_decay"], group["wd_mult"] = _scaled(decay, defaults["weight_decay"], decay_scale)
+    return _Draft(group, is_unscaled, assignment.source)
+
+
+def _scaled(own: Scalar | None, default: Scalar, scale: float) -> tuple[Scalar, float | None]:
+    """A group's value, and what a scheduler multiplies by: `None` if no factor of the default gives it."""
+    value = default if own is None else own
+    if scale != 1:
+        value = value * scale
+    if own is None:
+        return value, scale
+    return value, float(value / default) if default else None if value else 0.0
+
+
+def _is_default(key: str, value: Any, defaults: Group) -> bool:
+    return key in defaults and _comparable((key, value)) == _comparable((key, defaults[key]))
+
+
+def _comparable(item: tuple[str, Any]) -> Hashable:
+    key, value = item
+    if isinstance(value, float):
+        return key, float(f"{value:.12g}")  # the same factor, reached from other shapes
+    if isinstance(value, Tensor) and key in ("lr", "weight_decay"):
+        return key, "tensor", float(value)  # scaling has made a tensor for each parameter
+    value = options.as_tuples(value)
+    try:
+        hash(value)
+    except TypeError:  # a user's own label
+        return key, id(item[1])
+    return key, id(value) if isinstance(value, Tensor) else value

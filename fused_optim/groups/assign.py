@@ -1,0 +1,126 @@
+"""Settles each parameter's options: its own group's first, then the rules', then routing's."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from ..matrix_view import MatrixView
+from ..named_params import SHARDED_BY_HAND
+from ..names import blaming, warn
+from ..rule import Group
+from ..torch_private import FLAT_PARAMETER_NAME
+from .layers import Role, Use
+from .routing import Routing
+from .rules import ADAMW_READERS, MUON_EPS, MUON_READERS, VIEW_READERS, NameRule, warn_of_no_match
+from .tree import Weight
+
+_NOT_FOR_ADAMW = {*MUON_READERS, MUON_EPS} - VIEW_READERS.keys()
+_NOT_FOR_MUON = {*ADAMW_READERS, "eps"}
+
+
+class Member(NamedTuple):
+    """A parameter, with the options and the place of the group that the user gave it, if any."""
+
+    weight: Weight
+    options: Group = {}  # noqa: RUF012
+    source: int = 0
+
+
+class Assignment(NamedTuple):
+    weight: Weight
+    source: int
+    role: Role
+    use_muon: bool
+    frozen: bool
+    view: Group  # how it divides into matrices, which μP needs under either rule
+    options: Group  # the rest of what was set, where it applies
+    shards: tuple[int, int]
+
+    def fans(self, *, whole: bool = False, of: Tensor | None = None) -> tuple[int, int]:
+        """The global fan-out and fan-in of the largest part, of this parameter or of its like."""
+        param = self.weight.param if of is None else of
+        with blaming(self.weight.name):
+            if is_lazy(param) or param.ndim < 2:
+                found = "is not initialised yet" if is_lazy(param) else f"has shape {tuple(param.shape)}"
+                raise ValueError(f"μP needs this matrix's full shape, but it {found}.")
+            unsplit = {"split": None, "interleaved": False} if whole else {}
+            view = MatrixView.parse(vars(MatrixView()) | self.view | unsplit)
+            fan_out, fan_in = view.fans(tuple(param.shape))
+        return (fan_out * self.shards[0], fan_in * self.shards[1]) if of is None else (fan_out, fan_in)
+
+
+class Assigner:
+    def __init__(self, routing: Routing, rules: Sequence[NameRule], *, muon: bool, split_fused: bool = False):
+        self._routing, self._rules = routing, rules
+        self._muon, self._split_fused = muon, split_fused
+        self._matched: set[NameRule] = set()
+        self._won: set[tuple[NameRule, str, bool]] = set()  # with the option, and whether it met Muon
+
+    def assign(self, members: Iterable[Member]) -> list[Assignment]:
+        """Leaves out the parameters that need no gradient."""
+        assignments = []
+        for member in members:
+            if member.weight.param.requires_grad:
+                assignments.append(self.assign_one(member))
+            else:
+                self._matching(member.weight)
+        return assignments
+
+    def _matching(self, weight: Weight) -> list[NameRule]:
+        matching = [rule for rule in self._rules if rule.matches(weight)]
+        self._matched.update(matching)
+        return matching
+
+    def assign_one(self, member: Member) -> Assignment:
+        matching = self._matching(member.weight)
+        weight, use = member.weight, self._routing.use(member.weight)
+        winners = {
+            key: rule for rule in reversed(matching) for key in rule.options if key not in member.options
+        }
+        options = {key: rule.options[key] for key, rule in winners.items()} | member.options
+
+        role = options.pop("role", None)
+        suits_muon = use.suits_muon if role is None else role in ("input", "hidden")
+        use_muon = options.pop("use_muon", self._muon and suits_muon)
+        frozen = options.pop("frozen", False)
+        if not frozen:
+            self._check(weight, use, use_muon)
+        self._won.update(
+            (rule, key, use_muon) for key, rule in winners.items() if key == "frozen" or not frozen
+        )
+
+        view = {key: options.pop(key) for key in VIEW_READERS if key in options}
+        # A rule that asks for a fused weight's own split need not say how the parts are stored.
+        split = view.get("split", use.fused.get("split") if self._split_fused else None)
+        view = use.view | (use.fused if split == use.fused.get("split") else {}) | view
+        skipped = _NOT_FOR_MUON if use_muon else _NOT_FOR_ADAMW
+        options = {"eps" if k == MUON_EPS else k: value for k, value in options.items() if k not in skipped}
+        return Assignment(
+            weight, member.source, role or use.role, use_muon, frozen, view, options, use.shards
+        )
+
+    def _check(self, weight: Weight, use: Use, use_muon: bool) -> None:
+        with blaming(weight.name):
+            if use_muon and not self._muon:
+                raise ValueError('use_muon=True contradicts optimizer_type="adamw".')
+            if use_muon and use.shards != (1, 1):
+                raise ValueError(SHARDED_BY_HAND)
+            if self._muon and weight.name.endswith(FLAT_PARAMETER_NAME):
+                raise ValueError("FSDP1 has flattened the model's matrices, so Muon cannot update them.")
+
+    def warn_of_idle_rules(self, weights: Sequence[Weight], *, views_matter: bool) -> None:
+        """Not an error, since a pipeline stage may hold no match."""
+        not_for_adamw = _NOT_FOR_ADAMW | (set() if views_matter else VIEW_READERS.keys())
+        used = {
+            rule for rule, key, muon in self._won if key not in (_NOT_FOR_MUON if muon else not_for_adamw)
+        }
+        for rule in self._rules:
+            if rule not in self._matched:
+                warn_of_no_match(rule, weights)
+            elif rule not in used and not rule.label.startswith("no_decay"):  # those lists often overlap
+                warn(
+                    f"{rule.label}: '{rule.text}' has no effect. Each parameter that it matches is frozen, "
+                    "has these options from an earlier rule or its own group, or has no use for them."
+                )

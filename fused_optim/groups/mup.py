@@ -1,0 +1,205 @@
+"""The maximal update parametrization, under which a learning rate tuned at one width serves them all.
+
+With fan-out A and fan-in B, a matrix and its updates should have a spectral norm in proportion to √(A/B)
+(arXiv 2310.17813). AdamW's update has one of about lr·√(AB), and Muon's of lr·s. The decay in a step,
+lr·wd, should fall as 1/width (arXiv 2512.05620).
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import options, scales, written
+from ..names import blaming, first_of, warn
+from ..rule import Group
+from .assign import Assigner, Assignment, Member
+from .layers import MATRIX_ROLES
+from .routing import Routing
+from .rules import read_rules
+from .tree import Model, Node, Tree
+
+_BASE_STD = 0.02
+_LOGIT_SCALE = "_fused_optim_logit_scale"
+
+
+class Factors(NamedTuple):
+    lr: float = 1.0
+    weight_decay: float = 1.0
+
+
+class MuP:
+    """One form of μP. Give it to `build_optimizer`, and call `initialize` on the new model.
+
+    `MuP()` is the spectral form, which needs only each matrix's own shape. The base-width form leaves the
+    hyperparameters of a narrow model as they are, and scales a wider model's from them.
+
+    Args:
+        width: This model's width. With `base_width`, every fan is taken to grow by their ratio, but the
+            first layer's fan-in and the fan-out of heads and routers.
+        base_width: The width at which the hyperparameters were tuned.
+        base_model: In place of the two widths, the model at that width, which may be on the meta device
+            and have fewer layers. Each fan is compared with its own counterpart.
+    """
+
+    def __init__(
+        self, *, width: int | None = None, base_width: int | None = None, base_model: Model | None = None
+    ):
+        read = written.optional(written.integer(least=1))
+        width, base_width = read("width", width), read("base_width", base_width)
+        if (width is None) != (base_width is None):
+            raise ValueError("width and base_width go together. Give neither for the spectral form.")
+        if width is not None and base_model is not None:
+            raise ValueError("base_model contradicts width and base_width. Give one or the other.")
+        self._ratio = width / base_width if width and base_width else None
+        self._base = None if base_model is None else _BaseShapes(base_model)
+        self._is_spectral = self._ratio is None and self._base is None
+
+    @torch.no_grad()
+    def initialize(self, model: Model, *, std: float | None = None, rules: Any = None) -> None:
+        """Draws the trainable matrices and embeddings anew. Norms and biases are left as they are.
+
+        Args:
+            std: The standard deviation of all of them at the base width, 0.02 by default.
+            rules: `build_optimizer`'s, if they freeze parameters or change a role or a view.
+        """
+        if self._is_spectral and std is not None:
+            raise ValueError("std is for the base-width form. The spectral form sets its own.")
+        std = _BASE_STD if std is None else written.positive("std", std)
+        tree, name_rules = Tree(model), read_rules(rules)
+        for rule in name_rules:
+            rule.options.pop("use_muon", None)  # both optimizers start from the same weights
+        assigner = Assigner(Routing(tree), name_rules, muon=False)
+        assignments = [a for a in assigner.assign(map(Member, tree.weights.values())) if not a.frozen]
+        draws = [(a.weight, self._std(a, std)) for a in assignments if a.role in ("embedding", *MATRIX_ROLES)]
+        _warn_of_unknown(assignments)
+        for weight, deviation in draws:
+            nn.init.normal_(weight.param, std=deviation)
+            for node, _ in weight.sites:
+                if isinstance(node.module, nn.Embedding) and node.module.padding_idx is not None:
+                    weight.param[node.module.padding_idx] = 0
+
+    def scale_tied_logits(self, model: Model) -> float:
+        """Makes a head that shares the embedding's weight multiply its input, and returns the factor.
+
+        Such a weight must keep an embedding's size and learning rate, so its logits need the factor. It is
+        a forward hook, which a state dict does not save: call this wherever the model is built.
+        """
+        tree, factor = Tree(model), 1.0
+        for head in Routing(tree).tied_heads:
+            weight = tree.weights[id(head.module.weight)]
+            fan_in = weight.param.shape[-1]
+            if self._base:
+                factor = self._base.like(weight.names).shape[-1] / fan_in
+            else:
+                factor = 1 / (self._ratio or fan_in)
+            if _LOGIT_SCALE not in vars(head.module):
+                head.module.register_forward_pre_hook(_scale_input)
+            setattr(head.module, _LOGIT_SCALE, factor)
+        return factor
+
+    def _growth(self, assignment: Assignment) -> tuple[float, float]:
+        """How many times the base's the fan-out and fan-in are."""
+        fan_out, fan_in = assignment.fans(whole=True)
+        if self._base:
+            base = assignment.fans(whole=True, of=self._base.like(assignment.weight.names))
+            return fan_out / base[0], fan_in / base[1]
+        ratio = self._ratio or 1.0
+        return 1.0 if assignment.role == "output" else ratio, 1.0 if assignment.role == "input" else ratio
+
+    def _std(self, assignment: Assignment, base_std: float) -> float:
+        if assignment.role == "embedding":
+            return 1.0 if self._is_spectral else base_std
+        if self._is_spectral:
+            return _spectral_std(*assignment.fans())
+        return base_std * _spectral_std(*self._growth(assignment))
+
+    def _factors(self, assignment: Assignment, scale_options: Group) -> Factors:
+        if assignment.role not in MATRIX_ROLES:
+            return Factors()
+        fan_out, fan_in = assignment.fans()
+        out_growth, in_growth = (1.0, fan_in) if self._is_spectral else self._growth(assignment)
+        if not assignment.use_muon:
+            return Factors(lr=1 / in_growth)
+
+        with blaming(assignment.weight.name):
+            scale = scales.Scale.parse(scale_options)
+            if self._is_spectral and scale.name != scales.SPECTRAL:
+                raise ValueError(
+                    f"spectral μP contradicts adjust_lr_fn={scale.name!r}. Use the base-width form."
+                )
+        lr = 1.0
+        if scale.name != scales.SPECTRAL:
+            growth_of_s = scale(fan_out, fan_in) / scale(fan_out / out_growth, fan_in / in_growth)
+            lr = math.sqrt(out_growth / in_growth) / growth_of_s
+        return Factors(lr, 1 / (in_growth * lr))
+
+
+def _spectral_std(fan_out: float, fan_in: float) -> float:
+    return min(1, math.sqrt(fan_out / fan_in)) / math.sqrt(fan_in)
+
+
+def _scale_input(head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return inputs[0] * getattr(head, _LOGIT_SCALE), *inputs[1:]
+
+
+class _BaseShapes:
+    def __init__(self, model: Model):
+        self._exact: dict[str, Tensor] = {}
+        self._any_layer: dict[str, set[torch.Size]] = {}
+        tree = Tree(model)
+        routing = Routing(tree)
+        for weight in tree.weights.values():
+            shape = list(weight.param.shape)
+            for axis, shards in enumerate(routing.use(weight).shards[: len(shape)]):
+                shape[axis] *= shards
+            for name in weight.names:
+                self._exact[name] = torch.empty(shape, device="meta")
+                self._any_layer.setdefault(_without_layer_number(name), set()).add(torch.Size(shape))
+
+    def like(self, names: Sequence[str]) -> Tensor:
+        for name in names:
+            if name in self._exact:
+                return self._exact[name]
+        shapes = self._any_layer.get(_without_layer_number(names[-1]), set())
+        if len(shapes) != 1:
+            hint = options.suggestion(names[0], self._exact)
+            raise ValueError(f"{names[0]}: base_model has no one counterpart of this parameter.{hint}")
+        return torch.empty(*shapes, device="meta")
+
+
+def _without_layer_number(name: str) -> str:
+    return re.sub(r"(^|\.)\d+\.", r"\1#.", name, count=1)
+
+
+def read_mup(name: str, value: Any) -> MuP | None:
+    """A config gives "spectral", or the arguments as a mapping."""
+    if isinstance(value, MuP):
+        return value
+    if isinstance(value, str | None):
+        return MuP() if written.one_of(None, "spectral")(name, value) else None
+    if not hasattr(value, "keys"):
+        raise ValueError(
+            f'{name} must be a MuP, its arguments as a mapping, or "spectral", but is {value!r}.'
+        )
+    options.known_keys(f"a key of {name}", value, ["width", "base_width", "base_model"])
+    return MuP(**value)
+
+
+def _warn_of_unknown(assignments: Sequence[Assignment]) -> None:
+    if names := [a.weight.name for a in assignments if a.role == "unknown" and not a.frozen]:
+        warn(
+            f"μP cannot tell what {first_of(names)} is for, and leaves it unscaled. Set its role with a rule."
+        )
+
+
+def warn_of_gaps(assignments: Sequence[Assignment], tied_heads: Sequence[Node]) -> None:
+    _warn_of_unknown(assignments)
+    if unscaled := [".".join(head.path) for head in tied_heads if _LOGIT_SCALE not in vars(head.module)]:
+        warn(
+            f"{first_of(unscaled)} shares the embedding's weight, so under μP its logits need a multiplier. "
+            "Call MuP.scale_tied_logits(model) first, unless the model scales them by 1/width itself."
+        )

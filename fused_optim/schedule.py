@@ -1,0 +1,179 @@
+"""Megatron's scheduler of learning rate and weight decay, as a torch `LRScheduler`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from . import written
+from .curves import READERS, Curves
+from .names import blaming, group_label
+from .rule import Group
+
+FORMAT_VERSION = 1
+
+
+class OptimizerParamScheduler(LRScheduler):
+    """Sets each group's `lr` and `weight_decay` to the schedule's, times the group's own multipliers.
+
+    The multipliers are a group's `lr_mult` and `wd_mult`. A group without them is given them, from the
+    ratio of its values to the optimizer's, so that scaled and no-decay groups stay so. Load the optimizer's
+    checkpoint before the scheduler's.
+
+    Args:
+        lr_decay_steps: The step at which the lr reaches `min_lr`. It includes the warm-up.
+        lr_decay_style: `"constant"`, `"linear"`, `"cosine"`, `"inverse-square-root"` or `"WSD"`.
+        wd_incr_style: `"constant"`, `"linear"` or `"cosine"`.
+        use_checkpoint_opt_param_scheduler: On loading, take the checkpoint's schedule.
+        override_opt_param_scheduler: On loading, keep this schedule. With neither, the two must match.
+        wsd_decay_steps: The length of WSD's final decay.
+        lr_wsd_decay_style: `"exponential"` (the default), `"linear"`, `"cosine"` or `"minus_sqrt"`.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        init_lr: float,
+        max_lr: float,
+        min_lr: float,
+        lr_warmup_steps: int,
+        lr_decay_steps: int,
+        lr_decay_style: str,
+        start_wd: float,
+        end_wd: float,
+        wd_incr_steps: int | None,
+        wd_incr_style: str,
+        use_checkpoint_opt_param_scheduler: bool = False,
+        override_opt_param_scheduler: bool = False,
+        wsd_decay_steps: int | None = None,
+        lr_wsd_decay_style: str | None = None,
+    ):
+        given, flag = locals(), written.optional(written.flag)
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be an Optimizer, but is {type(optimizer).__name__}.")
+        self._curves = curves = Curves(**{name: given[name] for name in READERS})
+        self._takes_saved = flag("use_checkpoint_opt_param_scheduler", use_checkpoint_opt_param_scheduler)
+        self._keeps_own = flag("override_opt_param_scheduler", override_opt_param_scheduler)
+        if self._takes_saved and self._keeps_own:
+            raise ValueError("use_checkpoint_opt_param_scheduler contradicts override_opt_param_scheduler.")
+        self._lr = _Multipliers(optimizer, "lr", "lr_mult", [curves.max_lr])
+        self._decay = _Multipliers(optimizer, "weight_decay", "wd_mult", [curves.end_wd, curves.start_wd])
+        super().__init__(optimizer)
+
+    @property
+    def num_steps(self) -> int:
+        """The sum of all increments so far."""
+        return self.last_epoch
+
+    def step(self, increment: int = 1) -> None:  # type: ignore[override]
+        """Advances by `increment`, which may count samples or tokens if the schedule's lengths do."""
+        self.last_epoch += written.integer(least=0)("increment", increment)
+        self._write()
+
+    def get_lr(self) -> list[float | Tensor]:
+        return list(self._lr.times(self._curves.lr(max(self.last_epoch, 0)), self.optimizer.param_groups))
+
+    def get_last_lr(self) -> list[float | Tensor]:
+        lrs = [group["lr"] for group in self.optimizer.param_groups]
+        return [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs]
+
+    def _write(self) -> None:
+        groups = self.optimizer.param_groups
+        self._lr.write(self._curves.lr(self.last_epoch), groups)
+        self._decay.write(self._curves.weight_decay(self.last_epoch), groups)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Numbers and strings under Megatron's keys, the same whatever the optimizer's groups."""
+        # Under SequentialLR or ChainedScheduler, another scheduler may have set the lr since.
+        pairs = zip(self.get_lr(), self.get_last_lr())
+        sets_lr = self.last_epoch >= 0 and all(math.isclose(ours, now, rel_tol=1e-6) for ours, now in pairs)
+        progress = {"num_steps": self.last_epoch, "sets_lr": sets_lr}
+        return {"format_version": FORMAT_VERSION, **progress, **asdict(self._curves)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes ours or Megatron's. One that does not fit is refused with nothing changed."""
+        if (version := state_dict.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise ValueError(
+                f"The scheduler's checkpoint has format version {version!r}, but this fused_optim reads "
+                f"version {FORMAT_VERSION}. Upgrade fused_optim."
+            )
+        if "num_steps" not in state_dict:
+            raise ValueError("This is not an OptimizerParamScheduler's state dict: it has no num_steps.")
+        with blaming("The scheduler's checkpoint"):
+            steps = written.integer(least=-1)("num_steps", state_dict["num_steps"])
+            if not self._keeps_own:
+                saved = replace(
+                    self._curves, **{key: state_dict[key] for key in READERS if key in state_dict}
+                )
+                self._curves = saved if self._takes_saved else self._matching(saved)
+        self.last_epoch = steps
+        if state_dict.get("sets_lr", True):
+            self._write()
+
+    def _matching(self, saved: Curves) -> Curves:
+        for name, value in asdict(saved).items():
+            if value != (own := getattr(self._curves, name)):
+                raise ValueError(
+                    f"{name} is {value!r}, but this scheduler's is {own!r}. Choose between them with "
+                    "use_checkpoint_opt_param_scheduler=True or override_opt_param_scheduler=True."
+                )
+        return saved
+
+
+class _Multipliers:
+    """Keeps one option's multiplier in each group, where the optimizer's checkpoint saves it."""
+
+    def __init__(self, optimizer: Optimizer, option: str, key: str, peaks: Sequence[float]):
+        self._option, self._key = option, key
+        self._unit = self._find_unit(optimizer, peaks)
+
+    def _value(self, group: Group) -> float:
+        """As it was before any scheduler."""
+        return float(group.get(f"initial_{self._option}") or group.get(self._option) or 0.0)
+
+    def _find_unit(self, optimizer: Optimizer, peaks: Sequence[float]) -> float:
+        """The value that stands for a multiplier of 1. The constructor's may be one that no group uses."""
+        default = float(optimizer.defaults.get(self._option, 0.0))
+        lacking = {i: group for i, group in enumerate(optimizer.param_groups) if self._key not in group}
+        values = set(map(self._value, lacking.values())) - {0.0}
+        if not values or (default and (default == peaks[0] or len(lacking) < len(optimizer.param_groups))):
+            return default
+        for unit in (default, *peaks):
+            if any(math.isclose(unit, value, rel_tol=1e-6) for value in values):  # a tensor may be float32
+                return unit
+        if len(values) > 1:
+            index, group = next(iter(lacking.items()))
+            raise ValueError(
+                f"{group_label(group, index)}: no group has the optimizer's {self._option} ({default}) or "
+                f"the schedule's ({peaks[0]}), so its multiplier is unclear. Give the optimizer "
+                f"{self._option}={peaks[0]}, or each group its {self._key}."
+            )
+        return values.pop()
+
+    def _of(self, group: Group) -> float | None:
+        """`None` leaves the group's value alone."""
+        if self._key not in group:
+            value = self._value(group)
+            is_plain = math.isclose(value, self._unit, rel_tol=1e-6)
+            group[self._key] = 1.0 if is_plain else value / self._unit if self._unit else None
+        multiplier: float | None = group[self._key]
+        return multiplier
+
+    def times(self, value: float, groups: Sequence[Group]) -> list[float]:
+        multipliers = zip(groups, map(self._of, groups))
+        return [float(group[self._option]) if m is None else value * m for group, m in multipliers]
+
+    def write(self, value: float, groups: Sequence[Group]) -> None:
+        filled: dict[int, float] = {}
+        for group, scaled in zip(groups, self.times(value, groups)):
+            held = group.get(self._option)
+            if not isinstance(held, Tensor):
+                group[self._option] = scaled
+            elif filled.setdefault(id(held), scaled) == scaled:
+                held.fill_(scaled)  # in place, as torch does, for compiled code that holds it
+            else:  # groups share the constructor's tensor
+                group[self._option] = held.clone().fill_(scaled)

@@ -1,0 +1,162 @@
+"""Reads values as people write them in configs and on command lines.
+
+YAML reads `1e-4`, `None` and `(0.9, 0.95)` as strings, and config libraries have lists of their own. Each
+reader takes an option's name and its value, and returns the clean value or raises a `ValueError`.
+"""
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import options
+
+Reader = Callable[[str, Any], Any]
+
+_FLAGS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+_DTYPES = {
+    torch.bfloat16: ("bfloat16", "bf16"),
+    torch.float16: ("float16", "fp16", "half"),
+    torch.float32: ("float32", "fp32", "float"),
+    torch.float64: ("float64", "fp64", "double"),
+}
+
+
+def is_none(value: object) -> bool:
+    """An empty string is not: it is more likely a shell variable that was never set."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+
+
+def optional(read: Reader) -> Reader:
+    return lambda name, value: None if is_none(value) else read(name, value)
+
+
+def _as_number(value: Any) -> Any:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return float(value)
+    return value
+
+
+def real(name: str, value: Any) -> float:
+    """Finite, and at least 0."""
+    return float(options.scalar(name, _as_number(value)))
+
+
+def scalar(name: str, value: Any) -> options.Scalar:
+    """As `real`, but a tensor stays one."""
+    checked = options.scalar(name, _as_number(value))
+    return value if isinstance(value, torch.Tensor) else checked
+
+
+def fraction(name: str, value: Any) -> options.Scalar:
+    return options.scalar(name, scalar(name, value), below=1)
+
+
+def positive(name: str, value: Any) -> float:
+    return options.positive(name, _as_number(value))
+
+
+def norm_limit(name: str, value: Any) -> float:
+    return math.inf if _as_number(value) == math.inf else real(name, value)
+
+
+def integer(least: float) -> Reader:
+    def read(name: str, value: Any) -> int:
+        number = _as_number(value)
+        if isinstance(number, float) and number.is_integer():
+            number = int(number)
+        return options.integer(name, number, least)
+
+    return read
+
+
+def flag(name: str, value: Any) -> bool:
+    return options.flag(name, _FLAGS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+
+
+def _spelling(text: str) -> str:
+    return re.sub(r"[-_\s]+", "_", text.strip().lower())
+
+
+def one_of(*choices: str | None) -> Reader:
+    """In any letter case, and with `-` and `_` alike."""
+    by_spelling = {_spelling(choice): choice for choice in choices if choice}
+
+    def read(name: str, value: Any) -> Any:
+        if isinstance(value, str):
+            value = None if is_none(value) else by_spelling.get(_spelling(value), value)
+        return options.choice(name, value, choices)
+
+    return read
+
+
+def dtype(name: str, value: Any) -> torch.dtype:
+    spelt = str(value).strip().lower().removeprefix("torch.")
+    for found, spellings in _DTYPES.items():
+        if spelt in spellings:
+            return found
+    raise ValueError(f"{name} must be bfloat16, float16, float32 or float64, but is {value!r}.")
+
+
+def _as_sequence(value: Any) -> Any:
+    if isinstance(value, str) and "," in value:
+        return [part.strip() for part in value.strip().strip("()[]").split(",") if part.strip()]
+    return value
+
+
+def betas(name: str, value: Any) -> tuple[options.Scalar, options.Scalar]:
+    value = _as_sequence(value)
+    return options.betas(name, tuple(map(_as_number, value)) if options.is_sequence(value) else value)
+
+
+def sizes(name: str, value: Any) -> int | tuple[int, ...]:
+    value, read = _as_sequence(value), integer(least=1)
+    return tuple(read(name, size) for size in value) if options.is_sequence(value) else int(read(name, value))
+
+
+def coefficients(name: str, value: Any) -> Any:
+    value = _as_sequence(value)
+    if isinstance(value, str):
+        return one_of("polar_express")(name, value)
+
+    def nested(item: Any) -> Any:
+        item = _as_sequence(item)
+        return tuple(map(nested, item)) if options.is_sequence(item) else options.real(name, _as_number(item))
+
+    return nested(value)
+
+
+def items(name: str, value: Any) -> list[Any]:
+    """A list. `None` is an empty one, and a lone item stands for a list of one."""
+    if is_none(value):
+        return []
+    if isinstance(value, set | frozenset):
+        raise ValueError(f"{name} must be a list, since a set has no order.")
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+
+
+def fields(name: str, value: Any) -> dict[str, Any]:
+    """The keys of a mapping, or the attributes of a dataclass, named tuple or namespace."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Sequence) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if hasattr(value, "__dict__") and not isinstance(value, Iterable):
+        return dict(vars(value))
+    raise ValueError(f"{name} must be a mapping, but is {value!r}.")

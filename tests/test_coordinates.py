@@ -1,0 +1,70 @@
+import math
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from fused_optim import coordinate_check
+
+BATCHES = [torch.ones(3, 1)] * 2
+
+
+def build(width, lr=1.0):
+    """One SGD step on the sum of the outputs moves each weight by 3·lr, and so each output by 3·lr·width."""
+    model = nn.Sequential(nn.Linear(1, width), nn.Dropout(0.0), nn.Linear(width, 1, bias=False))
+    nn.init.zeros_(model[0].weight)
+    nn.init.ones_(model[0].bias)
+    model[0].requires_grad_(False)
+    return model, torch.optim.SGD(model.parameters(), lr)
+
+
+def run(build=build, batches=BATCHES, widths=(2, 8), **options):
+    return coordinate_check(
+        build, lambda model, batch: model(batch).sum(), batches, widths, steps=1, **options
+    )
+
+
+def test_it_measures_each_layer_that_moves_and_keeps_the_random_state():
+    state = torch.get_rng_state()
+    check = run(batches=iter(BATCHES))
+    assert check.changes == {"2": pytest.approx([6, 24])}
+    assert check.spread == pytest.approx(4)
+    assert str(check).split() == ["layer", "2", "8", "spread", "2", "6", "24", "4.00"]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_dropout_is_not_taken_for_a_change():
+    def build_dropping(width):
+        model, optimizer = build(width, lr=0.0)
+        model[1].p = 0.5
+        return model, optimizer
+
+    with pytest.raises(ValueError, match="No layer's output changed"):
+        run(build_dropping)
+
+
+def test_a_run_that_diverges_cannot_pass():
+    assert run(lambda width: build(width, lr=1.0 if width == 2 else 3e38)).spread == math.inf
+
+
+def test_the_plot(tmp_path, monkeypatch):
+    check = run()
+    figure = check.plot()
+    figure.savefig(tmp_path / "check.png")
+    assert list(figure.axes[0].lines[0].get_ydata()) == check.changes["2"]
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(ImportError, match="`plot` extra"):
+        check.plot()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"widths": (4, 4)}, "two different widths"),
+        ({"batches": BATCHES[:1]}, "needs 2 batches, but there are 1"),
+    ],
+)
+def test_bad_input(options, message):
+    with pytest.raises(ValueError, match=message):
+        run(**options)
