@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ _tables = defaultdict(list)
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the torch device to benchmark; targets are for the CPU")
+    parser.addoption("--plots", type=Path, help="a folder to draw the μP plots in")
 
 
 @pytest.fixture

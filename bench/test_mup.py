@@ -1,0 +1,114 @@
+"""Does μP do its job? The demo's GPT, with two layers and heads of size 32, on the demo's text."""
+
+import math
+
+import pytest
+import torch
+from matplotlib.figure import Figure
+
+from fused_optim import MuP, OptimizerConfig, build_optimizer, coordinate_check
+from fused_optim.demo.model import GPT
+from fused_optim.demo.text import load_text, sample_windows
+
+CONTEXT, BATCH, BASE_WIDTH = 64, 16, 64
+FORMS = ("standard", "spectral", "base-width")
+RULES = {"adamw": "AdamW", "muon": "Muon"}
+
+SWEEP_WIDTHS, SWEEP_STEPS = (64, 128, 256), 300
+# Powers of 2. The spectral form's lr is on another scale, since AdamW's matrices divide it by their fan-in.
+SWEEPS = {
+    ("adamw", "standard"): range(-10, -4),
+    ("adamw", "spectral"): range(-4, 2),
+    ("adamw", "base-width"): range(-10, -4),
+    ("muon", "standard"): range(-9, -3),
+    ("muon", "spectral"): range(-7, -1),
+    ("muon", "base-width"): range(-9, -3),
+}
+
+
+def make_model(form, width, device):
+    """The standard form starts as the base-width one does at the base width, with a std of 0.02."""
+    model = GPT(CONTEXT, width, layers=2, heads=width // 32)
+    mup = MuP() if form == "spectral" else MuP(width=width, base_width=BASE_WIDTH)
+    (MuP(width=width, base_width=width) if form == "standard" else mup).initialize(model)
+    return model.to(device), None if form == "standard" else mup
+
+
+def batches(text, count, seed, device):
+    generator = torch.Generator().manual_seed(seed)
+    return [sample_windows(text, BATCH, CONTEXT + 1, generator).to(device) for _ in range(count)]
+
+
+@pytest.fixture
+def panels(request):
+    """A row of axes, one for each form, that is saved under the test's name."""
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    yield dict(zip(FORMS, figure.subplots(1, len(FORMS), sharey=True)))
+    if folder := request.config.getoption("--plots"):
+        name = request.node.originalname.removeprefix("test_")
+        figure.savefig(folder / f"{name}_{request.node.callspec.id}.png", dpi=80)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_coordinate_check(rule, panels, device, report):
+    data, spreads = batches(load_text()[0], 5, 0, device), {}
+    for form in FORMS:
+
+        def build(width, form=form):
+            model, mup = make_model(form, width, device)
+            lr = 2.0 ** SWEEPS[rule, form][0]
+            return model, build_optimizer(model, lr, optimizer_type=rule, mup=mup)
+
+        check = coordinate_check(build, lambda model, batch: model(batch), data)
+        check.plot(panels[form])
+        panels[form].set_title(f"{RULES[rule]}, {form}: spread {check.spread:.2f}×")
+        spreads[form] = check.spread
+    report({f"{form} spread": f"{spread:.2f}" for form, spread in spreads.items()})
+    assert spreads["standard"] > 2
+    assert max(spreads["spectral"], spreads["base-width"]) <= 2
+
+
+def held_out_loss(rule, form, width, lr, training, held_out, device):
+    torch.manual_seed(0)
+    model, mup = make_model(form, width, device)
+    config = OptimizerConfig(
+        optimizer=rule,
+        lr=lr,
+        betas=(0.9, 0.95),
+        mup=mup,
+        total_training_steps=SWEEP_STEPS,
+        lr_warmup_steps_ratio=0.1,
+    )
+    optimizer = config.build_optimizer(model)
+    scheduler = config.build_scheduler(optimizer)
+    for batch in training:
+        model(batch).backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        loss = sum(model(batch).item() for batch in held_out) / len(held_out)
+    return loss if math.isfinite(loss) else math.inf
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("rule", RULES)
+def test_lr_sweep(rule, panels, device, report):
+    training, held_out = load_text()
+    data = batches(training, SWEEP_STEPS, 1, device), batches(held_out, 32, 2, device)
+    best = {form: [] for form in FORMS}
+    for form, axes in panels.items():
+        powers = SWEEPS[rule, form]
+        for width in SWEEP_WIDTHS:
+            losses = [held_out_loss(rule, form, width, 2.0**power, *data, device) for power in powers]
+            print(rule, form, width, *(f"{power}: {loss:.4f}" for power, loss in zip(powers, losses)))
+            loss, power = min(zip(losses, powers))
+            best[form].append(power)
+            axes.plot(powers, losses, marker=".", label=f"width {width}")
+            axes.plot(power, loss, "k*")
+            report({"form": form, "width": width, "best log2(lr)": power, "held-out loss": f"{loss:.3f}"})
+        axes.set(title=f"{RULES[rule]}, {form}", xlabel="log₂ lr", ylabel="held-out loss, nats a byte")
+        axes.legend()
+    for form in ("spectral", "base-width"):
+        assert set(best[form]) <= set(SWEEPS[rule, form][1:-1]), f"{form}: the best lr is at the grid's edge"
+        assert max(best[form]) - min(best[form]) <= 1, form
