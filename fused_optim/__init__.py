@@ -5,6 +5,8 @@ from .build import build_optimizer
 from .config import OptimizerConfig
 from .coordinates import coordinate_check
 from .description import describe
+from .distributed.clipping import clip_grad_norm_
+from .distributed.multi import MultiOptimizer
 from .groups.mup import MuP
 from .groups.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters
 from .muon import Muon
@@ -13,11 +15,13 @@ from .schedule import OptimizerParamScheduler
 __all__ = [
     "AdamW",
     "MuP",
+    "MultiOptimizer",
     "Muon",
     "OptimizerConfig",
     "OptimizerParamScheduler",
     "ParametrizationMethod",
     "build_optimizer",
+    "clip_grad_norm_",
     "coordinate_check",
     "describe",
     "get_custom_lr_for_named_parameters",

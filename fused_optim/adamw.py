@@ -7,6 +7,7 @@ p ← (1 − lr·wd)p − lr/(1 − β₁ᵗ) · m / (√(v/(1 − β₂ᵗ)) + 
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Operand, Operands, Row, Table
 
 from . import options
+from .distributed.parallelism import Parallelism, Replicas
 from .optimizer import FusedOptimizer
 from .options import Scalar
 from .rule import Bucket, Dtypes, Group, Numbers, Settings, Update
@@ -32,6 +34,13 @@ class AdamW(FusedOptimizer):
         skip_nonfinite: Change nothing in a step with an Inf or NaN gradient, and count it in
             `skipped_steps`.
         backend: `"triton"`, `"cpu"` or `"eager"`. By default each device gets its fastest.
+        process_group: The ranks of this pipeline stage, on all of which a plain tensor is taken to be the
+            same. By default they are those of the DTensors' meshes, and without DTensors, this rank alone.
+        pipeline_group: One rank of each stage, over which the norm is summed. By default it is the `pp`
+            dimension of the mesh that the DTensors' meshes were sliced from.
+        replicas: The exceptions. It maps parameters, or patterns of their names, to the number of ranks
+            in the whole job that hold the same values: 1 for a rank's own experts.
+        use_distributed_optimizer: Shard the state of plain tensors over `process_group` (ZeRO-1).
     """
 
     _OPTION_KEYS = (
@@ -56,6 +65,10 @@ class AdamW(FusedOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         backend: str | None = None,
+        process_group: Any = None,
+        pipeline_group: Any = None,
+        replicas: Replicas | None = None,
+        use_distributed_optimizer: bool = False,
     ):
         defaults = {
             "lr": lr,
@@ -70,7 +83,8 @@ class AdamW(FusedOptimizer):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
-        super().__init__(params, defaults, max_grad_norm, skip_nonfinite, backend)
+        parallelism = Parallelism(process_group, pipeline_group, replicas, use_distributed_optimizer)
+        super().__init__(params, defaults, max_grad_norm, skip_nonfinite, backend, parallelism)
 
     @staticmethod
     def _parse(group: Group) -> Settings:

@@ -4,13 +4,17 @@ import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from torch.optim import Optimizer
+
 from . import options, scales, written
 from .adamw import AdamW
+from .distributed.multi import MultiOptimizer
+from .distributed.parallelism import EXPERT_DIMS, is_expert
 from .groups.assemble import Recipe, make_groups
 from .groups.assign import Assignment
 from .groups.mup import MuP, read_mup
 from .groups.rules import READERS, VIEW_READERS, read_no_decay, read_plan, read_rules
-from .groups.tree import Model
+from .groups.tree import Model, ddp_group
 from .muon import Muon
 from .optimizer import FusedOptimizer
 from .options import Scalar
@@ -18,11 +22,20 @@ from .rule import Group
 
 read_optimizer_type = written.one_of("adamw", "adam", "muon")
 
+
+def _read_replicas(name: str, value: Any) -> dict[Any, int]:
+    read = written.integer(least=1)
+    return {key: read(f"each count in {name}", count) for key, count in written.fields(name, value).items()}
+
+
 _SHARED_READERS: dict[str, written.Reader] = {
     "max_grad_norm": written.norm_limit,
     "skip_nonfinite": written.flag,
     "backend": written.one_of("triton", "cpu", "eager"),
     "maximize": written.flag,
+    "use_distributed_optimizer": written.flag,
+    "replicas": _read_replicas,
+    **dict.fromkeys(("process_group", "pipeline_group"), lambda name, group: group),
 }
 _ADAMW_READERS = dict.fromkeys(("amsgrad", "foreach", "capturable", "differentiable"), written.flag)
 _MUON_READERS = {
@@ -51,12 +64,14 @@ def build_optimizer(
     decay_vectors: bool = True,
     split_fused: bool = False,
     mup: MuP | Mapping[str, Any] | str | None = None,
+    expert_mesh_dims: Iterable[str] = EXPERT_DIMS,
     **optimizer_options: Any,
-) -> FusedOptimizer:
+) -> FusedOptimizer | MultiOptimizer:
     """Returns an `AdamW` or a `Muon` over the trainable parameters of a model or a list of model chunks.
 
     A given group's own options come first, then the rules', the no-decay lists' and the arguments'. The
-    scales of rules, the plan and μP multiply. `describe` shows the result.
+    scales of rules, the plan and μP multiply. `describe` shows the result. With expert parallelism, it
+    returns a `MultiOptimizer` of two, `"ep"` and `"non_ep"`.
 
     Args:
         betas: AdamW's, as is `eps`, under either `optimizer_type`.
@@ -71,6 +86,7 @@ def build_optimizer(
         decay_vectors: Whether norms and biases decay.
         split_fused: Has Muon treat the parts of the fused weights that routing knows as separate matrices.
         mup: Scales each matrix's learning rate and decay for its width.
+        expert_mesh_dims: A DTensor whose mesh has a dimension of one of these names is an expert.
         optimizer_options: The optimizer's other keyword arguments, such as `max_grad_norm`.
     """
     given = {key: value for key, value in locals().items() if not written.is_none(value)}
@@ -79,6 +95,8 @@ def build_optimizer(
     mup = read_mup("mup", mup)
     arguments = {key: READERS[key](key, given[key]) for key in ("lr", "weight_decay")}
     arguments |= _read_optimizer_options(optimizer_options, is_muon)
+    if is_muon or arguments.get("use_distributed_optimizer"):  # otherwise, replicas have nothing to say
+        arguments.setdefault("process_group", ddp_group(model))
     adamw = {key: READERS[key](key, given[key]) for key in ("betas", "eps")}
     if is_muon:
         arguments |= {f"adamw_{key}": value for key, value in adamw.items()}
@@ -102,7 +120,10 @@ def build_optimizer(
         mup=mup,
     )
     groups, frozen = make_groups(model, recipe)
-    optimizer = kind(groups, **arguments)
+    experts, others = _split_off_experts(groups, written.items("expert_mesh_dims", given["expert_mesh_dims"]))
+    optimizer: FusedOptimizer | MultiOptimizer = kind(others or [{"params": []}], **arguments)
+    if experts:
+        optimizer = MultiOptimizer(model, {"ep": kind(experts, **arguments), "non_ep": optimizer})
     _freeze(frozen, optimizer)
     return optimizer
 
@@ -141,7 +162,17 @@ def _muon_arguments(given: Group, scale: str | None, mup: MuP | None) -> Group:
     }
 
 
-def _freeze(frozen: Sequence[Assignment], optimizer: FusedOptimizer) -> None:
+def _split_off_experts(groups: Sequence[Group], dims: Sequence[str]) -> tuple[list[Group], list[Group]]:
+    experts: list[Group] = []
+    others: list[Group] = []
+    for group in groups:
+        for found, wanted in ((experts, True), (others, False)):
+            if named := [pair for pair in group["params"] if is_expert(pair[1], dims) == wanted]:
+                found.append(group | {"params": named})
+    return experts, others
+
+
+def _freeze(frozen: Sequence[Assignment], optimizer: Optimizer) -> None:
     """DDP waits for the gradient of all that was trainable when it was built, so there it is dropped."""
     under_ddp = []
     for assignment in frozen:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from . import shards
 from .names import blaming, first_of, group_label, list_params, warn
 from .rule import Group, Rule
-from .state import Entry, moment_dtype, step_count, why_unfit
+from .state import Entry, StateStore, moment_dtype, step_count, why_unfit
 from .torch_private import WRAPPED_MODULE_NAMES
 
 FORMAT_VERSION = 1
@@ -87,7 +88,7 @@ def regroup_as_saved(state_dict: Mapping[str, Any], groups: Sequence[Group], def
 
 
 class Checkpoint:
-    """A state dict being loaded. Only the last lines of `restore_state` change anything."""
+    """A state dict being loaded. Only `restore_state` changes anything."""
 
     def __init__(self, state_dict: Mapping[str, Any], groups: Sequence[Group]):
         if missing := {"state", "param_groups"} - state_dict.keys():
@@ -145,44 +146,54 @@ class Checkpoint:
                 groups.append(merge(group, saved))
         return groups
 
-    def restore_state(self, rules: Sequence[Rule], state: MutableMapping[Any, Entry]) -> None:
-        listed = list(list_params(self._groups))
-        entries = [self._state.get(key) for key in self._sources]
-        for (param, name, group), entry in zip(listed, entries):
-            if entry and (problem := _why_unloadable(entry, param, rules[group])):
-                raise ValueError(f"{name}: saved {problem} Was the checkpoint written for another model?")
+    def check_state(self, rules: Sequence[Rule], store: StateStore) -> None:
+        for (param, name, group), key in zip(list_params(self._groups), self._sources):
+            entry = self._state.get(key)
+            if entry and (problem := _why_unloadable(entry, store.template(param, name), rules[group])):
+                raise ValueError(f"{name}: saved {problem}")
 
+    def restore_state(self, rules: Sequence[Rule], store: StateStore) -> None:
+        listed, state = list(list_params(self._groups)), store.entries
+        entries = [self._state.get(key) for key in self._sources]
         own_keys = set(self._keys)
         extras = {key: deepcopy(value) for key, value in self._state.items() if key not in own_keys}
         live = {id(param): state.get(param) or {} for param, _, _ in listed}
         state.clear()
         state.update(extras)
-        for (param, _, group), entry in zip(listed, entries):
+        for (param, name, group), entry in zip(listed, entries):
             # One at a time, so that the old state is freed as the new is made.
             old = live.pop(id(param))
             if entry:
-                state[param] = _copy_entry(entry, old, param, rules[group])
+                state[param] = _copy_entry(entry, old, store.template(param, name), rules[group])
 
 
 def _why_unloadable(entry: Entry, param: Tensor, rule: Rule) -> str | None:
     if is_lazy(param):
         return "state cannot be given to a parameter that is not initialised yet."
     if problem := why_unfit(entry, param, rule.state):
-        return problem
+        return f"{problem} Was the checkpoint written for another model?"
     for key in rule.state:
         if entry[key].is_meta != param.is_meta:
             return f"{key} is on {entry[key].device}, but the parameter is on {param.device}."
+        if not (shards.is_whole(entry[key]) or shards.same_elements(entry[key], param)):
+            return (
+                f"{key} holds another shard than this rank needs. Save a file for each rank, or use "
+                "torch.distributed.checkpoint, which reshards."
+            )
     return None
 
 
 @torch.inference_mode(False)
 def _copy_entry(entry: Entry, old: Entry, param: Tensor, rule: Rule) -> Entry:
-    result = {"step": step_count(entry, param.device).clone()}
+    device = shards.local(param).device
+    result = {"step": step_count(entry, device).clone()}
     for key in rule.state:
         saved: Tensor = entry[key]
         dtype = torch.promote_types(saved.dtype, moment_dtype(param))  # wider if need be, never rounded
-        if key in old and saved is old[key] and (saved.dtype, saved.device) == (dtype, param.device):
-            result[key] = saved  # ours already, and filled in place
+        is_in_place = key in old and saved is old[key] and shards.same_elements(saved, param)
+        if is_in_place and (saved.dtype, shards.local(saved).device) == (dtype, device):
+            result[key] = saved  # ours already, and filled by the loader
         else:
-            result[key] = torch.empty_like(param, dtype=dtype).copy_(saved.detach())
+            result[key] = torch.empty_like(param, dtype=dtype)
+            shards.local(result[key]).copy_(shards.part_for(param, saved))
     return result | {key: deepcopy(value) for key, value in entry.items() if key not in result}

@@ -9,9 +9,10 @@ import torch
 from torch.optim import Optimizer
 
 from . import build, curves, options, written
+from .distributed.multi import MultiOptimizer
 from .groups.mup import MuP, read_mup
 from .groups.rules import read_rules
-from .groups.tree import Model
+from .groups.tree import Model, ddp_group
 from .names import blaming, warn
 from .optimizer import FusedOptimizer
 from .schedule import OptimizerParamScheduler
@@ -166,12 +167,14 @@ class OptimizerConfig:
                 f"min_loss_scale must not be above initial_loss_scale={self.initial_loss_scale}."
             )
 
-    def build_optimizer(self, model: Model, **arguments: Any) -> FusedOptimizer:
+    def build_optimizer(self, model: Model, **arguments: Any) -> FusedOptimizer | MultiOptimizer:
         """`arguments` go to `build_optimizer`, for what a config cannot hold, such as `param_groups`."""
         config = replace(self)
         names = {field.name for field in fields(config)}
         own = {key: getattr(config, key) for key in build.KEYWORDS if key in names}
         own |= {"optimizer_type": config.optimizer, "max_grad_norm": config.clip_grad or None}
+        if arguments.get("process_group") is None and ddp_group(model) is None:
+            del own["use_distributed_optimizer"]  # there is nothing to shard over
         for key in arguments.keys() & {"lr", "weight_decay"}:
             raise ValueError(f"Set {key} in the config, which the scheduler also reads.")
         extra = {k: v for k, v in config._overrides().items() if k not in names and k not in _BETA_ALIASES}

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from . import shards
+from .distributed.multi import MultiOptimizer
 from .matrix_view import MatrixView
+from .names import param_name
 from .optimizer import FusedOptimizer
 from .rule import Group
 
@@ -26,15 +28,18 @@ def describe(optimizer: Optimizer) -> str:
         optimizer = inner
     rows: list[Sequence[str]] = [_COLUMNS]
     totals = [0, 0, 0]
+    children = optimizer.optimizers_dict.values() if isinstance(optimizer, MultiOptimizer) else [optimizer]
+    owners = {id(group): child for child in children for group in child.param_groups}
     for index, group in enumerate(optimizer.param_groups):
+        owner = owners[id(group)]
         params = [param for param in group["params"] if not is_lazy(param)]
-        counts = len(group["params"]), sum(map(Tensor.numel, params)), _state_bytes(optimizer, group, params)
+        counts = len(group["params"]), sum(map(Tensor.numel, params)), _state_bytes(owner, group, index)
         totals = [total + count for total, count in zip(totals, counts)]
         numbers = (
             f"{float(group[key]):.4g}" if group.get(key) is not None else "" for key in ("lr", "weight_decay")
         )
         first, *others = _names(group) or [""]
-        rows.append((str(index), _rule(optimizer, group), *numbers, *map("{:,}".format, counts), first))
+        rows.append((str(index), _rule(owner, group), *numbers, *map("{:,}".format, counts), first))
         rows += [(*[""] * (len(_COLUMNS) - 1), name) for name in others]
     rows.append(("total", "", "", "", *map("{:,}".format, totals), ""))
 
@@ -57,18 +62,16 @@ def _rule(optimizer: Optimizer, group: Group) -> str:
     return " ".join(["Muon", group.get("adjust_lr_fn") or "original", *view]).replace("=True", "")
 
 
-def _state_bytes(optimizer: Optimizer, group: Group, params: Sequence[Tensor]) -> int:
-    def local_bytes(value: Any) -> int:
-        if not isinstance(value, Tensor):
-            return 0
-        local: Tensor = value.to_local() if hasattr(value, "to_local") else value
-        return local.numel() * local.element_size()
-
+def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:
     if isinstance(optimizer, FusedOptimizer):
-        entries = [optimizer._preview_state(param, group) for param in params]
+        named = ((param, param_name(group, index, place)) for place, param in enumerate(group["params"]))
+        entries = [
+            optimizer._store.preview(param, name, group) for param, name in named if not is_lazy(param)
+        ]
     else:
-        entries = [optimizer.state.get(param, {}) for param in params]
-    return sum(local_bytes(value) for entry in entries for value in entry.values())
+        entries = [optimizer.state.get(param, {}) for param in group["params"]]
+    values = (shards.local(value) for entry in entries for value in entry.values())
+    return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 
 def _names(group: Group) -> list[str]:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from operator import is_
 from typing import Any, NamedTuple
@@ -13,10 +13,10 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend, Coefficient, Control
 from fused_optim_kernels.table import Operand, Operands, Region, Row, upload, wide_dtype
 
-from . import memory
+from . import memory, shards
 from .hyperparameters import Hyperparameters
 from .memory import Layout
-from .rule import Bucket, Rule, Update
+from .rule import Bucket, Dtypes, Rule, Update, Work
 from .state import Entry, moment_dtype, step_count, why_unfit
 from .watch import OutOfDate, TensorWatch
 
@@ -27,19 +27,44 @@ class Member(NamedTuple):
     position: int  # among all the optimizer's parameters
     group: int
     rule: Rule
+    noise_id: int
+    replicas: int = 1  # how many ranks update each element, and so would count it in the norm
 
 
-def check_state(member: Member, entry: Entry) -> None:
-    param, keys = member.param, member.rule.state
-    if problem := why_unfit(entry, param, keys):
+def check_gradient(name: str, param: Tensor, grad: Tensor | None) -> None:
+    if grad is None:
+        return
+    memory.check_addressable(f"{name}: the gradient", grad, param.device)
+    if (
+        grad.shape != param.shape and (grad.numel() or param.numel())
+    ) or grad.is_complex() != param.is_complex():
         raise RuntimeError(
-            f"{member.name}: {problem} If the parameter or its options were meant to change, "
-            "`del optimizer.state[parameter]` starts its state again."
+            f"{name}: the gradient has shape {tuple(grad.shape)} and dtype {grad.dtype}, but the "
+            f"parameter has {tuple(param.shape)} and {param.dtype}."
         )
+
+
+def check_state(member: Member, entry: Entry, template: Tensor) -> None:
+    """`template` lies on the ranks as the moments must."""
+    keys = member.rule.state
+    problem = why_unfit(entry, template, keys)
+    if not problem and (moved := [key for key in keys if not shards.same_elements(entry[key], template)]):
+        problem = f"{moved[0]} is not sharded as the parameter is."
+    if problem:
+        raise _unfit(member, problem)
     for key in keys:
-        memory.check_writable(f"{member.name}: {key}", entry[key], param.device)
+        memory.check_writable(
+            f"{member.name}: {key}", shards.local(entry[key]), shards.local(template).device
+        )
         if moment_dtype(entry[key]) != entry[key].dtype:
             raise RuntimeError(f"{member.name}: {key} is {entry[key].dtype}, in which moments underflow.")
+
+
+def _unfit(member: Member, problem: str) -> RuntimeError:
+    return RuntimeError(
+        f"{member.name}: {problem} If the parameter or its options were meant to change, "
+        "`del optimizer.state[parameter]` starts its state again."
+    )
 
 
 class _Mirror:
@@ -60,23 +85,40 @@ class DevicePlan:
     """Holds no gradient, moment or parameter storage, so that users can free or offload them.
 
     The operands are the members' gradients, then their parameters, then their moments.
+
+    Attributes:
+        replicas: Those of each update's parameters.
+        collectives: What runs after the updates, in every step, since other ranks wait for it.
     """
 
-    def __init__(self, members: Sequence[Member], state: Mapping[Tensor, Entry], backend: Backend, cap: int):
+    def __init__(
+        self,
+        members: Sequence[Member],
+        grads: Sequence[Tensor | None],
+        state: Mapping[Tensor, Entry],
+        backend: Backend,
+        cap: int,
+    ):
         self.backend = backend
-        self.device = device = members[0].param.device
+        self.device = device = shards.local(members[0].param).device
         self.params = [member.param for member in members]
         self._members = members
         self._positions = [member.position for member in members]
         self._groups = [member.group for member in members]
         self._moments = [(i, key) for i, member in enumerate(members) for key in member.rule.state]
 
-        entries = [state[param] for param in self.params]
-        self._written_watch = TensorWatch([Layout.of(tensor) for tensor in self._written(entries)], device)
-        self._grad_watch = TensorWatch([_gradient_layout(param) for param in self.params], device)
+        written = self._written([state[param] for param in self.params])
+        self._written_watch = TensorWatch(list(map(Layout.of, written)), device)
+        layouts = [_gradient_layout(m.param, local, grads[m.position]) for m, local in zip(members, written)]
+        self._grad_watch = TensorWatch(layouts, device)
 
-        self.updates = self._build_updates(int(min(cap, backend.largest_batch(device))))
-        size = max((update.workspace_bytes for update in self.updates), default=0)
+        self.updates: list[Update] = []
+        self.replicas: list[int] = []
+        self.collectives: list[Work] = []
+        wholes = list(self._wholes())
+        self.is_double = any(torch.float64 in dtypes.values() for _, dtypes in wholes)
+        self._build(wholes, int(min(cap, backend.largest_batch(device))))
+        size = max((work.workspace_bytes for work in (*self.updates, *self.collectives)), default=0)
         self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
         self.coefficients = torch.zeros(
             len(members), len(Coefficient), dtype=wide_dtype(device), device=device
@@ -88,29 +130,32 @@ class DevicePlan:
     def _written(self, entries: Sequence[Entry]) -> list[Tensor]:
         return self.params + [entries[index][key] for index, key in self._moments]
 
-    def _build_updates(self, workspace_cap: int) -> list[Update]:
+    def _wholes(self) -> Iterator[tuple[Row, Dtypes]]:
+        """A row for all of each member."""
         count = len(self._members)
         layouts = [layout.as_real() for layout in (*self._grad_watch.layouts, *self._written_watch.layouts)]
         moment_indices = iter(range(2 * count, len(layouts)))
-        buckets: dict[tuple[Bucket, tuple[Any, ...]], list[Row]] = defaultdict(list)
         for owner, member in enumerate(self._members):
             indices = {Operand.PARAM: count + owner, Operand.GRAD: owner}
             indices.update(zip(member.rule.state.values(), moment_indices))
-            shape = layouts[owner].shape
-            if 0 in shape:
-                continue
             regions = {
                 operand: Region(index, 0, layouts[index].strides) for operand, index in indices.items()
             }
             dtypes = {operand: layouts[index].dtype for operand, index in indices.items()}
-            whole = Row(owner, shape, regions, noise_id=member.position)
-            for bucket, row in member.rule.rows(whole, dtypes, self.backend):
-                buckets[bucket, tuple(dtypes.items())].append(row)
-        return [
-            update
-            for (bucket, dtypes), rows in buckets.items()
-            for update in bucket.updates(rows, dict(dtypes), self.device, workspace_cap)
-        ]
+            yield Row(owner, layouts[count + owner].shape, regions, member.noise_id), dtypes
+
+    def _divide(self, member: Member, whole: Row, dtypes: Dtypes) -> Iterable[tuple[Bucket, Row]]:
+        return () if 0 in whole.shape else member.rule.rows(whole, dtypes, self.backend)
+
+    def _build(self, wholes: Sequence[tuple[Row, Dtypes]], batch_cap: int) -> None:
+        buckets: dict[tuple[Bucket, tuple[Any, ...], int], list[Row]] = defaultdict(list)
+        for member, (whole, dtypes) in zip(self._members, wholes):
+            for bucket, row in self._divide(member, whole, dtypes):
+                buckets[bucket, tuple(dtypes.items()), member.replicas].append(row)
+        for (bucket, items, replicas), rows in buckets.items():
+            for update in bucket.updates(rows, dict(items), self.device, batch_cap):
+                self.updates.append(update)
+                self.replicas.append(replicas)
 
     def bind(self, all_grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry]) -> "BoundPlan":
         grads, grad_addresses, present = self._bind_gradients([all_grads[i] for i in self._positions])
@@ -158,7 +203,8 @@ class DevicePlan:
         ):
             return
         for member, entry in zip(self._members, entries):
-            check_state(member, entry)
+            if problem := why_unfit(entry, member.param, member.rule.state):
+                raise _unfit(member, problem)
         self.steps = torch.stack([step_count(entry, self.device) for entry in entries])
         self._step_views = self.steps.unbind()
         self._step_addresses = list(map(Tensor.data_ptr, self._step_views))
@@ -171,10 +217,10 @@ def _resolved(grad: Tensor | None) -> Tensor | None:
     return None if grad is None else grad.resolve_conj().resolve_neg()
 
 
-def _gradient_layout(param: Tensor) -> Layout:
-    if (grad := _resolved(param.grad)) is not None:
+def _gradient_layout(param: Tensor, local: Tensor, grad: Tensor | None) -> Layout:
+    if (grad := _resolved(grad)) is not None:
         return Layout.of(grad)
-    return Layout.of(torch.empty_like(param, dtype=param.grad_dtype or param.dtype, device="meta"))
+    return Layout.of(torch.empty_like(local, dtype=param.grad_dtype or param.dtype, device="meta"))
 
 
 class BoundPlan(NamedTuple):
@@ -185,12 +231,15 @@ class BoundPlan(NamedTuple):
     groups: Tensor
     present: list[bool]
 
-    def _updates(self) -> list[Update]:
-        return [u for u in self.plan.updates if any(self.present[row.owner] for row in u.table.rows)]
+    def _is_needed(self, update: Update) -> bool:
+        return any(self.present[row.owner] for row in update.table.rows)
 
-    def measure(self) -> list[Tensor]:
-        """The sum of squares of each table's gradients."""
-        return [self.plan.backend.sum_squares(update.table, self.operands) for update in self._updates()]
+    def measure(self) -> Iterator[Tensor]:
+        """This rank's share of the sum of squares of each table's gradients."""
+        for update, replicas in zip(self.plan.updates, self.plan.replicas):
+            if self._is_needed(update):
+                total = self.plan.backend.sum_squares(update.table, self.operands)
+                yield total if replicas == 1 else total / replicas
 
     def apply(self, hyper: Hyperparameters, sum_squares: Tensor | None, max_norm: float, skip: bool) -> None:
         plan = self.plan
@@ -198,7 +247,7 @@ class BoundPlan(NamedTuple):
             sum_squares = sum_squares.to(plan.device, wide_dtype(plan.device))
         control = Control(hyper.to(plan.device), self.groups, plan.steps, sum_squares, max_norm, skip)
         plan.backend.prepare(control, plan.coefficients)
-        for update in self._updates():
-            update.run(plan.backend, self.operands, plan.workspace)
+        for work in (*filter(self._is_needed, plan.updates), *plan.collectives):
+            work.run(plan.backend, self.operands, plan.workspace)
         # The kernels write behind autograd's back, which would let an old graph run on new weights.
         torch.autograd.graph.increment_version(list(compress(plan.params, self.present)))

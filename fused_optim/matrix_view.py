@@ -56,21 +56,21 @@ class MatrixView:
         )
 
     def check(self, shape: tuple[int, ...]) -> None:
-        if len(shape) < self._batch_dims(shape) + 2:
+        if len(shape) < self.count_batch_dims(shape) + 2:
             raise ValueError(f"batch_dims={self.batch_dims} leaves no matrix in shape {shape}.")
-        self._part_sizes(shape)
+        self.part_sizes(shape)
 
     def fans(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """The fan-out and fan-in of the weight's largest matrix."""
         self.check(shape)
-        sides, sizes = shape[self._batch_dims(shape) :], self._part_sizes(shape)
+        sides, sizes = shape[self.count_batch_dims(shape) :], self.part_sizes(shape)
         if 0 in sides:
             return 1, 1  # nothing to scale
         out = sides[self.transposed]
         return out * max(sizes) // sum(sizes), math.prod(sides) // out
 
     def matrices(self, whole: Row) -> Iterator[Matrix]:
-        batch_dims = self._batch_dims(whole.shape)
+        batch_dims = self.count_batch_dims(whole.shape)
         parts = {op: _parts(self, whole.shape, region.strides) for op, region in whole.regions.items()}
         for number, first in enumerate(parts[Operand.PARAM]):
             shape = first.shape[batch_dims:]
@@ -83,12 +83,12 @@ class MatrixView:
                 row = whole._replace(shape=shape, regions=regions)
                 yield Matrix(row, math.prod(shape[:2]), math.prod(shape[2:]))
 
-    def _batch_dims(self, shape: tuple[int, ...]) -> int:
+    def count_batch_dims(self, shape: tuple[int, ...]) -> int:
         return int(len(shape) == 3) if self.batch_dims is None else self.batch_dims
 
-    def _part_sizes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def part_sizes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The sizes in one repeat of the pattern."""
-        out = shape[self._batch_dims(shape) + self.transposed]
+        out = shape[self.count_batch_dims(shape) + self.transposed]
         if self.split is None:
             return (out,)
         if isinstance(self.split, int):
@@ -105,7 +105,7 @@ class MatrixView:
 def _parts(view: MatrixView, shape: tuple[int, ...], strides: tuple[int, ...]) -> list[_Part]:
     """Each part of the split as (*batch, repeat, size, *in)."""
     weight = torch.empty_strided(shape, strides, device="meta")
-    out_axis, sizes = view._batch_dims(shape), view._part_sizes(shape)
+    out_axis, sizes = view.count_batch_dims(shape), view.part_sizes(shape)
     if view.transposed:
         weight = weight.transpose(out_axis, out_axis + 1)
     batch = " ".join(f"batch{axis}" for axis in range(out_axis))

@@ -6,58 +6,28 @@ O = NewtonSchulz(U / max(‖U‖, ε))
 W ← (1 − lr·wd)W − lr·s·O, where `adjust_lr_fn` gives s from the matrix's shape
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
-from fused_optim_kernels.interface import Backend
 from fused_optim_kernels.newton_schulz import Step
-from fused_optim_kernels.table import Operand, Row
 
-from . import checkpoint, coefficients, muon_batches, options, scales
+from . import checkpoint, coefficients, options, scales
 from .adamw import AdamW
+from .distributed.parallelism import Parallelism, Replicas
 from .groups.assemble import Recipe, make_groups
 from .groups.tree import Model, is_model
 from .matrix_view import MatrixView
+from .muon_rule import STATE, MuonRule
 from .optimizer import FusedOptimizer
 from .options import Scalar
-from .rule import Bucket, Dtypes, Group, Numbers, Settings
+from .rule import Group, Numbers, Settings
 
 _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_STATE = {"momentum_buffer": Operand.FIRST}
-
-
-@dataclass(frozen=True)
-class _MuonRule:
-    view: MatrixView
-    steps: tuple[Step, ...]
-    ns_dtype: torch.dtype | None
-    scale: scales.Scale
-
-    @property
-    def state(self) -> dict[str, Operand]:
-        return _STATE
-
-    def check(self, param: Tensor) -> None:
-        if param.ndim < 2 or param.is_complex():
-            found = f"dtype {param.dtype}" if param.is_complex() else f"shape {tuple(param.shape)}"
-            raise ValueError(
-                f"Muon updates real matrices, but this parameter has {found}. Put it in a group with "
-                "use_muon=False, or pass the whole model, as Muon(model), to have it routed to AdamW."
-            )
-        self.view.check(tuple(param.shape))
-
-    def rows(self, whole: Row, dtypes: Dtypes, backend: Backend) -> Iterator[tuple[Bucket, Row]]:
-        is_double = dtypes[Operand.PARAM] == torch.float64
-        dtype = self.ns_dtype or (torch.float64 if is_double else backend.matrix_dtype)
-        for number, matrix in enumerate(self.view.matrices(whole)):
-            bucket, row = muon_batches.assign(matrix, dtype, self.steps, backend.matrix_alignment)
-            noise_id = (row.noise_id + number * 0x9E3779B1) % 2**32  # a stream for each matrix
-            yield bucket, row._replace(gain=self.scale(matrix.fan_out, matrix.fan_in), noise_id=noise_id)
 
 
 class Muon(FusedOptimizer):
@@ -65,7 +35,7 @@ class Muon(FusedOptimizer):
 
     A 3-D weight is a stack of matrices, and one with more dimensions is a convolution. The group
     options `batch_dims`, `transposed`, `split` and `interleaved` describe other weights.
-    `max_grad_norm`, `skip_nonfinite` and `backend` are as in `AdamW`.
+    `max_grad_norm`, `skip_nonfinite`, `backend` and the arguments about ranks are as in `AdamW`.
 
     Args:
         params: Parameters, groups, a model or a list of its chunks. A model's hidden matrices get Muon
@@ -110,6 +80,10 @@ class Muon(FusedOptimizer):
         skip_nonfinite: bool = False,
         backend: str | None = None,
         max_workspace_bytes: int = 2**30,
+        process_group: Any = None,
+        pipeline_group: Any = None,
+        replicas: Replicas | None = None,
+        use_distributed_optimizer: bool = False,
     ):
         self._is_routed = is_model(params) and not isinstance(params, nn.ParameterList)
         if self._is_routed and adjust_lr_fn is None and matched_adamw_rms is None:
@@ -136,7 +110,8 @@ class Muon(FusedOptimizer):
         if self._is_routed:
             recipe = Recipe(muon=True, defaults=defaults, writes_multipliers=False)
             params = make_groups(cast(Model, params), recipe).groups
-        super().__init__(cast(ParamsT, params), defaults, max_grad_norm, skip_nonfinite, backend)
+        parallelism = Parallelism(process_group, pipeline_group, replicas, use_distributed_optimizer)
+        super().__init__(cast(ParamsT, params), defaults, max_grad_norm, skip_nonfinite, backend, parallelism)
 
     def _check_attributes(self) -> None:
         super()._check_attributes()
@@ -169,7 +144,7 @@ class Muon(FusedOptimizer):
             return AdamW._parse(group)
         if group.get("amsgrad"):
             raise ValueError("amsgrad=True needs use_muon=False.")
-        rule = _MuonRule(
+        rule = MuonRule(
             MatrixView.parse(group),
             coefficients.schedule(group["ns_coefficients"], group["ns_steps"]),
             options.choice("ns_dtype", group["ns_dtype"], _NS_DTYPES),
@@ -188,7 +163,7 @@ class Muon(FusedOptimizer):
 
     @staticmethod
     def _moment_keys(group: Group) -> Collection[str]:
-        return _STATE if group.get("use_muon", True) else AdamW._moment_keys(group)
+        return STATE if group.get("use_muon", True) else AdamW._moment_keys(group)
 
     @staticmethod
     def _merge_saved(group: Group, saved: Group) -> Group:

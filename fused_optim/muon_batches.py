@@ -1,7 +1,8 @@
 """Packs Muon's matrices into batches that fit the workspace, and runs each batch."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from fused_optim_kernels.table import Operand, Operands, Region, Row, Table
 
 from .matrix_view import Matrix
 from .rule import Dtypes, Update
+
+T = TypeVar("T")
 
 
 class MatrixBucket(NamedTuple):
@@ -26,11 +29,38 @@ class MatrixBucket(NamedTuple):
     def updates(
         self, rows: list[Row], dtypes: Dtypes, device: torch.device, workspace_cap: int
     ) -> Iterator[Update]:
-        fitting = max(1, workspace_cap // newton_schulz.workspace_bytes(self.rows, self.columns, self.dtype))
-        batches = -(-len(rows) // fitting)
-        size = -(-len(rows) // batches)  # even batches, so that the last is not left nearly empty
-        for start in range(0, len(rows), size):
-            yield _Batch(self, rows[start : start + size], dtypes, device)
+        for batch in in_batches(rows, self, workspace_cap):
+            yield _Batch(self, batch, dtypes, device)
+
+
+def in_batches(matrices: list[T], bucket: MatrixBucket, workspace_cap: int) -> Iterator[list[T]]:
+    fitting = max(1, workspace_cap // newton_schulz.workspace_bytes(*bucket[:3]))
+    batches = -(-len(matrices) // fitting)
+    size = -(-len(matrices) // batches)  # even batches, so that the last is not left nearly empty
+    for start in range(0, len(matrices), size):
+        yield matrices[start : start + size]
+
+
+@dataclass
+class Momentum:
+    """The first pass alone, for matrices that another rank orthogonalises."""
+
+    table: Table
+    workspace_bytes: int = 0
+
+    def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
+        backend.update(Pass.MOMENTUM, self.table, operands)
+
+
+class _MomentumBucket:
+    def updates(
+        self, rows: list[Row], dtypes: Dtypes, device: torch.device, workspace_cap: int
+    ) -> Iterator[Update]:
+        slotless = [r._replace(regions={operand: r.regions[operand] for operand in dtypes}) for r in rows]
+        yield Momentum(Table(slotless, dtypes, device))
+
+
+MOMENTUM_ONLY = _MomentumBucket()
 
 
 def assign(

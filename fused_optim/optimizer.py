@@ -1,9 +1,8 @@
-"""The step pipeline and the `torch.optim` interface that both rules share."""
+"""The `torch.optim` interface that both rules share."""
 
 import math
 import warnings
 from collections.abc import Callable, Collection, MutableMapping
-from itertools import chain
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -13,17 +12,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from fused_optim_kernels import BACKEND_NAMES
-from fused_optim_kernels.table import wide_dtype
 
 from . import checkpoint, options, torch_private
-from .device_plan import BoundPlan, check_state
-from .hyperparameters import GroupReader, Hyperparameters
+from .collector import Collector, Request
+from .distributed.parallelism import Parallelism
+from .hyperparameters import GroupReader
 from .named_params import StageGroups, as_torch_group
 from .names import blaming, group_label, list_params
-from .plan import Plan, Roster, choose_members
 from .rule import Group, Rule, Settings
 from .state import Entry, StateStore
-from .watch import OutOfDate
+from .step import Measurement, Participant, Stepper
 
 Loss = TypeVar("Loss")
 
@@ -69,7 +67,9 @@ class FusedOptimizer(Optimizer):
         max_grad_norm: float | None,
         skip_nonfinite: bool,
         backend: str | None,
+        parallelism: Parallelism,
     ):
+        self._parallelism = parallelism
         self.max_grad_norm = max_grad_norm
         self.skip_nonfinite = skip_nonfinite
         self.backend = backend
@@ -87,9 +87,9 @@ class FusedOptimizer(Optimizer):
         self._skipped: int | Tensor = 0
         self._constructing = False
         self._reader = GroupReader(self._parse, self._OPTION_KEYS, self._ATTRIBUTES)
-        self._store = StateStore()
+        self._store = StateStore(self._moment_keys, self._parallelism.state_template)
         self._state_is_complete = False
-        self._plan: Plan | None = None
+        self._collector, self._stepper = Collector(self._parallelism, self._store), Stepper()
 
     # The step
 
@@ -103,59 +103,26 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        measures = self.max_grad_norm is not None or bool(self.skip_nonfinite)
+        self._record(self._stepper.step([self._participant()], measures))
         return loss
 
+    def _participant(self) -> Participant:
+        return Participant(self._collector, self.param_groups, self._read)
+
+    def _read(self) -> Request:
+        self._check_attributes()
+        max_norm = None if self.max_grad_norm is None else float(self.max_grad_norm)
+        hyper = self._reader.read(self.param_groups)
+        return Request(hyper, self.backend, self._workspace_cap(), max_norm, bool(self.skip_nonfinite))
+
     @torch_private.never_compiled
-    def _step(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("fused_optim cannot be captured in a CUDA graph. Call step() outside it.")
-        with torch.inference_mode(False), torch.no_grad():
-            self._check_attributes()
-            hyper = self._reader.read(self.param_groups)
-            devices = self._collect(hyper)
-            sum_squares = self._measure(devices)
-            max_norm = math.inf if self.max_grad_norm is None else float(self.max_grad_norm)
-            for device in devices:
-                device.apply(hyper, sum_squares, max_norm, bool(self.skip_nonfinite))
-
-    def _collect(self, hyper: Hyperparameters) -> list[BoundPlan]:
-        groups, state = self.param_groups, self._store.entries
-        by_group = [group["params"] for group in groups]
-        params, sizes = list(chain.from_iterable(by_group)), list(map(len, by_group))
-        roster = Roster(list(map(id, params)), sizes, hyper.rules, self.backend, self._workspace_cap())
-        if self._plan is not None and self._plan.roster == roster:
-            self._plan.roster = roster  # next time, the same rules compare faster than equal ones
-            try:
-                return self._plan.bind(state)
-            except OutOfDate:
-                pass
-
-        members = choose_members(groups, hyper.rules, self._plan)
-        self._plan = None  # its workspace is freed before the next is allocated
-        self._complete_state()
-        for member in members:
-            check_state(member, state[member.param])
-        self._plan = Plan(roster, params, members, state)
-        devices = self._plan.bind(state)
-        self._store.confirm(member.param for member in members)
-        return devices
-
-    def _measure(self, devices: list[BoundPlan]) -> Tensor | None:
-        """Returns the sum of the squares of all gradients, if the step needs it."""
-        if self.max_grad_norm is None and not self.skip_nonfinite:
-            self.grad_norm = None
-            return None
-        home = devices[0].plan.device if devices else torch.device("cpu")
-        sums = [part.to(home, wide_dtype(home)) for device in devices for part in device.measure()]
-        sums = sums or [torch.zeros((), dtype=wide_dtype(home), device=home)]
-        total = sums[0] if len(sums) == 1 else torch.stack(sums).sum()
-        is_double = any(u.table.compute_dtype == torch.float64 for d in devices for u in d.plan.updates)
-        self.grad_norm = total.sqrt().to(torch.float64 if is_double else torch.float32)
-        if self.skip_nonfinite:
-            skipped = self._skipped.to(home) if isinstance(self._skipped, Tensor) else self._skipped
+    def _record(self, measured: Measurement | None) -> None:
+        self.grad_norm = None if measured is None else measured.norm
+        if measured and self.skip_nonfinite:
+            total = measured.sum_squares
+            skipped = self._skipped.to(total.device) if isinstance(self._skipped, Tensor) else self._skipped
             self._skipped = (total < math.inf).logical_not().long() + skipped
-        return total
 
     @property
     def skipped_steps(self) -> int:
@@ -227,11 +194,8 @@ class FusedOptimizer(Optimizer):
         self._state_is_complete = False
 
     def _complete_state(self) -> None:
-        self._store.complete(self.param_groups, self._moment_keys)
+        self._store.complete(self.param_groups)
         self._state_is_complete = True
-
-    def _preview_state(self, param: Tensor, group: Group) -> Entry:
-        return self._store.preview(param, self._moment_keys(group))
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch, with an entry for every trainable parameter and a format version in each group."""
@@ -242,14 +206,24 @@ class FusedOptimizer(Optimizer):
     @torch_private.never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies in a checkpoint, ours or torch's. One that does not fit is refused with nothing changed."""
+        self._prepare_load(state_dict)()
+
+    def _prepare_load(self, state_dict: dict[str, Any]) -> Callable[[], None]:
+        """Checks a checkpoint, and returns the function that loads it."""
         state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
         saved = checkpoint.Checkpoint(state_dict, self._groups_to_load_into(state_dict))
         groups = saved.merge_groups(self._merge_saved)
-        saved.restore_state(self._check_groups(groups), self._store.entries)
-        self.param_groups = groups
-        self._skipped = saved.skipped_steps
-        self._state_is_complete = False
-        torch_private.run_load_post_hooks(self)
+        rules = self._check_groups(groups)
+        saved.check_state(rules, self._store)
+
+        def load() -> None:
+            saved.restore_state(rules, self._store)
+            self.param_groups = groups
+            self._skipped = saved.skipped_steps
+            self._state_is_complete = False
+            torch_private.run_load_post_hooks(self)
+
+        return load
 
     def __getstate__(self) -> dict[str, Any]:
         checkpoint.stamp(self.param_groups, self.skipped_steps)
@@ -258,10 +232,12 @@ class FusedOptimizer(Optimizer):
             "param_groups": self.param_groups,
             "state": self._store.entries,
             "grad_norm": self.grad_norm,
+            **({} if self._parallelism.is_default else {"_parallelism": self._parallelism}),
             **{name: getattr(self, name) for name in self._ATTRIBUTES},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._parallelism = state.get("_parallelism") or Parallelism()
         self._reset_runtime()
         super().__setstate__({key: value for key, value in state.items() if key != "state"})
         self.state = state["state"]

@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -76,6 +77,16 @@ def known_keys(what: str, keys: Iterable[Any], known: Sequence[str]) -> None:
         if key not in known:
             hint = suggestion(key, known) or f" The known ones are {', '.join(known)}."
             raise ValueError(f"{key!r} is not {what}.{hint}")
+
+
+def pattern(value: Any) -> re.Pattern[str]:
+    if not isinstance(value, str | re.Pattern):
+        raise ValueError(f"the pattern must be a string, but is {value!r}.")
+    try:
+        return re.compile(value)
+    except re.error as error:
+        hint = " It is not a glob: write .* for *." if str(value).startswith("*") else ""
+        raise ValueError(f"{value!r} is not a valid regular expression: {error}.{hint}") from None
 
 
 def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:

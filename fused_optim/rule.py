@@ -15,13 +15,16 @@ Group = dict[str, Any]
 Dtypes = dict[Operand, torch.dtype]
 
 
-class Update(Protocol):
-    """A fixed number of launches that update every row of a table."""
-
-    table: Table
+class Work(Protocol):
     workspace_bytes: int
 
     def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None: ...
+
+
+class Update(Work, Protocol):
+    """A fixed number of launches that update every row of a table."""
+
+    table: Table
 
 
 class Bucket(Hashable, Protocol):

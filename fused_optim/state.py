@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from . import shards
+from .names import param_name
 from .rule import Group
 
 Entry = dict[str, Any]
@@ -33,7 +35,7 @@ def why_unfit(entry: Mapping[str, Any], param: Tensor, keys: Collection[str]) ->
             return f"{key} has shape {tuple(moment.shape)}, but the parameter has {tuple(param.shape)}."
         if not (moment.is_complex() if param.is_complex() else moment.is_floating_point()):
             return f"{key} has dtype {moment.dtype}, but the parameter has {param.dtype}."
-    step = entry.get("step")
+    step = shards.local(entry.get("step"))
     if step is None:
         # torch's Muon keeps no count. Adam's bias correction cannot do without one.
         return "state has no step count." if "exp_avg" in keys else None
@@ -47,7 +49,7 @@ def why_unfit(entry: Mapping[str, Any], param: Tensor, keys: Collection[str]) ->
 
 
 def step_count(entry: Mapping[str, Any], device: torch.device) -> Tensor:
-    step = entry.get("step")
+    step = shards.local(entry.get("step"))
     if isinstance(step, Tensor):
         return step.detach().to(device, torch.float32).reshape(())
     return torch.full((), float(step or 0), dtype=torch.float32, device=device)
@@ -55,11 +57,12 @@ def step_count(entry: Mapping[str, Any], device: torch.device) -> Tensor:
 
 def _blank_entry(param: Tensor, keys: Collection[str]) -> Entry:
     moments = {key: torch.zeros_like(param, dtype=moment_dtype(param)) for key in keys}
-    return {"step": step_count({}, param.device), **moments}
+    return {"step": step_count({}, shards.local(param).device), **moments}
 
 
 def _is_blank(entry: Entry) -> bool:
-    return all(isinstance(value, Tensor) and (value.is_meta or not value.any()) for value in entry.values())
+    values = map(shards.local, entry.values())
+    return all(isinstance(value, Tensor) and (value.is_meta or not value.any()) for value in values)
 
 
 class StateStore:
@@ -70,41 +73,52 @@ class StateStore:
     provisional until its first update, and is made again if its parameter has changed by then.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, keys_of: Callable[[Group], Collection[str]], template: Callable[[Tensor, str], Tensor]
+    ) -> None:
+        """`template` gives, for a parameter and its name, a tensor that is sharded as its moments are."""
+        self._keys_of, self.template = keys_of, template
         self.entries: MutableMapping[Tensor, Entry] = defaultdict(dict)
         self._provisional: dict[Tensor, tuple[Any, ...]] = {}
 
-    def complete(self, groups: Iterable[Group], keys_of: Callable[[Group], Collection[str]]) -> None:
+    def complete(self, groups: Iterable[Group]) -> None:
         listed = set()
-        for group in groups:
-            keys = tuple(keys_of(group))
-            for param in group["params"]:
+        for group_index, group in enumerate(groups):
+            keys = tuple(self._keys_of(group))
+            for index, param in enumerate(group["params"]):
                 listed.add(id(param))
                 if not is_lazy(param):
-                    self._complete_one(param, keys)
+                    self._complete_one(param, param_name(group, group_index, index), keys)
         # Accelerate reads the state, and then swaps the groups' parameters for sharded ones.
         for param in [param for param in self._provisional if id(param) not in listed]:
             del self._provisional[param]
             if _is_blank(self.entries.get(param, {})):
                 self.entries.pop(param, None)
 
-    def _complete_one(self, param: Tensor, keys: tuple[str, ...]) -> None:
-        made_for = (param.shape, param.dtype, param.device, keys)
+    def _complete_one(self, param: Tensor, name: str, keys: tuple[str, ...]) -> None:
+        made_for = (
+            param.shape,
+            param.dtype,
+            shards.local(param).device,
+            getattr(param, "placements", None),
+            keys,
+        )
         if entry := self.entries.get(param):
             if self._provisional.get(param, made_for) == made_for or not _is_blank(entry):
                 return
         elif not param.requires_grad and param.grad is None:
             return
         with torch.inference_mode(False):
-            self.entries[param] = _blank_entry(param, keys)
+            self.entries[param] = _blank_entry(self.template(param, name), keys)
         self._provisional[param] = made_for
 
-    def preview(self, param: Tensor, keys: Collection[str]) -> Entry:
+    def preview(self, param: Tensor, name: str, group: Group) -> Entry:
         """A parameter's entry, or one on the meta device that has the sizes it will have."""
-        if entry := self.entries.get(param):
-            return entry
-        local = param.to_local() if hasattr(param, "to_local") else param
-        return _blank_entry(local.detach().to("meta"), keys) if param.requires_grad else {}
+        if (entry := self.entries.get(param)) or not param.requires_grad:
+            return entry or {}
+        return _blank_entry(
+            shards.local(self.template(param, name)).detach().to("meta"), self._keys_of(group)
+        )
 
     def confirm(self, params: Iterable[Tensor]) -> None:
         """These parameters are being updated."""

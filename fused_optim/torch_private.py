@@ -1,8 +1,10 @@
 """Every use of a private torch API."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch._compile import _disable_dynamo
@@ -12,9 +14,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """Where `torch.compile`, activation checkpointing and FSDP1 keep the module that they wrap."""
-
-FLAT_PARAMETER_NAME = "_flat_param"
-"""FSDP1 replaces a module's parameters with one vector of this name."""
 
 
 def never_compiled(function: F) -> F:
@@ -46,3 +45,49 @@ def run_load_pre_hooks(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict
 def run_load_post_hooks(optimizer: Optimizer) -> None:
     for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
         hook(optimizer)
+
+
+def run_save_hooks(optimizer: Optimizer, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    for pre_hook in optimizer._optimizer_state_dict_pre_hooks.values():
+        pre_hook(optimizer)
+    state_dict = make()
+    for hook in optimizer._optimizer_state_dict_post_hooks.values():
+        result = hook(optimizer, state_dict)
+        state_dict = state_dict if result is None else result
+    return state_dict
+
+
+@contextmanager
+def stepping(optimizer: Optimizer) -> Iterator[None]:
+    """Shows an optimizer's hooks and schedulers a step that something else takes for it."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+    for hook in optimizer._optimizer_step_pre_hooks.values():
+        hook(optimizer, (optimizer,), {})
+    yield
+    for hook in optimizer._optimizer_step_post_hooks.values():
+        hook(optimizer, (optimizer,), {})
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """`to_local()`, without autograd, and with any collective that fills it waited for."""
+    tensor = dtensor._local_tensor
+    return cast(Tensor, tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor)
+
+
+def stripes_of(placement: Any) -> int | None:
+    """1 for `Shard`, the split factor of FSDP2's strided shards, and `None` for any other placement."""
+    name = type(placement).__name__
+    return int(placement.split_factor) if name == "_StridedShard" else 1 if name == "Shard" else None
+
+
+def root_mesh(mesh: Any) -> Any:
+    """The mesh that this one was sliced from, or itself."""
+    return mesh._get_root_mesh()
+
+
+def is_flattened_by_fsdp1(param: Tensor) -> bool:
+    return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)

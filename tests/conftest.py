@@ -18,6 +18,10 @@ settings.register_profile("long", max_examples=2000, derandomize=False, **_UNTIM
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--ranks", type=int, default=4, choices=(4, 8), help="processes in tests/distributed")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

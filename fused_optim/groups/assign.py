@@ -6,11 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .. import torch_private
 from ..matrix_view import MatrixView
 from ..named_params import SHARDED_BY_HAND
 from ..names import blaming, warn
 from ..rule import Group
-from ..torch_private import FLAT_PARAMETER_NAME
 from .layers import Role, Use
 from .routing import Routing
 from .rules import ADAMW_READERS, MUON_EPS, MUON_READERS, VIEW_READERS, NameRule, warn_of_no_match
@@ -107,7 +107,7 @@ class Assigner:
                 raise ValueError('use_muon=True contradicts optimizer_type="adamw".')
             if use_muon and use.shards != (1, 1):
                 raise ValueError(SHARDED_BY_HAND)
-            if self._muon and weight.name.endswith(FLAT_PARAMETER_NAME):
+            if self._muon and torch_private.is_flattened_by_fsdp1(weight.param) and weight.param.ndim < 2:
                 raise ValueError("FSDP1 has flattened the model's matrices, so Muon cannot update them.")
 
     def warn_of_idle_rules(self, weights: Sequence[Weight], *, views_matter: bool) -> None:

@@ -78,16 +78,6 @@ def read_options(given: Mapping[str, Any]) -> Group:
     return found
 
 
-def _compile(pattern: Any) -> re.Pattern[str]:
-    if not isinstance(pattern, str | re.Pattern):
-        raise ValueError(f"the pattern must be a string, but is {pattern!r}.")
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        hint = " It is not a glob: write .* for *." if str(pattern).startswith("*") else ""
-        raise ValueError(f"{pattern!r} is not a valid regular expression: {error}.{hint}") from None
-
-
 def _on_names(test: Callable[[str], object]) -> Callable[[Weight], bool]:
     return lambda weight: any(map(test, weight.names))
 
@@ -103,7 +93,7 @@ def read_rules(rules: Any) -> list[NameRule]:
             options.known_keys("an option of a rule", given, ["pattern", *READERS])
             if "pattern" not in given:
                 raise ValueError("it has no 'pattern'.")
-            pattern, settings = _compile(given.pop("pattern")), read_options(given)
+            pattern, settings = options.pattern(given.pop("pattern")), read_options(given)
             if not settings:
                 raise ValueError("it sets no option.")
             if {"lr", "lr_scale"} <= settings.keys():
@@ -125,7 +115,7 @@ def read_plan(plan: Any) -> list[NameRule]:
             )
             if match is None or scale is None:
                 raise ValueError(f"it needs a 'match' and a 'scale', but is {item!r}.")
-            pattern, settings = _compile(match), {PLAN_SCALE: written.real("scale", scale)}
+            pattern, settings = options.pattern(match), {PLAN_SCALE: written.real("scale", scale)}
         found.append(NameRule(label, pattern.pattern, _on_names(pattern.match), settings))
     return found
 

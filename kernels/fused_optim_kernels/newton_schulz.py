@@ -36,6 +36,14 @@ def workspace_bytes(rows: int, columns: int, dtype: torch.dtype) -> int:
     return (2 * rows * columns + squares) * dtype.itemsize
 
 
+def flops(rows: int, columns: int, dtype: torch.dtype, steps: Sequence[Step]) -> int:
+    """For one matrix, counting half of each symmetric product."""
+    first, later = _longest_runs(rows, columns, dtype)
+    runs = 1 + -(-max(0, len(steps) - first) // later) if steps else 0
+    side = min(rows, columns)
+    return 3 * runs * side * rows * columns + (4 * len(steps) - 3 * runs) * side**3
+
+
 def carve(workspace: Tensor, count: int, rows: int, columns: int, dtype: torch.dtype) -> list[Tensor]:
     """Divides raw bytes into the buffers of `orthogonalize`. The input goes into the first."""
     side = min(rows, columns)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fused_optim import AdamW, Muon, plan
+from fused_optim import AdamW, Muon, collector
 from fused_optim_kernels import newton_schulz
 from tests.support.models import mixed_optimizer
 from tests.support.operations import second_step
@@ -56,7 +56,7 @@ def test_no_step_waits_for_a_gpu(kind):
 
 def test_an_ordinary_run_plans_once(kind):
     optimizer = mixed_optimizer(kind, CPU)
-    with mock.patch.object(plan, "DevicePlan", wraps=plan.DevicePlan) as planning:
+    with mock.patch.object(collector, "DevicePlan", wraps=collector.DevicePlan) as planning:
         for step in range(5):
             for index, param in enumerate(params_of(optimizer)):
                 param.data = param.data.clone()
@@ -72,10 +72,10 @@ def test_the_workspace_keeps_to_its_cap_or_to_one_matrix(target, cap, matrices):
     one = newton_schulz.workspace_bytes(16, 32, target.kernels().matrix_dtype)
     optimizer = Muon([target.param(6, 16, 32)], max_workspace_bytes=int(cap * one), backend=target.backend)
     optimizer.step()
-    assert [device.workspace.nbytes for device in optimizer._plan._devices] == [matrices * one]
+    assert [device.workspace.nbytes for device in optimizer._collector.plan._devices] == [matrices * one]
 
 
 def test_adamw_needs_no_workspace():
     optimizer = mixed_optimizer(AdamW, CPU)
     optimizer.step()
-    assert [device.workspace.nbytes for device in optimizer._plan._devices] == [0]
+    assert [device.workspace.nbytes for device in optimizer._collector.plan._devices] == [0]

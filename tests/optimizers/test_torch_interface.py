@@ -21,10 +21,11 @@ from tests.support.tensors import assert_identical, params_of, snapshot, take_st
 
 
 def test_the_public_names():
-    assert fused_optim.__all__ == [
-        *("AdamW", "MuP", "Muon", "OptimizerConfig", "OptimizerParamScheduler", "ParametrizationMethod"),
-        *("build_optimizer", "coordinate_check", "describe", "get_custom_lr_for_named_parameters"),
-    ]
+    assert set(fused_optim.__all__) == {
+        *("AdamW", "Muon", "MultiOptimizer", "build_optimizer", "clip_grad_norm_", "describe"),
+        *("MuP", "coordinate_check", "ParametrizationMethod", "get_custom_lr_for_named_parameters"),
+        *("OptimizerConfig", "OptimizerParamScheduler"),
+    }
 
 
 def test_importing_does_not_import_triton():

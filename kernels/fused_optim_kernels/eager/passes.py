@@ -87,6 +87,11 @@ def _sum_squares(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.to(dtype).square().sum()
 
 
+def _view(base: Tensor, row: Row, operand: Operand) -> Tensor:
+    base, region = torch.view_as_real(base) if base.is_complex() else base, row.regions[operand]
+    return base.as_strided(row.shape, region.strides, int(base.storage_offset()) + region.offset)
+
+
 def _pieces(table: Table, operands: Operands, matrices: Tensor | None = None) -> Iterator[tuple[int, _Piece]]:
     """Yields the pieces of the rows that have a gradient, each with its row's index."""
     for index, row in enumerate(table.rows):
@@ -96,9 +101,7 @@ def _pieces(table: Table, operands: Operands, matrices: Tensor | None = None) ->
         for operand, region in row.regions.items():
             base = matrices if operand == MATRIX else operands.tensors[region.tensor]
             if base is not None:
-                base = torch.view_as_real(base) if base.is_complex() else base
-                offset = int(base.storage_offset()) + region.offset
-                views[operand] = base.as_strided(row.shape, region.strides, offset)
+                views[operand] = _view(base, row, operand)
         slice_size = math.prod(row.shape[1:])
         slices = max(1, _PIECE // slice_size)
         for start in range(0, row.shape[0], slices):
@@ -117,7 +120,9 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
     if kind == Pass.MOMENTUM:
         table.row_sums.zero_()
     elif kind == Pass.PACK and matrices is not None:
-        matrices.zero_()  # an idle matrix is still multiplied with its batch
+        for row in table.rows:
+            if operands.tensors[row.regions[GRAD].tensor] is None:
+                _view(matrices, row, MATRIX).zero_()  # an idle matrix is still multiplied with its batch
     for index, piece in _pieces(table, operands, matrices):
         if kind == Pass.ADAMW:
             _adamw(piece)

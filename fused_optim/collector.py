@@ -1,0 +1,146 @@
+"""The collect stage: keeps a plan for as long as it fits, here and on every other rank."""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels import select_backend
+
+from .device_plan import BoundPlan, DevicePlan, Member, check_gradient, check_state
+from .distributed.agreement import Agreement
+from .distributed.jobs import Jobs
+from .distributed.parallelism import Parallelism
+from .distributed.sharded_plan import ShardedPlan, sharded_members
+from .distributed.stage import Reading, Stage
+from .distributed.team import Team
+from .hyperparameters import Hyperparameters
+from .plan import Plan, Roster, choose_members
+from .rule import Group
+from .state import StateStore
+from .watch import OutOfDate
+
+
+class Request(NamedTuple):
+    """What an optimizer asks of one step."""
+
+    hyper: Hyperparameters
+    backend: str | None
+    workspace_cap: int
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+
+
+class Collected(NamedTuple):
+    request: Request
+    devices: list[BoundPlan]
+    team: Team | None
+
+
+class Collector:
+    def __init__(self, parallelism: Parallelism, store: StateStore):
+        self._parallelism, self._store = parallelism, store
+        self.plan: Plan | None = None
+        self.pipeline: Team | None = None
+        self._stage: Stage | None = None
+        self._planned_for: Agreement | None = None
+
+    def find_teams(self, groups: Sequence[Group], measures: bool) -> None:
+        """Parameters may be sharded after the optimizer is built, so this looks again with each new plan."""
+        if self._stage is None and self.plan is None:
+            team, self.pipeline = self._parallelism.find_teams(_params(groups), measures)
+            self._stage = Stage(team, self._parallelism) if team else None
+
+    def collect(self, groups: Sequence[Group], read: Callable[[], Request]) -> Collected:
+        if self._stage:
+            return self._collect_sharded(self._stage, groups, read)
+        request, params = read(), _params(groups)
+        roster, grads = _roster(groups, params, request), [param.grad for param in params]
+        if (devices := self._bind(roster, grads)) is None:
+            previous, self.plan = self.plan, None
+            self.find_teams(groups, request.max_grad_norm is not None or request.skip_nonfinite)
+            if self._stage:
+                return self._collect_sharded(self._stage, groups, read)
+            members = choose_members(groups, request.hyper.rules, previous.member_ids if previous else set())
+            del previous  # its workspace is freed before the next is allocated
+            devices = self._replan(groups, roster, members, grads, DevicePlan)
+        return Collected(request, devices, None)
+
+    def _bind(self, roster: Roster, grads: Sequence[Tensor | None]) -> list[BoundPlan] | None:
+        if self.plan is None or self.plan.roster != roster:
+            return None
+        self.plan.roster = roster  # next time, the same rules compare faster than equal ones
+        try:
+            return self.plan.bind(grads, self._store.entries)
+        except OutOfDate:
+            return None
+
+    def _replan(
+        self,
+        groups: Sequence[Group],
+        roster: Roster,
+        members: Sequence[Member],
+        grads: Sequence[Tensor | None],
+        device_plan: Callable[..., DevicePlan],
+    ) -> list[BoundPlan]:
+        state = self._store.entries
+        self._store.complete(groups)
+        for member in members:
+            check_state(member, state[member.param], self._store.template(member.param, member.name))
+        plan = Plan(roster, _params(groups), members, grads, state, device_plan)
+        devices = plan.bind(grads, state)
+        self._store.confirm(member.param for member in members)
+        self.plan = plan
+        return devices
+
+    def _collect_sharded(
+        self, stage: Stage, groups: Sequence[Group], read: Callable[[], Request]
+    ) -> Collected:
+        read = functools.cache(read)
+
+        def reading() -> Reading:
+            return read().hyper.rules, ", ".join(
+                f"{k}={v}" for k, v in read()._asdict().items() if k != "hyper"
+            )
+
+        local_grads = stage.gather_gradients(groups, reading)
+        agreement, request, params = stage.agreement, read(), _params(groups)
+        assert agreement
+        roster, grads = _roster(groups, params, request), list(map(local_grads.get, range(len(params))))
+
+        def replan() -> list[BoundPlan]:
+            self.plan = None
+            members, shardings = sharded_members(agreement), {h.position: h.sharding for h in agreement.held}
+            for member in members:
+                check_gradient(
+                    member.name, shardings[member.position].local(member.param), grads[member.position]
+                )
+            kind = functools.partial(ShardedPlan, shardings=shardings, jobs=self._jobs, team=stage.team)
+            return self._replan(groups, roster, members, grads, kind)
+
+        if agreement is self._planned_for:
+            devices = self._bind(roster, grads)
+            return Collected(request, replan() if devices is None else devices, stage.team)
+
+        with stage.team.failing_together():
+            backend_of = functools.partial(select_backend, name=request.backend)
+            self._jobs = Jobs(agreement, backend_of, request.workspace_cap)
+        if rounds := self._jobs.rounds:
+            most = stage.team.reduce(torch.tensor(list(rounds.values()), device="cpu"), "MAX")
+            rounds.update(zip(list(rounds), most.tolist()))
+        with stage.team.failing_together():
+            devices = replan()
+        self._planned_for = agreement
+        return Collected(request, devices, stage.team)
+
+
+def _params(groups: Sequence[Group]) -> list[Tensor]:
+    return list(chain.from_iterable([group["params"] for group in groups]))
+
+
+def _roster(groups: Sequence[Group], params: Sequence[Tensor], request: Request) -> Roster:
+    sizes = [len(group["params"]) for group in groups]
+    return Roster(list(map(id, params)), sizes, request.hyper.rules, request.backend, request.workspace_cap)

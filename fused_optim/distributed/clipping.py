@@ -1,0 +1,91 @@
+"""Clipping by the global norm, for trainers that do it before the step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.interface import CLIP_EPS
+from fused_optim_kernels.norms import sum_squares
+from fused_optim_kernels.table import wide_dtype
+
+from .. import options, shards, torch_private
+from ..memory import check_addressable
+from ..names import list_params
+from .parallelism import Parallelism, Replicas
+from .stage import Stage
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+    *,
+    process_group: Any = None,
+    pipeline_group: Any = None,
+    replicas: Replicas | None = None,
+) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`, over any mix of meshes, plain tensors and pipeline stages.
+
+    Returns the norm before clipping, as a plain tensor. The keyword arguments are the optimizers'. Their
+    `max_grad_norm` is faster: it rewrites no gradient, and compares the ranks' parameters only once.
+    """
+    max_norm = options.positive("max_norm", max_norm, finite=False)
+    if norm_type != 2:
+        raise ValueError(f"norm_type must be 2, but is {norm_type!r}.")
+    listed: list[Any] = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    named = {id(item[1]): item for item in reversed(listed) if isinstance(item, tuple)}
+    params = list(dict.fromkeys(item[1] if isinstance(item, tuple) else item for item in listed))
+    group = {"params": params, "param_names": [named[id(p)][0] for p in params if id(p) in named]}
+    parallelism = Parallelism(process_group, pipeline_group, replicas)
+    team, pipeline = parallelism.find_teams(params, measures=True)
+
+    if team:
+        stage = Stage(team, parallelism)
+        grads = stage.gather_gradients([group], lambda: ([None], "clip_grad_norm_"))
+        assert stage.agreement
+        counted = [
+            (grads[h.position], h.sharding.replicas) for h in stage.agreement.held if h.position in grads
+        ]
+    else:
+        counted = [(param.grad, 1) for param in params if param.grad is not None]
+        for param, name, _ in list_params([group]):
+            if param.grad is not None:
+                check_addressable(f"{name}: the gradient", param.grad, param.grad.device)
+
+    home = shards.local(params[0]).device if params else torch.device("cpu")
+    total = torch.zeros((), dtype=wide_dtype(home), device=home)
+    alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for grad, copies in counted:
+        alike[grad.device, grad.dtype, copies].append(grad)
+    for (_, _, copies), tensors in alike.items():
+        total += sum_squares(tensors).to(total) / copies
+    if team:
+        team.reduce(total)
+    if pipeline:
+        total = pipeline.reduce(total.to(pipeline.common_device(home))).to(home)
+    norm = total.sqrt()
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError("The gradients' norm is not finite, so they cannot be clipped.")
+
+    dtype = (
+        torch.float64
+        if any(param.dtype in (torch.float64, torch.complex128) for param in params)
+        else torch.float32
+    )
+    if max_norm < math.inf:
+        factor, own = (
+            (max_norm / (norm + CLIP_EPS)).clamp(max=1).to(dtype),
+            defaultdict[Any, list[Tensor]](list),
+        )
+        for grad in (shards.local(param.grad) for param in params if param.grad is not None):
+            own[grad.device, grad.dtype].append(grad)
+        for (device, _), tensors in own.items():
+            torch_private.multiply_all(tensors, factor.to(device))
+    return norm.to(dtype)

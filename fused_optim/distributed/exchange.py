@@ -1,0 +1,223 @@
+"""Takes sharded matrices to their owners, orthogonalises them there, and brings the pieces back.
+
+Each piece is divided by its whole matrix's norm before it is rounded to the iteration's dtype, so it is
+rounded once, as in a single process.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels import newton_schulz
+from fused_optim_kernels.copies import Copies
+from fused_optim_kernels.interface import Backend, Pass
+from fused_optim_kernels.table import Operand, Operands, Row, Table, upload, wide_dtype
+
+from ..muon_batches import MatrixBucket, Momentum, in_batches
+from ..muon_rule import noise_stream
+from ..rule import Dtypes
+from .jobs import Job, Lane, Shared
+from .pieces import Piece
+from .team import Team
+
+_IN_FLIGHT = 3  # while one round is computed, the next arrives and the last leaves
+_BUFFER_ALIGNMENT = 256
+
+DtypeKey = tuple[tuple[Operand, torch.dtype], ...]
+
+
+class Traveller(NamedTuple):
+    """A weight with sharded matrices, and this rank's shard of it, which may be empty."""
+
+    shared: Shared
+    whole: Row
+    dtypes: Dtypes
+
+    def rows(self) -> Iterator[tuple[Job, Piece, Row]]:
+        spans, regions, number = self.shared.sharding.spans(), self.whole.regions, 0
+        for job in self.shared.jobs:
+            for piece in job.part.pieces(spans):
+                placed = {op: job.part.in_shard(piece, job.batch, region) for op, region in regions.items()}
+                noise_id, number = noise_stream(self.whole.noise_id, number), number + 1
+                yield job, piece, Row(self.whole.owner, piece.shape, placed, noise_id, job.part.gain)
+
+
+def _numbers(values: Sequence[int], device: torch.device) -> Tensor:
+    return upload(array("q", values), torch.int64, device)
+
+
+class _Batch:
+    """Matrices of one shape that this rank owns in a round."""
+
+    def __init__(
+        self, bucket: MatrixBucket, matrices: Sequence[list[tuple[Job, Piece, int]]], device: torch.device
+    ):
+        self._bucket, self._count = bucket, len(matrices)
+        boxes = [
+            (piece.shape, job.part.in_message(piece, offset), job.part.in_slot(piece, slot))
+            for slot, pieces in enumerate(matrices)
+            for job, piece, offset in pieces
+        ]
+        self._to_slots = Copies(boxes, bucket.dtype, device)
+        self._to_message = Copies(
+            [(shape, slot, message) for shape, message, slot in boxes], bucket.dtype, device
+        )
+        self.workspace_bytes = len(matrices) * newton_schulz.workspace_bytes(*bucket[:3])
+
+    def run(self, backend: Backend, inbox: Tensor, scratch: Tensor) -> None:
+        buffers = newton_schulz.carve(scratch, self._count, *self._bucket[:3])
+        self._to_slots.run(backend, inbox, buffers[0].zero_())
+        orthogonal = newton_schulz.orthogonalize(buffers, self._bucket.steps, backend)
+        self._to_message.run(backend, orthogonal, inbox)
+
+
+def _lay_out(sizes_by_rank: Sequence[tuple[int, int]], ranks: int) -> tuple[list[int], list[int]]:
+    """Places pieces, given as (rank, size), in a buffer sorted by rank. Returns offsets and ranks' totals."""
+    offsets, totals, end = [0] * len(sizes_by_rank), [0] * ranks, 0
+    for index in sorted(range(len(sizes_by_rank)), key=lambda index: sizes_by_rank[index][0]):
+        rank, size = sizes_by_rank[index]
+        offsets[index], end = end, end + size
+        totals[rank] += size
+    return offsets, totals
+
+
+class _Round:
+    """The outbox holds this rank's pieces, and the inbox its matrices. Results return in place."""
+
+    def __init__(
+        self,
+        sent: Sequence[tuple[Traveller, Job, Piece, Row]],
+        owned: Sequence[tuple[Shared, Job]],
+        lane: Lane,
+        ranks: int,
+        cap: int,
+    ):
+        pairs = [(t.shared.sharding.grid.rank_at[job.owner], piece.message_size) for t, job, piece, _ in sent]
+        offsets, self.outbox_sizes = _lay_out(pairs, ranks)
+        by_dtypes: dict[DtypeKey, list[tuple[Row, int]]] = defaultdict(list)
+        for (traveller, job, piece, row), offset in zip(sent, offsets):
+            row = row._replace(regions=row.regions | {Operand.MATRIX: job.part.in_message(piece, offset)})
+            by_dtypes[(*traveller.dtypes.items(), (Operand.MATRIX, lane.dtype))].append((row, job.norm_slot))
+        self.tables = [
+            (
+                Table([row for row, _ in rows], dict(key), lane.device),
+                _numbers([n for _, n in rows], lane.device),
+            )
+            for key, rows in by_dtypes.items()
+        ]
+
+        arriving = [
+            (number, shared.sharding.grid.rank_at[place], job, piece)
+            for number, (shared, job) in enumerate(owned)
+            for place in shared.sharding.grid.places_along(shared.cut_axes, job.owner)
+            for piece in job.part.pieces(shared.sharding.spans(place))
+        ]
+        offsets, self.inbox_sizes = _lay_out([(rank, p.message_size) for _, rank, _, p in arriving], ranks)
+        by_bucket: dict[MatrixBucket, dict[int, list[tuple[Job, Piece, int]]]] = defaultdict(dict)
+        for (number, _, job, piece), offset in zip(arriving, offsets):
+            by_bucket[job.part.bucket].setdefault(number, []).append((job, piece, offset))
+        self.batches = [
+            _Batch(bucket, batch, lane.device)
+            for bucket, matrices in by_bucket.items()
+            for batch in in_batches(list(matrices.values()), bucket, cap)
+        ]
+
+
+class Exchange:
+    """Every rank of the team runs the same collectives, whatever it holds and whichever gradients exist.
+
+    Attributes:
+        momenta: Updates that must run first, each with its parameters' number of replicas.
+    """
+
+    def __init__(
+        self, travellers: Sequence[Traveller], lane: Lane, team: Team, rounds: int, norm_count: int, cap: int
+    ):
+        self._lane, self._team = lane, team
+        sent: list[list[tuple[Traveller, Job, Piece, Row]]] = [[] for _ in range(rounds)]
+        owned: list[list[tuple[Shared, Job]]] = [[] for _ in range(rounds)]
+        by_kind: dict[tuple[DtypeKey, int], list[tuple[Row, int]]] = defaultdict(list)
+        for traveller in travellers:
+            shared = traveller.shared
+            kind, axes = (
+                (tuple(traveller.dtypes.items()), shared.sharding.replicas),
+                shared.sharding.axes(None),
+            )
+            for job in shared.jobs:
+                if job.owner == shared.sharding.grid.place:
+                    owned[job.round].append((shared, job))
+            for job, piece, row in traveller.rows():
+                # Every replica keeps the momentum, but only the owner's is measured and sent.
+                is_sent = shared.is_in_replica(job, axes)
+                by_kind[kind].append((row, job.norm_slot if is_sent else norm_count))
+                if is_sent:
+                    sent[job.round].append((traveller, job, piece, row))
+
+        self.momenta: list[tuple[Momentum, int]] = []
+        self._slots: list[Tensor] = []
+        for (dtypes, replicas), rows in by_kind.items():
+            self.momenta.append(
+                (Momentum(Table([row for row, _ in rows], dict(dtypes), lane.device)), replicas)
+            )
+            self._slots.append(_numbers([slot for _, slot in rows], lane.device))
+        self._sums = torch.zeros(norm_count + 1, dtype=wide_dtype(lane.device), device=lane.device)
+        self.rounds = [_Round(*pair, lane, team.size, cap) for pair in zip(sent, owned)]
+
+        def largest(sizes: Callable[[_Round], list[int]]) -> int:
+            return _aligned(max((sum(sizes(one)) for one in self.rounds), default=0) * lane.dtype.itemsize)
+
+        self._box_bytes = [largest(lambda r: r.outbox_sizes), largest(lambda r: r.inbox_sizes)]
+        self._box_bytes *= min(_IN_FLIGHT, rounds)
+        scratch = max((batch.workspace_bytes for one in self.rounds for batch in one.batches), default=0)
+        self.workspace_bytes = sum(self._box_bytes) + scratch
+
+    def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
+        self._sums.zero_()
+        for (momentum, _), slots in zip(self.momenta, self._slots):
+            # Unlike `index_add_`, this adds in a fixed order on a GPU.
+            self._sums.index_put_((slots,), momentum.table.row_sums, accumulate=True)
+        self._team.reduce(self._sums)
+
+        *boxes, scratch = workspace.split([*self._box_bytes, len(workspace) - sum(self._box_bytes)])
+        flights = [
+            self._fly(one, backend, operands, scratch, *boxes[2 * (index % _IN_FLIGHT) :][:2])
+            for index, one in enumerate(self.rounds)
+        ]
+        for tick in range(len(flights) + _IN_FLIGHT - 1):
+            for index in range(tick, tick - _IN_FLIGHT, -1):  # the newest first, so that it travels meanwhile
+                if 0 <= index < len(flights):
+                    next(flights[index], None)
+
+    def _fly(
+        self,
+        one: _Round,
+        backend: Backend,
+        operands: Operands,
+        scratch: Tensor,
+        outbox: Tensor,
+        inbox: Tensor,
+    ) -> Iterator[None]:
+        """One round, which yields while its messages travel."""
+        outbox = outbox.view(self._lane.dtype)[: sum(one.outbox_sizes)]
+        inbox = inbox.view(self._lane.dtype)[: sum(one.inbox_sizes)]
+        for table, slots in one.tables:
+            torch.index_select(self._sums, 0, slots, out=table.row_sums)
+            backend.update(Pass.PACK, table, operands, outbox)
+        wait = self._team.start_swap(inbox, one.inbox_sizes, outbox, one.outbox_sizes)
+        yield
+        wait()
+        for batch in one.batches:
+            batch.run(backend, inbox, scratch)
+        wait = self._team.start_swap(outbox, one.outbox_sizes, inbox, one.inbox_sizes)
+        yield
+        wait()
+        for table, _ in one.tables:
+            backend.update(Pass.APPLY, table, operands, outbox)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT

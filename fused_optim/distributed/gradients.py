@@ -1,0 +1,70 @@
+"""Gives each rank the gradient of the elements that it updates."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import shards
+from ..memory import check_addressable
+from .agreement import Agreement, Held, Oddity
+
+
+def check_gradient(param: Any, name: str) -> None:
+    grad = param.grad
+    if shards.is_dtensor(grad) != shards.is_dtensor(param):
+        raise RuntimeError(f"{name}: one of the parameter and its gradient is a DTensor, but not the other.")
+    if shards.is_dtensor(grad) and grad.device_mesh != param.device_mesh:
+        raise RuntimeError(
+            f"{name}: the gradient is on {grad.device_mesh}, but the parameter on {param.device_mesh}."
+        )
+    if grad.shape != param.shape:
+        raise RuntimeError(
+            f"{name}: the gradient has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}."
+        )
+    check_addressable(f"{name}: the gradient", shards.local(grad), shards.local(param).device)
+
+
+def local_gradients(agreement: Agreement, anywhere: Sequence[bool]) -> dict[int, Tensor]:
+    """By position. A common parameter that has one `anywhere` gets zeros on the ranks that lack it."""
+    odd = {number: found for number, found in agreement.oddities.items() if anywhere[number]}
+    grads = _redistribute(agreement.common, odd) if odd else {}
+    for number, one in enumerate(agreement.common):
+        if anywhere[number] and number not in odd:
+            grads[one.position] = (
+                _zeros(one) if one.param.grad is None else one.sharding.local(one.param.grad)
+            )
+    own = (one for one in agreement.held if not one.is_common)
+    return grads | {one.position: one.param.grad for one in own if one.param.grad is not None}
+
+
+def _zeros(one: Held) -> Tensor:
+    return torch.zeros_like(one.sharding.local(one.param), dtype=one.param.grad_dtype or one.param.dtype)
+
+
+def _redistribute(common: Sequence[Held], oddities: Mapping[int, Oddity]) -> dict[int, Tensor]:
+    """Partial gradients of replicated dimensions, as of sequence-parallel norms, are reduced together."""
+    from torch.distributed.tensor import DTensor, Replicate, zeros
+
+    grads, buckets = {}, defaultdict[Any, list[tuple[int, Tensor]]](list)
+    for number, (placements, dtype) in oddities.items():
+        position, param = common[number].position, common[number].param
+        mesh, wanted = param.device_mesh, param.placements  # type: ignore[attr-defined]
+        grad: Any = param.grad
+        if grad is None:
+            grad = zeros(param.shape, dtype=dtype, device_mesh=mesh, placements=placements)
+        if all(
+            had == want or (had.is_partial() and want.is_replicate()) for had, want in zip(placements, wanted)
+        ):
+            partial = tuple(placement if placement.is_partial() else Replicate() for placement in placements)
+            buckets[mesh, partial, dtype].append((position, shards.local(grad)))
+        else:
+            grads[position] = shards.local(grad.redistribute(mesh, wanted))
+    for (mesh, partial, _), parts in buckets.items():
+        flat = DTensor.from_local(torch.cat([part.flatten() for _, part in parts]), mesh, partial)
+        reduced = shards.local(flat.redistribute(mesh, [Replicate()] * mesh.ndim))
+        for (position, part), values in zip(parts, reduced.split([part.numel() for _, part in parts])):
+            grads[position] = values.view(part.shape).to(part.device)
+    return grads

@@ -1,0 +1,196 @@
+"""What the user says about the ranks, and what the parameters' meshes add to it."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from .. import options, shards, torch_private
+from ..names import warn
+from ..shards import Cut
+from .sharding import Grid, Sharding, zero_slice
+from .team import Team
+
+EXPERT_DIMS = ("ep", "efsdp", "ep_fsdp")
+_PIPELINE_DIM, _EXPERT_DIM = "pp", "ep"
+_EVEN_ENOUGH = 1.05  # the largest slice of ZeRO-1 over the mean
+
+Replicas = Mapping[str | Tensor, int]
+
+
+def _team(name: str, group: Any) -> Team | None:
+    if group is None:
+        return None
+    if hasattr(group, "get_group") and group.ndim == 1:  # a device mesh
+        group = group.get_group()
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise ValueError(
+            f"{name} must be a process group that this rank is in, or a 1-D mesh, but is {group!r}."
+        )
+    return Team(group)
+
+
+class Parallelism:
+    def __init__(
+        self,
+        process_group: Any = None,
+        pipeline_group: Any = None,
+        replicas: Replicas | None = None,
+        use_distributed_optimizer: bool = False,
+    ):
+        self.team, self.pipeline = (
+            _team("process_group", process_group),
+            _team("pipeline_group", pipeline_group),
+        )
+        self._shards_state = options.flag("use_distributed_optimizer", use_distributed_optimizer)
+        if self._shards_state and not self.team:
+            raise ValueError("use_distributed_optimizer=True needs a process_group, such as DDP's.")
+        if self.team and self.pipeline and len({*self.team.global_ranks} & {*self.pipeline.global_ranks}) > 1:
+            raise ValueError("process_group must hold one stage's ranks, but holds others of pipeline_group.")
+        self._marked: dict[Tensor, int] = {}
+        self._patterns: list[tuple[re.Pattern[str], int]] = []
+        if not isinstance(replicas, Mapping | None):
+            raise ValueError(f"replicas must map patterns or parameters to counts, but is {replicas!r}.")
+        for key, count in (replicas or {}).items():
+            count = options.integer("each count in replicas", count, least=1)
+            if isinstance(key, Tensor):
+                self._marked[key] = count
+            else:
+                self._patterns.append((options.pattern(key), count))
+        self._zero_meshes: dict[str, Any] = {}
+
+    def mark(self, param: Tensor, name: str) -> int | None:
+        if param in self._marked:
+            return self._marked[param]
+        return next((count for pattern, count in self._patterns if pattern.search(name)), None)
+
+    @property
+    def is_default(self) -> bool:
+        return not (self.team or self.pipeline or self._marked or self._patterns)
+
+    def find_teams(self, params: Iterable[Any], measures: bool) -> tuple[Team | None, Team | None]:
+        """The ranks of this stage, and those along the pipeline."""
+        found = {id(param.device_mesh): param.device_mesh for param in params if shards.is_dtensor(param)}
+        meshes = [mesh for mesh in found.values() if mesh.get_coordinate() is not None]
+        team = self.team or (_team_of(meshes) if meshes else None)
+        if team is None and (found or self._marked or self._patterns) and dist.is_initialized():
+            if not (found or self.pipeline):
+                raise ValueError("replicas needs a process_group or a pipeline_group.")
+            team = Team.of_ranks([dist.get_rank()])
+        pipeline = self.pipeline or _pipeline_of(meshes, team)
+        if measures and team and not (self.team or pipeline) and team.size < dist.get_world_size():
+            warn(
+                f"The gradient norm covers the {team.size} ranks of the parameters' meshes, of "
+                f"{dist.get_world_size()}. If the others hold other stages, pass pipeline_group. If they "
+                "hold replicas, pass process_group to say so."
+            )
+        return team, pipeline
+
+    def _zero_dim(self, param: Tensor, name: str) -> int | None:
+        """The dimension along which ZeRO-1 divides a parameter's state: the first that divides evenly."""
+        if not self._shards_state or not self.team or self.team.size == 1:
+            return None
+        if shards.is_dtensor(param) or is_lazy(param) or param.numel() < 2 or self.mark(param, name):
+            return None
+        waste = [-(-size // self.team.size) * self.team.size / size for size in param.shape]
+        return min(range(param.ndim), key=lambda dim: max(waste[dim], _EVEN_ENOUGH))
+
+    def state_template(self, param: Tensor, name: str) -> Tensor:
+        """A tensor that lies on the ranks as the parameter's moments do."""
+        if (dim := self._zero_dim(param, name)) is None or not self.team:
+            return param
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.tensor import DTensor, Shard
+
+        kind = "cpu" if param.is_meta else param.device.type
+        if kind not in self._zero_meshes:
+            self._zero_meshes[kind] = DeviceMesh.from_group(self.team.group, kind)
+        own = zero_slice(param, dim, self.team.size, self.team.rank)
+        strides = torch.empty(param.shape, device="meta").stride()
+        return DTensor.from_local(
+            own, self._zero_meshes[kind], [Shard(dim)], shape=param.shape, stride=strides
+        )
+
+    def sharding(self, param: Any, name: str, team: Team, grids: dict[Any, Grid]) -> Sharding:
+        """`grids` is a cache."""
+        mark, shape = self.mark(param, name), tuple(param.shape)
+        key = param.device_mesh if shards.is_dtensor(param) else "alone" if mark else "team"
+        if key not in grids:
+            if shards.is_dtensor(param):
+                grids[key] = Grid.of_mesh(key, team)
+            elif mark:
+                grids[key] = Grid((), [team.rank], team.rank, ())
+            else:
+                grids[key] = Grid([team.size], range(team.size), team.rank, [team.group])
+        grid = grids[key]
+
+        if not shards.is_dtensor(param):
+            if mark:
+                return Sharding(shape, grid, (), mark, is_marked=True)
+            dim = self._zero_dim(param, name)
+            return Sharding(shape, grid, (None if dim is None else Cut(dim),), is_zero=dim is not None)
+        others = team.size // len(grid)
+        if mark is None and _is_stripped_of_ep(key):
+            mark = max(1, others // (_root_size(key, _EXPERT_DIM) or others))
+        sharding = Sharding(shape, grid, shards.cuts_of(param), mark or others, is_marked=mark is not None)
+        expected = tuple(sum(span.length for span in spans) for spans in sharding.spans())
+        if (found := tuple(shards.local(param).shape)) != expected and math.prod(found) + math.prod(expected):
+            raise ValueError(
+                f"its placements {param.placements} imply a local shape {expected}, but it has {found}."
+            )
+        return sharding
+
+
+def _dim_names(mesh: Any) -> Sequence[str]:
+    return mesh.mesh_dim_names or ()
+
+
+def is_expert(param: Any, dims: Sequence[str]) -> bool:
+    return shards.is_dtensor(param) and not set(dims).isdisjoint(_dim_names(param.device_mesh))
+
+
+def _is_stripped_of_ep(mesh: Any) -> bool:
+    """VeOmni gives each expert rank its experts as whole DTensors, on a mesh without the `ep` dimension."""
+    return _EXPERT_DIM not in _dim_names(mesh) and not set(EXPERT_DIMS).isdisjoint(_dim_names(mesh))
+
+
+def _root_size(mesh: Any, name: str) -> int | None:
+    root = torch_private.root_mesh(mesh)
+    return int(root.size(_dim_names(root).index(name))) if name in _dim_names(root) else None
+
+
+def _ranks(mesh: Any) -> set[int]:
+    return set(mesh.mesh.flatten().tolist())
+
+
+def _team_of(meshes: Sequence[Any]) -> Team:
+    """The largest mesh, if it holds all the others. Otherwise the stage of the mesh that they came from."""
+    largest = max(meshes, key=lambda mesh: mesh.size())
+    ranks, needed = _ranks(largest), set().union(*map(_ranks, meshes))
+    if needed == ranks and not _is_stripped_of_ep(largest):
+        return Team(largest.get_group()) if largest.ndim == 1 else Team.of_ranks(sorted(ranks))
+    root = torch_private.root_mesh(largest)
+    stage = root.mesh
+    if _PIPELINE_DIM in _dim_names(root):
+        stage = stage.select(_dim_names(root).index(_PIPELINE_DIM), root.get_local_rank(_PIPELINE_DIM))
+    ranks = set(stage.flatten().tolist())
+    if not needed <= ranks:
+        raise ValueError("No one mesh holds all the parameters' ranks. Pass them as process_group.")
+    return Team.of_ranks(sorted(ranks))
+
+
+def _pipeline_of(meshes: Sequence[Any], team: Team | None) -> Team | None:
+    for mesh in meshes:
+        if (_root_size(mesh, _PIPELINE_DIM) or 1) > 1:
+            pipeline = Team(torch_private.root_mesh(mesh).get_group(_PIPELINE_DIM))
+            if team and len({*team.global_ranks} & {*pipeline.global_ranks}) > 1:
+                raise ValueError(
+                    f"process_group must hold one stage's ranks, but spans the {_PIPELINE_DIM} mesh."
+                )
+            return pipeline
+    return None

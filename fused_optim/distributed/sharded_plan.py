@@ -1,0 +1,109 @@
+"""One device's share of a step, where other ranks hold shards or replicas of its parameters."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.interface import Backend
+from fused_optim_kernels.table import Operand, Row
+
+from .. import shards
+from ..device_plan import DevicePlan, Member
+from ..muon_batches import MOMENTUM_ONLY
+from ..rule import Bucket, Dtypes
+from ..state import Entry
+from .agreement import Agreement
+from .exchange import Exchange, Traveller
+from .jobs import Jobs, Shared
+from .sharding import Sharding
+from .sharing import Portion, Sharing, zero_portions
+from .team import Team
+
+_SHARING_BUCKETS_IN_THE_WORKSPACE = 4
+
+
+def sharded_members(agreement: Agreement) -> list[Member]:
+    """Replicas must draw the same rounding noise, though the ranks' own parameters may differ in number."""
+    numbers = {one.position: number for number, one in enumerate(agreement.common)}
+    members = []
+    for param, name, position, group, rule, sharding in agreement.held:
+        assert rule
+        shard = [index for index, cut in zip(sharding.grid.place, sharding.cuts) if cut]
+        noise_id = zlib.crc32(repr((-1 if sharding.is_marked else numbers[position], shard)).encode())
+        members.append(Member(param, name, position, group, rule, noise_id, sharding.replicas))
+    return members
+
+
+class ShardedPlan(DevicePlan):
+    def __init__(
+        self,
+        members: Sequence[Member],
+        grads: Sequence[Tensor | None],
+        state: Mapping[Tensor, Entry],
+        backend: Backend,
+        cap: int,
+        *,
+        shardings: Mapping[int, Sharding],
+        jobs: Jobs,
+        team: Team,
+    ):
+        self._shardings = [shardings[member.position] for member in members]
+        self._jobs, self._team, self._cap = jobs, team, cap
+        super().__init__(members, grads, state, backend, cap)
+
+    def _written(self, entries: Sequence[Entry]) -> list[Tensor]:
+        params = [sharding.local(param) for sharding, param in zip(self._shardings, self.params)]
+        return params + [shards.local(entries[index][key]) for index, key in self._moments]
+
+    def _divide(self, member: Member, whole: Row, dtypes: Dtypes) -> Iterable[tuple[Bucket, Row]]:
+        shared = self._jobs.shared.get(member.position)
+        if shared is None:
+            return super()._divide(member, whole, dtypes)
+        if shared.cut_axes:
+            return ()
+        rows = zip(super()._divide(member, whole, dtypes), shared.jobs)
+        return [(bucket if shared.is_in_replica(job) else MOMENTUM_ONLY, row) for (bucket, row), job in rows]
+
+    def _build(self, wholes: Sequence[tuple[Row, Dtypes]], batch_cap: int) -> None:
+        super()._build(wholes, batch_cap)
+        travellers = {
+            member.position: Traveller(self._jobs.shared[member.position], whole, dtypes)
+            for member, (whole, dtypes) in zip(self._members, wholes)
+            if member.position in self._jobs.shared
+        }
+        for lane, rounds in self._jobs.rounds.items():
+            if lane.device == self.device:
+                riding = [t for t in travellers.values() if t.shared.cut_axes and t.shared.lane == lane]
+                exchange = Exchange(riding, lane, self._team, rounds, self._jobs.norm_count, batch_cap)
+                self.updates += [update for update, _ in exchange.momenta]
+                self.replicas += [replicas for _, replicas in exchange.momenta]
+                self.collectives.append(exchange)
+
+        # With several replicating axes, the owners' results spread along one after another.
+        portions: dict[tuple[int, Any, torch.dtype], list[Portion]] = defaultdict(list)
+        for member, sharding in zip(self._members, self._shardings):
+            param, grid = member.param, sharding.grid
+            if sharding.is_zero and (cut := sharding.cuts[0]):
+                portions[0, grid.groups[0], param.dtype] += zero_portions(param, cut.dim, grid.sizes[0])
+            elif traveller := travellers.get(member.position):
+                for nth, axis in enumerate(sharding.axes(None)):
+                    portions[nth, grid.groups[axis], param.dtype] += self._portions(param, traveller, nth)
+        for (_, group, dtype), found in sorted(portions.items(), key=lambda item: item[0][0]):
+            if found:
+                bucket_bytes = self._cap // _SHARING_BUCKETS_IN_THE_WORKSPACE
+                self.collectives.append(Sharing(found, Team(group), dtype, bucket_bytes))
+
+    def _portions(self, param: Tensor, traveller: Traveller, nth: int) -> Iterator[Portion]:
+        shared: Shared = traveller.shared
+        grid, axes = shared.sharding.grid, shared.sharding.axes(None)
+        axis, line = axes[nth], torch.distributed.get_process_group_ranks(grid.groups[axes[nth]])
+        for job, _, row in traveller.rows():
+            if shared.is_in_replica(job, axes[nth + 1 :]):
+                source = grid.rank_at[(*grid.place[:axis], job.owner[axis], *grid.place[axis + 1 :])]
+                _, offset, strides = row.regions[Operand.PARAM]
+                rank = line.index(self._team.global_ranks[source])
+                yield Portion(param, rank, (1, *row.shape), (0, *strides), offset)

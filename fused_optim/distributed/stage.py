@@ -1,0 +1,82 @@
+"""Keeps the ranks of one pipeline stage in step, whatever each of them finds."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .. import shards
+from ..rule import Group, Rule
+from .agreement import Agreement, Oddity, find_held, is_covered, oddity
+from .gradients import check_gradient, local_gradients
+from .parallelism import Parallelism
+from .team import Team
+
+Reading = tuple[Sequence[Rule | None], str]  # each group's rule, and the other settings that must agree
+
+
+def _outline(param: Any) -> tuple[Any, ...] | None:
+    if not is_covered(param):
+        return None
+    # ZeRO-1 writes the whole of a plain tensor, but the kernels' own checks see only a slice.
+    layout = (id(param.device_mesh), param.placements) if shards.is_dtensor(param) else param.stride()
+    return id(param), param.shape, param.dtype, shards.local(param).device, layout
+
+
+class Stage:
+    """Each step opens with a roll call: one all-reduce that says which gradients exist on any rank, and
+    whether any rank has met an error or a change. Only then do the ranks compare their parameters again.
+    """
+
+    def __init__(self, team: Team, parallelism: Parallelism):
+        self.team, self._parallelism = team, parallelism
+        self.agreement: Agreement | None = None
+        self._outline: object = None
+        self._oddities: dict[int, Oddity] = {}
+        self._has_checked_replicas = False
+
+    def gather_gradients(self, groups: Sequence[Group], read: Callable[[], Reading]) -> dict[int, Tensor]:
+        """Returns local gradients by position. If `read` or a check raises on any rank, all ranks raise."""
+        failure, outline, is_changed = None, None, True
+        try:
+            rules, settings = read()
+            outline = rules, settings, [list(map(_outline, group["params"])) for group in groups]
+            is_changed = outline != self._outline or not self._gradients_are_as_agreed()
+        except Exception as error:
+            failure = error
+
+        anywhere = None if self.agreement is None else self._roll_call(self.agreement, is_changed)
+        if anywhere is None:
+            self.agreement = None
+            with self.team.failing_together():
+                if failure:
+                    raise failure
+                held = find_held(groups, rules, self._parallelism, self.team)
+                for one in held:
+                    if one.param.grad is not None:
+                        check_gradient(one.param, one.name)
+            agreement = Agreement(self.team, held, settings, self._oddities)
+            if not self._has_checked_replicas:
+                agreement.check_replicas()
+            self._oddities = {id(agreement.common[n].param): odd for n, odd in agreement.oddities.items()}
+            self.agreement, self._outline, self._has_checked_replicas = agreement, outline, True
+            anywhere = self._roll_call(agreement, is_changed=False)
+        assert self.agreement
+        assert anywhere is not None
+        return local_gradients(self.agreement, anywhere)
+
+    def _gradients_are_as_agreed(self) -> bool:
+        for one in self.agreement.held if self.agreement else ():
+            if one.param.grad is not None:
+                check_gradient(one.param, one.name)
+                if oddity(one.param) != self._oddities.get(id(one.param)):
+                    return False
+        return True
+
+    def _roll_call(self, agreement: Agreement, is_changed: bool) -> list[bool] | None:
+        """Which common parameters have a gradient on any rank, or `None` if the agreement has lapsed."""
+        flags = [False] * agreement.slot_count + [is_changed]
+        for one, slot in zip(agreement.common, agreement.slots):
+            flags[slot] = one.param.grad is not None
+        flags = self.team.any_of(flags)
+        return None if flags[-1] else [flags[slot] for slot in agreement.slots]

@@ -1,0 +1,29 @@
+"""The sum of the squares of many tensors, in one launch, without overflow or a temporary."""
+
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import select_backend
+from .interface import Coefficient
+from .table import Operand, Operands, Region, Row, Table, upload, wide_dtype
+
+
+def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
+    """They are of one dtype, on one device."""
+    device = tensors[0].device
+    reals = [t.resolve_conj().resolve_neg() for t in tensors if t.numel()]
+    reals = [torch.view_as_real(t) if t.is_complex() else t for t in reals]
+    coefficients = torch.zeros(1, len(Coefficient), dtype=wide_dtype(device), device=device)
+    if not reals:
+        return coefficients.sum()
+    operands = (Operand.PARAM, Operand.GRAD)  # a table follows the first's order in memory
+    rows = [
+        Row(0, tuple(tensor.shape), dict.fromkeys(operands, Region(index, 0, tensor.stride())), 0)
+        for index, tensor in enumerate(reals)
+    ]
+    addresses = upload(array("q", map(Tensor.data_ptr, reals)), torch.int64, device)
+    table = Table(rows, dict.fromkeys(operands, reals[0].dtype), device)
+    return select_backend(device).sum_squares(table, Operands(reals, addresses, coefficients))

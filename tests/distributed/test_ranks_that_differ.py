@@ -1,0 +1,219 @@
+"""Ranks that hold different things, on purpose or by mistake. None may hang."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+from fused_optim import AdamW, Muon, build_optimizer, clip_grad_norm_, describe
+from tests.support.layouts import full, mesh, start
+
+
+def weight(*shape, placement=None, seed=0, on=None):
+    values, grad = torch.randn(2, *shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    if placement:
+        values, grad = (
+            distribute_tensor(t, on or mesh(dp=-1), [placement], src_data_rank=None) for t in (values, grad)
+        )
+    param = nn.Parameter(values.clone())
+    param.grad = grad.clone()
+    return param
+
+
+def local_values(optimizer):
+    params = [p.detach() for group in optimizer.param_groups for p in group["params"]]
+    return [(p.to_local() if isinstance(p, DTensor) else p).clone() for p in params]
+
+
+def assert_refused(optimizer, message):
+    before = local_values(optimizer)
+    for _ in range(2):  # the ranks are still in step afterwards
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            optimizer.step()
+    torch.testing.assert_close(local_values(optimizer), before, rtol=0, atol=0)
+
+
+ODD_ONES = {
+    "shape": (lambda: {"b": weight(4, 5)}, {}, r"Rank 0 has b: \(4, 4\).*where rank 1 has b: \(4, 5\)"),
+    "name": (lambda: {"c": weight(4, 4)}, {}, "Rank 0 has b: .*where rank 1 has c: .*pipeline_group"),
+    "missing": (dict, {}, "where rank 1 has no more trainable parameters"),
+    "placement": (lambda: {"b": weight(4, 4, placement=Shard(1))}, {}, r"plain.*Shard\(dim=1\)"),
+    "rule": (lambda: {"b": weight(4, 4)}, {"ns_steps": 3}, "Rank 0 has a: .*steps="),
+    "clipping": (
+        lambda: {"b": weight(4, 4)},
+        {"max_grad_norm": 1.0},
+        "max_grad_norm=None.*max_grad_norm=1.0",
+    ),
+    "values": (lambda: {"b": weight(4, 4, seed=1)}, {}, "b: ranks hold different values.*replicas"),
+}
+
+
+@pytest.mark.parametrize("case", ODD_ONES)
+def test_ranks_that_disagree_all_get_an_error(case):
+    named, options, message = ODD_ONES[case]
+    first = weight(8, 4, placement=Shard(0))
+    named, options = (named(), options) if dist.get_rank() == 1 else ({"b": weight(4, 4)}, {})
+    assert_refused(Muon([("a", first), *named.items()], **options), message)
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize("fault", ["lr", "sparse", "frozen"])
+def test_a_fault_on_one_rank_is_an_error_on_all_and_can_be_mended(fault, steps_before):
+    params = [weight(8, 4, placement=Shard(0)), weight(4, 4)]
+    optimizer, grad = Muon(zip("ab", params), 0.1), params[1].grad
+    for _ in range(steps_before):
+        optimizer.step()
+    if dist.get_rank() == 2:
+        optimizer.param_groups[0]["lr"] = -1.0 if fault == "lr" else 0.1
+        params[1].grad = {"lr": grad, "sparse": grad.to_sparse(), "frozen": None}[fault]
+        params[1].requires_grad_(fault != "frozen")
+    assert_refused(
+        optimizer, {"lr": "lr must be", "sparse": "b: the gradient is sparse", "frozen": "no more"}[fault]
+    )
+
+    optimizer.param_groups[0]["lr"], params[1].grad, params[1].requires_grad = 0.1, grad, True
+    optimizer.step()
+    whole = [weight(8, 4), weight(4, 4)]
+    single = Muon(whole, 0.1)
+    for _ in range(steps_before + 1):
+        single.step()
+    torch.testing.assert_close(list(map(full, params)), list(map(full, whole)))
+
+
+def test_state_that_does_not_fit_on_one_rank_is_an_error_on_all():
+    param = weight(8, 4, placement=Shard(0))
+    optimizer = AdamW([("a", param)], max_grad_norm=1.0)
+    if dist.get_rank() == 3:
+        optimizer.state[param]["exp_avg"] = torch.zeros(8, 4)
+    assert_refused(optimizer, "a: exp_avg is not sharded as the parameter is")
+
+
+def test_ranks_that_disagree_on_a_gradients_placements():
+    param = weight(4, 4, placement=Replicate())
+    if dist.get_rank():
+        param.grad = DTensor.from_local(param.grad.to_local(), mesh(dp=-1), [Partial()])
+    assert_refused(AdamW([("a", param)]), "a: ranks disagree on its gradient's placements")
+
+
+def test_layouts_that_cannot_be_handled_are_refused_by_name():
+    on, size = mesh(dp=-1), dist.get_world_size()
+    partial = nn.Parameter(DTensor.from_local(torch.ones(4, 4), on, [Partial()]))
+    assert_refused(Muon([("a", partial)]), r"a: it has the placement Partial")
+    rows = torch.ones(size + 1 if dist.get_rank() == 0 else 1, 4)  # not as torch.chunk would divide them
+    ragged = nn.Parameter(DTensor.from_local(rows, on, [Shard(0)], shape=(2 * size, 4), stride=(4, 1)))
+    assert_refused(Muon([("a", ragged)]), r"a: its placements .* imply a local shape \(2, 4\)")
+    too_few = mesh(a=2, b=-1)["a"]
+    assert_refused(
+        Muon([("a", weight(8, 4, placement=Shard(0)))], process_group=too_few), "a: its mesh has rank"
+    )
+    flattened = FullyShardedDataParallel(nn.Linear(8, 8), device_id=torch.device("cpu"), use_orig_params=True)
+    with pytest.raises(ValueError, match="weight: FSDP1 has flattened it"):
+        Muon(flattened.named_parameters())
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_each_ranks_own_experts_count_once_and_stay_its_own(by_name):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    # Each is on two ranks, and the odd ranks have two.
+    everyones = {f"experts.{seed}": weight(4, 6, seed=seed) for seed in range(size) if seed % 4 < 3}
+    own_seeds = [4 * (rank // 4) + seed for seed in ([1, 2] if rank % 2 else [0])]
+    own = {f"experts.{seed}": weight(4, 6, seed=seed) for seed in own_seeds}
+    dense, whole = weight(6, 6, seed=99), weight(6, 6, seed=99)
+    replicas = {"experts": 2} if by_name else dict.fromkeys(own.values(), 2)
+    options = {"process_group": dist.group.WORLD, "replicas": replicas}
+    optimizer = Muon(
+        [*own.items(), ("dense", dense)], 0.1, max_grad_norm=1, use_distributed_optimizer=True, **options
+    )
+    single = Muon([*everyones.values(), whole], 0.1, max_grad_norm=1)
+    optimizer.step()
+    single.step()
+    torch.testing.assert_close(optimizer.grad_norm, single.grad_norm)
+    torch.testing.assert_close(
+        clip_grad_norm_([*own.items(), ("dense", dense)], 1, **options), single.grad_norm
+    )
+    torch.testing.assert_close([*own.values(), dense], [*(everyones[name] for name in own), whole])
+
+
+def test_a_weight_tied_across_stages_counts_once_and_a_stage_may_be_empty():
+    grid = mesh(pp=4, dp=-1)
+    stage = grid["pp"].get_local_rank()
+    held = [{"tied": 0, "first": 1}, {}, {"middle": 2}, {"last": 3, "tied": 0}][stage]
+    model = nn.ParameterDict([(name, weight(4, 4, seed=seed)) for name, seed in held.items()])
+    groups = {
+        "process_group": grid["dp"],
+        "pipeline_group": grid["pp"],
+        "replicas": {"tied": 2 * grid["dp"].size()},
+    }
+    optimizer = build_optimizer(model, max_grad_norm=1.0, **groups)
+    whole = nn.ParameterList(weight(4, 4, seed=seed) for seed in range(4))
+    single = build_optimizer(whole, max_grad_norm=1.0)
+    optimizer.step()
+    single.step()
+    torch.testing.assert_close(optimizer.grad_norm.double(), single.grad_norm, rtol=1e-7, atol=0)
+    torch.testing.assert_close(list(model.values()), [whole[seed] for seed in held.values()])
+    norm = clip_grad_norm_(model.named_parameters(), 1.0, **groups)
+    torch.testing.assert_close(norm.double(), single.grad_norm, rtol=1e-7, atol=0)
+
+
+def test_an_error_in_one_stage_reaches_the_others():
+    optimizer = AdamW([("a", weight(4))], max_grad_norm=1.0, pipeline_group=dist.group.WORLD)
+    optimizer.param_groups[0]["eps"] = -1 if dist.get_rank() == 1 else 1e-8
+    assert_refused(optimizer, "eps must be at least 0")
+
+
+def test_a_norm_that_leaves_ranks_out_warns():
+    optimizer = AdamW(
+        [weight(4, 4, placement=Shard(0), on=mesh(outer=-1, inner=2)["inner"])], max_grad_norm=1.0
+    )
+    with pytest.warns(UserWarning, match="The gradient norm covers the 2 ranks"):
+        optimizer.step()
+
+
+def test_parameters_can_be_sharded_and_groups_added_after_a_step():
+    whole, late = [weight(8, 4), weight(4, 8, seed=1)], weight(4, 8, placement=Shard(1), seed=1)
+    single, optimizer = Muon(whole[:1], 0.1, max_grad_norm=1.0), Muon([weight(8, 4)], 0.1, max_grad_norm=1.0)
+    for one, added in ((single, whole[1]), (optimizer, late)):
+        one.step()
+        one.add_param_group({"params": added})
+        one.step()
+    copied = copy.deepcopy(optimizer)
+    copied.step()
+    torch.testing.assert_close(full(late), full(whole[1]))
+    torch.testing.assert_close(optimizer.grad_norm, single.grad_norm)
+
+
+def test_the_experts_get_their_own_optimizer_with_the_same_options():
+    run = start("ep+fsdp0")
+    optimizer = run.optimizer("muon", lr_scaling_plan=[{"match": ".*experts", "scale": 0.5}])
+    experts, others = (optimizer.optimizers_dict[key].param_groups for key in ("ep", "non_ep"))
+    assert {(name.split(".")[2], group["lr"]) for group in experts for name in group["param_names"]} == {
+        ("experts", 0.025)
+    }
+    assert not any("experts" in name for group in others for name in group["param_names"])
+    assert optimizer.param_groups[0]["lr"] == 0.05
+    assert "layers.{0-1}.experts.up" in describe(optimizer)
+    assert type(run.optimizer("muon", expert_mesh_dims=["other"])) is Muon
+
+
+def test_grad_scaler_unscales_shards_and_skips_on_all_ranks():
+    scaled, plain, scaler = (
+        start("ep+fsdp0", torch.float32),
+        start("ep+fsdp0", torch.float32),
+        torch.amp.GradScaler("cpu"),
+    )
+    optimizer = scaled.optimizer("muon")
+    for step in range(3):
+        scaled.backward(step)
+        for param in scaled.model.parameters():
+            param.grad.to_local().mul_(scaler.scale(torch.ones(())))
+        if step == 1 and dist.get_rank() == 0:
+            scaled.model.head.weight.grad.to_local().fill_(torch.inf)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    plain.train(plain.optimizer("muon"), [0, 2])
+    torch.testing.assert_close(scaled.weights(), plain.weights(), rtol=0, atol=0)

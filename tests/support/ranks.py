@@ -1,0 +1,88 @@
+"""Real processes on gloo, kept from test to test because each takes seconds to import torch."""
+
+import collections
+import contextlib
+import datetime
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+_TIMEOUT = 240  # seconds; a hang fails one test, and the next gets new processes
+
+
+def _serve(rank, count, store, pipe, threads):
+    torch.set_num_threads(threads)
+    timeout = datetime.timedelta(seconds=_TIMEOUT)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count, timeout=timeout)
+    while job := pipe.recv():
+        module, name, arguments = job
+        try:
+            torch.manual_seed(0)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", module="fused_optim")
+                warnings.filterwarnings("error", "The gradient norm covers")
+                pipe.send((getattr(importlib.import_module(module), name)(**arguments), None))
+        except BaseException:
+            pipe.send((None, f"rank {rank}: {traceback.format_exc()}"))
+
+
+class Ranks:
+    def __init__(self, count, threads=1):
+        self.count, self._threads, self._workers = count, threads, []
+
+    def _start(self):
+        context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        store = Path(self._folder.name, "store").as_uri()
+        for rank in range(self.count):
+            ours, theirs = context.Pipe()
+            arguments = rank, self.count, store, theirs, self._threads
+            self._workers.append((context.Process(target=_serve, args=arguments, daemon=True), ours))
+            self._workers[-1][0].start()
+            theirs.close()
+
+    def run(self, function, **arguments):
+        """Calls a module-level function on every rank, and returns the results."""
+        if not self._workers:
+            self._start()
+        pipes, results = [pipe for _, pipe in self._workers], {}
+        try:
+            for pipe in pipes:
+                pipe.send((function.__module__, function.__name__, arguments))
+            while waiting := [pipe for pipe in pipes if pipe not in results]:
+                ready = multiprocessing.connection.wait(waiting, _TIMEOUT)
+                assert ready, f"ranks {list(map(pipes.index, waiting))} hang"
+                results[ready[0]], failure = ready[0].recv()
+                assert not failure, failure
+        except BaseException:
+            self.stop()
+            raise
+        return [results[pipe] for pipe in pipes]
+
+    def stop(self):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        if self._workers:
+            self._folder.cleanup()
+        self._workers = []
+
+
+@contextlib.contextmanager
+def counting_collectives():
+    counts = collections.Counter()
+
+    def counted(name, function):
+        name = "all_gather" if name in ("all_gather_single", "all_gather_into_tensor") else name
+        return lambda *args, **kwargs: (counts.update([name]), function(*args, **kwargs))[1]
+
+    names = [name for name in dir(dist) if name.startswith(("all_", "broadcast", "reduce_scatter"))]
+    with mock.patch.multiple(dist, **{name: counted(name, getattr(dist, name)) for name in names}):
+        yield counts
