@@ -88,4 +88,4 @@ def pytest_terminal_summary(terminalreporter):
     for columns, rows in _tables.items():
         terminalreporter.section(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
         for name, *figures in [("case", *columns), *rows]:
-            terminalreporter.line(f"{name:<48}" + "".join(f"{figure:>17}" for figure in figures))
+            terminalreporter.line(f"{name:<56}" + "".join(f"{figure:>19}" for figure in figures))

@@ -44,3 +44,19 @@ def resnet101() -> list[Shape]:
 
 def small_tensors(count: int) -> list[Shape]:
     return [(32, 32)] * count
+
+
+def llama3_70b_matrices() -> list[tuple[Shape, int]]:
+    """560 matrices, each with the dimension that tensor parallelism shards."""
+    attention = [((8192, 8192), 0), ((1024, 8192), 0), ((1024, 8192), 0), ((8192, 8192), 1)]
+    return [*attention, ((28672, 8192), 0), ((28672, 8192), 0), ((8192, 28672), 1)] * 80
+
+
+def deepseek_v3_matrices() -> tuple[list[Shape], list[Shape]]:
+    """488 dense matrices, and 174 stacks of 256 experts."""
+
+    def mlp(hidden: int) -> list[Shape]:
+        return [(hidden, 7168), (hidden, 7168), (7168, hidden)]
+
+    attention = [(1536, 7168), (24576, 1536), (576, 7168), (32768, 512), (7168, 16384)]
+    return attention * 61 + mlp(18432) * 3 + mlp(2048) * 58, [(256, *shape) for shape in mlp(2048)] * 58

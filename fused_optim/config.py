@@ -173,11 +173,11 @@ class OptimizerConfig:
         names = {field.name for field in fields(config)}
         own = {key: getattr(config, key) for key in build.KEYWORDS if key in names}
         own |= {"optimizer_type": config.optimizer, "max_grad_norm": config.clip_grad or None}
-        if arguments.get("process_group") is None and ddp_group(model) is None:
-            del own["use_distributed_optimizer"]  # there is nothing to shard over
         for key in arguments.keys() & {"lr", "weight_decay"}:
             raise ValueError(f"Set {key} in the config, which the scheduler also reads.")
         extra = {k: v for k, v in config._overrides().items() if k not in names and k not in _BETA_ALIASES}
+        if (extra | arguments).get("process_group") is None and ddp_group(model) is None:
+            del own["use_distributed_optimizer"]  # there is nothing to shard over
         optimizer = build.build_optimizer(model, **(own | extra | arguments))
         config._warn_of_precision(optimizer)
         return optimizer

@@ -26,6 +26,13 @@ from .step import Measurement, Participant, Stepper
 Loss = TypeVar("Loss")
 
 
+class _NothingToMake(dict[Tensor, Entry]):
+    """The state of a stage without parameters. A dummy step there would wait for the other stages forever."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
 class FusedOptimizer(Optimizer):
     """Subclasses say how a group's options become a rule. Everything else is here.
 
@@ -186,6 +193,8 @@ class FusedOptimizer(Optimizer):
         """As in torch, but never seen empty: `torch.distributed.checkpoint` would run a dummy step."""
         if not (self._state_is_complete and self._store.entries):
             self._complete_state()
+        if not self._store.entries and not self._parallelism.is_default:
+            return _NothingToMake()
         return self._store.entries
 
     @state.setter

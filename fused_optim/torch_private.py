@@ -85,6 +85,11 @@ def root_mesh(mesh: Any) -> Any:
     return mesh._get_root_mesh()
 
 
+def process_groups() -> list[Any]:
+    """All that this rank is in, oldest first."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
 def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ class Parallelism:
     def is_default(self) -> bool:
         return not (self.team or self.pipeline or self._marked or self._patterns)
 
-    def find_teams(self, params: Iterable[Any], measures: bool) -> tuple[Team | None, Team | None]:
+    def find_teams(self, params: Sequence[Any], measures: bool) -> tuple[Team | None, Team | None]:
         """The ranks of this stage, and those along the pipeline."""
         found = {id(param.device_mesh): param.device_mesh for param in params if shards.is_dtensor(param)}
         meshes = [mesh for mesh in found.values() if mesh.get_coordinate() is not None]
@@ -81,7 +81,7 @@ class Parallelism:
         if team is None and (found or self._marked or self._patterns) and dist.is_initialized():
             if not (found or self.pipeline):
                 raise ValueError("replicas needs a process_group or a pipeline_group.")
-            team = Team.of_ranks([dist.get_rank()])
+            team = Team(None)
         pipeline = self.pipeline or _pipeline_of(meshes, team)
         if measures and team and not (self.team or pipeline) and team.size < dist.get_world_size():
             warn(
@@ -89,6 +89,8 @@ class Parallelism:
                 f"{dist.get_world_size()}. If the others hold other stages, pass pipeline_group. If they "
                 "hold replicas, pass process_group to say so."
             )
+        if measures and not team and any(map(torch_private.is_flattened_by_fsdp1, params)):
+            warn('Under FSDP1, the gradient norm needs process_group and replicas={".": 1}.')
         return team, pipeline
 
     def _zero_dim(self, param: Tensor, name: str) -> int | None:

@@ -24,6 +24,7 @@ from .sharing import Portion, Sharing, zero_portions
 from .team import Team
 
 _SHARING_BUCKETS_IN_THE_WORKSPACE = 4
+_CPU_BUCKET_BYTES = 2**24  # gloo allocates a copy of each, and takes twice as long over larger ones
 
 
 def sharded_members(agreement: Agreement) -> list[Member]:
@@ -95,6 +96,8 @@ class ShardedPlan(DevicePlan):
         for (_, group, dtype), found in sorted(portions.items(), key=lambda item: item[0][0]):
             if found:
                 bucket_bytes = self._cap // _SHARING_BUCKETS_IN_THE_WORKSPACE
+                if self.device.type == "cpu":
+                    bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
                 self.collectives.append(Sharing(found, Team(group), dtype, bucket_bytes))
 
     def _portions(self, param: Tensor, traveller: Traveller, nth: int) -> Iterator[Portion]:

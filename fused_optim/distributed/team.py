@@ -1,6 +1,5 @@
 """A process group, and the few collectives that a step needs of it."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,28 +8,33 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# By the default group, since they die with it.
-_made: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]" = weakref.WeakKeyDictionary()
+from .. import torch_private
 
 
 class Team:
     """A tensor on a device that the group has no backend for, as under CPU offload, travels by another."""
 
     def __init__(self, group: Any):
+        """With `None`, it is this rank alone."""
         self.group = group
-        self.global_ranks: list[int] = dist.get_process_group_ranks(group)
-        self.size, self.rank = len(self.global_ranks), dist.get_rank(group)
+        self.global_ranks: list[int] = dist.get_process_group_ranks(group) if group else [dist.get_rank()]
+        self.size, self.rank = len(self.global_ranks), dist.get_rank(group) if group else 0
         self._device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
 
     @classmethod
     def of_ranks(cls, ranks: Sequence[int]) -> "Team":
-        """Only these ranks need to call it."""
-        if len(ranks) == dist.get_world_size():
-            return cls(dist.group.WORLD)
-        groups, key = _made.setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
-        if key not in groups:
-            groups[key] = dist.new_group(list(key), use_local_synchronization=True)
-        return cls(groups[key])
+        """Only these ranks need to call it.
+
+        A group that exists is preferred. A new one costs memory, and if only some ranks make one, torch
+        may name their later groups apart from the others'.
+        """
+        if len(ranks) == 1:
+            return cls(None)
+        for group in torch_private.process_groups():  # the default one first
+            is_alike = dist.get_backend_config(group) == dist.get_backend_config()
+            if is_alike and sorted(dist.get_process_group_ranks(group)) == sorted(ranks):
+                return cls(group)
+        return cls(dist.new_group(sorted(ranks), use_local_synchronization=True))
 
     def __deepcopy__(self, memo: object) -> "Team":
         return self

@@ -1,6 +1,8 @@
 """The one way from a model to parameter groups: route, apply the rules and μP, and join equals."""
 
-from collections.abc import Hashable, Sequence
+import gc
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,6 +45,19 @@ class _Draft(NamedTuple):
     source: int
 
 
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """A large model's many small records would set off full collections, which find nothing to free."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collection_paused()
 def make_groups(model: Model, recipe: Recipe) -> Grouping:
     """Changes nothing. The order follows the model's own, so it is the same on every rank and run."""
     tree = Tree(model)

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import options, scales, written
+from .. import options, scales, shards, written
 from ..names import blaming, first_of, warn
 from ..rule import Group
 from .assign import Assigner, Assignment, Member
 from .layers import MATRIX_ROLES
 from .routing import Routing
 from .rules import read_rules
-from .tree import Model, Node, Tree
+from .tree import Model, Node, Tree, Weight
 
 _BASE_STD = 0.02
 _LOGIT_SCALE = "_fused_optim_logit_scale"
@@ -77,10 +77,7 @@ class MuP:
         draws = [(a.weight, self._std(a, std)) for a in assignments if a.role in ("embedding", *MATRIX_ROLES)]
         _warn_of_unknown(assignments)
         for weight, deviation in draws:
-            nn.init.normal_(weight.param, std=deviation)
-            for node, _ in weight.sites:
-                if isinstance(node.module, nn.Embedding) and node.module.padding_idx is not None:
-                    weight.param[node.module.padding_idx] = 0
+            _draw(weight, deviation)
 
     def scale_tied_logits(self, model: Model) -> float:
         """Makes a head that shares the embedding's weight multiply its input, and returns the factor.
@@ -138,6 +135,21 @@ class MuP:
         return Factors(lr, 1 / (in_growth * lr))
 
 
+def _draw(weight: Weight, std: float) -> None:
+    param, own = weight.param, shards.local(weight.param)
+    if shards.is_dtensor(param) and own.is_cpu:  # where torch would give all shards the same values
+        own.copy_(shards.part_for(param, own.new_empty(param.shape).normal_(std=std)))
+    else:
+        nn.init.normal_(param, std=std)
+    for node, _ in weight.sites:
+        if isinstance(node.module, nn.Embedding) and node.module.padding_idx is not None:
+            rows = [
+                row for start, length in shards.held_spans(param)[0] for row in range(start, start + length)
+            ]
+            if node.module.padding_idx in rows:
+                own[rows.index(node.module.padding_idx)] = 0
+
+
 def _spectral_std(fan_out: float, fan_in: float) -> float:
     return min(1, math.sqrt(fan_out / fan_in)) / math.sqrt(fan_in)
 
@@ -154,8 +166,8 @@ class _BaseShapes:
         routing = Routing(tree)
         for weight in tree.weights.values():
             shape = list(weight.param.shape)
-            for axis, shards in enumerate(routing.use(weight).shards[: len(shape)]):
-                shape[axis] *= shards
+            for axis, count in enumerate(routing.use(weight).shards[: len(shape)]):
+                shape[axis] *= count
             for name in weight.names:
                 self._exact[name] = torch.empty(shape, device="meta")
                 self._any_layer.setdefault(_without_layer_number(name), set()).add(torch.Size(shape))

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fused_optim import MultiOptimizer, OptimizerConfig, clip_grad_norm_
+from fused_optim import MultiOptimizer, MuP, OptimizerConfig, clip_grad_norm_
 from tests.support.layouts import LAYOUTS, MAX_NORM, mesh, start
 
 SHARDED = [layout for layout in LAYOUTS if layout != "single"]
@@ -85,3 +85,14 @@ def test_the_config_shards_the_state_over_ddps_group(shards_state):
     moment = config.build_optimizer(model).state[model.module.layers["0"].experts.up]["exp_avg"]
     held = moment.to_local() if shards_state else moment
     assert held.numel() * (dist.get_world_size() if shards_state else 1) == moment.numel()
+
+
+@pytest.mark.parametrize("layout", ["fsdp+tp", "ep+fsdp1"])
+def test_mup_initialises_shards_as_it_does_the_whole(layout):
+    single, run = start("single"), start(layout)
+    for one in (single, run):
+        one.model.embed.padding_idx = 7
+        torch.manual_seed(1)
+        MuP().initialize(one.model)
+    assert not single.model.embed.weight[7].any()
+    assert_matches(layout, run, single)

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from fused_optim import Muon
+from fused_optim.distributed.team import Team
 from fused_optim_kernels import newton_schulz
 from tests.support.layouts import full, mesh
 from tests.support.ranks import counting_collectives
@@ -202,3 +203,25 @@ def test_each_matrix_is_orthogonalised_once_and_the_ranks_share_the_work(placeme
         collectives(placement, 4)
     matrices = sum(len(call.args[0][0]) for call in spy.call_args_list)
     assert matrices == 2 * 4 * 8 // dist.get_world_size()  # in two steps
+
+
+def test_the_next_round_travels_while_this_one_is_computed():
+    events = []
+
+    def noting(name, function):
+        return lambda *args, **kwargs: (events.append(name), function(*args, **kwargs))[1]
+
+    def start_swap(*args):
+        events.append("send")
+        return noting("wait", swap(*args))
+
+    swap, compute = Team.start_swap, noting("compute", newton_schulz.orthogonalize)
+    with (
+        mock.patch.object(Team, "start_swap", start_swap),
+        mock.patch.object(newton_schulz, "orthogonalize", compute),
+    ):
+        collectives(Shard(1), 2 * dist.get_world_size(), max_workspace_bytes=0)
+    in_flight = [
+        events[:i].count("send") - events[:i].count("wait") for i, e in enumerate(events) if e == "compute"
+    ]
+    assert (min(in_flight), max(in_flight)) == (1, 2)

@@ -1,11 +1,13 @@
 """Ranks that hold different things, on purpose or by mistake. None may hang."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -149,6 +151,7 @@ def test_a_weight_tied_across_stages_counts_once_and_a_stage_may_be_empty():
         "replicas": {"tied": 2 * grid["dp"].size()},
     }
     optimizer = build_optimizer(model, max_grad_norm=1.0, **groups)
+    get_optimizer_state_dict(model, optimizer)  # a dummy step on the empty stage would hang
     whole = nn.ParameterList(weight(4, 4, seed=seed) for seed in range(4))
     single = build_optimizer(whole, max_grad_norm=1.0)
     optimizer.step()
@@ -171,6 +174,38 @@ def test_a_norm_that_leaves_ranks_out_warns():
     )
     with pytest.warns(UserWarning, match="The gradient norm covers the 2 ranks"):
         optimizer.step()
+
+
+def test_adamw_under_fsdp1_clips_once_its_shards_are_marked():
+    whole, sharded = nn.Linear(8, 8), nn.Linear(8, 8)
+    sharded.load_state_dict(whole.state_dict())
+    sharded = FullyShardedDataParallel(sharded, device_id=torch.device("cpu"))
+    for model in (whole, sharded):
+        model(torch.ones(8)).sum().backward()
+    with pytest.warns(UserWarning, match="Under FSDP1"):
+        AdamW(sharded.parameters(), max_grad_norm=1.0).step()
+    optimizer = AdamW(
+        sharded.parameters(), max_grad_norm=1.0, process_group=dist.group.WORLD, replicas={".": 1}
+    )
+    optimizer.step()
+    torch.testing.assert_close(optimizer.grad_norm, nn.utils.clip_grad_norm_(whole.parameters(), 1.0))
+
+
+def test_stages_on_two_dimensional_meshes_make_a_group_only_if_they_have_none():
+    def step(on):
+        param = nn.Parameter(
+            distribute_tensor(torch.ones(8, 8), on, [Shard(0), Shard(1)], src_data_rank=None)
+        )
+        param.grad = param.detach().clone()
+        optimizer = AdamW([param], max_grad_norm=1.0)
+        optimizer.step()
+        return optimizer.grad_norm
+
+    on = mesh(pp=2, rows=-1, columns=2)["rows", "columns"]
+    assert step(on) == pytest.approx(128**0.5)
+    with mock.patch.object(dist, "new_group") as making:
+        step(on)
+    assert not making.called
 
 
 def test_parameters_can_be_sharded_and_groups_added_after_a_step():

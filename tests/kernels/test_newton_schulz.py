@@ -91,6 +91,7 @@ def test_five_steps_take_the_documented_flops(dtype, aspect, expected):
     flops = []
     iterate(torch.randn(16, 16 * aspect), [reference.JORDAN] * 5, dtype, rounding_backend(flops))
     assert sum(flops) == expected * 16**3
+    assert newton_schulz.flops(16, 16 * aspect, dtype, [reference.JORDAN] * 5) == sum(flops)
 
 
 def test_the_cpu_skips_most_of_the_upper_triangle():

@@ -1,0 +1,158 @@
+"""Plans a GPU's Muon step for huge models, on torch's fake process group and meta tensors."""
+
+import contextlib
+import copy
+import itertools
+import time
+from collections import Counter, defaultdict
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from bench import shapes
+from fused_optim import Muon, shards
+from fused_optim.distributed.agreement import Agreement, Held
+from fused_optim.distributed.jobs import Jobs
+from fused_optim.distributed.parallelism import Parallelism
+from fused_optim.distributed.sharded_plan import ShardedPlan, sharded_members
+from fused_optim.distributed.team import Team
+from fused_optim_kernels.eager import EagerBackend
+
+CAP = 2**30
+_names = itertools.count()
+
+
+class LikeTriton(EagerBackend):
+    matrix_dtype, matrix_alignment = torch.float16, 16
+
+
+class SilentTeam(Team):
+    """The fake group moves no data, so every rank is taken to say what this one does."""
+
+    def gather_objects(self, value):
+        return [value] * self.size
+
+
+def new_mesh(*shape):
+    """torch's caches would take it for an equal mesh of a process group that is gone, but for its names."""
+    return init_device_mesh("cpu", shape, mesh_dim_names=tuple(f"dim{next(_names)}" for _ in shape))
+
+
+def weight(shape, mesh, placements):
+    cuts = [shards.Cut(p.dim, getattr(p, "split_factor", 1)) for p in placements]
+    spans = shards.spans_at(shape, cuts, mesh.shape, mesh.get_coordinate())
+    own = torch.empty([sum(span.length for span in dim) for dim in spans], device="meta")
+    strides = torch.empty(shape, device="meta").stride()
+    return torch.nn.Parameter(
+        DTensor.from_local(own, mesh, placements, shape=torch.Size(shape), stride=strides)
+    )
+
+
+def llama_fsdp():
+    mesh = new_mesh(512)
+    return [weight(shape, mesh, [Shard(0)]) for shape, _ in shapes.llama3_70b_matrices()]
+
+
+def llama_fsdp_tp():
+    mesh = new_mesh(64, 8)
+    layouts = [_StridedShard(0, split_factor=8), Shard(0)], [Shard(0), Shard(1)]
+    return [weight(shape, mesh, layouts[dim]) for shape, dim in shapes.llama3_70b_matrices()]
+
+
+def deepseek_fsdp_ep():
+    dense_mesh, expert_mesh = new_mesh(2048), new_mesh(32, 64)
+    dense, stacks = shapes.deepseek_v3_matrices()
+    experts = [weight(shape, expert_mesh, [Shard(1), Shard(0)]) for shape in stacks]
+    return [weight(shape, dense_mesh, [Shard(0)]) for shape in dense] + experts
+
+
+@contextlib.contextmanager
+def as_rank(rank, count):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
+    try:
+        yield SilentTeam(dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()
+
+
+def agree(params, team):
+    rule, how, grids = Muon._parse(Muon(params).param_groups[0]).rule, Parallelism(), {}
+    held = [Held(p, str(i), i, 0, rule, how.sharding(p, str(i), team, grids)) for i, p in enumerate(params)]
+    return Agreement(team, held, "", {})
+
+
+def seen_from(agreement, rank):
+    moved, grids = copy.copy(agreement), {}
+    for grid in {one.sharding.grid for one in agreement.common}:
+        grids[grid] = type(grid)(grid.sizes, list(grid.place_of), rank, grid.groups)
+    moved.common = [
+        one._replace(sharding=one.sharding._replace(grid=grids[one.sharding.grid]))
+        for one in agreement.common
+    ]
+    moved._copy_of = dict.fromkeys(grids.values(), 0)
+    return moved
+
+
+def all_turns(agreement, ranks):
+    """Each matrix's round, owner and FLOPs, from the own plans of ranks that between them hold all."""
+    turns = {}
+    for rank in ranks:
+        for shared in Jobs(seen_from(agreement, rank), lambda _: LikeTriton(), CAP).shared.values():
+            for job in shared.jobs:
+                turn = job.round, shared.sharding.grid.rank_at[job.owner], job.part.cost.flops
+                assert turns.setdefault(job.norm_slot, turn) == turn
+    return list(turns.values())
+
+
+@pytest.mark.parametrize(
+    ("build", "count", "matrices"),
+    [(llama_fsdp, 512, 560), (llama_fsdp_tp, 512, 560), (deepseek_fsdp_ep, 2048, 45032)],
+)
+def test_planning(report, build, count, matrices):
+    with as_rank(0, count) as team:
+        turns = all_turns(agree(build(), team), range(64))
+    assert len(turns) == matrices
+    loads, totals = defaultdict(Counter), Counter()
+    for number, owner, flops in turns:
+        loads[number][owner] += flops
+        totals[owner] += flops
+    achieved = sum(max(load.values()) for load in loads.values())
+    bound = max(totals.total() / count, *(flops for _, _, flops in turns))  # no schedule can beat either
+
+    owned = Counter(owner for _, owner, _ in turns)
+    seconds, sent, workspace = [], [], []
+    for rank in {totals.most_common(1)[0][0], owned.most_common(1)[0][0]}:  # most FLOPs, and most matrices
+        with as_rank(rank, count) as team:
+            params = build()
+            state = {param: {"momentum_buffer": param.detach()} for param in params}
+            start = time.perf_counter()
+            agreement = agree(params, team)
+            jobs = Jobs(agreement, lambda _: LikeTriton(), CAP)
+            layout = {
+                "shardings": {h.position: h.sharding for h in agreement.held},
+                "jobs": jobs,
+                "team": team,
+            }
+            plan = ShardedPlan(
+                sharded_members(agreement), [None] * len(params), state, LikeTriton(), CAP, **layout
+            )
+            seconds.append(time.perf_counter() - start)
+        (exchange,) = plan.collectives
+        sent.append(sum(2 * sum(one.outbox_sizes + one.inbox_sizes) for one in exchange.rounds))
+        workspace.append(plan.workspace.nbytes)
+    report(
+        {
+            "planning, s": f"{max(seconds):.2f}",
+            "rounds": len(loads),
+            "TFLOP": f"{achieved / 1e12:.2f}",
+            "over the bound": f"{achieved / bound:.3f}",
+            "sent, MiB": f"{max(sent) / 2**20:.0f}",
+            "workspace, MiB": f"{max(workspace) / 2**20:.0f}",
+        }
+    )
+    assert achieved <= 1.15 * bound
