@@ -36,8 +36,9 @@ class Stepper:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("fused_optim cannot be captured in a CUDA graph. Call step() outside it.")
         with torch.inference_mode(False), torch.no_grad():
-            for participant in participants:
-                participant.collector.find_teams(participant.groups, measures)
+            groups = [group for participant in participants for group in participant.groups]
+            for participant in participants:  # they span the ranks that one optimizer of all would
+                participant.collector.find_teams(groups, measures)
             if measures and self._pipeline_device is None and (pipeline := _pipeline(participants)):
                 with pipeline.failing_together():
                     collected = _collect(participants)

@@ -61,7 +61,7 @@ def _redistribute(common: Sequence[Held], oddities: Mapping[int, Oddity]) -> dic
             partial = tuple(placement if placement.is_partial() else Replicate() for placement in placements)
             buckets[mesh, partial, dtype].append((position, shards.local(grad)))
         else:
-            grads[position] = shards.local(grad.redistribute(mesh, wanted))
+            grads[position] = shards.local(grad.redistribute(mesh, wanted)).to(shards.local(param).device)
     for (mesh, partial, _), parts in buckets.items():
         flat = DTensor.from_local(torch.cat([part.flatten() for _, part in parts]), mesh, partial)
         reduced = shards.local(flat.redistribute(mesh, [Replicate()] * mesh.ndim))

@@ -26,12 +26,10 @@ Replicas = Mapping[str | Tensor, int]
 def _team(name: str, group: Any) -> Team | None:
     if group is None:
         return None
-    if hasattr(group, "get_group") and group.ndim == 1:  # a device mesh
-        group = group.get_group()
+    if hasattr(group, "get_coordinate") and group.get_coordinate() is not None:
+        return _team_of_mesh(group)
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise ValueError(
-            f"{name} must be a process group that this rank is in, or a 1-D mesh, but is {group!r}."
-        )
+        raise ValueError(f"{name} must be a process group or a mesh that this rank is in, but is {group!r}.")
     return Team(group)
 
 
@@ -170,12 +168,16 @@ def _ranks(mesh: Any) -> set[int]:
     return set(mesh.mesh.flatten().tolist())
 
 
+def _team_of_mesh(mesh: Any) -> Team:
+    return Team(mesh.get_group()) if mesh.ndim == 1 else Team.of_ranks(sorted(_ranks(mesh)))
+
+
 def _team_of(meshes: Sequence[Any]) -> Team:
     """The largest mesh, if it holds all the others. Otherwise the stage of the mesh that they came from."""
     largest = max(meshes, key=lambda mesh: mesh.size())
     ranks, needed = _ranks(largest), set().union(*map(_ranks, meshes))
     if needed == ranks and not _is_stripped_of_ep(largest):
-        return Team(largest.get_group()) if largest.ndim == 1 else Team.of_ranks(sorted(ranks))
+        return _team_of_mesh(largest)
     root = torch_private.root_mesh(largest)
     stage = root.mesh
     if _PIPELINE_DIM in _dim_names(root):

@@ -1,10 +1,12 @@
 """Real forward and backward passes under each layout, against one process."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
-from fused_optim import MultiOptimizer, MuP, OptimizerConfig, clip_grad_norm_
+from fused_optim import MultiOptimizer, MuP, OptimizerConfig, clip_grad_norm_, collector
 from tests.support.layouts import LAYOUTS, MAX_NORM, mesh, start
 
 SHARDED = [layout for layout in LAYOUTS if layout != "single"]
@@ -25,7 +27,9 @@ def assert_matches(layout, run, single):
 def test_weights_and_norms_match_one_process(layout, rule):
     single, run = start("single"), start(layout)
     optimizer = run.optimizer(rule)
-    norms = run.train(optimizer, range(4))
+    norms = run.train(optimizer, [0])
+    with mock.patch.object(collector, "Plan", side_effect=AssertionError("a steady run plans only once")):
+        norms += run.train(optimizer, range(1, 4))
     assert isinstance(optimizer, MultiOptimizer) == layout.startswith("ep")
     assert all(type(norm) is torch.Tensor and norm > MAX_NORM for norm in norms)
     torch.testing.assert_close(norms, single.train(single.optimizer(rule), range(4)), **CLOSE)
@@ -49,9 +53,8 @@ def test_standalone_clipping_matches_torchs_in_one_process(layout):
 @pytest.mark.parametrize("layout", ["ddp", "zero1", "hsdp", "ep+fsdp0", "pp+tp"])
 def test_a_nan_on_one_rank_skips_the_step_on_all(layout, rule):
     single, run = start("single"), start(layout)
-    optimizer = run.optimizer(
-        rule, skip_nonfinite=True, process_group=dist.group.WORLD if layout == "ddp" else None
-    )
+    group = {"process_group": dist.group.WORLD} if layout == "ddp" else {}
+    optimizer = run.optimizer(rule, skip_nonfinite=True, **group)
     run.train(optimizer, [0])
     run.backward(1)
     if dist.get_rank() == 0:

@@ -192,7 +192,7 @@ def _pipeline(model, data):
     _tensor_parallel(model, grid["stage_tp"])
     if data:
         return Run(_fsdp(model, grid["stage_dp"]), grid["stage_dp"], grid["pp"])
-    return Run(model, None, grid["pp"], pipeline_group=grid["pp"])
+    return Run(model, None, grid["pp"], pipeline_group=grid["pp"], process_group=grid["stage_dp", "stage_tp"])
 
 
 LAYOUTS = {
