@@ -23,7 +23,7 @@ from .groups.assemble import Recipe, make_groups
 from .groups.tree import Model, is_model
 from .matrix_view import MatrixView
 from .muon_rule import STATE, MuonRule
-from .optimizer import FusedOptimizer
+from .optimizer import DEFAULT_WORKSPACE_BYTES, FusedOptimizer
 from .options import Scalar
 from .rule import Group, Numbers, Settings
 
@@ -79,7 +79,7 @@ class Muon(FusedOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         backend: str | None = None,
-        max_workspace_bytes: int = 2**30,
+        max_workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
         process_group: Any = None,
         pipeline_group: Any = None,
         replicas: Replicas | None = None,

@@ -25,6 +25,8 @@ from .step import Measurement, Participant, Stepper
 
 Loss = TypeVar("Loss")
 
+DEFAULT_WORKSPACE_BYTES = 2**30
+
 
 class _NothingToMake(dict[Tensor, Entry]):
     """The state of a stage without parameters. A dummy step there would wait for the other stages forever."""
@@ -65,7 +67,7 @@ class FusedOptimizer(Optimizer):
         return self.param_groups
 
     def _workspace_cap(self) -> int:
-        return 0
+        return DEFAULT_WORKSPACE_BYTES
 
     def __init__(
         self,

@@ -90,8 +90,13 @@ def process_groups() -> list[Any]:
     return list(torch.distributed.distributed_c10d._world.pg_map)
 
 
+def is_flat_parameter(param: Tensor) -> bool:
+    """FSDP1 replaces a module's parameters with one vector, unless it has `use_orig_params`."""
+    return bool(getattr(param, "_is_flat_param", False))
+
+
 def is_flattened_by_fsdp1(param: Tensor) -> bool:
-    return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
+    return is_flat_parameter(param) or bool(getattr(param, "_fsdp_flattened", False))
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:

@@ -15,8 +15,12 @@ from fused_optim_kernels.table import wide_dtype
 from .. import options, shards, torch_private
 from ..memory import check_addressable
 from ..names import list_params
+from ..rule import Group
+from .agreement import find_held, oddity
+from .gradients import check_gradient
 from .parallelism import Parallelism, Replicas
 from .stage import Stage
+from .team import Team
 
 
 @torch.no_grad()
@@ -34,7 +38,7 @@ def clip_grad_norm_(
     """As `torch.nn.utils.clip_grad_norm_`, over any mix of meshes, plain tensors and pipeline stages.
 
     Returns the norm before clipping, as a plain tensor. The keyword arguments are the optimizers'. Their
-    `max_grad_norm` is faster: it rewrites no gradient, and compares the ranks' parameters only once.
+    `max_grad_norm` is faster, since it rewrites no gradient, and it also checks that the ranks agree.
     """
     max_norm = options.positive("max_norm", max_norm, finite=False)
     if norm_type != 2:
@@ -47,12 +51,7 @@ def clip_grad_norm_(
     team, pipeline = parallelism.find_teams(params, measures=True)
 
     if team:
-        stage = Stage(team, parallelism)
-        grads = stage.gather_gradients([group], lambda: ([None], "clip_grad_norm_"))
-        assert stage.agreement
-        counted = [
-            (grads[h.position], h.sharding.replicas) for h in stage.agreement.held if h.position in grads
-        ]
+        counted = _local_gradients(group, parallelism, team)
     else:
         counted = [(param.grad, 1) for param in params if param.grad is not None]
         for param, name, _ in list_params([group]):
@@ -89,3 +88,16 @@ def clip_grad_norm_(
         for (device, _), tensors in own.items():
             torch_private.multiply_all(tensors, factor.to(device))
     return norm.to(dtype)
+
+
+def _local_gradients(group: Group, parallelism: Parallelism, team: Team) -> list[tuple[Tensor, int]]:
+    """Each with its number of replicas. The ranks need to agree only if a gradient must be redistributed."""
+    with team.failing_together():
+        held = find_held([group], [None], parallelism, team)
+        given = {one.position: one for one in held if one.param.grad is not None}
+        for one in given.values():
+            check_gradient(one.param, one.name)
+    grads = {position: shards.local(one.param.grad) for position, one in given.items()}
+    if team.any_of([any(oddity(one.param) for one in given.values())])[0]:
+        grads = Stage(team, parallelism).gather_gradients([group], lambda: ([None], "clip_grad_norm_"))
+    return [(grads[one.position], one.sharding.replicas) for one in held if one.position in grads]

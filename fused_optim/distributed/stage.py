@@ -23,6 +23,12 @@ def _outline(param: Any) -> tuple[Any, ...] | None:
     return id(param), param.shape, param.dtype, shards.local(param).device, layout
 
 
+def _gradient_outline(grad: Any) -> tuple[Any, ...]:
+    values = shards.local(grad)
+    placed = None if values is grad else (grad.device_mesh, grad.placements)
+    return type(values), values.layout, values.shape, values.dtype, values.device, placed
+
+
 class Stage:
     """Each step opens with a roll call: one all-reduce that says which gradients exist on any rank, and
     whether any rank has met an error or a change. Only then do the ranks compare their parameters again.
@@ -33,6 +39,9 @@ class Stage:
         self.agreement: Agreement | None = None
         self._outline: object = None
         self._oddities: dict[int, Oddity] = {}
+        self._passed: dict[
+            int, object
+        ] = {}  # by position, the last gradient's outline, to check it only once
         self._has_checked_replicas = False
 
     def gather_gradients(self, groups: Sequence[Group], read: Callable[[], Reading]) -> dict[int, Tensor]:
@@ -47,7 +56,7 @@ class Stage:
 
         anywhere = None if self.agreement is None else self._roll_call(self.agreement, is_changed)
         if anywhere is None:
-            self.agreement = None
+            self.agreement, self._passed = None, {}
             with self.team.failing_together():
                 if failure:
                     raise failure
@@ -67,10 +76,12 @@ class Stage:
 
     def _gradients_are_as_agreed(self) -> bool:
         for one in self.agreement.held if self.agreement else ():
-            if one.param.grad is not None:
+            grad = one.param.grad
+            if grad is not None and (outline := _gradient_outline(grad)) != self._passed.get(one.position):
                 check_gradient(one.param, one.name)
                 if oddity(one.param) != self._oddities.get(id(one.param)):
                     return False
+                self._passed[one.position] = outline
         return True
 
     def _roll_call(self, agreement: Agreement, is_changed: bool) -> list[bool] | None:

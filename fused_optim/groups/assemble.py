@@ -57,9 +57,13 @@ def _collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collection_paused()
 def make_groups(model: Model, recipe: Recipe) -> Grouping:
     """Changes nothing. The order follows the model's own, so it is the same on every rank and run."""
+    with _collection_paused():
+        return _make_groups(model, recipe)
+
+
+def _make_groups(model: Model, recipe: Recipe) -> Grouping:
     tree = Tree(model)
     routing, weights = Routing(tree), list(tree.weights.values())
     members = list(map(Member, weights))

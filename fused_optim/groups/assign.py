@@ -107,7 +107,7 @@ class Assigner:
                 raise ValueError('use_muon=True contradicts optimizer_type="adamw".')
             if use_muon and use.shards != (1, 1):
                 raise ValueError(SHARDED_BY_HAND)
-            if self._muon and torch_private.is_flattened_by_fsdp1(weight.param) and weight.param.ndim < 2:
+            if self._muon and torch_private.is_flat_parameter(weight.param):
                 raise ValueError("FSDP1 has flattened the model's matrices, so Muon cannot update them.")
 
     def warn_of_idle_rules(self, weights: Sequence[Weight], *, views_matter: bool) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from fused_optim import Muon
+from fused_optim import AdamW, Muon
 from fused_optim.distributed.team import Team
 from fused_optim_kernels import newton_schulz
 from tests.support.layouts import full, mesh
@@ -185,6 +185,16 @@ def collectives(placement, count, shape=(8, 8, 8), **options):
     with counting_collectives() as counts:
         optimizer.step()
     return dict(counts)
+
+
+def test_adamw_exchanges_nothing_unless_it_shards_its_state():
+    params = [nn.Parameter(torch.ones(64, 64)) for _ in range(20)]
+    for shards_state, more in ((False, {}), (True, {"all_gather": 1})):
+        optimizer = AdamW(params, process_group=dist.group.WORLD, use_distributed_optimizer=shards_state)
+        optimizer.step()
+        with counting_collectives() as counts:
+            optimizer.step()
+        assert counts == {"all_reduce": 1, **more}
 
 
 def test_collectives_grow_with_rounds_and_not_with_matrices():

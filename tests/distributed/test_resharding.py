@@ -125,10 +125,14 @@ def test_saving_and_loading_a_fresh_optimizer_changes_nothing(layout):
     identical(saved.weights(), plain.weights())
 
 
-def through_a_file(state_dict):
+def as_file(state_dict):
     file = io.BytesIO()
     torch.save(state_dict, file)
     return file.getvalue()
+
+
+def from_file(data):
+    return torch.load(io.BytesIO(data), weights_only=False)  # torch 2.11 does not allow its strided shards
 
 
 def moments(optimizer):
@@ -141,7 +145,7 @@ def test_a_whole_checkpoint_and_a_ranks_own_file_load_directly(layout):
     whole, optimizer, again = single.optimizer("muon"), run.optimizer("muon"), run.optimizer("muon")
     single.train(whole, range(2))
     optimizer.load_state_dict(whole.state_dict())
-    again.load_state_dict(torch.load(io.BytesIO(through_a_file(optimizer.state_dict()))))
+    again.load_state_dict(from_file(as_file(optimizer.state_dict())))
     identical(moments(again), moments(whole))
     gathered = get_optimizer_state_dict(run.model, again, options=StateDictOptions(full_state_dict=True))
     identical(gathered["state"], get_optimizer_state_dict(single.model, whole)["state"])
@@ -153,11 +157,11 @@ def test_another_ranks_file_is_refused_with_nothing_changed(layout):
     optimizer = run.optimizer("adamw")
     run.train(optimizer, [0])
     files = [None] * dist.get_world_size()
-    dist.all_gather_object(files, through_a_file(optimizer.state_dict()))
+    dist.all_gather_object(files, as_file(optimizer.state_dict()))
     run.train(optimizer, [1])
     before = moments(optimizer)
     with pytest.raises(ValueError, match="exp_avg holds another shard than this rank needs"):
-        optimizer.load_state_dict(torch.load(io.BytesIO(files[dist.get_rank() - 1])))
+        optimizer.load_state_dict(from_file(files[dist.get_rank() - 1]))
     identical(moments(optimizer), before)
 
 
