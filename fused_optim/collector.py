@@ -102,9 +102,10 @@ class Collector:
         read = functools.cache(read)
 
         def reading() -> Reading:
-            return read().hyper.rules, ", ".join(
-                f"{k}={v}" for k, v in read()._asdict().items() if k != "hyper"
-            )
+            hyper, backend, cap, max_norm, skip = read()
+            # The limit itself is left out, so that a trainer can adapt it without a new plan in each step.
+            clips = max_norm is not None
+            return hyper.rules, f"{backend=}, max_workspace_bytes={cap}, {clips=}, skip_nonfinite={skip}"
 
         local_grads = stage.gather_gradients(groups, reading)
         agreement, request, params = stage.agreement, read(), _params(groups)

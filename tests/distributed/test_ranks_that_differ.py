@@ -48,7 +48,7 @@ ODD_ONES = {
     "clipping": (
         lambda: {"b": weight(4, 4)},
         {"max_grad_norm": 1.0},
-        "max_grad_norm=None.*max_grad_norm=1.0",
+        "clips=False.*clips=True",
     ),
     "values": (lambda: {"b": weight(4, 4, seed=1)}, {}, "b: ranks hold different values.*replicas"),
 }
