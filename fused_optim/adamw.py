@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fused_optim_kernels.interface import Backend, Pass
-from fused_optim_kernels.table import Operand, Operands, Row, Table
+from fused_optim_kernels.table import Operand, Row, Table
 
 from . import options
 from .distributed.parallelism import Parallelism, Replicas
 from .optimizer import FusedOptimizer
 from .options import Scalar
-from .rule import Bucket, Dtypes, Group, Numbers, Settings, Update
+from .rule import Bucket, Dtypes, Group, Numbers, OnePass, Settings, Update
 
 
 class AdamW(FusedOptimizer):
@@ -136,13 +136,4 @@ class _AdamWRule:
     def updates(
         self, rows: list[Row], dtypes: Dtypes, device: torch.device, workspace_cap: int
     ) -> Iterator[Update]:
-        yield _AdamWUpdate(Table(rows, dtypes, device))
-
-
-@dataclass
-class _AdamWUpdate:
-    table: Table
-    workspace_bytes: int = 0
-
-    def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
-        backend.update(Pass.ADAMW, self.table, operands)
+        yield OnePass(Pass.ADAMW, Table(rows, dtypes, device))

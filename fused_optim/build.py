@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from fused_optim_kernels import BACKEND_NAMES
+
 from . import options, scales, written
 from .adamw import AdamW
 from .distributed.multi import MultiOptimizer
@@ -31,7 +33,7 @@ def _read_replicas(name: str, value: Any) -> dict[Any, int]:
 _SHARED_READERS: dict[str, written.Reader] = {
     "max_grad_norm": written.norm_limit,
     "skip_nonfinite": written.flag,
-    "backend": written.one_of("triton", "cpu", "eager"),
+    "backend": written.one_of(*BACKEND_NAMES),
     "maximize": written.flag,
     "use_distributed_optimizer": written.flag,
     "replicas": _read_replicas,

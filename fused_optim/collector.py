@@ -116,9 +116,9 @@ class Collector:
             self.plan = None
             members, shardings = sharded_members(agreement), {h.position: h.sharding for h in agreement.held}
             for member in members:
-                check_gradient(
-                    member.name, shardings[member.position].local(member.param), grads[member.position]
-                )
+                own, grad = shardings[member.position].local(member.param), grads[member.position]
+                if grad is not None and (grad.numel() or own.numel()):  # an empty shard may have any shape
+                    check_gradient(member.name, own, grad)
             kind = functools.partial(ShardedPlan, shardings=shardings, jobs=self._jobs, team=stage.team)
             return self._replan(groups, roster, members, grads, kind)
 

@@ -1,6 +1,5 @@
 """One device's share of a step: its tables, and the checks that they still describe its tensors."""
 
-from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, Coefficient, Control
-from fused_optim_kernels.table import Operand, Operands, Region, Row, upload, wide_dtype
+from fused_optim_kernels.table import Operand, Operands, Region, Row, upload_integers, wide_dtype
 
 from . import memory, shards
 from .hyperparameters import Hyperparameters
@@ -35,9 +34,7 @@ def check_gradient(name: str, param: Tensor, grad: Tensor | None) -> None:
     if grad is None:
         return
     memory.check_addressable(f"{name}: the gradient", grad, param.device)
-    if (
-        grad.shape != param.shape and (grad.numel() or param.numel())
-    ) or grad.is_complex() != param.is_complex():
+    if grad.shape != param.shape or grad.is_complex() != param.is_complex():
         raise RuntimeError(
             f"{name}: the gradient has shape {tuple(grad.shape)} and dtype {grad.dtype}, but the "
             f"parameter has {tuple(param.shape)} and {param.dtype}."
@@ -76,7 +73,7 @@ class _Mirror:
 
     def of(self, values: list[int]) -> Tensor:
         if values != self._values:
-            self._tensor = upload(array("q", values), torch.int64, self._device)
+            self._tensor = upload_integers(values, self._device)
             self._values = values
         return self._tensor
 

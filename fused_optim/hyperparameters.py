@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Option
-from fused_optim_kernels.table import upload
+from fused_optim_kernels.table import upload, upload_integers
 
 from . import options
 from .names import blaming, group_label
@@ -27,7 +27,7 @@ class Hyperparameters(NamedTuple):
     def to(self, device: torch.device) -> Tensor:
         table = upload(self.values, torch.float64, device)
         if self.on_device:
-            positions = upload(array("q", self.on_device), torch.int64, device)
+            positions = upload_integers(self.on_device, device)
             values = torch.stack([value.to(device).reshape(()) for value in self.on_device.values()])
             table.index_copy_(0, positions, values.to(table.dtype))
         return table.view(-1, len(Option))

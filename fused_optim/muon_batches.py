@@ -1,7 +1,6 @@
 """Packs Muon's matrices into batches that fit the workspace, and runs each batch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -13,7 +12,7 @@ from fused_optim_kernels.newton_schulz import Step
 from fused_optim_kernels.table import Operand, Operands, Region, Row, Table
 
 from .matrix_view import Matrix
-from .rule import Dtypes, Update
+from .rule import Dtypes, OnePass, Update
 
 T = TypeVar("T")
 
@@ -41,23 +40,12 @@ def in_batches(matrices: list[T], bucket: MatrixBucket, workspace_cap: int) -> I
         yield matrices[start : start + size]
 
 
-@dataclass
-class Momentum:
-    """The first pass alone, for matrices that another rank orthogonalises."""
-
-    table: Table
-    workspace_bytes: int = 0
-
-    def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
-        backend.update(Pass.MOMENTUM, self.table, operands)
-
-
 class _MomentumBucket:
     def updates(
         self, rows: list[Row], dtypes: Dtypes, device: torch.device, workspace_cap: int
     ) -> Iterator[Update]:
         slotless = [r._replace(regions={operand: r.regions[operand] for operand in dtypes}) for r in rows]
-        yield Momentum(Table(slotless, dtypes, device))
+        yield OnePass(Pass.MOMENTUM, Table(slotless, dtypes, device))
 
 
 MOMENTUM_ONLY = _MomentumBucket()

@@ -1,12 +1,13 @@
 """What an update rule gives the step pipeline."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.interface import Backend
+from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Operand, Operands, Row, Table
 
 from .options import Scalar
@@ -25,6 +26,18 @@ class Update(Work, Protocol):
     """A fixed number of launches that update every row of a table."""
 
     table: Table
+
+
+@dataclass
+class OnePass:
+    """An update of one launch: AdamW's, or the momentum of matrices that another rank orthogonalises."""
+
+    kind: Pass
+    table: Table
+    workspace_bytes: int = 0
+
+    def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
+        backend.update(self.kind, self.table, operands)
 
 
 class Bucket(Hashable, Protocol):

@@ -107,6 +107,10 @@ def held_spans(tensor: Any) -> tuple[Spans, ...]:
     return spans_at(tensor.shape, cuts_of(tensor), mesh.shape, place)
 
 
+def indices(spans: Spans) -> list[int]:
+    return [index for start, length in spans for index in range(start, start + length)]
+
+
 def is_whole(tensor: Tensor) -> bool:
     return bool(local(tensor).shape == tensor.shape)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .. import shards
-from ..memory import check_writable
+from ..memory import check_addressable, check_writable
 from ..names import blaming, list_params
 from ..rule import Group, Rule
 from .parallelism import Parallelism
@@ -52,6 +52,21 @@ def oddity(param: Any) -> Oddity | None:
     return None
 
 
+def check_global_gradient(param: Any, name: str) -> None:
+    grad = param.grad
+    if shards.is_dtensor(grad) != shards.is_dtensor(param):
+        raise RuntimeError(f"{name}: one of the parameter and its gradient is a DTensor, but not the other.")
+    if shards.is_dtensor(grad) and grad.device_mesh != param.device_mesh:
+        raise RuntimeError(
+            f"{name}: the gradient is on {grad.device_mesh}, but the parameter on {param.device_mesh}."
+        )
+    if grad.shape != param.shape:
+        raise RuntimeError(
+            f"{name}: the gradient has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}."
+        )
+    check_addressable(f"{name}: the gradient", shards.local(grad), shards.local(param).device)
+
+
 def find_held(
     groups: Sequence[Group], rules: Sequence[Rule | None], how: Parallelism, team: Team
 ) -> list[Held]:
@@ -64,6 +79,9 @@ def find_held(
                 if rule := rules[group]:
                     rule.check(param)
                 held.append(Held(param, name, position, group, rule, how.sharding(param, name, team, grids)))
+    for one in held:
+        if one.param.grad is not None:
+            check_global_gradient(one.param, one.name)
     return held
 
 

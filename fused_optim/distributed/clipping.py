@@ -17,7 +17,6 @@ from ..memory import check_addressable
 from ..names import list_params
 from ..rule import Group
 from .agreement import find_held, oddity
-from .gradients import check_gradient
 from .parallelism import Parallelism, Replicas
 from .stage import Stage
 from .team import Team
@@ -79,10 +78,8 @@ def clip_grad_norm_(
         else torch.float32
     )
     if max_norm < math.inf:
-        factor, own = (
-            (max_norm / (norm + CLIP_EPS)).clamp(max=1).to(dtype),
-            defaultdict[Any, list[Tensor]](list),
-        )
+        factor = (max_norm / (norm + CLIP_EPS)).clamp(max=1).to(dtype)
+        own: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for grad in (shards.local(param.grad) for param in params if param.grad is not None):
             own[grad.device, grad.dtype].append(grad)
         for (device, _), tensors in own.items():
@@ -94,9 +91,7 @@ def _local_gradients(group: Group, parallelism: Parallelism, team: Team) -> list
     """Each with its number of replicas. The ranks need to agree only if a gradient must be redistributed."""
     with team.failing_together():
         held = find_held([group], [None], parallelism, team)
-        given = {one.position: one for one in held if one.param.grad is not None}
-        for one in given.values():
-            check_gradient(one.param, one.name)
+    given = {one.position: one for one in held if one.param.grad is not None}
     grads = {position: shards.local(one.param.grad) for position, one in given.items()}
     if team.any_of([any(oddity(one.param) for one in given.values())])[0]:
         grads = Stage(team, parallelism).gather_gradients([group], lambda: ([None], "clip_grad_norm_"))

@@ -4,7 +4,6 @@ Each piece is divided by its whole matrix's norm before it is rounded to the ite
 rounded once, as in a single process.
 """
 
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,11 +14,11 @@ from torch import Tensor
 from fused_optim_kernels import newton_schulz
 from fused_optim_kernels.copies import Copies
 from fused_optim_kernels.interface import Backend, Pass
-from fused_optim_kernels.table import Operand, Operands, Row, Table, upload, wide_dtype
+from fused_optim_kernels.table import Operand, Operands, Row, Table, upload_integers, wide_dtype
 
-from ..muon_batches import MatrixBucket, Momentum, in_batches
+from ..muon_batches import MatrixBucket, in_batches
 from ..muon_rule import noise_stream
-from ..rule import Dtypes
+from ..rule import Dtypes, OnePass
 from .jobs import Job, Lane, Shared
 from .pieces import Piece
 from .team import Team
@@ -44,10 +43,6 @@ class Traveller(NamedTuple):
                 placed = {op: job.part.in_shard(piece, job.batch, region) for op, region in regions.items()}
                 noise_id, number = noise_stream(self.whole.noise_id, number), number + 1
                 yield job, piece, Row(self.whole.owner, piece.shape, placed, noise_id, job.part.gain)
-
-
-def _numbers(values: Sequence[int], device: torch.device) -> Tensor:
-    return upload(array("q", values), torch.int64, device)
 
 
 class _Batch:
@@ -105,7 +100,7 @@ class _Round:
         self.tables = [
             (
                 Table([row for row, _ in rows], dict(key), lane.device),
-                _numbers([n for _, n in rows], lane.device),
+                upload_integers([n for _, n in rows], lane.device),
             )
             for key, rows in by_dtypes.items()
         ]
@@ -143,10 +138,8 @@ class Exchange:
         by_kind: dict[tuple[DtypeKey, int], list[tuple[Row, int]]] = defaultdict(list)
         for traveller in travellers:
             shared = traveller.shared
-            kind, axes = (
-                (tuple(traveller.dtypes.items()), shared.sharding.replicas),
-                shared.sharding.axes(None),
-            )
+            kind = tuple(traveller.dtypes.items()), shared.sharding.replicas
+            axes = shared.sharding.axes(None)
             for job in shared.jobs:
                 if job.owner == shared.sharding.grid.place:
                     owned[job.round].append((shared, job))
@@ -157,13 +150,12 @@ class Exchange:
                 if is_sent:
                     sent[job.round].append((traveller, job, piece, row))
 
-        self.momenta: list[tuple[Momentum, int]] = []
+        self.momenta: list[tuple[OnePass, int]] = []
         self._slots: list[Tensor] = []
         for (dtypes, replicas), rows in by_kind.items():
-            self.momenta.append(
-                (Momentum(Table([row for row, _ in rows], dict(dtypes), lane.device)), replicas)
-            )
-            self._slots.append(_numbers([slot for _, slot in rows], lane.device))
+            table = Table([row for row, _ in rows], dict(dtypes), lane.device)
+            self.momenta.append((OnePass(Pass.MOMENTUM, table), replicas))
+            self._slots.append(upload_integers([slot for _, slot in rows], lane.device))
         self._sums = torch.zeros(norm_count + 1, dtype=wide_dtype(lane.device), device=lane.device)
         self.rounds = [_Round(*pair, lane, team.size, cap) for pair in zip(sent, owned)]
 

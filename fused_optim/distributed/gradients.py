@@ -8,23 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import shards
-from ..memory import check_addressable
 from .agreement import Agreement, Held, Oddity
-
-
-def check_gradient(param: Any, name: str) -> None:
-    grad = param.grad
-    if shards.is_dtensor(grad) != shards.is_dtensor(param):
-        raise RuntimeError(f"{name}: one of the parameter and its gradient is a DTensor, but not the other.")
-    if shards.is_dtensor(grad) and grad.device_mesh != param.device_mesh:
-        raise RuntimeError(
-            f"{name}: the gradient is on {grad.device_mesh}, but the parameter on {param.device_mesh}."
-        )
-    if grad.shape != param.shape:
-        raise RuntimeError(
-            f"{name}: the gradient has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}."
-        )
-    check_addressable(f"{name}: the gradient", shards.local(grad), shards.local(param).device)
 
 
 def local_gradients(agreement: Agreement, anywhere: Sequence[bool]) -> dict[int, Tensor]:

@@ -117,10 +117,7 @@ def _local_matrices(
 ) -> list[tuple[Part, tuple[int, ...], int]]:
     """Each with its index in the local batch, and its number among all the weight's matrices."""
     batch_shape = sharding.shape[:batch_dims]
-    held = [
-        [i for start, length in spans for i in range(start, start + length)]
-        for spans in sharding.spans()[:batch_dims]
-    ]
+    held = list(map(shards.indices, sharding.spans()[:batch_dims]))
     found = []
     for number, part in enumerate(parts):
         for pairs in itertools.product(*map(enumerate, held)):

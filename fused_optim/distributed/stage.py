@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import shards
 from ..rule import Group, Rule
-from .agreement import Agreement, Oddity, find_held, is_covered, oddity
-from .gradients import check_gradient, local_gradients
+from .agreement import Agreement, Oddity, check_global_gradient, find_held, is_covered, oddity
+from .gradients import local_gradients
 from .parallelism import Parallelism
 from .team import Team
 
@@ -39,9 +39,7 @@ class Stage:
         self.agreement: Agreement | None = None
         self._outline: object = None
         self._oddities: dict[int, Oddity] = {}
-        self._passed: dict[
-            int, object
-        ] = {}  # by position, the last gradient's outline, to check it only once
+        self._passed: dict[int, object] = {}  # the outline of each position's last checked gradient
         self._has_checked_replicas = False
 
     def gather_gradients(self, groups: Sequence[Group], read: Callable[[], Reading]) -> dict[int, Tensor]:
@@ -61,9 +59,6 @@ class Stage:
                 if failure:
                     raise failure
                 held = find_held(groups, rules, self._parallelism, self.team)
-                for one in held:
-                    if one.param.grad is not None:
-                        check_gradient(one.param, one.name)
             agreement = Agreement(self.team, held, settings, self._oddities)
             if not self._has_checked_replicas:
                 agreement.check_replicas()
@@ -78,7 +73,7 @@ class Stage:
         for one in self.agreement.held if self.agreement else ():
             grad = one.param.grad
             if grad is not None and (outline := _gradient_outline(grad)) != self._passed.get(one.position):
-                check_gradient(one.param, one.name)
+                check_global_gradient(one.param, one.name)
                 if oddity(one.param) != self._oddities.get(id(one.param)):
                     return False
                 self._passed[one.position] = outline

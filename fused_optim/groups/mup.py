@@ -143,9 +143,7 @@ def _draw(weight: Weight, std: float) -> None:
         nn.init.normal_(param, std=std)
     for node, _ in weight.sites:
         if isinstance(node.module, nn.Embedding) and node.module.padding_idx is not None:
-            rows = [
-                row for start, length in shards.held_spans(param)[0] for row in range(start, start + length)
-            ]
+            rows = shards.indices(shards.held_spans(param)[0])
             if node.module.padding_idx in rows:
                 own[rows.index(node.module.padding_idx)] = 0
 

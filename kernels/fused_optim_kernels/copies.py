@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .interface import Backend, Coefficient, Pass, matrix_scale
-from .table import Operand, Operands, Region, Row, Table, upload, wide_dtype
+from .table import Operand, Operands, Region, Row, Table, upload, upload_integers, wide_dtype
 
 
 class Copies:
@@ -36,7 +36,7 @@ class Copies:
     def run(self, backend: Backend, source: Tensor, destination: Tensor) -> None:
         if destination.data_ptr() != self._address:
             self._address = destination.data_ptr()
-            self._addresses = upload(array("q", [self._address]), torch.int64, destination.device)
+            self._addresses = upload_integers([self._address], destination.device)
         backend.update(
             Pass.APPLY, self._table, Operands([destination], self._addresses, self._coefficients), source
         )

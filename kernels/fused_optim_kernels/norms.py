@@ -1,6 +1,5 @@
 """The sum of the squares of many tensors, in one launch, without overflow or a temporary."""
 
-from array import array
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from . import select_backend
 from .interface import Coefficient
-from .table import Operand, Operands, Region, Row, Table, upload, wide_dtype
+from .table import Operand, Operands, Region, Row, Table, upload_integers, wide_dtype
 
 
 def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
@@ -24,6 +23,6 @@ def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
         Row(0, tuple(tensor.shape), dict.fromkeys(operands, Region(index, 0, tensor.stride())), 0)
         for index, tensor in enumerate(reals)
     ]
-    addresses = upload(array("q", map(Tensor.data_ptr, reals)), torch.int64, device)
+    addresses = upload_integers(map(Tensor.data_ptr, reals), device)
     table = Table(rows, dict.fromkeys(operands, reals[0].dtype), device)
     return select_backend(device).sum_squares(table, Operands(reals, addresses, coefficients))

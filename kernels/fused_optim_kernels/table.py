@@ -6,7 +6,7 @@ go stale when a tensor moves nor keep a replaced tensor's memory alive.
 
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -88,6 +88,10 @@ def upload(values: "array[Any] | bytearray", dtype: torch.dtype, device: torch.d
         # A fresh pinned block: torch will not hand it out again until this copy has run.
         return host.pin_memory().to(device, non_blocking=True)
     return host.to(device, wide_dtype(device) if dtype.is_floating_point else dtype, copy=True)
+
+
+def upload_integers(values: Iterable[int], device: torch.device) -> Tensor:
+    return upload(array("q", values), torch.int64, device)
 
 
 def _in_memory_order(row: Row) -> Row:
