@@ -29,6 +29,17 @@ struct Lanes {
     const __m256i words = __m256i(value);
     write(to, _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
   }
+  static Bits load_u8(const char* from) { return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)))); }
+  static void store_u8(char* to, const Bits* values) {
+    const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(values[0]), __m256i(values[1])),
+                                              _mm256_packus_epi32(__m256i(values[2]), __m256i(values[3])));
+    write(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  }
+  static uint32_t largest(Bits value) {
+    __m128i most = _mm_max_epu32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1));
+    most = _mm_max_epu32(most, _mm_shuffle_epi32(most, 0x4e));
+    return _mm_cvtsi128_si32(_mm_max_epu32(most, _mm_shuffle_epi32(most, 0xb1)));
+  }
   static Vec load_half(const char* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
   static void store_half(char* to, Vec value) { write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
   static Vec sqrt(Vec value) { return _mm256_sqrt_ps(value); }

@@ -26,6 +26,11 @@ struct Lanes {
 
   static Bits load_u16(const char* from) { return Bits(_mm512_cvtepu16_epi32(read<__m256i>(from))); }
   static void store_u16(char* to, Bits value) { write(to, _mm512_cvtepi32_epi16(__m512i(value))); }
+  static Bits load_u8(const char* from) { return Bits(_mm512_cvtepu8_epi32(read<__m128i>(from))); }
+  static void store_u8(char* to, const Bits* values) {
+    for (int i = 0; i < 2; ++i) write(to + kWidth * i, _mm512_cvtepi32_epi8(__m512i(values[i])));
+  }
+  static uint32_t largest(Bits value) { return _mm512_reduce_max_epu32(__m512i(value)); }
   static Vec load_half(const char* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
   static void store_half(char* to, Vec value) { write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
   static Vec sqrt(Vec value) { return _mm512_sqrt_ps(value); }

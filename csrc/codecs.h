@@ -4,9 +4,10 @@
 //   Real, Vec           the arithmetic type, and kWidth of them
 //   Floats, Bits, Sums  kWidth floats, kWidth uint32, and an accumulator of doubles
 //   load_u16, store_u16, load_half, store_half, sqrt, add_squares
+//   load_u8, store_u8 (of a whole block of 32), largest (of the lanes)
 
 constexpr int64_t size_of(Format format) {
-  return format == kFloat64 ? 8 : format == kFloat32 ? 4 : 2;
+  return format == kFloat64 ? 8 : format == kFloat32 ? 4 : format == kCoded ? 1 : 2;
 }
 
 // Tensors may start at any byte.
@@ -35,16 +36,17 @@ inline uint32_t mix(uint32_t x) {
   return x ^ (x >> 16);
 }
 
-// bfloat16 is the high half of these bits, after adding `nudge` (below 2^16) to the half that it drops.
+constexpr uint32_t kHighHalf = 0xffff0000u, kSignBit = 0x80000000u;
+
 template <class L>
-inline typename L::Bits nudged(typename L::Floats value, typename L::Bits nudge) {
-  return read<typename L::Bits>(&value) + nudge;
+inline typename L::Bits lane_numbers() {
+  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<typename L::Bits>(kNumbers);
 }
 
-// The nudge that rounds to nearest, ties to even.
 template <class L>
-inline typename L::Bits to_nearest(typename L::Floats value) {
-  return (read<typename L::Bits>(&value) >> 16 & 1u) + 0x7fffu;
+inline typename L::Bits as_bits(typename L::Floats value) {
+  return read<typename L::Bits>(&value);
 }
 
 template <class L>
@@ -52,17 +54,54 @@ inline typename L::Floats as_floats(typename L::Bits bits) {
   return read<typename L::Floats>(&bits);
 }
 
+// As the instructions do, these give the second if either is NaN.
+template <class T>
+inline T smaller(T first, T second) {
+  return first < second ? first : second;
+}
+
+template <class T>
+inline T larger(T first, T second) {
+  return first > second ? first : second;
+}
+
+// As in eager/noise.py, on float32's bits.
+template <class L>
+inline typename L::Bits to_uniform(typename L::Bits magnitude, typename L::Bits smallest_normal) {
+  return as_bits<L>(as_floats<L>(magnitude) + as_floats<L>(larger(magnitude, smallest_normal)));
+}
+
+template <class L>
+inline typename L::Bits from_uniform(typename L::Bits uniform, typename L::Bits smallest_normal) {
+  const auto value = as_floats<L>(uniform);
+  return as_bits<L>(smaller(value * 0.5f, value - as_floats<L>(smallest_normal)));
+}
+
+// bfloat16 is the high half of a float's bits, after a nudge below 2^16 is added to the half that it drops.
+// This nudge rounds to nearest, ties to even.
+template <class L>
+inline typename L::Bits to_nearest(typename L::Floats value) {
+  return (as_bits<L>(value) >> 16 & 1u) + 0x7fffu;
+}
+
+// A nudge could carry out of a NaN's payload.
+template <class L>
+inline typename L::Bits without_payload(typename L::Floats value) {
+  return value == value ? as_bits<L>(value) : typename L::Bits{} + 0x7fc00000u;
+}
+
 // Consecutive elements of each operand, in any mix of formats.
 template <class L>
 struct Consecutive {
   using Vec = typename L::Vec;
+  using Floats = typename L::Floats;
   using Bits = typename L::Bits;
   const Format* format;
   char* const* at;
   int64_t i;
 
   Vec load(int op) const {
-    if (format[op] == kFloat32) return read<typename L::Floats>(at[op] + 4 * i);
+    if (format[op] == kFloat32) return read<Floats>(at[op] + 4 * i);
     if (format[op] == kBFloat16) return as_floats<L>(L::load_u16(at[op] + 2 * i) << 16);
     if constexpr (sizeof(typename L::Real) == 8) {
       if (format[op] == kFloat64) return read<double>(at[op] + 8 * i);
@@ -70,18 +109,61 @@ struct Consecutive {
     return L::load_half(at[op] + 2 * i);
   }
 
-  void store(int op, Vec value) const { store_state(op, value, to_nearest<L>(value)); }
+  void store(int op, Vec value) const { store_nudged(op, value, to_nearest<L>(value)); }
 
-  // `noise` rounds bfloat16 stochastically: to nearest, a moment times 0.999 would never change.
-  void store_state(int op, Vec value, Bits noise) const {
+  // Only bfloat16 takes the nudge.
+  void store_nudged(int op, Vec value, Bits nudge) const {
     if constexpr (sizeof(typename L::Real) == 8) {
       if (format[op] == kFloat64) return write(at[op] + 8 * i, value);
     }
-    const typename L::Floats floats = value;
+    const Floats floats = value;
     if (format[op] == kFloat32) return write(at[op] + 4 * i, floats);
     if (format[op] == kFloat16) return L::store_half(at[op] + 2 * i, floats);
-    // A nudge could carry out of a NaN's payload.
-    L::store_u16(at[op] + 2 * i, floats == floats ? nudged<L>(floats, noise) >> 16 : Bits{} + 0x7fc0u);
+    L::store_u16(at[op] + 2 * i, (without_payload<L>(floats) + nudge) >> 16);
+  }
+
+  // eager/masters.py is the specification of the masters.
+  Vec load_weight() const {
+    if (format[kMaster] == kAbsent) return load(kParam);
+    const Floats weight = load(kParam);
+    if (format[kMaster] == kRemainder) {
+      const Bits remainder = (L::load_u16(at[kMaster] + 2 * i) ^ 0x8000u) - 0x8000u;
+      const Floats master = as_floats<L>(as_bits<L>(weight) + remainder);
+      return master == master ? master : weight;
+    }
+    const Floats master = read<Floats>(at[kMaster] + 4 * i);
+    return rounded(master) == weight ? master : weight;
+  }
+
+  void store_weight(Vec value, bool stochastic, Bits noise) const {
+    if (format[kMaster] != kAbsent) return store_with_master(without_payload<L>(value));
+    if (!stochastic) return store(kParam, value);
+    store_nudged(kParam, format[kParam] == kFloat16 ? Vec(to_some_half(value, noise)) : value, noise);
+  }
+
+ private:
+  Floats rounded(Floats master) const {
+    if (format[kParam] == kBFloat16) return as_floats<L>((as_bits<L>(master) + 0x8000u) & kHighHalf);
+    char halves[2 * L::kWidth];
+    L::store_half(halves, master);
+    return L::load_half(halves);
+  }
+
+  void store_with_master(Bits master) const {
+    if (format[kMaster] == kRemainder) {
+      L::store_u16(at[kMaster] + 2 * i, master & 0xffffu);
+    } else {
+      write(at[kMaster] + 4 * i, master);
+    }
+    if (format[kParam] == kFloat16) return L::store_half(at[kParam] + 2 * i, as_floats<L>(master));
+    L::store_u16(at[kParam] + 2 * i, (master + 0x8000u) >> 16);
+  }
+
+  // One of the two float16 values around this one.
+  static Floats to_some_half(Floats value, Bits noise) {
+    const Bits bits = without_payload<L>(value), smallest_normal = Bits{} + (113u << 23);
+    const Bits uniform = (to_uniform<L>(bits & ~kSignBit, smallest_normal) + (noise >> 3)) & ~0x1fffu;
+    return as_floats<L>(from_uniform<L>(uniform, smallest_normal) | (bits & kSignBit));
   }
 };
 
@@ -91,15 +173,20 @@ template <class L, bool kHigh>
 struct Alternate {
   using Vec = typename L::Vec;
   using Bits = typename L::Bits;
-  static constexpr uint32_t kHighHalf = 0xffff0000u;
   Bits* pairs;
 
   Vec load(int op) const { return as_floats<L>(kHigh ? pairs[op] & kHighHalf : pairs[op] << 16); }
 
-  void store(int op, Vec value) const { store_state(op, value, to_nearest<L>(value)); }
+  void store(int op, Vec value) const { store_nudged(op, value, to_nearest<L>(value)); }
 
-  void store_state(int op, Vec value, Bits noise) const {
-    const Bits bits = nudged<L>(value, noise);
+  void store_nudged(int op, Vec value, Bits nudge) const {
+    const Bits bits = as_bits<L>(value) + nudge;
     pairs[op] = kHigh ? (bits & kHighHalf) | (pairs[op] & ~kHighHalf) : (pairs[op] & kHighHalf) | bits >> 16;
+  }
+
+  Vec load_weight() const { return load(kParam); }
+
+  void store_weight(Vec value, bool stochastic, Bits noise) const {
+    store_nudged(kParam, value, stochastic ? noise : to_nearest<L>(value));
   }
 };

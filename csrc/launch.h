@@ -7,18 +7,19 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 namespace fused_optim {
 
 // Raise it with any change to this file, here and in cpu/library.py, so that a stale build is refused.
-constexpr int kAbiVersion = 1;
+constexpr int kAbiVersion = 2;
 constexpr int64_t kChunk = 8192;
 constexpr double kClipEps = 1e-6;
 constexpr double kSmallestEps = 0x1p-110;
 
-enum Operand { kParam, kGrad, kFirst, kSecond, kPeak, kMatrix, kOperands };
-enum Pass : int32_t { kSumSquares, kAdamW, kMomentum, kPack, kApply };
-enum Format : int32_t { kAbsent, kFloat32, kBFloat16, kFloat16, kFloat64 };
+enum Operand { kParam, kGrad, kFirst, kSecond, kPeak, kMatrix, kMaster, kOperands };
+enum Pass : int32_t { kSumSquares, kAdamW, kMomentum, kPack, kApply, kAverage };
+enum Format : int32_t { kAbsent, kFloat32, kBFloat16, kFloat16, kFloat64, kRemainder, kCoded };
 
 struct Row {
   int64_t owner, numel, first_chunk, ndim, first_dim, dense, noise_id;
@@ -33,7 +34,7 @@ struct Dim {
 };
 
 struct Options {
-  double lr, weight_decay, beta1, beta2, eps, sign, debias, nesterov;
+  double lr, weight_decay, beta1, beta2, eps, grad_factor, debias, nesterov, cautious;
 };
 
 struct Control {
@@ -47,7 +48,7 @@ struct Control {
 
 struct Coefficients {
   double active, step, grad_scale, decay, step_size;
-  double beta1, one_minus_beta1, beta2, one_minus_beta2, root_debias2, eps, nesterov;
+  double beta1, one_minus_beta1, beta2, one_minus_beta2, root_debias2, eps, nesterov, cautious;
 };
 
 struct Launch {
@@ -63,6 +64,7 @@ struct Launch {
   int64_t row_count, chunk_count;
   Format formats[kOperands];
   Pass pass;
+  int32_t stochastic;
 };
 
 void prepare(const Control& control, Coefficients* coefficients);

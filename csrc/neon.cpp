@@ -20,6 +20,16 @@ struct Lanes {
 
   static Bits load_u16(const char* from) { return Bits(vmovl_u16(read<uint16x4_t>(from))); }
   static void store_u16(char* to, Bits value) { write(to, vmovn_u32(uint32x4_t(value))); }
+  static Bits load_u8(const char* from) {
+    return Bits(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(from))))));
+  }
+  static void store_u8(char* to, const Bits* values) {
+    for (int i = 0; i < 8; i += 2) {
+      const uint16x8_t words = vcombine_u16(vmovn_u32(uint32x4_t(values[i])), vmovn_u32(uint32x4_t(values[i + 1])));
+      write(to + kWidth * i, vmovn_u16(words));
+    }
+  }
+  static uint32_t largest(Bits value) { return vmaxvq_u32(uint32x4_t(value)); }
   static Vec load_half(const char* from) { return Vec(vcvt_f32_f16(read<float16x4_t>(from))); }
   static void store_half(char* to, Vec value) { write(to, vcvt_f16_f32(float32x4_t(value))); }
   static Vec sqrt(Vec value) { return Vec(vsqrtq_f32(float32x4_t(value))); }

@@ -2,19 +2,21 @@
 // Included inside an instruction set's namespace, after codecs.h.
 
 constexpr unsigned bit(int operand) { return 1u << operand; }
+constexpr unsigned kWeights = bit(kParam) | bit(kMaster), kMoments = bit(kFirst) | bit(kSecond) | bit(kPeak);
 
 constexpr unsigned written_by(Pass pass) {
   switch (pass) {
-    case kAdamW: return bit(kParam) | bit(kFirst) | bit(kSecond) | bit(kPeak);
-    case kMomentum: return bit(kFirst);
+    case kAdamW: return kWeights | kMoments;
+    case kMomentum:
+    case kAverage: return bit(kFirst);
     case kPack: return bit(kMatrix);
-    case kApply: return bit(kParam);
+    case kApply: return kWeights;
     default: return 0;
   }
 }
 
 constexpr unsigned used_by(Pass pass) {
-  if (pass == kApply) return bit(kParam) | bit(kMatrix);
+  if (pass == kApply) return kWeights | bit(kMatrix);
   return written_by(pass) | bit(kGrad) | (pass == kPack ? bit(kFirst) : 0);
 }
 
@@ -23,7 +25,7 @@ template <class Real>
 struct Constants {
   Real grad_scale, decay, step_size, beta1, one_minus_beta1, beta2, one_minus_beta2;
   Real root_debias2, eps, matrix_scale;
-  bool active, nesterov, amsgrad;
+  bool active, nesterov, amsgrad, cautious, stochastic, coded;
   uint32_t noise_key;
 };
 
@@ -39,6 +41,9 @@ Constants<Real> constants_of(const Launch& launch, int64_t row_index) {
   k.active = c.active != 0;
   k.nesterov = c.nesterov != 0;
   k.amsgrad = launch.formats[kPeak] != kAbsent;
+  k.cautious = c.cautious != 0;
+  k.stochastic = launch.stochastic;
+  k.coded = launch.formats[kFirst] == kCoded;
   k.grad_scale = c.grad_scale;
   k.decay = c.decay;
   k.step_size = c.step_size * row.gain / launch.matrix_scale;
@@ -56,6 +61,14 @@ Constants<Real> constants_of(const Launch& launch, int64_t row_index) {
   return k;
 }
 
+template <class L, class Io>
+inline void descend(Io io, const Constants<typename L::Real>& k, typename L::Vec weight, typename L::Vec update,
+                    typename L::Bits noise) {
+  typename L::Vec decayed = weight * k.decay;
+  if (k.cautious) decayed = weight * update < 0 ? weight : decayed;
+  io.store_weight(decayed - update * k.step_size, k.stochastic, (noise & 0xffffu) ^ noise >> 16);
+}
+
 // One vector of elements, whose operands `io` loads and stores. `counter` keys their rounding noise.
 template <class L, Pass kPass, class Io>
 inline void run_lanes(Io io, const Constants<typename L::Real>& k, typename L::Bits counter,
@@ -68,29 +81,25 @@ inline void run_lanes(Io io, const Constants<typename L::Real>& k, typename L::B
     const Vec g = io.load(kGrad) * k.grad_scale;
     const Vec m = io.load(kFirst) * k.beta1 + g * k.one_minus_beta1;
     Vec v = io.load(kSecond) * k.beta2 + g * k.one_minus_beta2 * g;
-    const Vec p = io.load(kParam);
-    io.store_state(kFirst, m, noise & 0xffffu);
-    io.store_state(kSecond, v, noise >> 16);
+    const Vec p = io.load_weight();
+    io.store_nudged(kFirst, m, noise & 0xffffu);
+    io.store_nudged(kSecond, v, noise >> 16);
     if (k.amsgrad) {
-      const Vec peak = io.load(kPeak);
-      v = peak > v ? peak : v;
-      io.store_state(kPeak, v, noise >> 16);
+      v = larger(io.load(kPeak), v);
+      io.store_nudged(kPeak, v, noise >> 16);
     }
-    io.store(kParam, p * k.decay - m / (L::sqrt(v) * k.root_debias2 + k.eps) * k.step_size);
+    descend<L>(io, k, p, m / (L::sqrt(v) * k.root_debias2 + k.eps), noise);
   } else if constexpr (kPass == kApply) {
-    io.store(kParam, io.load(kParam) * k.decay - io.load(kMatrix) * k.step_size);
+    descend<L>(io, k, io.load_weight(), io.load(kMatrix), noise);
   } else {
     const Vec g = io.load(kGrad) * k.grad_scale;
-    if constexpr (kPass == kMomentum) {
-      io.store_state(kFirst, io.load(kFirst) * k.beta1 + g * k.one_minus_beta1, noise & 0xffffu);
+    if (kPass == kAverage || (kPass == kMomentum && !k.coded)) {
+      io.store_nudged(kFirst, io.load(kFirst) * k.beta1 + g * k.one_minus_beta1, noise & 0xffffu);
     }
     // Both passes read the momentum as stored, so that the norm is that of the packed matrix.
     Vec u = io.load(kFirst);
     if (k.nesterov) u = u * k.beta1 + g * k.one_minus_beta1;
-    if constexpr (kPass == kMomentum) {
-      L::add_squares(sums, u);
-    } else {
-      io.store(kMatrix, u * k.matrix_scale);
-    }
+    if constexpr (kPass == kMomentum) L::add_squares(sums, u);
+    if constexpr (kPass == kPack) io.store(kMatrix, u * k.matrix_scale);
   }
 }

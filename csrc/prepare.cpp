@@ -20,7 +20,7 @@ void prepare(const Control& control, Coefficients* coefficients) {
     const Options& options = control.options[control.groups[owner]];
     c.active = 1;
     c.step = control.steps[owner] += 1;
-    c.grad_scale = options.sign * clip;
+    c.grad_scale = options.grad_factor * clip;
     c.decay = 1 - options.lr * options.weight_decay;
     c.step_size = options.lr / (1 - options.debias * std::pow(options.beta1, c.step));
     c.beta1 = options.beta1;
@@ -30,6 +30,7 @@ void prepare(const Control& control, Coefficients* coefficients) {
     c.root_debias2 = 1 / std::sqrt(1 - options.debias * std::pow(options.beta2, c.step));
     c.eps = std::max(options.eps, kSmallestEps);
     c.nesterov = options.nesterov;
+    c.cautious = options.cautious;
   }
 }
 

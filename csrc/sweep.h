@@ -1,5 +1,6 @@
 // The inner loop, over contiguous memory. Included inside an instruction set's namespace.
 #include "codecs.h"
+#include "blocks.h"
 #include "passes.h"
 
 // Where each operand's next element is.
@@ -13,33 +14,40 @@ constexpr int64_t kStride = 2 * L::kWidth;
 
 constexpr int64_t kPrefetchBytes = 256;  // worth about 5% of a clipped step; further gains nothing
 
+// Formats that a loop is compiled for. With `Unknown`, it picks its codecs as it goes.
+template <Format kOfParam, Format kOfGrad = kOfParam, Format kOfMoments = kOfParam, Format kOfMaster = kAbsent>
+struct Known {
+  static constexpr Format kFormats[kOperands] = {kOfParam,   kOfGrad,  kOfMoments, kOfMoments,
+                                                 kOfMoments, kOfParam, kOfMaster};
+};
+using Unknown = Known<kAbsent>;
+
 // Runs `count` elements, a multiple of kStride, of which the first is number `position` in its row.
-// Returns the pass's sum of squares, if it has one. With `kUniform`, all operands have that format.
-template <class L, Pass kPass, Format kUniform>
-__attribute__((flatten)) double sweep(const Launch& launch, const Constants<typename L::Real> k,
+// Returns the pass's sum of squares, if it has one.
+template <class L, Pass kPass, class Mix>
+__attribute__((flatten)) double sweep(const Format* formats, const Constants<typename L::Real> k,
                                       const Pointers pointers, int64_t position, int64_t count) {
   using Bits = typename L::Bits;
-  static constexpr uint32_t kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const Bits lanes = read<Bits>(kLaneNumbers);
+  constexpr bool kInPairs = std::is_same_v<Mix, Known<kBFloat16>>;
   const auto& at = pointers.at;
   Format format[kOperands];
-  for (int op = 0; op < kOperands; ++op) format[op] = kUniform == kAbsent ? launch.formats[op] : kUniform;
+  for (int op = 0; op < kOperands; ++op) format[op] = std::is_same_v<Mix, Unknown> ? formats[op] : Mix::kFormats[op];
 
   // Unrolled, so that each operand's values stay in registers.
   const auto for_each = [&](unsigned operands, auto action) {
 #pragma GCC unroll 8
     for (int op = 0; op < kOperands; ++op) {
-      if (operands & bit(op) && (op != kPeak || k.amsgrad)) action(op);
+      if (operands & bit(op) && (op == kPeak ? k.amsgrad : op != kMaster || format[op] != kAbsent)) action(op);
     }
   };
 
   typename L::Sums sums{};
-  Bits counter = (lanes * (kUniform == kBFloat16 ? 2u : 1u) + uint32_t(position)) * kGolden + k.noise_key;
+  Bits counter = (lane_numbers<L>() * (kInPairs ? 2u : 1u) + uint32_t(position)) * kGolden + k.noise_key;
   for (int64_t i = 0; i < count; i += kStride<L>, counter += uint32_t(kStride<L>) * kGolden) {
     for_each(used_by(kPass), [&](int op) {
       __builtin_prefetch(at[op] + i * size_of(format[op]) + kPrefetchBytes);
     });
-    if constexpr (kUniform == kBFloat16) {
+    if constexpr (kInPairs) {
       Bits pairs[kOperands] = {};
       for_each(used_by(kPass), [&](int op) { pairs[op] = read<Bits>(at[op] + 2 * i); });
       run_lanes<L, kPass>(Alternate<L, false>{pairs}, k, counter, sums);

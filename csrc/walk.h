@@ -2,28 +2,90 @@
 // Included inside an instruction set's namespace.
 #include "sweep.h"
 
-constexpr int64_t kTile = 256;    // six tiles of doubles stay well inside L1
+constexpr int64_t kTile = 256;     // a tile of doubles for each operand stays well inside L1
+constexpr int64_t kDecoded = 512;  // the elements of an 8-bit moment that are held as float32 at a time
 constexpr int64_t kShortRun = 64;  // below this, finding each run costs more than gathering it
 
-template <class L, Pass kPass, Format kUniform>
+// A launch's operands, as one pass sees them.
+struct Usage {
+  unsigned used = 0, coded = 0;
+  Format formats[kOperands] = {};  // float32 for those that are coded
+
+  Usage(const Launch& launch, Pass pass) {
+    for (int op = 0; op < kOperands; ++op) {
+      if (!(used_by(pass) & bit(op)) || launch.formats[op] == kAbsent) continue;
+      used |= bit(op);
+      coded |= launch.formats[op] == kCoded ? bit(op) : 0;
+      formats[op] = launch.formats[op] == kCoded ? kFloat32 : launch.formats[op];
+    }
+  }
+
+  bool fits(const Format* known) const {
+    for (int op = 0; op < kOperands; ++op) {
+      if (used & bit(op) && formats[op] != known[op]) return false;
+    }
+    return known[kMaster] == formats[kMaster];
+  }
+};
+
+template <class L, Pass kPass>
 class RowWalker {
  public:
-  RowWalker(const Launch& launch, int64_t row_index, unsigned used)
+  using Sweep = decltype(sweep<L, kPass, Unknown>);
+
+  RowWalker(const Launch& launch, int64_t row_index, const Usage& usage, Sweep* sweep)
       : launch_(launch),
         row_(launch.rows[row_index]),
         dims_(launch.dims + row_.first_dim),
         k_(constants_of<typename L::Real>(launch, row_index)),
-        used_(used) {}
+        usage_(usage),
+        sweep_(sweep) {}
 
-  double run(int64_t chunk) const {
+  double run(int64_t chunk) {
     // An idle matrix is still multiplied with its batch, so it is packed as zeros.
     if (!k_.active && kPass != kPack) return 0;
-    bool in_runs = k_.active && (row_.ndim == 1 || dims_[0].size >= kShortRun);
-    for (int op = 0; op < kOperands; ++op) in_runs &= !(used_ & bit(op)) || dims_[0].stride[op] == 1;
+    const int64_t start = (chunk - row_.first_chunk) * kChunk, end = std::min(start + kChunk, row_.numel);
+    if (!usage_.coded || !k_.active) return walk(start, end);
 
     double sum = 0;
-    int64_t position = (chunk - row_.first_chunk) * kChunk;
-    const int64_t end = std::min(position + kChunk, row_.numel);
+    for (decoded_from_ = start; decoded_from_ < end; decoded_from_ += kDecoded) {
+      const int64_t count = std::min(kDecoded, end - decoded_from_);
+      for_each_moment([&](int op, auto code) { decode_moment<decltype(code)>(op, count); });
+      sum += walk(decoded_from_, decoded_from_ + count);
+      if constexpr (kPass == kAdamW || kPass == kAverage) {
+        for_each_moment([&](int op, auto code) {
+          encode<L, decltype(code), kDecoded>(decoded_[op - kFirst], decoded_from_, count, k_.noise_key,
+                                              base_of(op), scales_of(op));
+        });
+      }
+    }
+    return sum;
+  }
+
+ private:
+  template <class Action>
+  void for_each_moment(Action action) {
+    action(kFirst, std::conditional_t<kPass == kAdamW, AdamFirst, Momentum>{});
+    if constexpr (kPass == kAdamW) {
+      action(kSecond, AdamSecond{});
+      if (k_.amsgrad) action(kPeak, AdamSecond{});
+    }
+  }
+
+  template <class C>
+  void decode_moment(int op, int64_t count) {
+    for (int64_t done = 0, run; done < count; done += run) {
+      run = std::min(count - done, left_in_run(decoded_from_ + done));
+      decode<L, C>(base_of(op), scales_of(op), row_.byte_offset[op] + offset_of(op, decoded_from_ + done),
+                   dims_[0].stride[op], run, decoded_[op - kFirst] + done);
+    }
+  }
+
+  double walk(int64_t position, int64_t end) {
+    bool in_runs = k_.active && (row_.ndim == 1 || dims_[0].size >= kShortRun);
+    for (int op = 0; op < kOperands; ++op) in_runs &= !(usage_.used & bit(op)) || stride_of(op) == 1;
+
+    double sum = 0;
     while (position < end) {
       int64_t count = std::min(end - position, in_runs ? left_in_run(position) : kTile);
       if (in_runs && count >= kStride<L>) {
@@ -37,49 +99,57 @@ class RowWalker {
     return sum;
   }
 
- private:
-  int64_t left_in_run(int64_t position) const { return dims_[0].size - position % dims_[0].size; }
+  int64_t left_in_run(int64_t position) const {
+    return dims_[0].size - (row_.ndim == 1 ? position : position % dims_[0].size);
+  }
 
-  char* locate(int op, int64_t position) const {
+  char* base_of(int op) const { return op == kMatrix ? launch_.matrices : launch_.addresses[row_.tensor[op]]; }
+  uint8_t* scales_of(int op) const { return reinterpret_cast<uint8_t*>(launch_.addresses[row_.tensor[op] + 1]); }
+  int64_t stride_of(int op) const { return usage_.coded & bit(op) ? 1 : dims_[0].stride[op]; }
+
+  int64_t offset_of(int op, int64_t position) const {
     int64_t offset = 0;
     for (int64_t d = 0; d < row_.ndim - 1; ++d) {
       offset += position % dims_[d].size * dims_[d].stride[op];
       position /= dims_[d].size;
     }
-    offset += position * dims_[row_.ndim - 1].stride[op];
-    char* base = op == kMatrix ? launch_.matrices : launch_.addresses[row_.tensor[op]];
-    return base + row_.byte_offset[op] + offset * size_of(launch_.formats[op]);
+    return offset + position * dims_[row_.ndim - 1].stride[op];
   }
 
-  double in_place(int64_t position, int64_t count) const {
+  char* locate(int op, int64_t position) {
+    if (usage_.coded & bit(op)) return reinterpret_cast<char*>(decoded_[op - kFirst] + (position - decoded_from_));
+    return base_of(op) + row_.byte_offset[op] + offset_of(op, position) * size_of(usage_.formats[op]);
+  }
+
+  double in_place(int64_t position, int64_t count) {
     Pointers pointers{};
     for (int op = 0; op < kOperands; ++op) {
-      if (used_ & bit(op)) pointers.at[op] = locate(op, position);
+      if (usage_.used & bit(op)) pointers.at[op] = locate(op, position);
     }
-    return sweep<L, kPass, kUniform>(launch_, k_, pointers, position, count);
+    return sweep_(usage_.formats, k_, pointers, position, count);
   }
 
   // Strided data and tails go through the same vector code, so layout never changes a result.
-  double through_tiles(int64_t position, int64_t count) const {
+  double through_tiles(int64_t position, int64_t count) {
     alignas(64) char tiles[kOperands][kTile * sizeof(typename L::Real)];
     const int64_t padded = (count + kStride<L> - 1) / kStride<L> * kStride<L>;
     Pointers pointers{};
     for (int op = 0; op < kOperands; ++op) {
-      if (!(used_ & bit(op))) continue;
+      if (!(usage_.used & bit(op))) continue;
       pointers.at[op] = tiles[op];
-      std::memset(tiles[op], 0, padded * size_of(launch_.formats[op]));
+      std::memset(tiles[op], 0, padded * size_of(usage_.formats[op]));
       if (k_.active) transfer</*kGather=*/true>(op, tiles[op], position, count);
     }
-    const double sum = k_.active ? sweep<L, kPass, kUniform>(launch_, k_, pointers, position, padded) : 0;
+    const double sum = k_.active ? sweep_(usage_.formats, k_, pointers, position, padded) : 0;
     for (int op = 0; op < kOperands; ++op) {
-      if (used_ & written_by(kPass) & bit(op)) transfer</*kGather=*/false>(op, tiles[op], position, count);
+      if (usage_.used & written_by(kPass) & bit(op)) transfer</*kGather=*/false>(op, tiles[op], position, count);
     }
     return sum;
   }
 
   template <bool kGather>
-  void transfer(int op, char* tile, int64_t position, int64_t count) const {
-    switch (size_of(launch_.formats[op])) {
+  void transfer(int op, char* tile, int64_t position, int64_t count) {
+    switch (size_of(usage_.formats[op])) {
       case 2: return transfer_as<uint16_t, kGather>(op, tile, position, count);
       case 4: return transfer_as<uint32_t, kGather>(op, tile, position, count);
       default: return transfer_as<uint64_t, kGather>(op, tile, position, count);
@@ -87,8 +157,8 @@ class RowWalker {
   }
 
   template <class Word, bool kGather>
-  void transfer_as(int op, char* tile, int64_t position, int64_t count) const {
-    const int64_t stride = dims_[0].stride[op] * sizeof(Word);
+  void transfer_as(int op, char* tile, int64_t position, int64_t count) {
+    const int64_t stride = stride_of(op) * sizeof(Word);
     while (count > 0) {
       const int64_t run = std::min(count, left_in_run(position));
       char* first = locate(op, position);
@@ -105,28 +175,34 @@ class RowWalker {
   const Row& row_;
   const Dim* dims_;
   const Constants<typename L::Real> k_;
-  const unsigned used_;
+  const Usage& usage_;
+  Sweep* const sweep_;
+  int64_t decoded_from_ = 0;
+  alignas(64) float decoded_[3][kDecoded];
 };
 
-template <class L, Pass kPass, Format kUniform>
-void run_chunks(const Launch& launch, unsigned used, int64_t begin, int64_t end) {
-  for (int64_t chunk = begin; chunk < end; ++chunk) {
-    launch.chunk_sums[chunk] = RowWalker<L, kPass, kUniform>(launch, launch.chunk_rows[chunk], used).run(chunk);
+// The common mixes of formats get loops of their own.
+template <class L, Pass kPass>
+typename RowWalker<L, kPass>::Sweep* choose_sweep(const Usage& usage) {
+  auto* chosen = sweep<L, kPass, Unknown>;
+  const auto consider = [&](auto... mixes) {
+    ((chosen = usage.fits(mixes.kFormats) ? sweep<L, kPass, decltype(mixes)> : chosen), ...);
+  };
+  consider(Known<kFloat32>{}, Known<kBFloat16>{});
+  if constexpr (kPass == kAdamW && L::kWidth > 1) {
+    consider(Known<kBFloat16, kBFloat16, kFloat32>{}, Known<kBFloat16, kBFloat16, kFloat32, kFloat32>{},
+             Known<kBFloat16, kBFloat16, kFloat32, kRemainder>{});
   }
+  return chosen;
 }
 
-// All-float32 and all-bfloat16 get loops of their own. Any other mix picks its codecs as it goes.
 template <class L, Pass kPass>
 void run_pass(const Launch& launch, int64_t begin, int64_t end) {
-  unsigned used = 0, formats = 0;
-  for (int op = 0; op < kOperands; ++op) {
-    if (!(used_by(kPass) & bit(op)) || launch.formats[op] == kAbsent) continue;
-    used |= bit(op);
-    formats |= bit(launch.formats[op]);
+  const Usage usage(launch, kPass);
+  auto* const chosen = choose_sweep<L, kPass>(usage);
+  for (int64_t chunk = begin; chunk < end; ++chunk) {
+    launch.chunk_sums[chunk] = RowWalker<L, kPass>(launch, launch.chunk_rows[chunk], usage, chosen).run(chunk);
   }
-  if (formats == bit(kFloat32)) return run_chunks<L, kPass, kFloat32>(launch, used, begin, end);
-  if (formats == bit(kBFloat16)) return run_chunks<L, kPass, kBFloat16>(launch, used, begin, end);
-  run_chunks<L, kPass, kAbsent>(launch, used, begin, end);
 }
 
 template <class L>
@@ -137,5 +213,6 @@ void run(const Launch& launch, int64_t begin, int64_t end) {
     case kMomentum: return run_pass<L, kMomentum>(launch, begin, end);
     case kPack: return run_pass<L, kPack>(launch, begin, end);
     case kApply: return run_pass<L, kApply>(launch, begin, end);
+    case kAverage: return run_pass<L, kAverage>(launch, begin, end);
   }
 }

@@ -9,11 +9,13 @@ from .distributed.clipping import clip_grad_norm_
 from .distributed.multi import MultiOptimizer
 from .groups.mup import MuP
 from .groups.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters
+from .loss_scaler import DynamicLossScaler
 from .muon import Muon
 from .schedule import OptimizerParamScheduler
 
 __all__ = [
     "AdamW",
+    "DynamicLossScaler",
     "MuP",
     "MultiOptimizer",
     "Muon",

@@ -20,7 +20,8 @@ from . import options
 from .distributed.parallelism import Parallelism, Replicas
 from .optimizer import FusedOptimizer
 from .options import Scalar
-from .rule import Bucket, Dtypes, Group, Numbers, OnePass, Settings, Update
+from .precision import Precision
+from .rule import Bucket, Dtypes, Group, Numbers, OnePass, Settings, Update, cautious_default, is_cautious
 
 
 class AdamW(FusedOptimizer):
@@ -29,10 +30,18 @@ class AdamW(FusedOptimizer):
     `foreach`, `fused` and `capturable` are accepted and change nothing.
 
     Args:
+        cautious_weight_decay: Decay an element only where the update does not move it away from zero
+            (arXiv 2510.12402). A group can have its own.
         max_grad_norm: Clip the 2-norm of all gradients together to this, inside the step and without
             rewriting them. `inf` only measures. The norm is left in `grad_norm`.
         skip_nonfinite: Change nothing in a step with an Inf or NaN gradient, and count it in
             `skipped_steps`.
+        master_weights: Keeps the small updates that 16-bit parameters would lose: in a `"float32"` copy, in
+            an int16 `"remainder"` that makes bfloat16 the same float32, or by `"stochastic"` rounding.
+        state_dtype: The moments': `torch.float32`, `torch.bfloat16`, or `torch.int8` for block-scaled 8 bits.
+            By default it is the parameter's, but float32 for float16 or beside a master.
+        fused_grad_scaler: Has `torch.amp.GradScaler` leave unscaling and skipping to the step, so that the
+            host never waits.
         backend: `"triton"`, `"cpu"` or `"eager"`. By default each device gets its fastest.
         process_group: The ranks of this pipeline stage, on all of which a plain tensor is taken to be the
             same. By default they are those of the DTensors' meshes, and without DTensors, this rank alone.
@@ -45,7 +54,7 @@ class AdamW(FusedOptimizer):
 
     _OPTION_KEYS = (
         *("weight_decay", "betas", "eps", "amsgrad", "maximize"),
-        *("differentiable", "decoupled_weight_decay"),
+        *("differentiable", "decoupled_weight_decay", "cautious_weight_decay"),
     )
 
     def __init__(
@@ -62,8 +71,12 @@ class AdamW(FusedOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        cautious_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        master_weights: str | None = None,
+        state_dtype: torch.dtype | None = None,
+        fused_grad_scaler: bool = False,
         backend: str | None = None,
         process_group: Any = None,
         pipeline_group: Any = None,
@@ -82,9 +95,20 @@ class AdamW(FusedOptimizer):
             "differentiable": differentiable,
             "fused": fused,
             "decoupled_weight_decay": True,
+            **cautious_default(cautious_weight_decay),
         }
         parallelism = Parallelism(process_group, pipeline_group, replicas, use_distributed_optimizer)
-        super().__init__(params, defaults, max_grad_norm, skip_nonfinite, backend, parallelism)
+        precision = Precision(master_weights, state_dtype)
+        super().__init__(
+            params,
+            defaults,
+            max_grad_norm,
+            skip_nonfinite,
+            fused_grad_scaler,
+            backend,
+            parallelism,
+            precision,
+        )
 
     @staticmethod
     def _parse(group: Group) -> Settings:
@@ -99,6 +123,7 @@ class AdamW(FusedOptimizer):
             sign=-1 if options.flag("maximize", group["maximize"]) else 1,
             debias=True,
             nesterov=False,
+            cautious=is_cautious(group),
         )
         return Settings(_AdamWRule(options.flag("amsgrad", group["amsgrad"])), numbers)
 
@@ -129,6 +154,9 @@ class _AdamWRule:
 
     def check(self, param: Tensor) -> None:
         """Any shape will do."""
+
+    def prelude(self, dtypes: Dtypes) -> None:
+        """One pass does it all."""
 
     def rows(self, whole: Row, dtypes: Dtypes, backend: Backend) -> Iterator[tuple[Bucket, Row]]:
         yield self, whole

@@ -1,5 +1,6 @@
 """From a model to a ready optimizer, with VeOmni's arguments."""
 
+import functools
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from .groups.tree import Model, ddp_group
 from .muon import Muon
 from .optimizer import FusedOptimizer
 from .options import Scalar
+from .precision import MASTER_WEIGHTS, STATE_DTYPES
 from .rule import Group
 
 read_optimizer_type = written.one_of("adamw", "adam", "muon")
@@ -33,6 +35,10 @@ def _read_replicas(name: str, value: Any) -> dict[Any, int]:
 _SHARED_READERS: dict[str, written.Reader] = {
     "max_grad_norm": written.norm_limit,
     "skip_nonfinite": written.flag,
+    "cautious_weight_decay": written.flag,
+    "master_weights": written.one_of(*MASTER_WEIGHTS),
+    "state_dtype": functools.partial(written.dtype, choices=tuple(filter(None, STATE_DTYPES))),
+    "fused_grad_scaler": written.flag,
     "backend": written.one_of(*BACKEND_NAMES),
     "maximize": written.flag,
     "use_distributed_optimizer": written.flag,

@@ -4,16 +4,15 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
-from . import shards
+from . import saved_state
 from .names import blaming, first_of, group_label, list_params, warn
+from .precision import Precision
 from .rule import Group, Rule
-from .state import Entry, StateStore, moment_dtype, step_count, why_unfit
+from .state import Entry, StateStore
 from .torch_private import WRAPPED_MODULE_NAMES
 
 FORMAT_VERSION = 1
@@ -21,32 +20,57 @@ FORMAT_VERSION = 1
 _WRAPPERS = re.compile(rf"^(module\.|_orig_mod\.)+|({'|'.join(WRAPPED_MODULE_NAMES)})\.")
 
 
-def stamp(groups: Sequence[Group], skipped_steps: int) -> None:
-    """Writes what belongs to the whole optimizer into each group.
+class Stamp(NamedTuple):
+    """A group's JSON string. The counts are of its parameters, and show if any has gone missing."""
+
+    skipped_steps: int = 0
+    entries: int = 0
+    masters: int = 0
+
+
+def _count(entries: Sequence[Entry | None]) -> tuple[int, int]:
+    present = [entry for entry in entries if entry is not None]
+    return len(present), sum(map(saved_state.has_master, present))
+
+
+def stamp(groups: Sequence[Group], skipped_steps: int, state: Mapping[Tensor, Entry]) -> None:
+    """Writes what is not an option or a parameter's state into each group.
 
     `torch.distributed.checkpoint` drops other top-level keys, and fails on any group key that a
     checkpoint lacks. So whatever a later format adds goes inside the one JSON string.
     """
-    extra = json.dumps({"skipped_steps": skipped_steps})
     for group in groups:
+        counts = _count(list(map(state.get, group["params"]))) if state else ()
+        extra = json.dumps(Stamp(skipped_steps, *counts)._asdict())
         group.update(format_version=FORMAT_VERSION, fused_optim=extra)
 
 
-def read_stamp(groups: Sequence[Group]) -> int:
-    """Checks the version, and returns the count of skipped steps. torch's groups have neither."""
-    skipped_steps = 0
-    for group in groups:
-        version = group.get("format_version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"The checkpoint has format version {version!r}, but this fused_optim reads version "
-                f"{FORMAT_VERSION}. Upgrade fused_optim."
-            )
-        try:
-            skipped_steps = int(json.loads(group.get("fused_optim", "{}")).get("skipped_steps", 0))
-        except (AttributeError, TypeError, ValueError):
-            raise ValueError(f"The checkpoint's fused_optim is damaged: {group['fused_optim']!r}.") from None
-    return skipped_steps
+def read_stamp(group: Group) -> Stamp:
+    """Also checks the version. torch's groups have neither."""
+    version = group.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint has format version {version!r}, but this fused_optim reads version "
+            f"{FORMAT_VERSION}. Upgrade fused_optim."
+        )
+    try:
+        extra = json.loads(group.get("fused_optim", "{}"))
+        return Stamp(*(int(extra.get(field, 0)) for field in Stamp._fields))
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError(f"The checkpoint's fused_optim is damaged: {group['fused_optim']!r}.") from None
+
+
+def skipped_steps(groups: Sequence[Group]) -> int:
+    return max((read_stamp(group).skipped_steps for group in groups), default=0)
+
+
+def export(state_dict: dict[str, Any], groups: Sequence[Group], store: StateStore) -> None:
+    """Turns the live entries in a new state dict into the form in which they are saved."""
+    if store.precision.is_coded or store.precision.master_weights == "remainder":
+        state, keys = state_dict["state"], (key for g in state_dict["param_groups"] for key in g["params"])
+        for (param, name, _), key in zip(list_params(groups), keys):
+            if state.get(key):
+                state[key] = saved_state.export(state[key], store.template(param, name))
 
 
 def _sizes(groups: Sequence[Group]) -> list[int]:
@@ -97,7 +121,7 @@ class Checkpoint:
             )
         self._state: Mapping[Any, Any] = state_dict["state"]
         self._saved_groups: Sequence[Group] = state_dict["param_groups"]
-        self.skipped_steps = read_stamp(self._saved_groups)
+        self.skipped_steps = skipped_steps(self._saved_groups)
         self._groups = groups
         self._keys = [key for group in self._saved_groups for key in group["params"]]
         self._sources, self._source_groups = self._match_by_name() or self._match_by_position()
@@ -148,9 +172,41 @@ class Checkpoint:
 
     def check_state(self, rules: Sequence[Rule], store: StateStore) -> None:
         for (param, name, group), key in zip(list_params(self._groups), self._sources):
-            entry = self._state.get(key)
-            if entry and (problem := _why_unloadable(entry, store.template(param, name), rules[group])):
-                raise ValueError(f"{name}: saved {problem}")
+            if entry := self._state.get(key):
+                template, keys = store.template(param, name), rules[group].state
+                if problem := saved_state.why_unloadable(entry, template, keys, store.precision):
+                    raise ValueError(f"{name}: saved {problem}")
+        if not any(
+            isinstance(key, str) for key in self._keys
+        ):  # torch.distributed.checkpoint has its own check
+            self._check_whole(store.precision)
+        if not store.precision.master_weights and any(read_stamp(g).masters for g in self._saved_groups):
+            warn("The checkpoint has master weights, which are dropped. Pass master_weights to keep them.")
+
+    def _check_whole(self, precision: Precision) -> None:
+        counts = {}
+        for group in self._saved_groups:
+            _, entries, masters = read_stamp(group)
+            found = _count(list(map(self._state.get, group["params"])))
+            counts |= dict.fromkeys(group["params"], (found[0] < entries, found[1] < masters))
+        for (param, name, _), key in zip(list_params(self._groups), self._sources):
+            entry, (lacks_entries, lacks_masters) = self._state.get(key), counts[key]
+            if (
+                lacks_masters
+                and entry
+                and precision.master_dtype(param)
+                and not saved_state.has_master(entry)
+            ):
+                raise ValueError(f"{name}: the checkpoint is truncated: its master weight is missing.")
+            if lacks_entries and entry is None and param.requires_grad:
+                problem = (
+                    f"{name}: the checkpoint is truncated: its state is missing. To start a parameter's "
+                    "state again, set its entry to {}."
+                )
+                if precision != Precision():
+                    raise ValueError(problem)
+                warn(problem)  # as in torch, a program may have deleted the entry on purpose
+                return
 
     def restore_state(self, rules: Sequence[Rule], store: StateStore) -> None:
         listed, state = list(list_params(self._groups)), store.entries
@@ -164,36 +220,5 @@ class Checkpoint:
             # One at a time, so that the old state is freed as the new is made.
             old = live.pop(id(param))
             if entry:
-                state[param] = _copy_entry(entry, old, store.template(param, name), rules[group])
-
-
-def _why_unloadable(entry: Entry, param: Tensor, rule: Rule) -> str | None:
-    if is_lazy(param):
-        return "state cannot be given to a parameter that is not initialised yet."
-    if problem := why_unfit(entry, param, rule.state):
-        return f"{problem} Was the checkpoint written for another model?"
-    for key in rule.state:
-        if entry[key].is_meta != param.is_meta:
-            return f"{key} is on {entry[key].device}, but the parameter is on {param.device}."
-        if not (shards.is_whole(entry[key]) or shards.same_elements(entry[key], param)):
-            return (
-                f"{key} holds another shard than this rank needs. Save a file for each rank, or use "
-                "torch.distributed.checkpoint, which reshards."
-            )
-    return None
-
-
-@torch.inference_mode(False)
-def _copy_entry(entry: Entry, old: Entry, param: Tensor, rule: Rule) -> Entry:
-    device = shards.local(param).device
-    result = {"step": step_count(entry, device).clone()}
-    for key in rule.state:
-        saved: Tensor = entry[key]
-        dtype = torch.promote_types(saved.dtype, moment_dtype(param))  # wider if need be, never rounded
-        is_in_place = key in old and saved is old[key] and shards.same_elements(saved, param)
-        if is_in_place and (saved.dtype, shards.local(saved).device) == (dtype, device):
-            result[key] = saved  # ours already, and filled by the loader
-        else:
-            result[key] = torch.empty_like(param, dtype=dtype)
-            shards.local(result[key]).copy_(shards.part_for(param, saved))
-    return result | {key: deepcopy(value) for key, value in entry.items() if key not in result}
+                template, keys = store.template(param, name), rules[group].state
+                state[param] = saved_state.restore(entry, old, template, keys, store.precision)

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from fused_optim_kernels import select_backend
 
-from .device_plan import BoundPlan, DevicePlan, Member, check_gradient, check_state
+from .device_plan import BoundPlan, DevicePlan
 from .distributed.agreement import Agreement
 from .distributed.jobs import Jobs
 from .distributed.parallelism import Parallelism
 from .distributed.sharded_plan import ShardedPlan, sharded_members
 from .distributed.stage import Reading, Stage
 from .distributed.team import Team
+from .gradient import gradient_of
 from .hyperparameters import Hyperparameters
+from .member import Member, check_gradient, check_state
 from .plan import Plan, Roster, choose_members
 from .rule import Group
 from .state import StateStore
@@ -58,7 +60,7 @@ class Collector:
         if self._stage:
             return self._collect_sharded(self._stage, groups, read)
         request, params = read(), _params(groups)
-        roster, grads = _roster(groups, params, request), [param.grad for param in params]
+        roster, grads = _roster(groups, params, request), list(map(gradient_of, params))
         if (devices := self._bind(roster, grads)) is None:
             previous, self.plan = self.plan, None
             self.find_teams(groups, request.max_grad_norm is not None or request.skip_nonfinite)
@@ -86,10 +88,13 @@ class Collector:
         grads: Sequence[Tensor | None],
         device_plan: Callable[..., DevicePlan],
     ) -> list[BoundPlan]:
-        state = self._store.entries
+        state, precision = self._store.entries, self._store.precision
         self._store.complete(groups)
         for member in members:
-            check_state(member, state[member.param], self._store.template(member.param, member.name))
+            check_state(
+                member, state[member.param], self._store.template(member.param, member.name), precision
+            )
+        device_plan = functools.partial(device_plan, precision=precision)
         plan = Plan(roster, _params(groups), members, grads, state, device_plan)
         devices = plan.bind(grads, state)
         self._store.confirm(member.param for member in members)
@@ -105,7 +110,8 @@ class Collector:
             hyper, backend, cap, max_norm, skip = read()
             # The limit itself is left out, so that a trainer can adapt it without a new plan in each step.
             clips = max_norm is not None
-            return hyper.rules, f"{backend=}, max_workspace_bytes={cap}, {clips=}, skip_nonfinite={skip}"
+            settings = f"{backend=}, max_workspace_bytes={cap}, {clips=}, skip_nonfinite={skip}"
+            return hyper.rules, f"{settings}, {self._store.precision}"
 
         local_grads = stage.gather_gradients(groups, reading)
         agreement, request, params = stage.agreement, read(), _params(groups)

@@ -1,4 +1,4 @@
-"""One config, with verl's and Megatron's field names, for an optimizer and its schedule."""
+"""One config, with verl's and Megatron's field names, for an optimizer, its schedule and its loss scaler."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ from .distributed.multi import MultiOptimizer
 from .groups.mup import MuP, read_mup
 from .groups.rules import read_rules
 from .groups.tree import Model, ddp_group
+from .loss_scaler import DynamicLossScaler
 from .names import blaming, warn
 from .optimizer import FusedOptimizer
 from .schedule import OptimizerParamScheduler
@@ -43,7 +44,7 @@ _BETA_ALIASES = ("adam_beta1", "adam_beta2")
 
 @dataclass(kw_only=True)
 class OptimizerConfig:
-    """Builds an optimizer and its scheduler. docs/schedules.md lists the fields.
+    """Builds an optimizer, its scheduler and its loss scaler. docs/schedules.md lists the fields.
 
     Values are checked and cleaned when the config is made, and again when it builds, so a field such as
     `total_training_steps` can be set in between. `None` means a field's default, but turns `clip_grad` off.
@@ -173,22 +174,25 @@ class OptimizerConfig:
         names = {field.name for field in fields(config)}
         own = {key: getattr(config, key) for key in build.KEYWORDS if key in names}
         own |= {"optimizer_type": config.optimizer, "max_grad_norm": config.clip_grad or None}
+        own["master_weights"] = "remainder" if config.store_param_remainders else "float32"
+        own["state_dtype"] = torch.bfloat16 if config.use_precision_aware_optimizer else None
         for key in arguments.keys() & {"lr", "weight_decay"}:
             raise ValueError(f"Set {key} in the config, which the scheduler also reads.")
         extra = {k: v for k, v in config._overrides().items() if k not in names and k not in _BETA_ALIASES}
         if (extra | arguments).get("process_group") is None and ddp_group(model) is None:
             del own["use_distributed_optimizer"]  # there is nothing to shard over
         optimizer = build.build_optimizer(model, **(own | extra | arguments))
-        config._warn_of_precision(optimizer)
+        dtypes = {param.dtype for group in optimizer.param_groups for param in group["params"]}
+        if torch.float16 in dtypes and not config.fp16:
+            warn("The model has float16 weights, but without fp16=True the config's scaler scales no loss.")
         return optimizer
 
-    def _warn_of_precision(self, optimizer: Optimizer) -> None:
-        asked = self.fp16 or self.use_precision_aware_optimizer or self.store_param_remainders
-        if asked or any(p.element_size() < 4 for group in optimizer.param_groups for p in group["params"]):
-            warn(
-                "The config's precision fields have no effect: 16-bit weights are updated without a "
-                "float32 master, and the loss is not scaled."
-            )
+    def build_loss_scaler(self, **arguments: Any) -> DynamicLossScaler:
+        """Without `fp16` it is one that changes nothing. `arguments` go to `DynamicLossScaler`."""
+        config = replace(self)
+        scales = {"initial_scale": config.initial_loss_scale, "min_scale": config.min_loss_scale}
+        own: dict[str, Any] = scales if config.fp16 else {"enabled": False}
+        return DynamicLossScaler(**(own | arguments))
 
     def build_scheduler(self, optimizer: Optimizer) -> OptimizerParamScheduler:
         config = replace(self)

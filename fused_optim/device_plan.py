@@ -9,59 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.interface import Backend, Coefficient, Control
-from fused_optim_kernels.table import Operand, Operands, Region, Row, upload_integers, wide_dtype
+from fused_optim_kernels.interface import Backend, Coefficient, Control, Option, Pass
+from fused_optim_kernels.table import Operand, Operands, Region, Row, Table, upload_integers, wide_dtype
 
 from . import memory, shards
 from .hyperparameters import Hyperparameters
+from .member import Member, state_keys, unfit
 from .memory import Layout
-from .rule import Bucket, Dtypes, Rule, Update, Work
-from .state import Entry, moment_dtype, step_count, why_unfit
+from .precision import Precision
+from .rule import Bucket, Dtypes, OnePass, Update, Work
+from .state import Entry, step_count, why_unfit
 from .watch import OutOfDate, TensorWatch
-
-
-class Member(NamedTuple):
-    param: Tensor
-    name: str
-    position: int  # among all the optimizer's parameters
-    group: int
-    rule: Rule
-    noise_id: int
-    replicas: int = 1  # how many ranks update each element, and so would count it in the norm
-
-
-def check_gradient(name: str, param: Tensor, grad: Tensor | None) -> None:
-    if grad is None:
-        return
-    memory.check_addressable(f"{name}: the gradient", grad, param.device)
-    if grad.shape != param.shape or grad.is_complex() != param.is_complex():
-        raise RuntimeError(
-            f"{name}: the gradient has shape {tuple(grad.shape)} and dtype {grad.dtype}, but the "
-            f"parameter has {tuple(param.shape)} and {param.dtype}."
-        )
-
-
-def check_state(member: Member, entry: Entry, template: Tensor) -> None:
-    """`template` lies on the ranks as the moments must."""
-    keys = member.rule.state
-    problem = why_unfit(entry, template, keys)
-    if not problem and (moved := [key for key in keys if not shards.same_elements(entry[key], template)]):
-        problem = f"{moved[0]} is not sharded as the parameter is."
-    if problem:
-        raise _unfit(member, problem)
-    for key in keys:
-        memory.check_writable(
-            f"{member.name}: {key}", shards.local(entry[key]), shards.local(template).device
-        )
-        if moment_dtype(entry[key]) != entry[key].dtype:
-            raise RuntimeError(f"{member.name}: {key} is {entry[key].dtype}, in which moments underflow.")
-
-
-def _unfit(member: Member, problem: str) -> RuntimeError:
-    return RuntimeError(
-        f"{member.name}: {problem} If the parameter or its options were meant to change, "
-        "`del optimizer.state[parameter]` starts its state again."
-    )
 
 
 class _Mirror:
@@ -81,9 +39,10 @@ class _Mirror:
 class DevicePlan:
     """Holds no gradient, moment or parameter storage, so that users can free or offload them.
 
-    The operands are the members' gradients, then their parameters, then their moments.
+    The operands are the members' gradients, then their parameters, then their state.
 
     Attributes:
+        preludes: What runs before the updates, on the same gradients.
         replicas: Those of each update's parameters.
         collectives: What runs after the updates, in every step, since other ranks wait for it.
     """
@@ -95,20 +54,25 @@ class DevicePlan:
         state: Mapping[Tensor, Entry],
         backend: Backend,
         cap: int,
+        *,
+        precision: Precision,
     ):
+        self.stochastic = precision.master_weights == "stochastic"
         self.backend = backend
         self.device = device = shards.local(members[0].param).device
         self.params = [member.param for member in members]
         self._members = members
         self._positions = [member.position for member in members]
         self._groups = [member.group for member in members]
-        self._moments = [(i, key) for i, member in enumerate(members) for key in member.rule.state]
+        self._keys = [state_keys(member, precision) for member in members]
+        self._state = [(index, key) for index, keys in enumerate(self._keys) for key in keys]
 
         written = self._written([state[param] for param in self.params])
         self._written_watch = TensorWatch(list(map(Layout.of, written)), device)
         layouts = [_gradient_layout(m.param, local, grads[m.position]) for m, local in zip(members, written)]
         self._grad_watch = TensorWatch(layouts, device)
 
+        self.preludes: list[Update] = []
         self.updates: list[Update] = []
         self.replicas: list[int] = []
         self.collectives: list[Work] = []
@@ -125,16 +89,18 @@ class DevicePlan:
         self._addresses_on_device, self._groups_on_device = _Mirror(device), _Mirror(device)
 
     def _written(self, entries: Sequence[Entry]) -> list[Tensor]:
-        return self.params + [entries[index][key] for index, key in self._moments]
+        return self.params + [entries[index][key] for index, key in self._state]
 
     def _wholes(self) -> Iterator[tuple[Row, Dtypes]]:
         """A row for all of each member."""
         count = len(self._members)
         layouts = [layout.as_real() for layout in (*self._grad_watch.layouts, *self._written_watch.layouts)]
-        moment_indices = iter(range(2 * count, len(layouts)))
+        state_indices = iter(range(2 * count, len(layouts)))
         for owner, member in enumerate(self._members):
             indices = {Operand.PARAM: count + owner, Operand.GRAD: owner}
-            indices.update(zip(member.rule.state.values(), moment_indices))
+            for operand, index in zip(self._keys[owner].values(), state_indices):
+                if operand is not None:
+                    indices[operand] = index
             regions = {
                 operand: Region(index, 0, layouts[index].strides) for operand, index in indices.items()
             }
@@ -146,9 +112,14 @@ class DevicePlan:
 
     def _build(self, wholes: Sequence[tuple[Row, Dtypes]], batch_cap: int) -> None:
         buckets: dict[tuple[Bucket, tuple[Any, ...], int], list[Row]] = defaultdict(list)
+        preludes: dict[tuple[Pass, tuple[Any, ...]], list[Row]] = defaultdict(list)
         for member, (whole, dtypes) in zip(self._members, wholes):
+            if (kind := member.rule.prelude(dtypes)) and 0 not in whole.shape:
+                preludes[kind, tuple(dtypes.items())].append(whole)
             for bucket, row in self._divide(member, whole, dtypes):
                 buckets[bucket, tuple(dtypes.items()), member.replicas].append(row)
+        for (kind, items), rows in preludes.items():
+            self.preludes.append(OnePass(kind, Table(rows, dict(items), self.device)))
         for (bucket, items, replicas), rows in buckets.items():
             for update in bucket.updates(rows, dict(items), self.device, batch_cap):
                 self.updates.append(update)
@@ -165,7 +136,8 @@ class DevicePlan:
         self._adopt_steps(entries)
 
         groups = self._groups if all(present) else [g if has else -1 for g, has in zip(self._groups, present)]
-        operands = Operands(grads + written, self._addresses_on_device.of(addresses), self.coefficients)
+        on_device = self._addresses_on_device.of(addresses)
+        operands = Operands(grads + written, on_device, self.coefficients, self.stochastic)
         return BoundPlan(self, operands, self._groups_on_device.of(groups), present)
 
     def _bind_gradients(self, grads: list[Any]) -> tuple[list[Any], list[int], list[bool]]:
@@ -187,7 +159,7 @@ class DevicePlan:
 
     def _check_overlap(self, written: Sequence[Tensor]) -> None:
         names = [member.name for member in self._members]
-        names += [f"{key} of {names[index]}" for index, key in self._moments]
+        names += [f"{key} of {names[index]}" for index, key in self._state]
         memory.check_disjoint(list(zip(names, written)))
 
     def _adopt_steps(self, entries: Sequence[Entry]) -> None:
@@ -201,7 +173,7 @@ class DevicePlan:
             return
         for member, entry in zip(self._members, entries):
             if problem := why_unfit(entry, member.param, member.rule.state):
-                raise _unfit(member, problem)
+                raise unfit(member, problem)
         self.steps = torch.stack([step_count(entry, self.device) for entry in entries])
         self._step_views = self.steps.unbind()
         self._step_addresses = list(map(Tensor.data_ptr, self._step_views))
@@ -238,13 +210,23 @@ class BoundPlan(NamedTuple):
                 total = self.plan.backend.sum_squares(update.table, self.operands)
                 yield total if replicas == 1 else total / replicas
 
-    def apply(self, hyper: Hyperparameters, sum_squares: Tensor | None, max_norm: float, skip: bool) -> None:
-        plan = self.plan
+    def apply(
+        self,
+        hyper: Hyperparameters,
+        sum_squares: Tensor | None,
+        max_norm: float,
+        skip: bool,
+        loss_scale: Tensor | None,
+    ) -> None:
+        """`sum_squares` is that of the gradients divided by `loss_scale`."""
+        plan, options = self.plan, hyper.to(self.plan.device)
         if sum_squares is not None:
             sum_squares = sum_squares.to(plan.device, wide_dtype(plan.device))
-        control = Control(hyper.to(plan.device), self.groups, plan.steps, sum_squares, max_norm, skip)
+        if loss_scale is not None:
+            options[:, Option.GRAD_FACTOR] /= loss_scale.to(plan.device)
+        control = Control(options, self.groups, plan.steps, sum_squares, max_norm, skip)
         plan.backend.prepare(control, plan.coefficients)
-        for work in (*filter(self._is_needed, plan.updates), *plan.collectives):
+        for work in (*filter(self._is_needed, plan.preludes + plan.updates), *plan.collectives):
             work.run(plan.backend, self.operands, plan.workspace)
         # The kernels write behind autograd's back, which would let an old graph run on new weights.
         torch.autograd.graph.increment_version(list(compress(plan.params, self.present)))

@@ -1,6 +1,6 @@
 """Checks that tensors are plain memory, which a kernel can address without leaving it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from math import gcd
 from operator import itemgetter
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from .torch_private import has_own_dispatch
 
 Named = tuple[str, Tensor]
 
-_DTYPES = {
+DTYPES = {
     *(torch.float64, torch.float32, torch.bfloat16, torch.float16),
     *(torch.complex128, torch.complex64, torch.complex32),
 }
@@ -61,18 +61,22 @@ def fits_storage(tensor: Tensor, span: int) -> bool:
     return span == 0 or (end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0)
 
 
-def check_addressable(name: str, tensor: Tensor, device: torch.device) -> None:
-    if problem := _why_not_addressable(tensor, device):
+def check_addressable(
+    name: str, tensor: Tensor, device: torch.device, dtypes: Container[object] = DTYPES
+) -> None:
+    if problem := _why_not_addressable(tensor, device, dtypes):
         raise RuntimeError(f"{name} {problem}")
 
 
-def check_writable(name: str, tensor: Tensor, device: torch.device) -> None:
-    check_addressable(name, tensor, device)
+def check_writable(
+    name: str, tensor: Tensor, device: torch.device, dtypes: Container[object] = DTYPES
+) -> None:
+    check_addressable(name, tensor, device, dtypes)
     if is_lazy_view(tensor):
         raise RuntimeError(f"{name} is a lazily conjugated or negated view. Clone it first.")
 
 
-def _why_not_addressable(tensor: Tensor, device: torch.device) -> str | None:
+def _why_not_addressable(tensor: Tensor, device: torch.device, dtypes: Container[object]) -> str | None:
     if is_lazy(tensor):
         return "is not initialised yet. Run a forward pass first."
     if tensor.layout != torch.strided:
@@ -84,7 +88,7 @@ def _why_not_addressable(tensor: Tensor, device: torch.device) -> str | None:
         return "is on the meta device, and so has no values. Materialise the model before step()."
     if tensor.device != device:
         return f"is on {tensor.device}, but the parameter is on {device}."
-    if tensor.dtype not in _DTYPES:
+    if tensor.dtype not in dtypes:
         return f"has dtype {tensor.dtype}. Use float64, float32, bfloat16, float16 or a complex dtype."
     if not fits_storage(tensor, Layout.of(tensor).span()):
         return "reaches past the end of its storage. Was the storage freed or resized?"

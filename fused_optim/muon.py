@@ -25,7 +25,8 @@ from .matrix_view import MatrixView
 from .muon_rule import STATE, MuonRule
 from .optimizer import DEFAULT_WORKSPACE_BYTES, FusedOptimizer
 from .options import Scalar
-from .rule import Group, Numbers, Settings
+from .precision import Precision
+from .rule import Group, Numbers, Settings, cautious_default, is_cautious
 
 _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -35,7 +36,7 @@ class Muon(FusedOptimizer):
 
     A 3-D weight is a stack of matrices, and one with more dimensions is a convolution. The group
     options `batch_dims`, `transposed`, `split` and `interleaved` describe other weights.
-    `max_grad_norm`, `skip_nonfinite`, `backend` and the arguments about ranks are as in `AdamW`.
+    The keyword arguments about clipping, cautious decay, precision, the backend and ranks are as in `AdamW`.
 
     Args:
         params: Parameters, groups, a model or a list of its chunks. A model's hidden matrices get Muon
@@ -76,8 +77,12 @@ class Muon(FusedOptimizer):
         adamw_eps: float = 1e-8,
         ns_dtype: torch.dtype | None = None,
         maximize: bool = False,
+        cautious_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        master_weights: str | None = None,
+        state_dtype: torch.dtype | None = None,
+        fused_grad_scaler: bool = False,
         backend: str | None = None,
         max_workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
         process_group: Any = None,
@@ -102,6 +107,7 @@ class Muon(FusedOptimizer):
             "maximize": maximize,
             "use_muon": True,
             **asdict(MatrixView()),
+            **cautious_default(cautious_weight_decay),
         }
         scales.select(defaults)
         # Not in `defaults`: a scheduler that finds betas there cycles them instead of the momentum.
@@ -111,7 +117,17 @@ class Muon(FusedOptimizer):
             recipe = Recipe(muon=True, defaults=defaults, writes_multipliers=False)
             params = make_groups(cast(Model, params), recipe).groups
         parallelism = Parallelism(process_group, pipeline_group, replicas, use_distributed_optimizer)
-        super().__init__(cast(ParamsT, params), defaults, max_grad_norm, skip_nonfinite, backend, parallelism)
+        params, precision = cast(ParamsT, params), Precision(master_weights, state_dtype)
+        super().__init__(
+            params,
+            defaults,
+            max_grad_norm,
+            skip_nonfinite,
+            fused_grad_scaler,
+            backend,
+            parallelism,
+            precision,
+        )
 
     def _check_attributes(self) -> None:
         super()._check_attributes()
@@ -158,6 +174,7 @@ class Muon(FusedOptimizer):
             sign=-1 if options.flag("maximize", group["maximize"]) else 1,
             debias=False,
             nesterov=options.flag("nesterov", group["nesterov"]),
+            cautious=is_cautious(group),
         )
         return Settings(rule, numbers)
 

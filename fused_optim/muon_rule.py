@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.interface import Backend
+from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.newton_schulz import Step
 from fused_optim_kernels.table import Operand, Row
 
@@ -49,6 +49,9 @@ class MuonRule:
 
     def iteration_dtype(self, param_dtype: torch.dtype, backend: Backend) -> torch.dtype:
         return self.ns_dtype or (torch.float64 if param_dtype == torch.float64 else backend.matrix_dtype)
+
+    def prelude(self, dtypes: Dtypes) -> Pass | None:
+        return Pass.AVERAGE if dtypes[Operand.FIRST] == torch.int8 else None
 
     def rows(self, whole: Row, dtypes: Dtypes, backend: Backend) -> Iterator[tuple[MatrixBucket, Row]]:
         dtype = self.iteration_dtype(dtypes[Operand.PARAM], backend)

@@ -16,12 +16,14 @@ from fused_optim_kernels import BACKEND_NAMES
 from . import checkpoint, options, torch_private
 from .collector import Collector, Request
 from .distributed.parallelism import Parallelism
+from .gradient import zero_main_grads
 from .hyperparameters import GroupReader
 from .named_params import StageGroups, as_torch_group
 from .names import blaming, group_label, list_params
+from .precision import Precision
 from .rule import Group, Rule, Settings
 from .state import Entry, StateStore
-from .step import Measurement, Participant, Stepper
+from .step import Measurement, Participant, Scaling, Stepper
 
 Loss = TypeVar("Loss")
 
@@ -40,11 +42,16 @@ class FusedOptimizer(Optimizer):
 
     Attributes:
         grad_norm: The last step's gradient norm before clipping, on the device. `None` until a step
-            has run with `max_grad_norm` or `skip_nonfinite`.
+            has run with `max_grad_norm`, `skip_nonfinite` or a `DynamicLossScaler`.
     """
 
     _OPTION_KEYS: ClassVar[tuple[str, ...]]  # all that `_parse` reads
-    _ATTRIBUTES: ClassVar[tuple[str, ...]] = ("max_grad_norm", "skip_nonfinite", "backend")
+    _ATTRIBUTES: ClassVar[tuple[str, ...]] = (
+        "max_grad_norm",
+        "skip_nonfinite",
+        "fused_grad_scaler",
+        "backend",
+    )
 
     @staticmethod
     def _parse(group: Group) -> Settings:
@@ -75,10 +82,13 @@ class FusedOptimizer(Optimizer):
         defaults: Group,
         max_grad_norm: float | None,
         skip_nonfinite: bool,
+        fused_grad_scaler: bool,
         backend: str | None,
         parallelism: Parallelism,
+        precision: Precision,
     ):
-        self._parallelism = parallelism
+        self._parallelism, self._precision = parallelism, precision
+        self.fused_grad_scaler = fused_grad_scaler
         self.max_grad_norm = max_grad_norm
         self.skip_nonfinite = skip_nonfinite
         self.backend = backend
@@ -95,10 +105,29 @@ class FusedOptimizer(Optimizer):
         self.grad_norm: Tensor | None = None
         self._skipped: int | Tensor = 0
         self._constructing = False
-        self._reader = GroupReader(self._parse, self._OPTION_KEYS, self._ATTRIBUTES)
-        self._store = StateStore(self._moment_keys, self._parallelism.state_template)
+        self._reader = GroupReader(
+            self._parse, self._OPTION_KEYS, (*self._ATTRIBUTES, *vars(self._precision))
+        )
+        self._store = StateStore(self._moment_keys, self._parallelism.state_template, self._precision)
         self._state_is_complete = False
         self._collector, self._stepper = Collector(self._parallelism, self._store), Stepper()
+
+    @property
+    def master_weights(self) -> str | None:
+        """Like `state_dtype`, it is fixed. To change either, load the state into a new optimizer."""
+        return self._precision.master_weights
+
+    @property
+    def state_dtype(self) -> torch.dtype | None:
+        return self._precision.state_dtype
+
+    @property
+    def fused_grad_scaler(self) -> bool:
+        return torch_private.takes_grad_scale(self)
+
+    @fused_grad_scaler.setter
+    def fused_grad_scaler(self, value: bool) -> None:
+        torch_private.set_takes_grad_scale(self, options.flag("fused_grad_scaler", value))
 
     # The step
 
@@ -113,8 +142,13 @@ class FusedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         measures = self.max_grad_norm is not None or bool(self.skip_nonfinite)
-        self._record(self._stepper.step([self._participant()], measures))
+        self._record(self._stepper.step([self._participant()], measures, Scaling.left_on(self)))
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch. A `main_grad` is always zeroed in place."""
+        super().zero_grad(set_to_none)
+        zero_main_grads(param for group in self.param_groups for param in group["params"])
 
     def _participant(self) -> Participant:
         return Participant(self._collector, self.param_groups, self._read)
@@ -128,14 +162,14 @@ class FusedOptimizer(Optimizer):
     @torch_private.never_compiled
     def _record(self, measured: Measurement | None) -> None:
         self.grad_norm = None if measured is None else measured.norm
-        if measured and self.skip_nonfinite:
+        if measured and measured.skips:
             total = measured.sum_squares
             skipped = self._skipped.to(total.device) if isinstance(self._skipped, Tensor) else self._skipped
             self._skipped = (total < math.inf).logical_not().long() + skipped
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps `skip_nonfinite` has skipped. Reading it waits for the device."""
+        """How many steps were skipped for an Inf or NaN gradient. Reading it waits for the device."""
         return int(self._skipped)
 
     def _check_attributes(self) -> None:
@@ -160,7 +194,7 @@ class FusedOptimizer(Optimizer):
         with blaming(label):
             self._fill_in(group)
         group.update({key: options.as_tuples(group[key]) for key in self._OPTION_KEYS if key in group})
-        checkpoint.stamp([group], skipped_steps=0)
+        checkpoint.stamp([group], skipped_steps=0, state={})
 
         # torch sees the group alone, since it compares each with all before it in quadratic time.
         self.param_groups = []
@@ -186,6 +220,8 @@ class FusedOptimizer(Optimizer):
             if not is_lazy(param):
                 with blaming(name):
                     rules[group].check(param)
+                    if param.requires_grad:
+                        self._precision.check(param)
         return rules
 
     # State and checkpoints
@@ -211,8 +247,11 @@ class FusedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As in torch, with an entry for every trainable parameter and a format version in each group."""
         self._complete_state()
-        checkpoint.stamp(self.param_groups, self.skipped_steps)
-        return super().state_dict()
+        checkpoint.stamp(self.param_groups, self.skipped_steps, self._store.entries)
+        with self.register_state_dict_post_hook(
+            lambda _, saved: checkpoint.export(saved, self.param_groups, self._store), prepend=True
+        ):
+            return super().state_dict()
 
     @torch_private.never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -237,19 +276,23 @@ class FusedOptimizer(Optimizer):
         return load
 
     def __getstate__(self) -> dict[str, Any]:
-        checkpoint.stamp(self.param_groups, self.skipped_steps)
+        checkpoint.stamp(self.param_groups, self.skipped_steps, self._store.entries)
         return {
             "defaults": self.defaults,
             "param_groups": self.param_groups,
             "state": self._store.entries,
             "grad_norm": self.grad_norm,
+            **vars(self._precision),
             **({} if self._parallelism.is_default else {"_parallelism": self._parallelism}),
             **{name: getattr(self, name) for name in self._ATTRIBUTES},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._parallelism = state.get("_parallelism") or Parallelism()
+        state = dict(state)
+        self._precision = Precision(state.pop("master_weights", None), state.pop("state_dtype", None))
+        self.fused_grad_scaler = state.pop("fused_grad_scaler", False)
         self._reset_runtime()
-        super().__setstate__({key: value for key, value in state.items() if key != "state"})
-        self.state = state["state"]
-        self._skipped = checkpoint.read_stamp(self.param_groups)
+        self.state = state.pop("state")
+        super().__setstate__(state)
+        self._skipped = checkpoint.skipped_steps(self.param_groups)

@@ -11,7 +11,9 @@ from torch.nn.parameter import is_lazy
 from fused_optim_kernels import select_backend
 
 from . import shards
-from .device_plan import BoundPlan, DevicePlan, Member, check_gradient
+from .device_plan import BoundPlan, DevicePlan
+from .gradient import gradient_of
+from .member import Member, check_gradient
 from .memory import check_writable
 from .names import blaming, list_params
 from .rule import Group, Rule
@@ -37,7 +39,7 @@ def choose_members(groups: Sequence[Group], rules: Sequence[Rule], covered: Set[
     """
     members = []
     for position, (param, name, group) in enumerate(list_params(groups)):
-        grad = None if is_lazy(param) else param.grad
+        grad = None if is_lazy(param) else gradient_of(param)
         if grad is None and not (param.requires_grad and (id(param) in covered or param.is_meta)):
             continue
         check_writable(f"{name}: the parameter", param, param.device)

@@ -10,6 +10,7 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Operand, Operands, Row, Table
 
+from . import options
 from .options import Scalar
 
 Group = dict[str, Any]
@@ -30,7 +31,7 @@ class Update(Work, Protocol):
 
 @dataclass
 class OnePass:
-    """An update of one launch: AdamW's, or the momentum of matrices that another rank orthogonalises."""
+    """An update of one launch: AdamW's, or a part of Muon's."""
 
     kind: Pass
     table: Table
@@ -58,6 +59,9 @@ class Rule(Hashable, Protocol):
     def check(self, param: Tensor) -> None:
         """Raises a `ValueError` if the rule cannot update this parameter."""
 
+    def prelude(self, dtypes: Dtypes) -> Pass | None:
+        """A pass over all of the parameter, which must run before its rows' updates."""
+
     def rows(self, whole: Row, dtypes: Dtypes, backend: Backend) -> Iterable[tuple[Bucket, Row]]:
         """Divides a parameter's work."""
 
@@ -72,8 +76,18 @@ class Numbers(NamedTuple):
     sign: float
     debias: bool
     nesterov: bool
+    cautious: bool
 
 
 class Settings(NamedTuple):
     rule: Rule
     numbers: Numbers
+
+
+def cautious_default(value: bool) -> Group:
+    """Only if it is on: `dcp.load` fails on a group key that the checkpoint lacks."""
+    return {"cautious_weight_decay": True} if options.flag("cautious_weight_decay", value) else {}
+
+
+def is_cautious(group: Group) -> bool:
+    return options.flag("cautious_weight_decay", group.get("cautious_weight_decay", False))

@@ -9,22 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from fused_optim_kernels.codes import BLOCK
+
 from . import shards
+from .gradient import gradient_of
 from .names import param_name
+from .precision import MASTER_KEY, Precision, scales_key
 from .rule import Group
 
 Entry = dict[str, Any]
 
-_WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
-
-
-def moment_dtype(param: Tensor) -> torch.dtype:
-    """The parameter's, except that float16 cannot hold the square of an ordinary gradient."""
-    return _WIDER.get(param.dtype, param.dtype)
-
 
 def why_unfit(entry: Mapping[str, Any], param: Tensor, keys: Collection[str]) -> str | None:
-    """What is wrong with the moments and step count of a saved or live entry."""
+    """What is wrong with the shapes and the step count of a saved or live entry."""
     for key in keys:
         if key not in entry:
             return f"state has {sorted(entry)}, but its group's options need {key}."
@@ -33,8 +30,6 @@ def why_unfit(entry: Mapping[str, Any], param: Tensor, keys: Collection[str]) ->
             return f"{key} must be a tensor, but is {moment!r}."
         if moment.shape != param.shape:
             return f"{key} has shape {tuple(moment.shape)}, but the parameter has {tuple(param.shape)}."
-        if not (moment.is_complex() if param.is_complex() else moment.is_floating_point()):
-            return f"{key} has dtype {moment.dtype}, but the parameter has {param.dtype}."
     step = shards.local(entry.get("step"))
     if step is None:
         # torch's Muon keeps no count. Adam's bias correction cannot do without one.
@@ -55,13 +50,38 @@ def step_count(entry: Mapping[str, Any], device: torch.device) -> Tensor:
     return torch.full((), float(step or 0), dtype=torch.float32, device=device)
 
 
-def _blank_entry(param: Tensor, keys: Collection[str]) -> Entry:
-    moments = {key: torch.zeros_like(param, dtype=moment_dtype(param)) for key in keys}
-    return {"step": step_count({}, shards.local(param).device), **moments}
+def block_count(template: Tensor) -> int:
+    return int(-(-shards.local(template).numel() // BLOCK))
+
+
+def blank_moment(key: str, template: Tensor, precision: Precision) -> Entry:
+    if not precision.is_coded:
+        return {key: torch.zeros_like(template, dtype=precision.moment_dtype(template))}
+    # Blocks follow the logical order, so they are the same under any memory format.
+    codes = torch.zeros_like(template, dtype=torch.int8, memory_format=torch.contiguous_format)
+    return {key: codes, scales_key(key): shards.local(codes).new_zeros(block_count(codes), dtype=torch.uint8)}
+
+
+def _first_master(template: Tensor, precision: Precision) -> Entry:
+    if not (dtype := precision.master_dtype(template)):
+        return {}
+    master = torch.zeros_like(template, dtype=dtype)
+    if dtype.is_floating_point:
+        shards.local(master).copy_(shards.local(template).detach())
+    return {MASTER_KEY: master}
+
+
+def _blank_entry(template: Tensor, keys: Collection[str], precision: Precision) -> Entry:
+    entry = {"step": step_count({}, shards.local(template).device)}
+    for key in keys:
+        entry |= blank_moment(key, template, precision)
+    return entry | _first_master(template, precision)
 
 
 def _is_blank(entry: Entry) -> bool:
-    values = map(shards.local, entry.values())
+    # Neither a master that has had no update nor the scales of zeros hold anything.
+    derived = {MASTER_KEY, *map(scales_key, entry)}
+    values = (shards.local(value) for key, value in entry.items() if key not in derived)
     return all(isinstance(value, Tensor) and (value.is_meta or not value.any()) for value in values)
 
 
@@ -74,10 +94,13 @@ class StateStore:
     """
 
     def __init__(
-        self, keys_of: Callable[[Group], Collection[str]], template: Callable[[Tensor, str], Tensor]
+        self,
+        keys_of: Callable[[Group], Collection[str]],
+        template: Callable[[Tensor, str], Tensor],
+        precision: Precision,
     ) -> None:
         """`template` gives, for a parameter and its name, a tensor that is sharded as its moments are."""
-        self._keys_of, self.template = keys_of, template
+        self._keys_of, self.template, self.precision = keys_of, template, precision
         self.entries: MutableMapping[Tensor, Entry] = defaultdict(dict)
         self._provisional: dict[Tensor, tuple[Any, ...]] = {}
 
@@ -105,20 +128,29 @@ class StateStore:
         )
         if entry := self.entries.get(param):
             if self._provisional.get(param, made_for) == made_for or not _is_blank(entry):
+                self._fit_master(param, name, entry)
                 return
-        elif not param.requires_grad and param.grad is None:
+        elif not param.requires_grad and gradient_of(param) is None:
             return
         with torch.inference_mode(False):
-            self.entries[param] = _blank_entry(self.template(param, name), keys)
+            self.entries[param] = _blank_entry(self.template(param, name), keys, self.precision)
         self._provisional[param] = made_for
+
+    def _fit_master(self, param: Tensor, name: str, entry: Entry) -> None:
+        """A checkpoint may have had none, and the model may have been cast."""
+        if self.precision.master_dtype(param) is None:
+            if self.precision.master_weights:
+                entry.pop(MASTER_KEY, None)
+        elif MASTER_KEY not in entry:
+            with torch.inference_mode(False):
+                entry |= _first_master(self.template(param, name), self.precision)
 
     def preview(self, param: Tensor, name: str, group: Group) -> Entry:
         """A parameter's entry, or one on the meta device that has the sizes it will have."""
         if (entry := self.entries.get(param)) or not param.requires_grad:
             return entry or {}
-        return _blank_entry(
-            shards.local(self.template(param, name)).detach().to("meta"), self._keys_of(group)
-        )
+        sizes = shards.local(self.template(param, name)).detach().to("meta")
+        return _blank_entry(sizes, self._keys_of(group), self.precision)
 
     def confirm(self, params: Iterable[Tensor]) -> None:
         """These parameters are being updated."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_optim_kernels.table import wide_dtype
 
-from . import torch_private
+from . import shards, torch_private
 from .collector import Collected, Collector, Request
 from .distributed.team import Team
 from .rule import Group
@@ -20,10 +20,28 @@ class Participant(NamedTuple):
     groups: Sequence[Group]
     read: Callable[[], Request]
 
+    def skipping(self) -> "Participant":
+        return self._replace(read=lambda: self.read()._replace(skip_nonfinite=True))
+
+
+class Scaling(NamedTuple):
+    """What a loss scaler leaves on an optimizer for one step, which then skips if a gradient overflowed."""
+
+    grad_scale: Tensor | None  # None once the gradients have been unscaled
+    found_inf: Tensor | None  # None if the step must find out
+
+    @classmethod
+    def left_on(cls, optimizer: object) -> "Scaling | None":
+        values = [getattr(optimizer, name, None) for name in cls._fields]
+        if all(value is None for value in values):
+            return None
+        return cls(*(v if v is None else torch.as_tensor(shards.local(v)).reshape(()) for v in values))
+
 
 class Measurement(NamedTuple):
-    sum_squares: Tensor
-    norm: Tensor
+    sum_squares: Tensor  # of the unscaled gradients. Without `norm`, it only says if they are finite.
+    norm: Tensor | None
+    skips: bool  # whether a sum that is not finite skips the step
 
 
 class Stepper:
@@ -31,34 +49,46 @@ class Stepper:
         self._pipeline_device: torch.device | None = None  # known once the stages have met
 
     @torch_private.never_compiled
-    def step(self, participants: Sequence[Participant], measures: bool) -> Measurement | None:
+    def step(
+        self, participants: Sequence[Participant], measures: bool, scaling: Scaling | None
+    ) -> Measurement | None:
         """All participants have the same `max_grad_norm` and `skip_nonfinite`."""
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("fused_optim cannot be captured in a CUDA graph. Call step() outside it.")
+        if scaling:
+            participants = list(map(Participant.skipping, participants))
+            measures = measures or scaling.found_inf is None
+        reduces, scaling = measures or scaling is not None, scaling or Scaling(None, None)
         with torch.inference_mode(False), torch.no_grad():
             groups = [group for participant in participants for group in participant.groups]
             for participant in participants:  # they span the ranks that one optimizer of all would
-                participant.collector.find_teams(groups, measures)
-            if measures and self._pipeline_device is None and (pipeline := _pipeline(participants)):
+                participant.collector.find_teams(groups, reduces)
+            if reduces and self._pipeline_device is None and (pipeline := _pipeline(participants)):
                 with pipeline.failing_together():
                     collected = _collect(participants)
             else:
                 collected = _collect(participants)
-            measured = self._measure(collected, _pipeline(participants)) if measures else None
+            measured = (
+                self._measure(collected, _pipeline(participants), measures, scaling) if reduces else None
+            )
             for request, devices, _ in collected:
                 max_norm = math.inf if request.max_grad_norm is None else request.max_grad_norm
                 for device in devices:
-                    device.apply(
-                        request.hyper, measured and measured.sum_squares, max_norm, request.skip_nonfinite
-                    )
+                    total = measured and measured.sum_squares
+                    device.apply(request.hyper, total, max_norm, request.skip_nonfinite, scaling.grad_scale)
             return measured
 
-    def _measure(self, collected: Sequence[Collected], pipeline: Team | None) -> Measurement:
+    def _measure(
+        self, collected: Sequence[Collected], pipeline: Team | None, measures: bool, scaling: Scaling
+    ) -> Measurement:
         home = _home(collected)
+        # One rank's overflow travels with the sums, so that all skip.
+        overflow = [] if scaling.found_inf is None else [torch.where(scaling.found_inf != 0, math.inf, 0.0)]
         by_team: dict[object, tuple[Team | None, list[Tensor]]] = {}
         for _, devices, team in collected:
+            parts = [part for device in devices for part in device.measure()] if measures else []
             sums = by_team.setdefault(team and team.group, (team, []))[1]
-            sums += [part.to(home, wide_dtype(home)) for device in devices for part in device.measure()]
+            sums += [part.to(home, wide_dtype(home)) for part in parts + overflow]
         totals = [
             team.reduce(_sum(sums, home)) if team else _sum(sums, home) for team, sums in by_team.values()
         ]
@@ -66,8 +96,11 @@ class Stepper:
         if pipeline:
             self._pipeline_device = self._pipeline_device or pipeline.common_device(home)
             total = pipeline.reduce(total.to(self._pipeline_device))
+        if scaling.grad_scale is not None:
+            total = total / scaling.grad_scale.to(total).square()
         is_double = any(device.plan.is_double for one in collected for device in one.devices)
-        return Measurement(total, total.sqrt().to(torch.float64 if is_double else torch.float32))
+        norm = total.sqrt().to(torch.float64 if is_double else torch.float32) if measures else None
+        return Measurement(total, norm, skips=collected[0].request.skip_nonfinite)
 
 
 def _collect(participants: Sequence[Participant]) -> list[Collected]:

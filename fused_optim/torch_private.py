@@ -68,6 +68,25 @@ def stepping(optimizer: Optimizer) -> Iterator[None]:
         hook(optimizer, (optimizer,), {})
 
 
+def takes_grad_scale(optimizer: Optimizer) -> bool:
+    """Whether `GradScaler` leaves `grad_scale` and `found_inf` on it, in place of unscaling and skipping."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def set_takes_grad_scale(optimizer: Optimizer, value: bool) -> None:
+    optimizer._step_supports_amp_scaling = value  # type: ignore[attr-defined]
+
+
+class ScalesAsItsChildren:
+    """For an optimizer whose `fused_grad_scaler` is decided elsewhere."""
+
+    fused_grad_scaler: Any
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return bool(self.fused_grad_scaler)
+
+
 def local_tensor(dtensor: Any) -> Tensor:
     """`to_local()`, without autograd, and with any collective that fills it waited for."""
     tensor = dtensor._local_tensor

@@ -32,7 +32,9 @@ _DTYPES = {
     torch.float16: ("float16", "fp16", "half"),
     torch.float32: ("float32", "fp32", "float"),
     torch.float64: ("float64", "fp64", "double"),
+    torch.int8: ("int8",),
 }
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def is_none(value: object) -> bool:
@@ -104,12 +106,13 @@ def one_of(*choices: str | None) -> Reader:
     return read
 
 
-def dtype(name: str, value: Any) -> torch.dtype:
+def dtype(name: str, value: Any, choices: Sequence[torch.dtype] = _FLOATS) -> torch.dtype:
     spelt = str(value).strip().lower().removeprefix("torch.")
-    for found, spellings in _DTYPES.items():
-        if spelt in spellings:
-            return found
-    raise ValueError(f"{name} must be bfloat16, float16, float32 or float64, but is {value!r}.")
+    for choice in choices:
+        if spelt in _DTYPES[choice]:
+            return choice
+    *others, last = (_DTYPES[choice][0] for choice in choices)
+    raise ValueError(f"{name} must be {', '.join(others)} or {last}, but is {value!r}.")
 
 
 def _as_sequence(value: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .. import shards
+from ..gradient import gradient_of
 from ..memory import check_addressable, check_writable
 from ..names import blaming, list_params
 from ..rule import Group, Rule
@@ -42,18 +43,18 @@ class Held(NamedTuple):
 def is_covered(param: Any) -> bool:
     if is_lazy(param) or (shards.is_dtensor(param) and param.device_mesh.get_coordinate() is None):
         return False
-    return bool(param.requires_grad or param.grad is not None)
+    return bool(param.requires_grad or gradient_of(param) is not None)
 
 
 def oddity(param: Any) -> Oddity | None:
-    grad = param.grad
+    grad = gradient_of(param)
     if shards.is_dtensor(grad) and shards.is_dtensor(param) and grad.placements != param.placements:
         return tuple(grad.placements), grad.dtype
     return None
 
 
 def check_global_gradient(param: Any, name: str) -> None:
-    grad = param.grad
+    grad = gradient_of(param)
     if shards.is_dtensor(grad) != shards.is_dtensor(param):
         raise RuntimeError(f"{name}: one of the parameter and its gradient is a DTensor, but not the other.")
     if shards.is_dtensor(grad) and grad.device_mesh != param.device_mesh:
@@ -80,7 +81,7 @@ def find_held(
                     rule.check(param)
                 held.append(Held(param, name, position, group, rule, how.sharding(param, name, team, grids)))
     for one in held:
-        if one.param.grad is not None:
+        if gradient_of(one.param) is not None:
             check_global_gradient(one.param, one.name)
     return held
 
@@ -99,7 +100,9 @@ class Agreement:
         grids = list(dict.fromkeys(one.sharding.grid for one in self.common))
         lines = self._describe(settings, grids)
         seen = {
-            number: oddity(one.param) for number, one in enumerate(self.common) if one.param.grad is not None
+            number: oddity(one.param)
+            for number, one in enumerate(self.common)
+            if gradient_of(one.param) is not None
         }
         news = {
             number: odd for number, odd in seen.items() if odd or id(self.common[number].param) in earlier

@@ -13,6 +13,7 @@ from fused_optim_kernels.norms import sum_squares
 from fused_optim_kernels.table import wide_dtype
 
 from .. import options, shards, torch_private
+from ..gradient import gradient_of
 from ..memory import check_addressable
 from ..names import list_params
 from ..rule import Group
@@ -52,10 +53,11 @@ def clip_grad_norm_(
     if team:
         counted = _local_gradients(group, parallelism, team)
     else:
-        counted = [(param.grad, 1) for param in params if param.grad is not None]
+        counted = []
         for param, name, _ in list_params([group]):
-            if param.grad is not None:
-                check_addressable(f"{name}: the gradient", param.grad, param.grad.device)
+            if (grad := gradient_of(param)) is not None:
+                check_addressable(f"{name}: the gradient", grad, grad.device)
+                counted.append((grad, 1))
 
     home = shards.local(params[0]).device if params else torch.device("cpu")
     total = torch.zeros((), dtype=wide_dtype(home), device=home)
@@ -80,7 +82,7 @@ def clip_grad_norm_(
     if max_norm < math.inf:
         factor = (max_norm / (norm + CLIP_EPS)).clamp(max=1).to(dtype)
         own: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        for grad in (shards.local(param.grad) for param in params if param.grad is not None):
+        for grad in (shards.local(grad) for grad in map(gradient_of, params) if grad is not None):
             own[grad.device, grad.dtype].append(grad)
         for (device, _), tensors in own.items():
             torch_private.multiply_all(tensors, factor.to(device))
@@ -91,8 +93,8 @@ def _local_gradients(group: Group, parallelism: Parallelism, team: Team) -> list
     """Each with its number of replicas. The ranks need to agree only if a gradient must be redistributed."""
     with team.failing_together():
         held = find_held([group], [None], parallelism, team)
-    given = {one.position: one for one in held if one.param.grad is not None}
-    grads = {position: shards.local(one.param.grad) for position, one in given.items()}
+    given = {one.position: one for one in held if gradient_of(one.param) is not None}
+    grads = {position: shards.local(gradient_of(one.param)) for position, one in given.items()}
     if team.any_of([any(oddity(one.param) for one in given.values())])[0]:
         grads = Stage(team, parallelism).gather_gradients([group], lambda: ([None], "clip_grad_norm_"))
     return [(grads[one.position], one.sharding.replicas) for one in held if one.position in grads]

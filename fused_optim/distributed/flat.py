@@ -50,7 +50,9 @@ def unflatten(owners: Mapping[str, Group], groups: Sequence[Group], names: Seque
             options = _options(owners[f"param_groups.{name}"])
             first = first or (name, options)
             if differing := [
-                key for key in options | first[1] if not _same(options.get(key), first[1].get(key))
+                key
+                for key in options | first[1]
+                if key != "fused_optim" and not _same(options.get(key), first[1].get(key))
             ]:
                 raise ValueError(
                     f"{name} and {first[0]} share a group, but were saved with different {differing[0]}."

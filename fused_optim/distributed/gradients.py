@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import shards
+from ..gradient import gradient_of
 from .agreement import Agreement, Held, Oddity
 
 
@@ -17,11 +18,10 @@ def local_gradients(agreement: Agreement, anywhere: Sequence[bool]) -> dict[int,
     grads = _redistribute(agreement.common, odd) if odd else {}
     for number, one in enumerate(agreement.common):
         if anywhere[number] and number not in odd:
-            grads[one.position] = (
-                _zeros(one) if one.param.grad is None else one.sharding.local(one.param.grad)
-            )
-    own = (one for one in agreement.held if not one.is_common)
-    return grads | {one.position: one.param.grad for one in own if one.param.grad is not None}
+            grad = gradient_of(one.param)
+            grads[one.position] = _zeros(one) if grad is None else one.sharding.local(grad)
+    own = {one.position: gradient_of(one.param) for one in agreement.held if not one.is_common}
+    return grads | {position: grad for position, grad in own.items() if grad is not None}
 
 
 def _zeros(one: Held) -> Tensor:
@@ -36,7 +36,7 @@ def _redistribute(common: Sequence[Held], oddities: Mapping[int, Oddity]) -> dic
     for number, (placements, dtype) in oddities.items():
         position, param = common[number].position, common[number].param
         mesh, wanted = param.device_mesh, param.placements  # type: ignore[attr-defined]
-        grad: Any = param.grad
+        grad: Any = gradient_of(param)
         if grad is None:
             grad = zeros(param.shape, dtype=dtype, device_mesh=mesh, placements=placements)
         if all(

@@ -13,11 +13,11 @@ from ..groups.tree import Model, Tree
 from ..names import list_params
 from ..optimizer import FusedOptimizer
 from ..rule import Group
-from ..step import Stepper
+from ..step import Scaling, Stepper
 from . import flat
 
 
-class MultiOptimizer(Optimizer):
+class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
     """Steps its children together, so that they clip by one norm and skip the same steps.
 
     Its `state_dict` is flat, and keyed by the names in `root_model`. Pass it to `dcp.save` and `dcp.load`
@@ -97,11 +97,15 @@ class MultiOptimizer(Optimizer):
             )
         return next(iter(values.values()))
 
-    def _share(self, name: str, value: Any) -> None:
-        if value and len(self._ours) < len(self):
+    def _require_ours(self, feature: str) -> None:
+        if len(self._ours) < len(self):
             raise ValueError(
-                f"{name} needs every child of the MultiOptimizer to be an AdamW or Muon of ours."
+                f"{feature} needs every child of the MultiOptimizer to be an AdamW or Muon of ours."
             )
+
+    def _share(self, name: str, value: Any) -> None:
+        if value:
+            self._require_ours(name)
         for child in self._ours:
             setattr(child, name, value)
 
@@ -121,6 +125,14 @@ class MultiOptimizer(Optimizer):
     @skip_nonfinite.setter
     def skip_nonfinite(self, value: bool) -> None:
         self._share("skip_nonfinite", value)
+
+    @property
+    def fused_grad_scaler(self) -> bool:
+        return bool(self._shared("fused_grad_scaler", False))
+
+    @fused_grad_scaler.setter
+    def fused_grad_scaler(self, value: bool) -> None:
+        self._share("fused_grad_scaler", value)
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -144,10 +156,12 @@ class MultiOptimizer(Optimizer):
         groups, ours = self.param_groups, self._ours
         if len({id(p) for group in groups for p in group["params"]}) < sum(len(g["params"]) for g in groups):
             list(list_params(groups))  # names the one that comes twice
+        if scaling := Scaling.left_on(self):
+            self._require_ours("Unscaling in the step")
         with ExitStack() as stack:
             for child in ours:
                 stack.enter_context(torch_private.stepping(child))
-            measured = self._stepper.step([child._participant() for child in ours], self._measures())
+            measured = self._stepper.step([child._participant() for child in ours], self._measures(), scaling)
             for child in ours:
                 child._record(measured)
         for other in self.optimizers_dict.values():

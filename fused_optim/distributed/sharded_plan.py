@@ -12,8 +12,10 @@ from fused_optim_kernels.interface import Backend
 from fused_optim_kernels.table import Operand, Row
 
 from .. import shards
-from ..device_plan import DevicePlan, Member
+from ..device_plan import DevicePlan
+from ..member import Member
 from ..muon_batches import MOMENTUM_ONLY
+from ..precision import Precision
 from ..rule import Bucket, Dtypes
 from ..state import Entry
 from .agreement import Agreement
@@ -48,17 +50,18 @@ class ShardedPlan(DevicePlan):
         backend: Backend,
         cap: int,
         *,
+        precision: Precision,
         shardings: Mapping[int, Sharding],
         jobs: Jobs,
         team: Team,
     ):
         self._shardings = [shardings[member.position] for member in members]
         self._jobs, self._team, self._cap = jobs, team, cap
-        super().__init__(members, grads, state, backend, cap)
+        super().__init__(members, grads, state, backend, cap, precision=precision)
 
     def _written(self, entries: Sequence[Entry]) -> list[Tensor]:
         params = [sharding.local(param) for sharding, param in zip(self._shardings, self.params)]
-        return params + [shards.local(entries[index][key]) for index, key in self._moments]
+        return params + [shards.local(entries[index][key]) for index, key in self._state]
 
     def _divide(self, member: Member, whole: Row, dtypes: Dtypes) -> Iterable[tuple[Bucket, Row]]:
         shared = self._jobs.shared.get(member.position)
@@ -91,8 +94,11 @@ class ShardedPlan(DevicePlan):
             if sharding.is_zero and (cut := sharding.cuts[0]):
                 portions[0, grid.groups[0], param.dtype] += zero_portions(param, cut.dim, grid.sizes[0])
             elif traveller := travellers.get(member.position):
-                for nth, axis in enumerate(sharding.axes(None)):
-                    portions[nth, grid.groups[axis], param.dtype] += self._portions(param, traveller, nth)
+                # Only the owner has updated the master, and any replica may save it or be the next owner.
+                for operand in filter(traveller.dtypes.__contains__, (Operand.PARAM, Operand.MASTER)):
+                    for nth, axis in enumerate(sharding.axes(None)):
+                        key = nth, grid.groups[axis], traveller.dtypes[operand]
+                        portions[key] += self._portions(operand, traveller, nth)
         for (_, group, dtype), found in sorted(portions.items(), key=lambda item: item[0][0]):
             if found:
                 bucket_bytes = self._cap // _SHARING_BUCKETS_IN_THE_WORKSPACE
@@ -100,13 +106,13 @@ class ShardedPlan(DevicePlan):
                     bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
                 self.collectives.append(Sharing(found, Team(group), dtype, bucket_bytes))
 
-    def _portions(self, param: Tensor, traveller: Traveller, nth: int) -> Iterator[Portion]:
+    def _portions(self, operand: Operand, traveller: Traveller, nth: int) -> Iterator[Portion]:
         shared: Shared = traveller.shared
         grid, axes = shared.sharding.grid, shared.sharding.axes(None)
         axis, line = axes[nth], torch.distributed.get_process_group_ranks(grid.groups[axes[nth]])
         for job, _, row in traveller.rows():
             if shared.is_in_replica(job, axes[nth + 1 :]):
                 source = grid.rank_at[(*grid.place[:axis], job.owner[axis], *grid.place[axis + 1 :])]
-                _, offset, strides = row.regions[Operand.PARAM]
+                tensor, offset, strides = row.regions[operand]
                 rank = line.index(self._team.global_ranks[source])
-                yield Portion(param, rank, (1, *row.shape), (0, *strides), offset)
+                yield Portion(tensor, rank, (1, *row.shape), (0, *strides), offset)

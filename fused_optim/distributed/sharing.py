@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,14 +11,13 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend
 from fused_optim_kernels.table import Operands
 
-from .. import shards
 from .team import Team
 
 
 class Portion(NamedTuple):
-    """Equal boxes of one parameter's local tensor, of which consecutive ranks have each updated one."""
+    """Equal boxes of one tensor, of which consecutive ranks have each updated one."""
 
-    param: Tensor
+    tensor: Tensor | int  # a plain parameter, or one of the step's operands
     first_rank: int
     shape: tuple[int, ...]  # the ranks, and then a box
     strides: tuple[int, ...]
@@ -28,8 +27,9 @@ class Portion(NamedTuple):
     def box_size(self) -> int:
         return math.prod(self.shape[1:])
 
-    def view(self) -> Tensor:
-        values = shards.local(self.param).data  # the step bumps the versions of those that it has changed
+    def view(self, operands: Operands) -> Tensor:
+        tensor = operands.tensors[self.tensor] if isinstance(self.tensor, int) else self.tensor
+        values = cast(Tensor, tensor).data  # the step bumps the versions of those that it has changed
         found: Tensor = values.as_strided(self.shape, self.strides, values.storage_offset() + self.offset)
         return found
 
@@ -77,7 +77,7 @@ class Sharing:
         for placed in self._buckets.values():
             size = max(start + portion.box_size for portion, start in placed)
             own, everyones = memory[:size], memory[size : size * (team.size + 1)]
-            views = [portion.view() for portion, _ in placed]
+            views = [portion.view(operands) for portion, _ in placed]
             for (portion, start), view in zip(placed, views):
                 if 0 <= team.rank - portion.first_rank < len(view):
                     own[start : start + portion.box_size].view(view.shape[1:]).copy_(

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import shards
+from ..gradient import gradient_of
 from ..rule import Group, Rule
 from .agreement import Agreement, Oddity, check_global_gradient, find_held, is_covered, oddity
 from .gradients import local_gradients
@@ -71,7 +72,7 @@ class Stage:
 
     def _gradients_are_as_agreed(self) -> bool:
         for one in self.agreement.held if self.agreement else ():
-            grad = one.param.grad
+            grad = gradient_of(one.param)
             if grad is not None and (outline := _gradient_outline(grad)) != self._passed.get(one.position):
                 check_global_gradient(one.param, one.name)
                 if oddity(one.param) != self._oddities.get(id(one.param)):
@@ -83,6 +84,6 @@ class Stage:
         """Which common parameters have a gradient on any rank, or `None` if the agreement has lapsed."""
         flags = [False] * agreement.slot_count + [is_changed]
         for one, slot in zip(agreement.common, agreement.slots):
-            flags[slot] = one.param.grad is not None
+            flags[slot] = gradient_of(one.param) is not None
         flags = self.team.any_of(flags)
         return None if flags[-1] else [flags[slot] for slot in agreement.slots]

@@ -34,6 +34,7 @@ READERS: dict[str, written.Reader] = {
     "weight_decay": written.scalar,
     "eps": written.scalar,
     "maximize": written.flag,
+    "cautious_weight_decay": written.flag,
     "frozen": written.flag,
     "role": written.one_of("embedding", "input", "hidden", "output", "vector"),
     "use_muon": written.flag,

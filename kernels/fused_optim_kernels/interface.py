@@ -21,6 +21,9 @@ class Pass(IntEnum):
     MOMENTUM = 2  # updates the momentum, and leaves each row's sum of squares in the table
     PACK = 3  # writes each row, normalised, to its slot in the batch
     APPLY = 4  # decays the parameter and subtracts its slot
+    # Updates an 8-bit momentum, on rows for whole tensors, since a block may span several matrices.
+    # MOMENTUM then only sums.
+    AVERAGE = 5
 
 
 class Option(IntEnum):
@@ -31,9 +34,10 @@ class Option(IntEnum):
     BETA1 = 2
     BETA2 = 3
     EPS = 4
-    SIGN = 5  # -1 to maximise
+    GRAD_FACTOR = 5  # -1 to maximise, over the loss scale
     DEBIAS = 6  # 1 for Adam's bias correction
     NESTEROV = 7
+    CAUTIOUS = 8
 
 
 class Coefficient(IntEnum):
@@ -51,6 +55,7 @@ class Coefficient(IntEnum):
     ROOT_DEBIAS2 = 9
     EPS = 10
     NESTEROV = 11
+    CAUTIOUS = 12
 
 
 class Control(NamedTuple):

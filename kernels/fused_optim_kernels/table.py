@@ -6,12 +6,14 @@ go stale when a tensor moves nor keep a replaced tensor's memory alive.
 
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from . import codes
 
 CHUNK = 8192
 """Elements in one unit of work: enough to hide a GPU program's table look-ups."""
@@ -24,6 +26,7 @@ class Operand(IntEnum):
     SECOND = 3
     PEAK = 4  # AMSGrad's largest second moment
     MATRIX = 5  # a slot in a Newton-Schulz batch
+    MASTER = 6  # of a 16-bit parameter: float32, or int16 remainders
 
 
 class RowField(IntEnum):
@@ -69,9 +72,17 @@ class Row(NamedTuple):
 class Operands(NamedTuple):
     """What the rows of a device's tables refer to in one step."""
 
-    tensors: Sequence[Tensor | None]  # a missing gradient is None
+    tensors: Sequence[Tensor | None]  # a missing gradient is None; an 8-bit moment is followed by its scales
     addresses: Tensor  # int64; a missing gradient is 0
     coefficients: Tensor  # owners x Coefficient
+    stochastic: bool = False  # how 16-bit parameters without a master are rounded
+
+
+def code_of(operand: Operand, operands: Container[Operand]) -> codes.Code:
+    """The format of an 8-bit moment, in a rule that has these operands."""
+    if operand != Operand.FIRST:
+        return codes.ADAM_SECOND
+    return codes.ADAM_FIRST if Operand.SECOND in operands else codes.MOMENTUM
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:
@@ -94,9 +105,9 @@ def upload_integers(values: Iterable[int], device: torch.device) -> Tensor:
     return upload(array("q", values), torch.int64, device)
 
 
-def _in_memory_order(row: Row) -> Row:
-    """Sorts dimensions by the parameter's strides, outermost first, and drops those of size 1."""
-    strides = row.regions[Operand.PARAM].strides
+def _in_memory_order(row: Row, leader: Operand) -> Row:
+    """Sorts dimensions by one operand's strides, outermost first, and drops those of size 1."""
+    strides = row.regions[leader].strides
     order = sorted((d for d, size in enumerate(row.shape) if size != 1), key=lambda d: -strides[d])
     regions = {
         operand: Region(region.tensor, region.offset, tuple(region.strides[d] for d in order) or (1,))
@@ -118,10 +129,15 @@ def _encode_dims(row: Row) -> list[list[int]]:
 
 
 class Table:
-    """Rows with the same dtypes on one device. Their elements are numbered in the parameter's order."""
+    """Rows with the same dtypes on one device.
+
+    Their elements are numbered in the parameter's order in memory. With 8-bit moments it is in theirs, so
+    that a row for a whole tensor meets each block in one piece.
+    """
 
     def __init__(self, rows: Sequence[Row], dtypes: dict[Operand, torch.dtype], device: torch.device):
-        self.rows = [_in_memory_order(row) for row in rows]
+        self.is_coded = dtypes.get(Operand.FIRST) == torch.int8
+        self.rows = [_in_memory_order(row, Operand.FIRST if self.is_coded else Operand.PARAM) for row in rows]
         self.dtypes = dtypes
         self.device = device
         self.compute_dtype = torch.float64 if torch.float64 in dtypes.values() else torch.float32

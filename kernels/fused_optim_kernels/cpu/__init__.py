@@ -8,7 +8,7 @@ from ..interface import Control, Pass, matrix_scale
 from ..table import Operand, Operands, Table
 from . import library
 
-_FORMATS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.float64: 4}
+_FORMATS = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int16, torch.int8)
 
 
 class CpuBackend:
@@ -51,7 +51,8 @@ class CpuBackend:
             matrix_scale=1.0 if matrices is None else matrix_scale(matrices.dtype),
             row_count=len(table.rows),
             chunk_count=len(table.chunk_rows),
-            formats=tuple(_FORMATS[table.dtypes.get(operand)] for operand in Operand),
+            formats=tuple(_FORMATS.index(table.dtypes.get(operand)) for operand in Operand),
             kind=kind,
+            stochastic=operands.stochastic,
         )
         library.load().fused_optim_run(self._kernel, launch, torch.get_num_threads())

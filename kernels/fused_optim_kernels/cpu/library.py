@@ -9,7 +9,7 @@ import torch  # noqa: F401 - loaded first, so that the library shares torch's Op
 
 from ..table import Operand
 
-_ABI_VERSION = 1
+_ABI_VERSION = 2
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
 
@@ -45,6 +45,7 @@ class Launch(ctypes.Structure):
         ("chunk_count", ctypes.c_int64),
         ("formats", ctypes.c_int32 * len(Operand)),
         ("kind", ctypes.c_int32),
+        ("stochastic", ctypes.c_int32),
     )
 
 

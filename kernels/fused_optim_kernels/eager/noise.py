@@ -8,6 +8,8 @@ cheap round only has to hide the pattern along the row.
 import torch
 from torch import Tensor
 
+INF_BITS = 0x7F800000
+
 _GOLDEN = 0x9E3779B1 - 2**32
 
 
@@ -28,7 +30,24 @@ def random_bits(noise_id: int, step: Tensor, position: int, shape: torch.Size) -
     return _scramble(counter * _GOLDEN + key).view(shape)
 
 
-def round_to_bfloat16(value: Tensor, noise: Tensor) -> Tensor:
-    """Rounds away from zero as often as the dropped bits say, by the low 16 bits of `noise`."""
-    bits = (value.float().view(torch.int32) + (noise & 0xFFFF)) & ~0xFFFF
-    return torch.where(value.isnan(), value, bits.view(torch.float32)).bfloat16()
+def to_uniform(magnitude: Tensor, smallest_normal: Tensor | float) -> Tensor:
+    """Moves a narrow format's subnormals into a binade of their own, and doubles its normal values.
+
+    The format is then float32 without its low bits, throughout its range.
+    """
+    return magnitude + magnitude.clamp(min=smallest_normal)
+
+
+def from_uniform(uniform: Tensor, smallest_normal: Tensor | float) -> Tensor:
+    return torch.minimum(uniform * 0.5, uniform - smallest_normal)
+
+
+def round_stochastically(value: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
+    """To a 16-bit type: away from zero as often as the dropped bits say, by the low 16 bits of `noise`."""
+    value, noise = value.float(), noise & 0xFFFF
+    if dtype == torch.bfloat16:
+        result = ((value.view(torch.int32) + noise) & ~0xFFFF).view(torch.float32)
+    else:
+        bits = (to_uniform(value.abs(), 2.0**-14).view(torch.int32) + (noise >> 3)) & ~0x1FFF
+        result = from_uniform(bits.view(torch.float32), 2.0**-14).copysign(value)
+    return torch.where(value.isnan(), value, result).to(dtype)

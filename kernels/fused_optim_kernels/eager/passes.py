@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from ..codes import BLOCK
 from ..interface import Coefficient as C
 from ..interface import Pass, matrix_scale
-from ..table import Operand, Operands, Row, Table
-from .noise import random_bits, round_to_bfloat16
+from ..table import Operand, Operands, Row, Table, code_of
+from . import blocks, masters
+from .noise import random_bits, round_stochastically
 
-PARAM, GRAD, FIRST, SECOND, PEAK, MATRIX = Operand
+PARAM, GRAD, FIRST, SECOND, PEAK, MATRIX, MASTER = Operand
 
 _PIECE = 1 << 22  # elements at a time, which bounds the temporaries
 
@@ -20,25 +23,60 @@ _PIECE = 1 << 22  # elements at a time, which bounds the temporaries
 class _Piece:
     """Some leading slices of a row, with the loads and stores that the arithmetic goes through."""
 
-    def __init__(self, table: Table, row: Row, views: dict[Operand, Tensor], position: int, wide: Tensor):
-        self.row, self.views, self.position = row, views, position
+    def __init__(self, table: Table, row: Row, views: dict[Operand, Tensor], start: int, operands: Operands):
+        self.row, self.views, self.start, self.operands = row, views, start, operands
+        self.position = start * math.prod(row.shape[1:])
         self.dtype = table.compute_dtype
-        self.wide = wide
-        self.k = wide.to(self.dtype).unbind()
+        self.wide = operands.coefficients[row.owner]
+        self.k = self.wide.to(self.dtype).unbind()
 
     @cached_property
     def noise(self) -> Tensor:
         return random_bits(self.row.noise_id, self.wide[C.STEP], self.position, self.views[PARAM].shape)
 
-    def load(self, operand: Operand) -> Tensor:
-        return self.views[operand].to(self.dtype)
+    def _scales(self, operand: Operand) -> Tensor:
+        return cast(Tensor, self.operands.tensors[self.row.regions[operand].tensor + 1])
 
-    def store(self, operand: Operand, value: Tensor) -> None:
-        view = self.views[operand]
-        if view.dtype == torch.bfloat16 and operand != PARAM:
-            # Rounded to nearest, a moment times 0.999 would never change.
-            value = round_to_bfloat16(value, self.noise if operand == FIRST else self.noise >> 16)
+    def load(self, operand: Operand) -> Tensor:
+        view, region = self.views[operand], self.row.regions[operand]
+        if view.dtype == torch.int8:
+            offsets = torch.full((), region.offset + self.start * region.strides[0], device=view.device)
+            for size, stride in zip(view.shape, region.strides):
+                offsets = offsets[..., None] + torch.arange(size, device=view.device) * stride
+            view = blocks.decode(view, self._scales(operand)[offsets // BLOCK], code_of(operand, self.views))
+        return view.to(self.dtype)
+
+    def _write(self, view: Tensor, value: Tensor) -> None:
         torch.where(self.k[C.ACTIVE] != 0, value.to(view.dtype), view, out=view)
+
+    def store_state(self, operand: Operand, value: Tensor) -> None:
+        """A narrow moment is rounded stochastically: to nearest, one times 0.999 would never change."""
+        view = self.views[operand]
+        if view.itemsize < 4:
+            noise = self.noise if operand == FIRST else self.noise >> 16
+            if view.dtype == torch.int8:
+                codes, scales = blocks.encode(value.flatten(), noise.flatten(), code_of(operand, self.views))
+                self._write(self._scales(operand).narrow(0, self.position // BLOCK, len(scales)), scales)
+                value = codes.view(view.shape)
+            else:
+                value = round_stochastically(value, noise, view.dtype)
+        self._write(view, value)
+
+    def load_weight(self) -> Tensor:
+        if MASTER in self.views:
+            return masters.join(self.views[PARAM], self.views[MASTER]).to(self.dtype)
+        return self.load(PARAM)
+
+    def store_weight(self, value: Tensor) -> None:
+        view = self.views[PARAM]
+        if MASTER in self.views:
+            master = torch.where(value.isnan(), math.nan, value.float())  # no payload that could carry
+            self._write(self.views[MASTER], masters.stored_as(master, self.views[MASTER].dtype))
+            value = masters.rounded(master, view.dtype)
+        elif self.operands.stochastic and view.itemsize == 2:
+            # These bits are independent of either moment's.
+            value = round_stochastically(value, self.noise ^ self.noise >> 16, view.dtype)
+        self._write(view, value)
 
     def gradient(self) -> Tensor:
         return self.load(GRAD) * self.k[C.GRAD_SCALE]
@@ -51,24 +89,27 @@ class _Piece:
 
     def descend(self, update: Tensor, gain: float = 1.0) -> None:
         step_size = (self.wide[C.STEP_SIZE] * gain).to(self.dtype)
-        self.store(PARAM, self.load(PARAM) * self.k[C.DECAY] - update * step_size)
+        weight = self.load_weight()
+        is_spared = (self.k[C.CAUTIOUS] != 0) & (weight * update < 0)
+        self.store_weight(torch.where(is_spared, weight, weight * self.k[C.DECAY]) - update * step_size)
 
 
 def _adamw(piece: _Piece) -> None:
     k, grad = piece.k, piece.gradient()
     first = piece.averaged_with(grad)
     second = piece.load(SECOND) * k[C.BETA2] + grad * k[C.ONE_MINUS_BETA2] * grad
-    piece.store(FIRST, first)
-    piece.store(SECOND, second)
+    piece.store_state(FIRST, first)
+    piece.store_state(SECOND, second)
     if PEAK in piece.views:
         second = torch.maximum(piece.load(PEAK), second)
-        piece.store(PEAK, second)
+        piece.store_state(PEAK, second)
     piece.descend(first / (second.sqrt() * k[C.ROOT_DEBIAS2] + k[C.EPS]))
 
 
 def _momentum(piece: _Piece, row_sum: Tensor) -> None:
     grad = piece.gradient()
-    piece.store(FIRST, piece.averaged_with(grad))
+    if piece.views[FIRST].dtype != torch.int8:
+        piece.store_state(FIRST, piece.averaged_with(grad))
     row_sum += _sum_squares(piece.muon_direction(grad), row_sum.dtype)
 
 
@@ -103,10 +144,11 @@ def _pieces(table: Table, operands: Operands, matrices: Tensor | None = None) ->
             if base is not None:
                 views[operand] = _view(base, row, operand)
         slice_size = math.prod(row.shape[1:])
-        slices = max(1, _PIECE // slice_size)
+        unit = BLOCK // math.gcd(BLOCK, slice_size) if table.is_coded else 1  # each piece starts a block
+        slices = max(1, _PIECE // (slice_size * unit)) * unit
         for start in range(0, row.shape[0], slices):
             part = {operand: view[start : start + slices] for operand, view in views.items()}
-            yield index, _Piece(table, row, part, start * slice_size, operands.coefficients[row.owner])
+            yield index, _Piece(table, row, part, start, operands)
 
 
 def sum_squares(table: Table, operands: Operands) -> Tensor:
@@ -126,6 +168,8 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
     for index, piece in _pieces(table, operands, matrices):
         if kind == Pass.ADAMW:
             _adamw(piece)
+        elif kind == Pass.AVERAGE:
+            piece.store_state(FIRST, piece.averaged_with(piece.gradient()))
         elif kind == Pass.MOMENTUM:
             _momentum(piece, table.row_sums[index])
         elif kind == Pass.PACK:

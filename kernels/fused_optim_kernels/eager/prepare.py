@@ -10,7 +10,7 @@ from ..interface import CLIP_EPS, SMALLEST_EPS, Coefficient, Control
 
 def prepare(control: Control, coefficients: Tensor) -> None:
     options = control.options.index_select(0, control.groups.clamp(min=0))
-    lr, weight_decay, beta1, beta2, eps, grad_scale, debias, nesterov = options.unbind(1)
+    lr, weight_decay, beta1, beta2, eps, grad_scale, debias, nesterov, cautious = options.unbind(1)
     active = control.groups >= 0
     if control.sum_squares is not None:
         norm = control.sum_squares.sqrt()
@@ -33,5 +33,6 @@ def prepare(control: Control, coefficients: Tensor) -> None:
         Coefficient.ROOT_DEBIAS2: (1 - debias * beta2**step).rsqrt(),
         Coefficient.EPS: eps.clamp(min=SMALLEST_EPS),
         Coefficient.NESTEROV: nesterov,
+        Coefficient.CAUTIOUS: cautious,
     }
     torch.stack([columns[column] for column in Coefficient], dim=1, out=coefficients)

@@ -10,7 +10,10 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
-STORED_AS = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "uint16"}
+STORED_AS = {
+    **{torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "uint16"},
+    **{torch.int16: "int16", torch.int8: "uint8"},  # remainders, and 8-bit moments
+}
 
 
 @triton.jit
@@ -31,16 +34,43 @@ def random_bits(key: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_bits(value: tl.tensor) -> tl.tensor:
+    return value.to(tl.float32).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def without_payload(value: tl.tensor) -> tl.tensor:
+    """Its bits. A GPU's NaN has all of them set, so that rounding would carry into the sign."""
+    return tl.where(value == value, as_bits(value), 0x7FC00000)
+
+
+@triton.jit
+def to_uniform(magnitude: tl.tensor, smallest_normal: tl.tensor) -> tl.tensor:
+    """As in eager/noise.py, on float32's bits."""
+    return as_bits(as_float(magnitude) + as_float(tl.maximum(magnitude, smallest_normal)))
+
+
+@triton.jit
+def from_uniform(uniform: tl.tensor, smallest_normal: tl.tensor) -> tl.tensor:
+    halved, lowered = as_float(uniform) * 0.5, as_float(uniform) - as_float(smallest_normal)
+    return as_bits(tl.where(halved < lowered, halved, lowered))  # not `minimum`, which would drop a NaN
+
+
+@triton.jit
 def _to_bfloat16(value: tl.tensor, nudge: tl.tensor) -> tl.tensor:
     """Adds `nudge` (below 2^16) to the bits that bfloat16 drops, and then drops them."""
-    bits = value.to(tl.float32).to(tl.uint32, bitcast=True)
-    return tl.where(value == value, (bits + nudge) >> 16, 0x7FC0).to(tl.uint16)
+    return ((without_payload(value) + nudge) >> 16).to(tl.uint16)
 
 
 @triton.jit
 def decode(stored: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
     if stored.dtype == tl.uint16:
-        return (stored.to(tl.uint32) << 16).to(tl.float32, bitcast=True).to(REAL)
+        return as_float(stored.to(tl.uint32) << 16).to(REAL)
     else:
         return stored.to(REAL)
 
@@ -49,31 +79,37 @@ def decode(stored: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 def encode(value: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """Rounds to nearest, ties to even."""
     if tl.uint16 == STORED:
-        odd = (value.to(tl.float32).to(tl.uint32, bitcast=True) >> 16) & 1
-        return _to_bfloat16(value, odd + 0x7FFF)
+        return _to_bfloat16(value, ((as_bits(value) >> 16) & 1) + 0x7FFF)
     else:
         return value.to(STORED)
 
 
 @triton.jit
-def load(pointers: tl.tensor, mask: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
-    if mask is None:
-        return decode(tl.load(pointers), REAL)
+def round_stochastically(value: tl.tensor, noise: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """By the low 16 bits of `noise`. A wider type than 16 bits is rounded to nearest."""
+    if tl.uint16 == STORED:
+        return _to_bfloat16(value, noise & 0xFFFF)
+    elif tl.float16 == STORED:
+        bits, smallest_normal = without_payload(value), tl.full((), 113 << 23, tl.uint32)
+        uniform = (to_uniform(bits & 0x7FFFFFFF, smallest_normal) + ((noise & 0xFFFF) >> 3)) >> 13 << 13
+        return as_float(from_uniform(uniform, smallest_normal) | bits >> 31 << 31).to(STORED)
     else:
-        return decode(tl.load(pointers, mask, other=0), REAL)
+        return value.to(STORED)
+
+
+@triton.jit
+def load_stored(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if mask is None:
+        return tl.load(pointers)
+    else:
+        return tl.load(pointers, mask, other=0)
+
+
+@triton.jit
+def load(pointers: tl.tensor, mask: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    return decode(load_stored(pointers, mask), REAL)
 
 
 @triton.jit
 def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, encode(value, pointers.dtype.element_ty), mask)
-
-
-@triton.jit
-def store_state(pointers: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Rounds bfloat16 stochastically, or a moment times 0.999 would never change. Returns what it stored."""
-    if pointers.dtype.element_ty == tl.uint16:
-        stored = _to_bfloat16(value, noise & 0xFFFF)
-    else:
-        stored = value.to(pointers.dtype.element_ty)
-    tl.store(pointers, stored, mask)
-    return decode(stored, value.dtype)

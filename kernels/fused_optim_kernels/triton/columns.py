@@ -4,7 +4,7 @@ import zlib
 
 import triton.language as tl
 
-from .. import interface, table
+from .. import codes, interface, table
 from ..interface import Coefficient, Option, Pass
 from ..table import Operand, RowField
 
@@ -15,10 +15,11 @@ def _constants(*values: float) -> list[tl.constexpr]:
 
 CHUNK, DIM_WORDS = _constants(table.CHUNK, table.DIM_WORDS)
 CLIP_EPS, SMALLEST_EPS = _constants(interface.CLIP_EPS, interface.SMALLEST_EPS)
+BLOCK, SMALLEST_SCALE, NAN_SCALE = _constants(codes.BLOCK, codes.SMALLEST_SCALE, codes.NAN_SCALE)
 OPTIONS, COEFFICIENTS = _constants(len(Option), len(Coefficient))
 
-SUM_SQUARES, ADAMW, MOMENTUM, PACK, APPLY = _constants(*Pass)
-PARAM, GRAD, FIRST, SECOND, PEAK, MATRIX = _constants(*Operand)
+SUM_SQUARES, ADAMW, MOMENTUM, PACK, APPLY, AVERAGE = _constants(*Pass)
+PARAM, GRAD, FIRST, SECOND, PEAK, MATRIX, MASTER = _constants(*Operand)
 OWNER, NUMEL, FIRST_CHUNK, NDIM, FIRST_DIM, DENSE, NOISE_ID, GAIN, TENSOR, BYTE_OFFSET, ROW_WORDS = (
     _constants(*RowField)
 )
@@ -28,9 +29,10 @@ OWNER, NUMEL, FIRST_CHUNK, NDIM, FIRST_DIM, DENSE, NOISE_ID, GAIN, TENSOR, BYTE_
     OPTION_BETA1,
     OPTION_BETA2,
     OPTION_EPS,
-    OPTION_SIGN,
+    OPTION_GRAD_FACTOR,
     OPTION_DEBIAS,
     OPTION_NESTEROV,
+    OPTION_CAUTIOUS,
 ) = _constants(*Option)
 (
     ACTIVE,
@@ -45,6 +47,7 @@ OWNER, NUMEL, FIRST_CHUNK, NDIM, FIRST_DIM, DENSE, NOISE_ID, GAIN, TENSOR, BYTE_
     ROOT_DEBIAS2,
     EPS,
     NESTEROV,
+    CAUTIOUS,
 ) = _constants(*Coefficient)
 
 FINGERPRINT = zlib.crc32(

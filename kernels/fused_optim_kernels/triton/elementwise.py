@@ -1,17 +1,14 @@
 """One launch for a whole table: each program finds its chunk of a row and walks it."""
 
-import functools
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Pass, matrix_scale
+from ..interface import Pass
 from ..table import Operand, Operands, Table
 from . import columns as c
-from .codecs import STORED_AS, store
+from .codecs import store
+from .formats import format_of
 from .launch import COMPILE_OPTIONS, launching_on
 from .passes import row_constants, run_block
 
@@ -25,6 +22,23 @@ _OPERANDS = tl.constexpr(len(Operand))
 @triton.jit
 def _address(row: tl.tensor, addresses: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
     return tl.load(addresses + tl.load(row + c.TENSOR + OPERAND)) + tl.load(row + c.BYTE_OFFSET + OPERAND)
+
+
+@triton.jit
+def _scales_origin(
+    row: tl.tensor, addresses: tl.tensor, OPERAND: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """What to add to the address of an 8-bit moment's element, to get `BLOCK` times that of its scale."""
+    if FORMAT.coded and FORMAT.used[OPERAND]:
+        codes = addresses + tl.load(row + c.TENSOR + OPERAND)
+        return tl.load(codes + 1) * c.BLOCK - tl.load(codes)
+    else:
+        return tl.zeros((), tl.int64)
+
+
+@triton.jit
+def _scale_at(origin: tl.tensor, address: tl.tensor) -> tl.tensor:
+    return ((origin + address).to(tl.uint64) // c.BLOCK).to(tl.pointer_type(tl.uint8))
 
 
 @triton.jit
@@ -42,6 +56,7 @@ def _pointer(
 @triton.jit
 def _walk_dense(
     bases: tl.tuple,
+    origins: tl.tuple,
     start: tl.tensor,
     blocks: tl.tensor,
     constants: tl.tuple,
@@ -53,7 +68,8 @@ def _walk_dense(
     squares = tl.zeros((_DENSE_BLOCK,), tl.float64)
     block = 0
     while block < blocks:
-        position = start + block * _DENSE_BLOCK + tl.arange(0, _DENSE_BLOCK)
+        first = start + block * _DENSE_BLOCK
+        position = first + tl.arange(0, _DENSE_BLOCK)
         at = (
             _pointer(bases, c.PARAM, True, FORMAT) + position,
             _pointer(bases, c.GRAD, GRAD_ALIGNED, FORMAT) + position,
@@ -61,8 +77,15 @@ def _walk_dense(
             _pointer(bases, c.SECOND, True, FORMAT) + position,
             _pointer(bases, c.PEAK, True, FORMAT) + position,
             _pointer(bases, c.MATRIX, True, FORMAT) + position,
+            _pointer(bases, c.MASTER, True, FORMAT) + position,
         )
-        squares = run_block(at, position, None, constants, squares, PASS, FORMAT)
+        numbers = tl.arange(0, _DENSE_BLOCK // c.BLOCK)
+        scales = (
+            _scale_at(origins[0], bases[c.FIRST] + first) + numbers,
+            _scale_at(origins[1], bases[c.SECOND] + first) + numbers,
+            _scale_at(origins[2], bases[c.PEAK] + first) + numbers,
+        )
+        squares = run_block(at, scales, position, None, constants, squares, PASS, FORMAT)
         block += 1
     return tl.sum(squares)
 
@@ -76,12 +99,14 @@ def _moved(at: tl.tuple, index: tl.tensor, dim: tl.tensor) -> tl.tuple:
         at[c.SECOND] + index * tl.load(dim + 1 + c.SECOND),
         at[c.PEAK] + index * tl.load(dim + 1 + c.PEAK),
         at[c.MATRIX] + index * tl.load(dim + 1 + c.MATRIX),
+        at[c.MASTER] + index * tl.load(dim + 1 + c.MASTER),
     )
 
 
 @triton.jit
 def _walk_strided(
     bases: tl.tuple,
+    origins: tl.tuple,
     dims: tl.tensor,
     ndim: tl.tensor,
     start: tl.tensor,
@@ -103,6 +128,7 @@ def _walk_strided(
             _pointer(bases, c.SECOND, False, FORMAT) + zeros,
             _pointer(bases, c.PEAK, False, FORMAT) + zeros,
             _pointer(bases, c.MATRIX, False, FORMAT) + zeros,
+            _pointer(bases, c.MASTER, False, FORMAT) + zeros,
         )
         outer = position
         d = 0
@@ -114,7 +140,12 @@ def _walk_strided(
             d += 1
         at = _moved(at, outer, dims + d * c.DIM_WORDS)
         if active:
-            squares = run_block(at, position, position < end, constants, squares, PASS, FORMAT)
+            scales = (
+                _scale_at(origins[0], at[c.FIRST].to(tl.int64)),
+                _scale_at(origins[1], at[c.SECOND].to(tl.int64)),
+                _scale_at(origins[2], at[c.PEAK].to(tl.int64)),
+            )
+            squares = run_block(at, scales, position, position < end, constants, squares, PASS, FORMAT)
         elif PASS == c.PACK:
             # An idle matrix is still multiplied with its batch.
             store(at[c.MATRIX], zeros.to(tl.float32), position < end)
@@ -152,6 +183,12 @@ def _run_chunk(
         _address(row, addresses, c.SECOND),
         _address(row, addresses, c.PEAK),
         tl.load(row + c.BYTE_OFFSET + c.MATRIX) + matrices,
+        _address(row, addresses, c.MASTER),
+    )
+    origins = (
+        _scales_origin(row, addresses, c.FIRST, FORMAT),
+        _scales_origin(row, addresses, c.SECOND, FORMAT),
+        _scales_origin(row, addresses, c.PEAK, FORMAT),
     )
     start = (chunk - tl.load(row + c.FIRST_CHUNK)) * c.CHUNK
     end = tl.minimum(start + c.CHUNK, tl.load(row + c.NUMEL))
@@ -161,6 +198,8 @@ def _run_chunk(
     for operand in tl.static_range(_OPERANDS):
         if operand != c.GRAD and FORMAT.used[operand]:
             dense &= bases[operand] % FORMAT.alignments[operand] == 0
+    if FORMAT.coded:  # a matrix of a stack may start inside a block
+        dense &= tl.load(row + c.BYTE_OFFSET + c.FIRST) % c.BLOCK == 0
     blocks = tl.where(dense, (end - start) // _DENSE_BLOCK, 0).to(tl.int32)
 
     # The tail goes first, so that nothing it needs takes up registers in the main loop.
@@ -168,13 +207,15 @@ def _run_chunk(
     tail = start + blocks * _DENSE_BLOCK
     if (tail < end) & (active | (PASS == c.PACK)):
         dims += tl.load(row + c.FIRST_DIM) * c.DIM_WORDS
-        total = _walk_strided(bases, dims, tl.load(row + c.NDIM), tail, end, constants, active, PASS, FORMAT)
+        total = _walk_strided(
+            bases, origins, dims, tl.load(row + c.NDIM), tail, end, constants, active, PASS, FORMAT
+        )
     if blocks > 0:
         # FSDP2's gradients are views at odd offsets. The other operands keep their vector loads.
         if bases[c.GRAD] % FORMAT.alignments[c.GRAD] == 0:
-            total += _walk_dense(bases, start, blocks, constants, True, PASS, FORMAT)
+            total += _walk_dense(bases, origins, start, blocks, constants, True, PASS, FORMAT)
         else:
-            total += _walk_dense(bases, start, blocks, constants, False, PASS, FORMAT)
+            total += _walk_dense(bases, origins, start, blocks, constants, False, PASS, FORMAT)
     if PASS == c.SUM_SQUARES or PASS == c.MOMENTUM:
         tl.store(chunk_sums + chunk, total)
 
@@ -194,43 +235,6 @@ def _sum_rows(
     tl.store(row_sums + tl.program_id(0), tl.sum(sums))
 
 
-class _Format(NamedTuple):
-    """All that a kernel is specialised on, in values that Triton can serialise."""
-
-    stored: tuple[str, ...]
-    used: tuple[bool, ...]
-    alignments: tuple[int, ...]
-    real: str
-    amsgrad: bool
-    matrix_scale: float
-
-
-_USED = {
-    Pass.SUM_SQUARES: {Operand.GRAD},
-    Pass.ADAMW: {Operand.PARAM, Operand.GRAD, Operand.FIRST, Operand.SECOND, Operand.PEAK},
-    Pass.MOMENTUM: {Operand.GRAD, Operand.FIRST},
-    Pass.PACK: {Operand.GRAD, Operand.FIRST, Operand.MATRIX},
-    Pass.APPLY: {Operand.PARAM, Operand.MATRIX},
-}
-
-
-@functools.cache
-def _format(kind: Pass, dtypes: tuple[tuple[Operand, torch.dtype], ...], real: torch.dtype) -> _Format:
-    used = {operand: dtype for operand, dtype in dtypes if operand in _USED[kind]}
-    stored = [used.get(operand, torch.float32) for operand in Operand]
-    # Each thread takes as many elements of every operand as fill 16 bytes of the widest.
-    # With more of a narrower one, Triton would shuffle them through shared memory.
-    lanes = 16 // max(dtype.itemsize for dtype in used.values())
-    return _Format(
-        stored=tuple(STORED_AS[dtype] for dtype in stored),
-        used=tuple(operand in used for operand in Operand),
-        alignments=tuple(lanes * dtype.itemsize for dtype in stored),
-        real=STORED_AS[real],
-        amsgrad=Operand.PEAK in used,
-        matrix_scale=matrix_scale(stored[Operand.MATRIX]),
-    )
-
-
 def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
     with launching_on(table.device):
         _run_chunk[(len(table.chunk_rows),)](
@@ -243,7 +247,7 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
             table.row_sums,
             0 if matrices is None else matrices.data_ptr(),
             PASS=int(kind),
-            FORMAT=_format(kind, tuple(table.dtypes.items()), table.compute_dtype),
+            FORMAT=format_of(kind, tuple(table.dtypes.items()), table.compute_dtype, operands.stochastic),
             COLUMNS=c.FINGERPRINT,
             num_warps=_WARPS,
             **COMPILE_OPTIONS,

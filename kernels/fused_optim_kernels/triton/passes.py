@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 
 from . import columns as c
-from .codecs import load, mix, random_bits, store, store_state
+from .blocks import load_coded, store_coded
+from .codecs import decode, load, mix, random_bits, round_stochastically, store
+from .weights import load_weight, store_weight
 
 
 @triton.jit
@@ -32,6 +34,7 @@ def row_constants(
         tl.load(coefficients + c.DECAY).to(REAL),
         scale.to(REAL),
         tl.load(coefficients + c.NESTEROV) != 0,
+        tl.load(coefficients + c.CAUTIOUS) != 0,
         mix(mix(tl.load(row + c.NOISE_ID).to(tl.uint32)) + step),
     )
 
@@ -48,8 +51,43 @@ def _adam_direction(
 
 
 @triton.jit
+def _load_moment(
+    at: tl.tuple, scales: tl.tuple, mask: tl.tensor, OPERAND: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    REAL: tl.constexpr = tl.dtype(FORMAT.real)
+    if FORMAT.coded:
+        return load_coded(at[OPERAND], scales[OPERAND - c.FIRST], mask, FORMAT.codes[OPERAND]).to(REAL)
+    else:
+        return load(at[OPERAND], mask, REAL)
+
+
+@triton.jit
+def _store_moment(
+    at: tl.tuple,
+    scales: tl.tuple,
+    value: tl.tensor,
+    noise: tl.tensor,
+    mask: tl.tensor,
+    OPERAND: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    if FORMAT.coded:
+        store_coded(at[OPERAND], scales[OPERAND - c.FIRST], value, noise, mask, FORMAT.codes[OPERAND])
+    else:
+        tl.store(at[OPERAND], round_stochastically(value, noise, at[OPERAND].dtype.element_ty), mask)
+
+
+@triton.jit
+def _descended(
+    weight: tl.tensor, update: tl.tensor, decay: tl.tensor, cautious: tl.tensor, step_size: tl.tensor
+) -> tl.tensor:
+    return weight * tl.where(weight * update < 0, tl.where(cautious, 1.0, decay), decay) - update * step_size
+
+
+@triton.jit
 def run_block(
     at: tl.tuple,
+    scales: tl.tuple,
     position: tl.tensor,
     mask: tl.tensor,
     constants: tl.tuple,
@@ -57,10 +95,15 @@ def run_block(
     PASS: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """`at` has each operand's pointers. Returns `squares` plus the pass's own, if it has any."""
+    """`at` has each operand's pointers, and `scales` each 8-bit moment's.
+
+    Returns `squares` plus the pass's own, if it has any.
+    """
     REAL: tl.constexpr = tl.dtype(FORMAT.real)
-    grad_scale, beta1, rest1, beta2, rest2, root_debias2, eps, decay, scale, nesterov, noise_key = constants
-    noise = random_bits(noise_key, position)
+    grad_scale, beta1, rest1, beta2, rest2, root_debias2, eps, decay, scale, nesterov, cautious, key = (
+        constants
+    )
+    noise = random_bits(key, position)
 
     if PASS == c.SUM_SQUARES:
         wide = load(at[c.GRAD], mask, tl.float64)
@@ -68,31 +111,37 @@ def run_block(
     elif PASS == c.ADAMW:
         # Every load comes before the first store, so that all are in flight together.
         grad = load(at[c.GRAD], mask, REAL) * grad_scale
-        first = load(at[c.FIRST], mask, REAL) * beta1 + grad * rest1
-        second = load(at[c.SECOND], mask, REAL) * beta2 + grad * rest2 * grad
-        param = load(at[c.PARAM], mask, REAL)
+        first = _load_moment(at, scales, mask, c.FIRST, FORMAT) * beta1 + grad * rest1
+        second = _load_moment(at, scales, mask, c.SECOND, FORMAT) * beta2 + grad * rest2 * grad
+        weight = load_weight(at, mask, FORMAT)
         peak = second
-        if FORMAT.amsgrad:
-            peak = load(at[c.PEAK], mask, REAL)
+        if FORMAT.used[c.PEAK]:
+            peak = _load_moment(at, scales, mask, c.PEAK, FORMAT)
             peak = tl.where(peak > second, peak, second)
-            store_state(at[c.PEAK], peak, noise >> 16, mask)
-        store_state(at[c.FIRST], first, noise, mask)
-        store_state(at[c.SECOND], second, noise >> 16, mask)
-        store(at[c.PARAM], param * decay - _adam_direction(first, peak, root_debias2, eps) * scale, mask)
+            _store_moment(at, scales, peak, noise >> 16, mask, c.PEAK, FORMAT)
+        _store_moment(at, scales, first, noise, mask, c.FIRST, FORMAT)
+        _store_moment(at, scales, second, noise >> 16, mask, c.SECOND, FORMAT)
+        update = _adam_direction(first, peak, root_debias2, eps)
+        store_weight(at, _descended(weight, update, decay, cautious, scale), noise, mask, FORMAT)
     elif PASS == c.APPLY:
-        store(
-            at[c.PARAM], load(at[c.PARAM], mask, REAL) * decay - load(at[c.MATRIX], mask, REAL) * scale, mask
-        )
+        weight, update = load_weight(at, mask, FORMAT), load(at[c.MATRIX], mask, REAL)
+        store_weight(at, _descended(weight, update, decay, cautious, scale), noise, mask, FORMAT)
     else:
         grad = load(at[c.GRAD], mask, REAL) * grad_scale
-        momentum = load(at[c.FIRST], mask, REAL)
-        if PASS == c.MOMENTUM:
+        momentum = _load_moment(at, scales, mask, c.FIRST, FORMAT)
+        if PASS == c.AVERAGE:
+            _store_moment(at, scales, momentum * beta1 + grad * rest1, noise, mask, c.FIRST, FORMAT)
+        elif PASS == c.MOMENTUM and not FORMAT.coded:
             # Both passes use the momentum as stored, so that the norm is that of the packed matrix.
-            momentum = store_state(at[c.FIRST], momentum * beta1 + grad * rest1, noise, mask)
+            stored = round_stochastically(
+                momentum * beta1 + grad * rest1, noise, at[c.FIRST].dtype.element_ty
+            )
+            tl.store(at[c.FIRST], stored, mask)
+            momentum = decode(stored, REAL)
         direction = tl.where(nesterov, momentum * beta1 + grad * rest1, momentum)
         if PASS == c.MOMENTUM:
             wide = direction.to(tl.float64)
             squares += wide * wide
-        else:
+        elif PASS == c.PACK:
             store(at[c.MATRIX], direction * scale, mask)
     return squares

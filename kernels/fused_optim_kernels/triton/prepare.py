@@ -36,7 +36,7 @@ def _prepare(
     option = group_options + tl.maximum(group, 0) * c.OPTIONS
     active = group >= 0
 
-    grad_scale = tl.load(option + c.OPTION_SIGN)
+    grad_scale = tl.load(option + c.OPTION_GRAD_FACTOR)
     if sum_squares is not None:
         norm = tl.sqrt(tl.load(sum_squares))
         if max_norm < float("inf"):
@@ -65,6 +65,7 @@ def _prepare(
     tl.store(out + c.ROOT_DEBIAS2, 1 / tl.sqrt(1 - debias * _power(beta2, step)), inside)
     tl.store(out + c.EPS, tl.maximum(tl.load(option + c.OPTION_EPS), c.SMALLEST_EPS), inside)
     tl.store(out + c.NESTEROV, tl.load(option + c.OPTION_NESTEROV), inside)
+    tl.store(out + c.CAUTIOUS, tl.load(option + c.OPTION_CAUTIOUS), inside)
     # The compiler may let several warps load a count. None may find it already advanced.
     tl.debug_barrier()
     tl.store(steps + owner, count, inside)

@@ -1,0 +1,161 @@
+"""Dynamic loss scaling for float16 gradients, with Megatron-LM's floor and hysteresis."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import options
+from .distributed.multi import MultiOptimizer
+from .names import blaming
+from .optimizer import FusedOptimizer
+
+_FORMAT_VERSION = 1
+_COUNTERS = ("growth_tracker", "hysteresis_tracker", "overflows_at_floor")
+_LARGEST_SCALE = 2.0**127  # float32's; with gradients of zero, nothing else would stop the growth
+
+
+class DynamicLossScaler:
+    """Used as `torch.amp.GradScaler` is: `scale(loss).backward()`, `step(optimizer)`, and `update()`.
+
+    The optimizer's own measuring pass finds an overflow, and its kernels unscale before they clip, so
+    gradients are neither scanned twice nor rewritten. All the ranks and stages that share a gradient norm
+    skip the same steps, and so keep the same scale.
+
+    Args:
+        min_scale: The scale never falls below this.
+        growth_interval: The clean steps in a row after which the scale grows.
+        hysteresis: The scale backs off at this overflow since it last grew, and at each later one.
+        patience: After this many overflows in a row at `min_scale`, `update` raises.
+        enabled: If false, nothing is scaled or skipped, so that one loop serves every precision.
+    """
+
+    def __init__(
+        self,
+        initial_scale: float = 2.0**15,
+        min_scale: float = 1.0,
+        *,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 1000,
+        hysteresis: int = 2,
+        patience: int = 10,
+        enabled: bool = True,
+    ):
+        self._min_scale = _as_scale("min_scale", min_scale)
+        if (initial_scale := _as_scale("initial_scale", initial_scale)) < self._min_scale:
+            raise ValueError(f"min_scale={min_scale} must not be above initial_scale={initial_scale}.")
+        self._growth = options.positive("growth_factor", growth_factor)
+        self._backoff = options.positive("backoff_factor", backoff_factor)
+        if not self._backoff < 1 <= self._growth:
+            raise ValueError(
+                f"backoff_factor must be below 1 and growth_factor at least 1, but they are {backoff_factor} "
+                f"and {growth_factor}."
+            )
+        self._interval = options.integer("growth_interval", growth_interval, least=1)
+        self._hysteresis = options.integer("hysteresis", hysteresis, least=1)
+        self._patience = options.integer("patience", patience, least=1)
+        self._enabled = options.flag("enabled", enabled)
+        self._start_at(initial_scale, [0, self._hysteresis, 0])
+
+    def _start_at(self, scale: float, counters: list[int]) -> None:
+        self._scale = torch.tensor(scale, dtype=torch.float32, device="cpu")
+        self._counters = torch.tensor(counters, device="cpu")
+        self._norms: dict[int, Tensor] = {}  # of the optimizers that have stepped since the last update
+        self._updates_until_check = self._updates_until_stuck(scale, counters[-1])
+
+    def get_scale(self) -> float:
+        """Reading it waits for the device."""
+        return self._scale.item() if self._enabled else 1.0
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return loss * self._scale.to(loss.device) if self._enabled else loss
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Steps on the unscaled gradients, unless one is not finite. `optimizer.grad_norm` is unscaled too."""
+        if not self._enabled:
+            optimizer.step()
+            return
+        if not isinstance(optimizer, FusedOptimizer | MultiOptimizer):
+            raise TypeError(
+                f"DynamicLossScaler needs an optimizer of fused_optim, but got {type(optimizer).__name__}. "
+                "Unwrap it, or use torch.amp.GradScaler."
+            )
+        if id(optimizer) in self._norms:
+            raise RuntimeError("This optimizer has already stepped. Call update() after each iteration.")
+        attributes = vars(optimizer)
+        attributes["grad_scale"] = self._scale
+        try:
+            optimizer.step()
+        finally:
+            del attributes["grad_scale"]
+        assert optimizer.grad_norm is not None
+        self._norms[id(optimizer)] = optimizer.grad_norm
+
+    def update(self) -> None:
+        """Adapts the scale to this iteration's steps."""
+        if not self._enabled:
+            return
+        if not self._norms:
+            raise RuntimeError("No step to update the scale for. Call scaler.step(optimizer) first.")
+        norms, self._norms = list(self._norms.values()), {}
+        device = norms[0].device
+        is_clean = torch.stack([norm.to(device).isfinite() for norm in norms]).all()
+        scale, (clean_steps, hysteresis, at_floor) = self._scale.to(device), self._counters.to(device)
+
+        clean_steps = (clean_steps + 1) * is_clean
+        grows = clean_steps >= self._interval
+        hysteresis = torch.where(grows, self._hysteresis, hysteresis - (~is_clean).long())
+        backs_off = ~is_clean & (hysteresis <= 0)
+        at_floor = (at_floor + 1) * (~is_clean & (scale <= self._min_scale))
+        scale = torch.where(grows, scale * self._growth, torch.where(backs_off, scale * self._backoff, scale))
+        self._scale = scale.clamp(self._min_scale, _LARGEST_SCALE)
+        self._counters = torch.stack([clean_steps * ~grows, hysteresis, at_floor])
+        self._check_not_stuck()
+
+    def _check_not_stuck(self) -> None:
+        """Reading the count waits for the device, so it is read only when it could have run out."""
+        self._updates_until_check -= 1
+        if self._updates_until_check > 0:
+            return
+        at_floor = int(self._counters[-1])
+        self._updates_until_check = self._updates_until_stuck(self.get_scale(), at_floor)
+        if at_floor >= self._patience:
+            raise RuntimeError(
+                f"The loss scale is stuck at min_scale={self._min_scale:g}: the last {at_floor} steps at it "
+                "had an Inf or NaN gradient. They were skipped, so the weights and the state are intact. "
+                "Look for an overflow in the forward pass, or lower min_scale, or train in bfloat16."
+            )
+
+    def _updates_until_stuck(self, scale: float, at_floor: int) -> int:
+        return self._patience - at_floor + int(math.log(self._min_scale / scale, self._backoff))
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = dict(zip(_COUNTERS, self._counters.tolist()))
+        return {"format_version": _FORMAT_VERSION, "scale": self._scale.item(), **counters}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Megatron's opens too. One that does not fit is refused with nothing changed."""
+        saved = {"format_version": _FORMAT_VERSION, "overflows_at_floor": 0, **state_dict}
+        saved = {key: value.item() if isinstance(value, Tensor) else value for key, value in saved.items()}
+        with blaming("The loss scaler's checkpoint"):
+            if saved["format_version"] != _FORMAT_VERSION:
+                raise ValueError(
+                    f"it has format version {saved['format_version']!r}, but this fused_optim reads version "
+                    f"{_FORMAT_VERSION}. Upgrade fused_optim."
+                )
+            if missing := [key for key in ("scale", *_COUNTERS) if key not in saved]:
+                raise ValueError(f"it has no {missing[0]}.")
+            scale = max(_as_scale("scale", saved["scale"]), self._min_scale)
+            counters = [options.integer(key, saved[key], least=-math.inf) for key in _COUNTERS]
+        self._start_at(scale, counters)
+
+
+def _as_scale(name: str, value: Any) -> float:
+    """As float32 holds it."""
+    if not 1 / _LARGEST_SCALE <= options.positive(name, value) <= _LARGEST_SCALE:
+        raise ValueError(f"{name} must be between 2**-127 and 2**127, but is {value}.")
+    return torch.tensor(value, dtype=torch.float32, device="cpu").item()

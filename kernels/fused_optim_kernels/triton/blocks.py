@@ -1,0 +1,65 @@
+"""To and from the 8-bit formats of codes.py. eager/blocks.py is the specification.
+
+`CODE` is a `Code`'s three fields. `scales` points to the scale of each element, or of each block.
+"""
+
+import triton
+import triton.language as tl
+
+from . import columns as c
+from .codecs import as_bits, as_float, from_uniform, load_stored, to_uniform
+
+
+@triton.jit
+def _for_each_element(of_blocks: tl.tensor) -> tl.tensor:
+    BLOCKS: tl.constexpr = of_blocks.shape[0]
+    return tl.reshape(tl.broadcast_to(of_blocks[:, None], (BLOCKS, c.BLOCK)), (BLOCKS * c.BLOCK,))
+
+
+@triton.jit
+def load_coded(pointers: tl.tensor, scales: tl.tensor, mask: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    DROPPED: tl.constexpr = 23 - CODE[0]
+    SIGN: tl.constexpr = 0x80 if CODE[1] else 0
+    codes, scale = load_stored(pointers, mask).to(tl.uint32), load_stored(scales, mask).to(tl.uint32)
+    base = tl.where(scale == c.NAN_SCALE, 0x7FC00000, scale << 23)
+    if scales.shape[0] < pointers.shape[0]:
+        base = _for_each_element(base)
+    magnitude = from_uniform(((codes & (0xFF - SIGN)) << DROPPED) + base, base)
+    return as_float(magnitude | (codes & SIGN) << 24)
+
+
+@triton.jit
+def store_coded(
+    pointers: tl.tensor,
+    scales: tl.tensor,
+    value: tl.tensor,
+    noise: tl.tensor,
+    mask: tl.tensor,
+    CODE: tl.constexpr,
+) -> None:
+    """The first element starts a block."""
+    DROPPED: tl.constexpr = 23 - CODE[0]
+    BINADES: tl.constexpr = 2 ** (8 - CODE[0] - CODE[1])
+    LIMIT: tl.constexpr = CODE[2]
+    COUNT: tl.constexpr = pointers.shape[0]
+    bits = as_bits(value)
+    magnitude = bits & 0x7FFFFFFF
+    if mask is not None:
+        magnitude = tl.where(mask, magnitude, 0)
+    largest = tl.max(tl.reshape(magnitude, (COUNT // c.BLOCK, c.BLOCK)), axis=1)
+    top = (tl.minimum(largest, LIMIT) + ((1 << DROPPED) - 1)) >> 23
+    scale = tl.maximum(top + 2, c.SMALLEST_SCALE + BINADES) - BINADES
+
+    base = _for_each_element(scale << 23)
+    uniform = to_uniform(tl.minimum(magnitude, LIMIT), base)
+    codes = (uniform - base + ((noise & 0xFFFF) << (DROPPED - 16))) >> DROPPED
+    if CODE[1]:
+        codes |= (bits >> 24) & 0x80
+        scale = tl.where(largest < 0x7F800000, scale, c.NAN_SCALE)
+    else:
+        codes = tl.maximum(codes, tl.minimum(magnitude, 1))
+    tl.store(pointers, codes.to(tl.uint8), mask)
+    if scales.shape[0] < COUNT:
+        tl.store(scales, scale.to(tl.uint8))
+    else:
+        tl.store(scales, _for_each_element(scale).to(tl.uint8), mask & (tl.arange(0, COUNT) % c.BLOCK == 0))
