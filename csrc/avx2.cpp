@@ -29,7 +29,10 @@ struct Lanes {
     const __m256i words = __m256i(value);
     write(to, _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
   }
-  static Bits load_u8(const char* from) { return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)))); }
+  static Vec load_codes(const char* from, int shift, uint16_t mask) {
+    const __m128i words = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from)));
+    return _mm256_cvtph_ps(_mm_slli_epi16(words, shift) & _mm_set1_epi16(mask));
+  }
   static void store_u8(char* to, const Bits* values) {
     const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(values[0]), __m256i(values[1])),
                                               _mm256_packus_epi32(__m256i(values[2]), __m256i(values[3])));

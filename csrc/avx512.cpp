@@ -26,7 +26,10 @@ struct Lanes {
 
   static Bits load_u16(const char* from) { return Bits(_mm512_cvtepu16_epi32(read<__m256i>(from))); }
   static void store_u16(char* to, Bits value) { write(to, _mm512_cvtepi32_epi16(__m512i(value))); }
-  static Bits load_u8(const char* from) { return Bits(_mm512_cvtepu8_epi32(read<__m128i>(from))); }
+  static Vec load_codes(const char* from, int shift, uint16_t mask) {
+    typedef uint16_t Words __attribute__((vector_size(32)));
+    return _mm512_cvtph_ps(__m256i(Words(_mm256_cvtepi8_epi16(read<__m128i>(from))) << shift & mask));
+  }
   static void store_u8(char* to, const Bits* values) {
     for (int i = 0; i < 2; ++i) write(to + kWidth * i, _mm512_cvtepi32_epi8(__m512i(values[i])));
   }

@@ -4,7 +4,8 @@
 //   Real, Vec           the arithmetic type, and kWidth of them
 //   Floats, Bits, Sums  kWidth floats, kWidth uint32, and an accumulator of doubles
 //   load_u16, store_u16, load_half, store_half, sqrt, add_squares
-//   load_u8, store_u8 (of a whole block of 32), largest (of the lanes)
+//   load_codes          signed bytes, widened to 16 bits, shifted, masked, and read as float16
+//   store_u8, largest   a whole block of 32, and the largest lane
 
 constexpr int64_t size_of(Format format) {
   return format == kFloat64 ? 8 : format == kFloat32 ? 4 : format == kCoded ? 1 : 2;
@@ -69,12 +70,6 @@ inline T larger(T first, T second) {
 template <class L>
 inline typename L::Bits to_uniform(typename L::Bits magnitude, typename L::Bits smallest_normal) {
   return as_bits<L>(as_floats<L>(magnitude) + as_floats<L>(larger(magnitude, smallest_normal)));
-}
-
-template <class L>
-inline typename L::Bits from_uniform(typename L::Bits uniform, typename L::Bits smallest_normal) {
-  const auto value = as_floats<L>(uniform);
-  return as_bits<L>(smaller(value * 0.5f, value - as_floats<L>(smallest_normal)));
 }
 
 // bfloat16 is the high half of a float's bits, after a nudge below 2^16 is added to the half that it drops.
@@ -162,8 +157,8 @@ struct Consecutive {
   // One of the two float16 values around this one.
   static Floats to_some_half(Floats value, Bits noise) {
     const Bits bits = without_payload<L>(value), smallest_normal = Bits{} + (113u << 23);
-    const Bits uniform = (to_uniform<L>(bits & ~kSignBit, smallest_normal) + (noise >> 3)) & ~0x1fffu;
-    return as_floats<L>(from_uniform<L>(uniform, smallest_normal) | (bits & kSignBit));
+    const Floats uniform = as_floats<L>((to_uniform<L>(bits & ~kSignBit, smallest_normal) + (noise >> 3)) & ~0x1fffu);
+    return as_floats<L>(as_bits<L>(smaller(uniform * 0.5f, uniform - 0x1p-14f)) | (bits & kSignBit));
   }
 };
 

@@ -20,8 +20,9 @@ struct Lanes {
 
   static Bits load_u16(const char* from) { return Bits(vmovl_u16(read<uint16x4_t>(from))); }
   static void store_u16(char* to, Bits value) { write(to, vmovn_u32(uint32x4_t(value))); }
-  static Bits load_u8(const char* from) {
-    return Bits(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read<uint32_t>(from))))));
+  static Vec load_codes(const char* from, int shift, uint16_t mask) {
+    const int16x4_t words = vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from))));
+    return Vec(vcvt_f32_f16(vreinterpret_f16_u16(vreinterpret_u16_s16(words) << shift & mask)));
   }
   static void store_u8(char* to, const Bits* values) {
     for (int i = 0; i < 8; i += 2) {

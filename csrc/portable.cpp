@@ -17,7 +17,6 @@ struct Lanes {
 
   static Bits load_u16(const char* from) { return read<uint16_t>(from); }
   static void store_u16(char* to, Bits value) { write(to, uint16_t(value)); }
-  static Bits load_u8(const char* from) { return uint8_t(*from); }
   static void store_u8(char* to, const Bits* values) { std::copy_n(values, kBlock, to); }
   static uint32_t largest(Bits value) { return value; }
   static Vec sqrt(Vec value) { return std::sqrt(value); }
@@ -28,6 +27,11 @@ struct Lanes {
     const Bits bits = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
     const float magnitude = exponent == 0 ? fraction * 0x1p-24f : read<float>(&bits);
     return code >> 15 ? -magnitude : magnitude;
+  }
+
+  static Floats load_codes(const char* from, int shift, uint16_t mask) {
+    const uint16_t half = uint32_t(read<int8_t>(from)) << shift & mask;
+    return load_half(reinterpret_cast<const char*>(&half));
   }
 
   static void store_half(char* to, Floats value) {

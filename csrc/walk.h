@@ -3,7 +3,6 @@
 #include "sweep.h"
 
 constexpr int64_t kTile = 256;     // a tile of doubles for each operand stays well inside L1
-constexpr int64_t kDecoded = 512;  // the elements of an 8-bit moment that are held as float32 at a time
 constexpr int64_t kShortRun = 64;  // below this, finding each run costs more than gathering it
 
 // A launch's operands, as one pass sees them.
@@ -52,12 +51,7 @@ class RowWalker {
       const int64_t count = std::min(kDecoded, end - decoded_from_);
       for_each_moment([&](int op, auto code) { decode_moment<decltype(code)>(op, count); });
       sum += walk(decoded_from_, decoded_from_ + count);
-      if constexpr (kPass == kAdamW || kPass == kAverage) {
-        for_each_moment([&](int op, auto code) {
-          encode<L, decltype(code), kDecoded>(decoded_[op - kFirst], decoded_from_, count, k_.noise_key,
-                                              base_of(op), scales_of(op));
-        });
-      }
+      if constexpr (kPass == kAdamW || kPass == kAverage) encode_moments(count);
     }
     return sum;
   }
@@ -79,6 +73,23 @@ class RowWalker {
       decode<L, C>(base_of(op), scales_of(op), row_.byte_offset[op] + offset_of(op, decoded_from_ + done),
                    dims_[0].stride[op], run, decoded_[op - kFirst] + done);
     }
+  }
+
+  void encode_moments(int64_t count) {
+    alignas(64) uint32_t noise[kDecoded];
+    draw_noise<L>(k_.noise_key, decoded_from_, (count + kBlock - 1) / kBlock * kBlock, noise);
+    for_each_moment([&](int op, auto code) {
+      // Memory would stand idle now. So one moment fetches the next gradients, and the other the weights.
+      const int early = op == kFirst ? kGrad : kParam;
+      const char* next = in_tensor(early, decoded_from_ + count - 1);
+      const int64_t size = size_of(usage_.formats[early]);
+      const auto prefetch = [=](int64_t element) {
+        __builtin_prefetch(next + element * size);
+        __builtin_prefetch(next + (element + kBlock / 2) * size);
+      };
+      encode<L, decltype(code)>(decoded_[op - kFirst], noise, count, base_of(op) + decoded_from_,
+                                scales_of(op) + decoded_from_ / kBlock, prefetch);
+    });
   }
 
   double walk(int64_t position, int64_t end) {
@@ -118,6 +129,10 @@ class RowWalker {
 
   char* locate(int op, int64_t position) {
     if (usage_.coded & bit(op)) return reinterpret_cast<char*>(decoded_[op - kFirst] + (position - decoded_from_));
+    return in_tensor(op, position);
+  }
+
+  char* in_tensor(int op, int64_t position) const {
     return base_of(op) + row_.byte_offset[op] + offset_of(op, position) * size_of(usage_.formats[op]);
   }
 
@@ -181,25 +196,41 @@ class RowWalker {
   alignas(64) float decoded_[3][kDecoded];
 };
 
-// The common mixes of formats get loops of their own.
 template <class L, Pass kPass>
-typename RowWalker<L, kPass>::Sweep* choose_sweep(const Usage& usage) {
-  auto* chosen = sweep<L, kPass, Unknown>;
-  const auto consider = [&](auto... mixes) {
-    ((chosen = usage.fits(mixes.kFormats) ? sweep<L, kPass, decltype(mixes)> : chosen), ...);
-  };
-  consider(Known<kFloat32>{}, Known<kBFloat16>{});
-  if constexpr (kPass == kAdamW && L::kWidth > 1) {
-    consider(Known<kBFloat16, kBFloat16, kFloat32>{}, Known<kBFloat16, kBFloat16, kFloat32, kFloat32>{},
-             Known<kBFloat16, kBFloat16, kFloat32, kRemainder>{});
+class SweepChoice {
+ public:
+  // Picking codecs inside the loop halves its speed. That is nothing beside Newton-Schulz, but AdamW gets a
+  // loop for each mix of formats that its options lead to.
+  explicit SweepChoice(const Usage& usage) : usage_(usage) {
+    consider<Known<kFloat32>, Known<kBFloat16>>();
+    if constexpr (kPass == kAdamW && L::kWidth > 1) {
+      consider<Known<kFloat32, kFloat32, kBFloat16>>();
+      consider_weights<kBFloat16, kAbsent, kFloat32, kRemainder>();
+      consider_weights<kFloat16, kAbsent, kFloat32>();
+    }
   }
-  return chosen;
-}
+
+  typename RowWalker<L, kPass>::Sweep* chosen = sweep<L, kPass, Unknown>;
+
+ private:
+  template <class... Mixes>
+  void consider() {
+    ((chosen = usage_.fits(Mixes::kFormats) ? sweep<L, kPass, Mixes> : chosen), ...);
+  }
+
+  template <Format kWeight, Format... kMasters>
+  void consider_weights() {
+    consider<Known<kWeight, kWeight, kFloat32, kMasters>..., Known<kWeight, kWeight, kBFloat16, kMasters>...,
+             Known<kWeight, kFloat32, kFloat32, kMasters>..., Known<kWeight, kFloat32, kBFloat16, kMasters>...>();
+  }
+
+  const Usage& usage_;
+};
 
 template <class L, Pass kPass>
 void run_pass(const Launch& launch, int64_t begin, int64_t end) {
   const Usage usage(launch, kPass);
-  auto* const chosen = choose_sweep<L, kPass>(usage);
+  auto* const chosen = SweepChoice<L, kPass>(usage).chosen;
   for (int64_t chunk = begin; chunk < end; ++chunk) {
     launch.chunk_sums[chunk] = RowWalker<L, kPass>(launch, launch.chunk_rows[chunk], usage, chosen).run(chunk);
   }

@@ -3,20 +3,18 @@
 import torch
 from torch import Tensor
 
-from ..codes import BLOCK, NAN_SCALE, SMALLEST_SCALE, Code
-from .noise import INF_BITS, from_uniform, to_uniform
+from ..codes import BLOCK, INFINITE_SCALE, SMALLEST_SCALE, Code
+from .noise import to_uniform
 
 _PIECE = BLOCK << 13  # elements at a time, so that the temporaries stay in cache
-_HALF_WAY = 0x8000
+_HALF_WAY, _INF_BITS = 0x8000, 0x7F800000
 
 
 def decode(codes: Tensor, scales: Tensor, code: Code) -> Tensor:
     """`scales` has each element's own."""
-    base, bits = scales.int() << 23, codes.int()
-    uniform = ((bits & (0x7F if code.signed else 0xFF)) << (23 - code.mantissa_bits)) + base
-    magnitude = from_uniform(uniform.view(torch.float32), base.view(torch.float32))
-    value = torch.where(bits < 0, -magnitude, magnitude) if code.signed else magnitude
-    return torch.where(scales == NAN_SCALE, torch.nan, value)
+    shift = 10 - code.mantissa_bits
+    halves = codes.short() << shift & (0x7F << shift | -0x8000 if code.signed else 0xFF << shift)
+    return halves.view(torch.float16) * (scales.int() << 23).view(torch.float32)
 
 
 def encode(values: Tensor, noise: Tensor | int, code: Code) -> tuple[Tensor, Tensor]:
@@ -28,14 +26,14 @@ def encode(values: Tensor, noise: Tensor | int, code: Code) -> tuple[Tensor, Ten
 
     # The block's top binade holds its largest value, even if that is rounded up.
     top = (largest.clamp(max=code.limit) + (1 << dropped) - 1) >> 23
-    scales = (top + 2 - 2 ** (8 - code.signed - code.mantissa_bits)).clamp(min=SMALLEST_SCALE)
-    base = scales << 23
+    scales = (top + 16 - code.binades).clamp(min=SMALLEST_SCALE)
+    base = (scales - 14) << 23  # the smallest normal value, which in float16 is 2^-14
     uniform = to_uniform(magnitude.clamp(max=code.limit).view(torch.float32), base.view(torch.float32))
     codes = (uniform.view(torch.int32) - base).view(-1)[:count]
     codes = (codes + ((noise & 0xFFFF) << (dropped - 16))) >> dropped
     if code.signed:
         codes |= bits >> 24 & 0x80
-        scales = torch.where(largest < INF_BITS, scales, NAN_SCALE)
+        scales = torch.where(largest < _INF_BITS, scales, INFINITE_SCALE)
     else:
         # A second moment that became zero would leave the first to be divided by eps.
         codes = torch.maximum(codes, (bits & 0x7FFFFFFF).clamp(max=1))

@@ -8,8 +8,6 @@ cheap round only has to hide the pattern along the row.
 import torch
 from torch import Tensor
 
-INF_BITS = 0x7F800000
-
 _GOLDEN = 0x9E3779B1 - 2**32
 
 
@@ -38,10 +36,6 @@ def to_uniform(magnitude: Tensor, smallest_normal: Tensor | float) -> Tensor:
     return magnitude + magnitude.clamp(min=smallest_normal)
 
 
-def from_uniform(uniform: Tensor, smallest_normal: Tensor | float) -> Tensor:
-    return torch.minimum(uniform * 0.5, uniform - smallest_normal)
-
-
 def round_stochastically(value: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
     """To a 16-bit type: away from zero as often as the dropped bits say, by the low 16 bits of `noise`."""
     value, noise = value.float(), noise & 0xFFFF
@@ -49,5 +43,6 @@ def round_stochastically(value: Tensor, noise: Tensor, dtype: torch.dtype) -> Te
         result = ((value.view(torch.int32) + noise) & ~0xFFFF).view(torch.float32)
     else:
         bits = (to_uniform(value.abs(), 2.0**-14).view(torch.int32) + (noise >> 3)) & ~0x1FFF
-        result = from_uniform(bits.view(torch.float32), 2.0**-14).copysign(value)
+        uniform = bits.view(torch.float32)
+        result = torch.minimum(uniform * 0.5, uniform - 2.0**-14).copysign(value)
     return torch.where(value.isnan(), value, result).to(dtype)

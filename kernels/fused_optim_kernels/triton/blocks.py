@@ -1,13 +1,13 @@
 """To and from the 8-bit formats of codes.py. eager/blocks.py is the specification.
 
-`CODE` is a `Code`'s three fields. `scales` points to the scale of each element, or of each block.
+`CODE` is a `Code`'s fields. `scales` points to the scale of each element, or of each block.
 """
 
 import triton
 import triton.language as tl
 
 from . import columns as c
-from .codecs import as_bits, as_float, from_uniform, load_stored, to_uniform
+from .codecs import as_bits, as_float, load_stored, to_uniform
 
 
 @triton.jit
@@ -18,14 +18,13 @@ def _for_each_element(of_blocks: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_coded(pointers: tl.tensor, scales: tl.tensor, mask: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    DROPPED: tl.constexpr = 23 - CODE[0]
-    SIGN: tl.constexpr = 0x80 if CODE[1] else 0
-    codes, scale = load_stored(pointers, mask).to(tl.uint32), load_stored(scales, mask).to(tl.uint32)
-    base = tl.where(scale == c.NAN_SCALE, 0x7FC00000, scale << 23)
+    SHIFT: tl.constexpr = 10 - CODE[0]
+    IN_HALF: tl.constexpr = 0x8000 | 0x7F << SHIFT if CODE[1] else 0xFF << SHIFT
+    halves = (load_stored(pointers, mask).to(tl.int32) << SHIFT & IN_HALF).to(tl.uint16)
+    scale = as_float(load_stored(scales, mask).to(tl.uint32) << 23)
     if scales.shape[0] < pointers.shape[0]:
-        base = _for_each_element(base)
-    magnitude = from_uniform(((codes & (0xFF - SIGN)) << DROPPED) + base, base)
-    return as_float(magnitude | (codes & SIGN) << 24)
+        scale = _for_each_element(scale)
+    return halves.to(tl.float16, bitcast=True).to(tl.float32) * scale
 
 
 @triton.jit
@@ -39,8 +38,8 @@ def store_coded(
 ) -> None:
     """The first element starts a block."""
     DROPPED: tl.constexpr = 23 - CODE[0]
-    BINADES: tl.constexpr = 2 ** (8 - CODE[0] - CODE[1])
-    LIMIT: tl.constexpr = CODE[2]
+    BINADES: tl.constexpr = CODE[2]
+    LIMIT: tl.constexpr = CODE[3]
     COUNT: tl.constexpr = pointers.shape[0]
     bits = as_bits(value)
     magnitude = bits & 0x7FFFFFFF
@@ -48,17 +47,17 @@ def store_coded(
         magnitude = tl.where(mask, magnitude, 0)
     largest = tl.max(tl.reshape(magnitude, (COUNT // c.BLOCK, c.BLOCK)), axis=1)
     top = (tl.minimum(largest, LIMIT) + ((1 << DROPPED) - 1)) >> 23
-    scale = tl.maximum(top + 2, c.SMALLEST_SCALE + BINADES) - BINADES
+    scale = tl.maximum(top + 16, c.SMALLEST_SCALE + BINADES) - BINADES
 
-    base = _for_each_element(scale << 23)
+    base = _for_each_element((scale - 14) << 23)
     uniform = to_uniform(tl.minimum(magnitude, LIMIT), base)
     codes = (uniform - base + ((noise & 0xFFFF) << (DROPPED - 16))) >> DROPPED
     if CODE[1]:
         codes |= (bits >> 24) & 0x80
-        scale = tl.where(largest < 0x7F800000, scale, c.NAN_SCALE)
+        scale = tl.where(largest < 0x7F800000, scale, c.INFINITE_SCALE)
     else:
         codes = tl.maximum(codes, tl.minimum(magnitude, 1))
-    tl.store(pointers, codes.to(tl.uint8), mask)
+    tl.store(pointers, codes.to(tl.int8), mask)
     if scales.shape[0] < COUNT:
         tl.store(scales, scale.to(tl.uint8))
     else:

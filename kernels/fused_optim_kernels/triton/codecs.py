@@ -12,7 +12,7 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 STORED_AS = {
     **{torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "uint16"},
-    **{torch.int16: "int16", torch.int8: "uint8"},  # remainders, and 8-bit moments
+    **{torch.int16: "int16", torch.int8: "int8"},  # remainders, and 8-bit moments
 }
 
 
@@ -56,12 +56,6 @@ def to_uniform(magnitude: tl.tensor, smallest_normal: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def from_uniform(uniform: tl.tensor, smallest_normal: tl.tensor) -> tl.tensor:
-    halved, lowered = as_float(uniform) * 0.5, as_float(uniform) - as_float(smallest_normal)
-    return as_bits(tl.where(halved < lowered, halved, lowered))  # not `minimum`, which would drop a NaN
-
-
-@triton.jit
 def _to_bfloat16(value: tl.tensor, nudge: tl.tensor) -> tl.tensor:
     """Adds `nudge` (below 2^16) to the bits that bfloat16 drops, and then drops them."""
     return ((without_payload(value) + nudge) >> 16).to(tl.uint16)
@@ -92,7 +86,9 @@ def round_stochastically(value: tl.tensor, noise: tl.tensor, STORED: tl.constexp
     elif tl.float16 == STORED:
         bits, smallest_normal = without_payload(value), tl.full((), 113 << 23, tl.uint32)
         uniform = (to_uniform(bits & 0x7FFFFFFF, smallest_normal) + ((noise & 0xFFFF) >> 3)) >> 13 << 13
-        return as_float(from_uniform(uniform, smallest_normal) | bits >> 31 << 31).to(STORED)
+        halved, lowered = as_float(uniform) * 0.5, as_float(uniform) - as_float(smallest_normal)
+        magnitude = tl.where(halved < lowered, halved, lowered)  # not `minimum`, which would drop a NaN
+        return as_float(as_bits(magnitude) | bits >> 31 << 31).to(STORED)
     else:
         return value.to(STORED)
 

@@ -15,7 +15,7 @@ def _constants(*values: float) -> list[tl.constexpr]:
 
 CHUNK, DIM_WORDS = _constants(table.CHUNK, table.DIM_WORDS)
 CLIP_EPS, SMALLEST_EPS = _constants(interface.CLIP_EPS, interface.SMALLEST_EPS)
-BLOCK, SMALLEST_SCALE, NAN_SCALE = _constants(codes.BLOCK, codes.SMALLEST_SCALE, codes.NAN_SCALE)
+BLOCK, SMALLEST_SCALE, INFINITE_SCALE = _constants(codes.BLOCK, codes.SMALLEST_SCALE, codes.INFINITE_SCALE)
 OPTIONS, COEFFICIENTS = _constants(len(Option), len(Coefficient))
 
 SUM_SQUARES, ADAMW, MOMENTUM, PACK, APPLY, AVERAGE = _constants(*Pass)
