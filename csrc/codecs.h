@@ -85,6 +85,12 @@ inline typename L::Bits without_payload(typename L::Floats value) {
   return value == value ? as_bits<L>(value) : typename L::Bits{} + 0x7fc00000u;
 }
 
+// An element's 32 bits of noise give three pairwise independent nudges.
+template <class Bits>
+inline Bits nudge_for(int op, Bits noise) {
+  return op == kFirst ? noise & 0xffffu : op == kParam ? (noise & 0xffffu) ^ noise >> 16 : noise >> 16;
+}
+
 // Consecutive elements of each operand, in any mix of formats.
 template <class L>
 struct Consecutive {
@@ -94,6 +100,7 @@ struct Consecutive {
   const Format* format;
   char* const* at;
   int64_t i;
+  Bits noise;
 
   Vec load(int op) const {
     if (format[op] == kFloat32) return read<Floats>(at[op] + 4 * i);
@@ -106,16 +113,8 @@ struct Consecutive {
 
   void store(int op, Vec value) const { store_nudged(op, value, to_nearest<L>(value)); }
 
-  // Only bfloat16 takes the nudge.
-  void store_nudged(int op, Vec value, Bits nudge) const {
-    if constexpr (sizeof(typename L::Real) == 8) {
-      if (format[op] == kFloat64) return write(at[op] + 8 * i, value);
-    }
-    const Floats floats = value;
-    if (format[op] == kFloat32) return write(at[op] + 4 * i, floats);
-    if (format[op] == kFloat16) return L::store_half(at[op] + 2 * i, floats);
-    L::store_u16(at[op] + 2 * i, (without_payload<L>(floats) + nudge) >> 16);
-  }
+  // bfloat16 is rounded stochastically: to nearest, a moment times 0.999 would never change.
+  void store_moment(int op, Vec value) const { store_nudged(op, value, nudge_for(op, noise)); }
 
   // eager/masters.py is the specification of the masters.
   Vec load_weight() const {
@@ -130,13 +129,25 @@ struct Consecutive {
     return rounded(master) == weight ? master : weight;
   }
 
-  void store_weight(Vec value, bool stochastic, Bits noise) const {
+  void store_weight(Vec value, bool stochastic) const {
     if (format[kMaster] != kAbsent) return store_with_master(without_payload<L>(value));
     if (!stochastic) return store(kParam, value);
-    store_nudged(kParam, format[kParam] == kFloat16 ? Vec(to_some_half(value, noise)) : value, noise);
+    const Bits nudge = nudge_for(kParam, noise);
+    store_nudged(kParam, format[kParam] == kFloat16 ? Vec(to_some_half(value, nudge)) : value, nudge);
   }
 
  private:
+  // Only bfloat16 takes the nudge.
+  void store_nudged(int op, Vec value, Bits nudge) const {
+    if constexpr (sizeof(typename L::Real) == 8) {
+      if (format[op] == kFloat64) return write(at[op] + 8 * i, value);
+    }
+    const Floats floats = value;
+    if (format[op] == kFloat32) return write(at[op] + 4 * i, floats);
+    if (format[op] == kFloat16) return L::store_half(at[op] + 2 * i, floats);
+    L::store_u16(at[op] + 2 * i, (without_payload<L>(floats) + nudge) >> 16);
+  }
+
   Floats rounded(Floats master) const {
     if (format[kParam] == kBFloat16) return as_floats<L>((as_bits<L>(master) + 0x8000u) & kHighHalf);
     char halves[2 * L::kWidth];
@@ -155,33 +166,35 @@ struct Consecutive {
   }
 
   // One of the two float16 values around this one.
-  static Floats to_some_half(Floats value, Bits noise) {
+  static Floats to_some_half(Floats value, Bits nudge) {
     const Bits bits = without_payload<L>(value), smallest_normal = Bits{} + (113u << 23);
-    const Floats uniform = as_floats<L>((to_uniform<L>(bits & ~kSignBit, smallest_normal) + (noise >> 3)) & ~0x1fffu);
+    const Floats uniform = as_floats<L>((to_uniform<L>(bits & ~kSignBit, smallest_normal) + (nudge >> 3)) & ~0x1fffu);
     return as_floats<L>(as_bits<L>(smaller(uniform * 0.5f, uniform - 0x1p-14f)) | (bits & kSignBit));
   }
 };
 
 // The even or the odd elements of bfloat16 operands, held two to a 32-bit lane. This needs no
 // shuffles, and no care for NaN: one that came from bfloat16 has no low bits that could carry.
-template <class L, bool kHigh>
+template <class L>
 struct Alternate {
   using Vec = typename L::Vec;
   using Bits = typename L::Bits;
   Bits* pairs;
+  bool is_high;
+  Bits noise;
 
-  Vec load(int op) const { return as_floats<L>(kHigh ? pairs[op] & kHighHalf : pairs[op] << 16); }
-
-  void store(int op, Vec value) const { store_nudged(op, value, to_nearest<L>(value)); }
-
-  void store_nudged(int op, Vec value, Bits nudge) const {
-    const Bits bits = as_bits<L>(value) + nudge;
-    pairs[op] = kHigh ? (bits & kHighHalf) | (pairs[op] & ~kHighHalf) : (pairs[op] & kHighHalf) | bits >> 16;
-  }
-
+  Vec load(int op) const { return as_floats<L>(is_high ? pairs[op] & kHighHalf : pairs[op] << 16); }
   Vec load_weight() const { return load(kParam); }
 
-  void store_weight(Vec value, bool stochastic, Bits noise) const {
-    store_nudged(kParam, value, stochastic ? noise : to_nearest<L>(value));
+  void store(int op, Vec value) const { store_nudged(op, value, to_nearest<L>(value)); }
+  void store_moment(int op, Vec value) const { store_nudged(op, value, nudge_for(op, noise)); }
+  void store_weight(Vec value, bool stochastic) const {
+    store_nudged(kParam, value, stochastic ? nudge_for(kParam, noise) : to_nearest<L>(value));
+  }
+
+ private:
+  void store_nudged(int op, Vec value, Bits nudge) const {
+    const Bits bits = as_bits<L>(value) + nudge;
+    pairs[op] = is_high ? (bits & kHighHalf) | (pairs[op] & ~kHighHalf) : (pairs[op] & kHighHalf) | bits >> 16;
   }
 };

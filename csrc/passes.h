@@ -62,44 +62,57 @@ Constants<Real> constants_of(const Launch& launch, int64_t row_index) {
 }
 
 template <class L, class Io>
-inline void descend(Io io, const Constants<typename L::Real>& k, typename L::Vec weight, typename L::Vec update,
-                    typename L::Bits noise) {
+inline void descend(const Io& io, const Constants<typename L::Real>& k, typename L::Vec update) {
+  const typename L::Vec weight = io.load_weight();
   typename L::Vec decayed = weight * k.decay;
   if (k.cautious) decayed = weight * update < 0 ? weight : decayed;
-  io.store_weight(decayed - update * k.step_size, k.stochastic, (noise & 0xffffu) ^ noise >> 16);
+  io.store_weight(decayed - update * k.step_size, k.stochastic);
 }
 
-// One vector of elements, whose operands `io` loads and stores. `counter` keys their rounding noise.
-template <class L, Pass kPass, class Io>
-inline void run_lanes(Io io, const Constants<typename L::Real>& k, typename L::Bits counter,
-                      typename L::Sums& sums) {
+template <class L, class Io>
+inline typename L::Vec averaged(const Io& io, const Constants<typename L::Real>& k, typename L::Vec grad) {
+  return io.load(kFirst) * k.beta1 + grad * k.one_minus_beta1;
+}
+
+// A few vectors, each of whose operands one of `ios` loads and stores. They take each stage together, so that
+// their roots and quotients are under way at once. `moments_done` runs meanwhile.
+template <class L, Pass kPass, class Io, int kCount, class Action>
+inline void run_lanes(const Io (&ios)[kCount], const Constants<typename L::Real>& k, typename L::Sums& sums,
+                      Action moments_done) {
   using Vec = typename L::Vec;
-  const typename L::Bits noise = scramble(counter);
+  const auto each = [&](auto stage) {
+#pragma GCC unroll 8
+    for (int n = 0; n < kCount; ++n) stage(ios[n], n);
+  };
   if constexpr (kPass == kSumSquares) {
-    L::add_squares(sums, io.load(kGrad));
+    each([&](const Io& io, int) { L::add_squares(sums, io.load(kGrad)); });
   } else if constexpr (kPass == kAdamW) {
-    const Vec g = io.load(kGrad) * k.grad_scale;
-    const Vec m = io.load(kFirst) * k.beta1 + g * k.one_minus_beta1;
-    Vec v = io.load(kSecond) * k.beta2 + g * k.one_minus_beta2 * g;
-    const Vec p = io.load_weight();
-    io.store_nudged(kFirst, m, noise & 0xffffu);
-    io.store_nudged(kSecond, v, noise >> 16);
-    if (k.amsgrad) {
-      v = larger(io.load(kPeak), v);
-      io.store_nudged(kPeak, v, noise >> 16);
-    }
-    descend<L>(io, k, p, m / (L::sqrt(v) * k.root_debias2 + k.eps), noise);
+    Vec m[kCount], v[kCount];
+    each([&](const Io& io, int n) {
+      const Vec g = io.load(kGrad) * k.grad_scale;
+      m[n] = averaged<L>(io, k, g);
+      v[n] = io.load(kSecond) * k.beta2 + g * k.one_minus_beta2 * g;
+      io.store_moment(kFirst, m[n]);
+      io.store_moment(kSecond, v[n]);
+    });
+    if (k.amsgrad) each([&](const Io& io, int n) { io.store_moment(kPeak, v[n] = larger(io.load(kPeak), v[n])); });
+    each([&](const Io&, int n) { v[n] = L::sqrt(v[n]); });
+    each([&](const Io&, int n) { m[n] /= v[n] * k.root_debias2 + k.eps; });
+    moments_done();
+    each([&](const Io& io, int n) { descend<L>(io, k, m[n]); });
   } else if constexpr (kPass == kApply) {
-    descend<L>(io, k, io.load_weight(), io.load(kMatrix), noise);
+    each([&](const Io& io, int) { descend<L>(io, k, io.load(kMatrix)); });
+  } else if constexpr (kPass == kAverage) {
+    each([&](const Io& io, int) { io.store_moment(kFirst, averaged<L>(io, k, io.load(kGrad) * k.grad_scale)); });
+    moments_done();
   } else {
-    const Vec g = io.load(kGrad) * k.grad_scale;
-    if (kPass == kAverage || (kPass == kMomentum && !k.coded)) {
-      io.store_nudged(kFirst, io.load(kFirst) * k.beta1 + g * k.one_minus_beta1, noise & 0xffffu);
-    }
-    // Both passes read the momentum as stored, so that the norm is that of the packed matrix.
-    Vec u = io.load(kFirst);
-    if (k.nesterov) u = u * k.beta1 + g * k.one_minus_beta1;
-    if constexpr (kPass == kMomentum) L::add_squares(sums, u);
-    if constexpr (kPass == kPack) io.store(kMatrix, u * k.matrix_scale);
+    each([&](const Io& io, int) {
+      const Vec g = io.load(kGrad) * k.grad_scale;
+      if (kPass == kMomentum && !k.coded) io.store_moment(kFirst, averaged<L>(io, k, g));
+      // Both passes read the momentum as stored, so that the norm is that of the packed matrix.
+      const Vec u = k.nesterov ? averaged<L>(io, k, g) : io.load(kFirst);
+      if constexpr (kPass == kMomentum) L::add_squares(sums, u);
+      if constexpr (kPass == kPack) io.store(kMatrix, u * k.matrix_scale);
+    });
   }
 }

@@ -6,11 +6,8 @@
 // Where each operand's next element is.
 struct Pointers {
   char* at[kOperands];
+  uint8_t* scales[kOperands];  // of 8-bit moments
 };
-
-// The elements in one turn of the loop.
-template <class L>
-constexpr int64_t kStride = 2 * L::kWidth;
 
 constexpr int64_t kPrefetchBytes = 256;  // worth about 5% of a clipped step; further gains nothing
 
@@ -21,17 +18,20 @@ struct Known {
                                                  kOfMoments, kOfParam, kOfMaster};
 };
 using Unknown = Known<kAbsent>;
+using UnknownButCoded = Known<kAbsent, kAbsent, kCoded>;
 
 // Runs `count` elements, a multiple of kStride, of which the first is number `position` in its row.
 // Returns the pass's sum of squares, if it has one.
-template <class L, Pass kPass, class Mix>
+template <class L, Pass kPass, class Formats>
 __attribute__((flatten)) double sweep(const Format* formats, const Constants<typename L::Real> k,
                                       const Pointers pointers, int64_t position, int64_t count) {
   using Bits = typename L::Bits;
-  constexpr bool kInPairs = std::is_same_v<Mix, Known<kBFloat16>>;
+  constexpr bool kInPairs = std::is_same_v<Formats, Known<kBFloat16>>;
+  constexpr bool kInBlocks = Formats::kFormats[kFirst] == kCoded;
+  constexpr int64_t kStride = kInBlocks ? kBlock : 2 * L::kWidth;
   const auto& at = pointers.at;
   Format format[kOperands];
-  for (int op = 0; op < kOperands; ++op) format[op] = std::is_same_v<Mix, Unknown> ? formats[op] : Mix::kFormats[op];
+  for (int op = 0; op < kOperands; ++op) format[op] = Formats::kFormats[kParam] == kAbsent ? formats[op] : Formats::kFormats[op];
 
   // Unrolled, so that each operand's values stay in registers.
   const auto for_each = [&](unsigned operands, auto action) {
@@ -43,19 +43,37 @@ __attribute__((flatten)) double sweep(const Format* formats, const Constants<typ
 
   typename L::Sums sums{};
   Bits counter = (lane_numbers<L>() * (kInPairs ? 2u : 1u) + uint32_t(position)) * kGolden + k.noise_key;
-  for (int64_t i = 0; i < count; i += kStride<L>, counter += uint32_t(kStride<L>) * kGolden) {
+  for (int64_t i = 0; i < count; i += kStride, counter += uint32_t(kStride) * kGolden) {
     for_each(used_by(kPass), [&](int op) {
-      __builtin_prefetch(at[op] + i * size_of(format[op]) + kPrefetchBytes);
+      const char* ahead = at[op] + i * size_of(format[op]) + kPrefetchBytes;
+      for (int64_t line = 0; line < kStride * size_of(format[op]); line += 64) __builtin_prefetch(ahead + line);
     });
     if constexpr (kInPairs) {
       Bits pairs[kOperands] = {};
       for_each(used_by(kPass), [&](int op) { pairs[op] = read<Bits>(at[op] + 2 * i); });
-      run_lanes<L, kPass>(Alternate<L, false>{pairs}, k, counter, sums);
-      run_lanes<L, kPass>(Alternate<L, true>{pairs}, k, counter + kGolden, sums);
+      const Alternate<L> ios[] = {{pairs, false, scramble(counter)}, {pairs, true, scramble(counter + kGolden)}};
+      run_lanes<L, kPass>(ios, k, sums, [] {});
       for_each(written_by(kPass), [&](int op) { write(at[op] + 2 * i, pairs[op]); });
     } else {
-      run_lanes<L, kPass>(Consecutive<L>{format, at, i}, k, counter, sums);
-      run_lanes<L, kPass>(Consecutive<L>{format, at, i + L::kWidth}, k, counter + L::kWidth * kGolden, sums);
+      using FirstCode = std::conditional_t<kPass == kAdamW, AdamFirst, Momentum>;
+      constexpr int kVectors = kStride / L::kWidth;
+      std::conditional_t<kInBlocks, InBlock<L, FirstCode>, Consecutive<L>> ios[kVectors];
+      [[maybe_unused]] Bits waiting[kVectors][kOperands];
+#pragma GCC unroll 8
+      for (int n = 0; n < kVectors; ++n) {
+        const Consecutive<L> io{format, at, i + n * L::kWidth, scramble(counter + uint32_t(n * L::kWidth) * kGolden)};
+        if constexpr (kInBlocks) {
+          ios[n] = {io, pointers.scales, waiting[n]};
+        } else {
+          ios[n] = io;
+        }
+      }
+      run_lanes<L, kPass>(ios, k, sums, [&] {
+        if constexpr (kInBlocks) {
+          encode<L, FirstCode>(ios, kFirst);
+          for_each(written_by(kPass) & (bit(kSecond) | bit(kPeak)), [&](int op) { encode<L, AdamSecond>(ios, op); });
+        }
+      });
     }
   }
 

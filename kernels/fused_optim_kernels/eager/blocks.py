@@ -7,7 +7,7 @@ from ..codes import BLOCK, INFINITE_SCALE, SMALLEST_SCALE, Code
 from .noise import to_uniform
 
 _PIECE = BLOCK << 13  # elements at a time, so that the temporaries stay in cache
-_HALF_WAY, _INF_BITS = 0x8000, 0x7F800000
+_INF_BITS = 0x7F800000
 
 
 def decode(codes: Tensor, scales: Tensor, code: Code) -> Tensor:
@@ -17,8 +17,11 @@ def decode(codes: Tensor, scales: Tensor, code: Code) -> Tensor:
     return halves.view(torch.float16) * (scales.int() << 23).view(torch.float32)
 
 
-def encode(values: Tensor, noise: Tensor | int, code: Code) -> tuple[Tensor, Tensor]:
-    """The codes and scales of a vector that starts a block. The low 16 bits of `noise` round it."""
+def encode(values: Tensor, noise: Tensor | None, code: Code) -> tuple[Tensor, Tensor]:
+    """The codes and scales of a vector that starts a block.
+
+    A first moment is rounded by the low bits of `noise`, and a second by the high ones.
+    """
     count, dropped = len(values), 23 - code.mantissa_bits
     bits = values.float().view(torch.int32)
     magnitude = torch.nn.functional.pad(bits & 0x7FFFFFFF, (0, -count % BLOCK)).view(-1, BLOCK)
@@ -30,7 +33,8 @@ def encode(values: Tensor, noise: Tensor | int, code: Code) -> tuple[Tensor, Ten
     base = (scales - 14) << 23  # the smallest normal value, which in float16 is 2^-14
     uniform = to_uniform(magnitude.clamp(max=code.limit).view(torch.float32), base.view(torch.float32))
     codes = (uniform.view(torch.int32) - base).view(-1)[:count]
-    codes = (codes + ((noise & 0xFFFF) << (dropped - 16))) >> dropped
+    nudge = 1 << (dropped - 1) if noise is None else noise >> (0 if code.signed else 32 - dropped)
+    codes = (codes + (nudge & ((1 << dropped) - 1))) >> dropped
     if code.signed:
         codes |= bits >> 24 & 0x80
         scales = torch.where(largest < _INF_BITS, scales, INFINITE_SCALE)
@@ -51,5 +55,5 @@ def encode_into(codes: Tensor, scales: Tensor, values: Tensor, code: Code) -> No
     """A whole tensor, to nearest. What `decode_into` gave comes back unchanged."""
     pieces = values.reshape(-1).split(_PIECE), codes.view(-1).split(_PIECE), scales.split(_PIECE // BLOCK)
     for piece, *targets in zip(*pieces):
-        for target, found in zip(targets, encode(piece.to(codes.device), _HALF_WAY, code)):
+        for target, found in zip(targets, encode(piece.to(codes.device), None, code)):
             target.copy_(found)

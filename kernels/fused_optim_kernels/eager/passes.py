@@ -52,14 +52,14 @@ class _Piece:
     def store_state(self, operand: Operand, value: Tensor) -> None:
         """A narrow moment is rounded stochastically: to nearest, one times 0.999 would never change."""
         view = self.views[operand]
-        if view.itemsize < 4:
-            noise = self.noise if operand == FIRST else self.noise >> 16
-            if view.dtype == torch.int8:
-                codes, scales = blocks.encode(value.flatten(), noise.flatten(), code_of(operand, self.views))
-                self._write(self._scales(operand).narrow(0, self.position // BLOCK, len(scales)), scales)
-                value = codes.view(view.shape)
-            else:
-                value = round_stochastically(value, noise, view.dtype)
+        if view.dtype == torch.int8:
+            codes, scales = blocks.encode(value.flatten(), self.noise.flatten(), code_of(operand, self.views))
+            self._write(self._scales(operand).narrow(0, self.position // BLOCK, len(scales)), scales)
+            value = codes.view(view.shape)
+        elif view.dtype == torch.bfloat16:
+            value = round_stochastically(
+                value, self.noise if operand == FIRST else self.noise >> 16, view.dtype
+            )
         self._write(view, value)
 
     def load_weight(self) -> Tensor:

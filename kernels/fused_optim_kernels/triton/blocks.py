@@ -51,7 +51,8 @@ def store_coded(
 
     base = _for_each_element((scale - 14) << 23)
     uniform = to_uniform(tl.minimum(magnitude, LIMIT), base)
-    codes = (uniform - base + ((noise & 0xFFFF) << (DROPPED - 16))) >> DROPPED
+    nudge = noise & ((1 << DROPPED) - 1) if CODE[1] else noise >> (32 - DROPPED)
+    codes = (uniform - base + nudge) >> DROPPED
     if CODE[1]:
         codes |= (bits >> 24) & 0x80
         scale = tl.where(largest < 0x7F800000, scale, c.INFINITE_SCALE)

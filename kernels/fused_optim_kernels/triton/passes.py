@@ -74,7 +74,8 @@ def _store_moment(
     if FORMAT.coded:
         store_coded(at[OPERAND], scales[OPERAND - c.FIRST], value, noise, mask, FORMAT.codes[OPERAND])
     else:
-        tl.store(at[OPERAND], round_stochastically(value, noise, at[OPERAND].dtype.element_ty), mask)
+        half = noise if OPERAND == c.FIRST else noise >> 16
+        tl.store(at[OPERAND], round_stochastically(value, half, at[OPERAND].dtype.element_ty), mask)
 
 
 @triton.jit
@@ -118,9 +119,9 @@ def run_block(
         if FORMAT.used[c.PEAK]:
             peak = _load_moment(at, scales, mask, c.PEAK, FORMAT)
             peak = tl.where(peak > second, peak, second)
-            _store_moment(at, scales, peak, noise >> 16, mask, c.PEAK, FORMAT)
+            _store_moment(at, scales, peak, noise, mask, c.PEAK, FORMAT)
         _store_moment(at, scales, first, noise, mask, c.FIRST, FORMAT)
-        _store_moment(at, scales, second, noise >> 16, mask, c.SECOND, FORMAT)
+        _store_moment(at, scales, second, noise, mask, c.SECOND, FORMAT)
         update = _adam_direction(first, peak, root_debias2, eps)
         store_weight(at, _descended(weight, update, decay, cautious, scale), noise, mask, FORMAT)
     elif PASS == c.APPLY:

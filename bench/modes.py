@@ -1,0 +1,31 @@
+"""The precision modes that the figures are for."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Mode(NamedTuple):
+    dtype: torch.dtype
+    master_weights: str | None = None
+    state_dtype: torch.dtype | None = None
+
+    @property
+    def options(self):
+        return {"master_weights": self.master_weights, "state_dtype": self.state_dtype}
+
+    def __str__(self):
+        return "-".join(map(str, self)).replace("torch.", "")
+
+
+MODES = [
+    Mode(torch.float32),
+    Mode(torch.float32, None, torch.int8),
+    Mode(torch.bfloat16),
+    Mode(torch.bfloat16, "float32"),
+    Mode(torch.bfloat16, "remainder"),
+    Mode(torch.bfloat16, "remainder", torch.bfloat16),
+    Mode(torch.bfloat16, "stochastic"),
+    Mode(torch.bfloat16, "stochastic", torch.int8),
+    Mode(torch.float16, "float32"),
+]
