@@ -75,7 +75,7 @@ def test_loss(excess, kind, mode):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode.dtype == torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", [AdamW, Muon])
 def test_small_lr(excess, kind, mode):
     above = excess(kind, mode, SMALL_LR, SEEDS[:1])

@@ -184,7 +184,7 @@ class Checkpoint:
             warn("The checkpoint has master weights, which are dropped. Pass master_weights to keep them.")
 
     def _check_whole(self, precision: Precision) -> None:
-        counts = {}
+        counts: dict[Any, tuple[bool, bool]] = {}
         for group in self._saved_groups:
             _, entries, masters = read_stamp(group)
             found = _count(list(map(self._state.get, group["params"])))

@@ -75,7 +75,7 @@ class DynamicLossScaler:
         return loss * self._scale.to(loss.device) if self._enabled else loss
 
     def step(self, optimizer: Optimizer) -> None:
-        """Steps on the unscaled gradients, unless one is not finite. `optimizer.grad_norm` is unscaled too."""
+        """Steps on the unscaled gradients, unless one is not finite. `grad_norm` is unscaled too."""
         if not self._enabled:
             optimizer.step()
             return

@@ -158,10 +158,53 @@ def test_the_precision_fields_settle_each_other(given, expected):
     ) == expected
 
 
-def test_precision_that_is_not_delivered_is_not_passed_over_in_silence():
-    for config, model in ((OptimizerConfig(fp16=True), Moe()), (OptimizerConfig(), Moe().bfloat16())):
-        with pytest.warns(UserWarning, match="without a float32 master"):
-            config.build_optimizer(model)
+@pytest.mark.parametrize(
+    ("given", "dtype", "moments", "master"),
+    [
+        ({}, torch.float32, torch.float32, None),
+        ({}, torch.bfloat16, torch.float32, torch.float32),
+        ({"store_param_remainders": True}, torch.bfloat16, torch.float32, torch.int16),
+        ({"use_precision_aware_optimizer": True}, torch.bfloat16, torch.bfloat16, torch.float32),
+        ({"fp16": True}, torch.float16, torch.float32, torch.float32),
+        ({"override_optimizer_config": {"master_weights": "None"}}, torch.bfloat16, torch.bfloat16, None),
+        (
+            {"override_optimizer_config": {"master_weights": "Stochastic", "state_dtype": "torch.int8"}},
+            *(torch.bfloat16, torch.int8, None),
+        ),
+    ],
+)
+def test_the_precision_fields_choose_the_state(given, dtype, moments, master):
+    for entry in OptimizerConfig.from_dict(given).build_optimizer(Moe().to(dtype)).state.values():
+        assert (entry["exp_avg"].dtype, getattr(entry.get("master_param"), "dtype", None)) == (
+            moments,
+            master,
+        )
+
+
+@pytest.mark.parametrize(
+    ("given", "scales"),
+    [
+        ({"fp16": True}, [32768, 16384, 8192]),
+        ({"fp16": True, "initial_loss_scale": 8, "min_loss_scale": 3}, [8, 4, 3]),
+        ({"initial_loss_scale": 8}, [1, 1, 1]),
+    ],
+)
+def test_only_float16_gets_a_scaler_that_scales(given, scales):
+    config, model = OptimizerConfig(**given), nn.Linear(2, 2)
+    optimizer, scaler = config.build_optimizer(model), config.build_loss_scaler(hysteresis=1)
+    for scale in scales:
+        assert scaler.scale(torch.ones(())) == scale
+        model(torch.full((2,), math.inf)).sum().backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert optimizer.skipped_steps == 3 * config.fp16
+
+
+def test_float16_weights_without_loss_scaling_are_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="float16 weights, but without fp16=True"):
+        OptimizerConfig().build_optimizer(Moe().half())
+    with pytest.raises(ValueError, match="state_dtype must be float32, bfloat16 or int8, but is 'fp8'"):
+        OptimizerConfig().build_optimizer(Moe(), state_dtype="fp8")
 
 
 @pytest.mark.parametrize(

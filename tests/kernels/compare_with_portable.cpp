@@ -11,28 +11,32 @@ using namespace fused_optim;
 constexpr int64_t kInner = 1037, kOuter = 9;  // odd runs, in two chunks
 using Memory = std::vector<std::vector<uint16_t>>;
 
-// Each 16-bit word is a modest, finite number as float16, as bfloat16 and as the top of a float32.
+// Each 16-bit word is a modest, finite number as float16, as bfloat16 and as the top of a float32, and
+// each of its bytes is a valid code. Each operand is followed by the scales that it would have in 8 bits.
 Memory random_memory() {
   std::mt19937 random(1);
-  Memory memory(kOperands, std::vector<uint16_t>(8 * kInner * kOuter));
+  Memory memory(2 * kOperands, std::vector<uint16_t>(8 * kInner * kOuter));
   for (int op = 0; op < kOperands; ++op) {
     const bool is_square = op == kSecond || op == kPeak;
-    for (uint16_t& word : memory[op]) word = (0x3c00 + random() % 0x400) | (is_square ? 0 : random() & 0x8000);
+    for (uint16_t& word : memory[2 * op]) {
+      word = ((0x3c00 + random() % 0x400) & ~8) | (is_square ? 0 : random() & 0x8000);
+    }
+    for (uint16_t& word : memory[2 * op + 1]) word = 0x7878 + (random() & 0x0303);
   }
   return memory;
 }
 
 double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, int64_t gap) {
-  Row row{0, kInner * kOuter, 0, 2, 0, 0, 7, 1.5, {0, 1, 2, 3, 4, 5}, {}};
+  Row row{0, kInner * kOuter, 0, 2, 0, 0, 7, 1.5, {0, 2, 4, 6, 8, 10, 12}, {}};
   Dim dims[] = {{kInner, {}}, {kOuter, {}}};
-  char* addresses[kOperands];
+  char* addresses[2 * kOperands];
   for (int op = 0; op < kOperands; ++op) {
     dims[0].stride[op] = op == kGrad ? inner_stride : 1;
-    dims[1].stride[op] = kInner * dims[0].stride[op] + gap;
-    addresses[op] = reinterpret_cast<char*>(memory[op].data());
+    dims[1].stride[op] = kInner * dims[0].stride[op] + (launch.formats[op] == kCoded ? 0 : gap);
   }
+  for (int i = 0; i < 2 * kOperands; ++i) addresses[i] = reinterpret_cast<char*>(memory[i].data());
   const int32_t chunk_rows[] = {0, 0};
-  const Coefficients coefficients{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1};
+  const Coefficients coefficients{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0)};
   double chunk_sums[2], row_sum = 4;
   launch.rows = &row;
   launch.dims = dims;
@@ -41,7 +45,7 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   launch.coefficients = &coefficients;
   launch.chunk_sums = chunk_sums;
   launch.row_sums = &row_sum;
-  launch.matrices = addresses[kMatrix];
+  launch.matrices = addresses[2 * kMatrix];
   launch.matrix_scale = 2;
   kernel(launch, 0, 2);
   return chunk_sums[0] + chunk_sums[1];
@@ -52,23 +56,34 @@ bool agree(const Launch& launch, int64_t inner_stride, int64_t gap) {
   Memory ours = start, portable = start;
   const double sum = run(KERNEL, ours, launch, inner_stride, gap);
   const double expected = run(run_portable, portable, launch, inner_stride, gap);
-  const bool did_something = launch.pass == kSumSquares ? expected > 0 : portable != start;
+  const bool did_something = expected > 0 || portable != start;
   return did_something && ours == portable && std::fabs(sum - expected) <= 1e-12 * expected;
 }
 
+struct Weights {
+  Format param, master;
+  bool stochastic;
+};
+constexpr Weights kWeights[] = {{kFloat32, kAbsent, false},   {kBFloat16, kAbsent, false},    {kBFloat16, kAbsent, true},
+                                {kBFloat16, kFloat32, false}, {kBFloat16, kRemainder, false}, {kFloat16, kAbsent, false},
+                                {kFloat16, kAbsent, true},    {kFloat16, kFloat32, false}};
+
 int main() {
   int launches = 0;
-  for (Pass pass : {kSumSquares, kAdamW, kMomentum, kPack, kApply}) {
-    for (Format weights : {kFloat32, kBFloat16, kFloat16}) {
-      for (Format state : {kFloat32, kBFloat16}) {
+  for (Pass pass : {kSumSquares, kAdamW, kMomentum, kPack, kApply, kAverage}) {
+    for (auto [param, master, stochastic] : kWeights) {
+      for (Format state : {kFloat32, kBFloat16, kCoded}) {
+        if (pass == kAverage && state != kCoded) continue;
         for (Format matrix : {kFloat32, kBFloat16, kFloat16}) {
           Launch launch{};
-          const Format formats[] = {weights, weights, state, state, matrix == kFloat16 ? kAbsent : state, matrix};
+          const Format grad = matrix == kFloat32 ? kFloat32 : param, peak = matrix == kFloat16 ? kAbsent : state;
+          const Format formats[] = {param, grad, state, state, peak, matrix, master};
           std::copy_n(formats, kOperands, launch.formats);
           launch.pass = pass;
+          launch.stochastic = stochastic;
           for (auto [inner_stride, gap] : {std::pair{1, 0}, {1, 3}, {2, 0}}) {
             if (!agree(launch, inner_stride, gap)) {
-              std::printf("pass %d differs with formats %d, %d, %d\n", pass, weights, state, matrix);
+              std::printf("pass %d differs with formats %d, %d, %d, %d\n", pass, param, master, state, matrix);
               return 1;
             }
             ++launches;

@@ -37,10 +37,13 @@ def run(backend, **options):
 
 
 @pytest.mark.usefixtures("instruction_set")
-def test_every_instruction_set_gives_the_portable_paths_bits(monkeypatch):
-    result = run("cpu", max_grad_norm=1e9)
+@pytest.mark.parametrize("master_weights", [None, "float32", "stochastic"])
+@pytest.mark.parametrize("state_dtype", [None, torch.int8])
+def test_every_instruction_set_gives_the_portable_paths_bits(monkeypatch, master_weights, state_dtype):
+    options = {"max_grad_norm": 1e9, "master_weights": master_weights, "state_dtype": state_dtype}
+    result = run("cpu", **options)
     monkeypatch.setenv("FUSED_OPTIM_CPU_ISA", "portable")
-    assert_identical(result, run("cpu", max_grad_norm=1e9))
+    assert_identical(result, run("cpu", **options))
 
 
 @pytest.mark.usefixtures("instruction_set")
@@ -87,7 +90,7 @@ def compare_with_portable(folder, compiler, kernel, source, *flags, emulator=())
     options = ["-std=c++17", "-O2", "-ffp-contract=off", f"-I{CSRC}", f"-DKERNEL={kernel}", *flags]
     subprocess.run([compiler, *options, *sources, "-o", folder / "compare"], check=True)
     result = subprocess.run([*emulator, folder / "compare"], capture_output=True, text=True, check=False)
-    assert (result.stdout, result.returncode) == ("270 launches agree\n", 0)
+    assert (result.stdout, result.returncode) == ("1152 launches agree\n", 0)
 
 
 @pytest.mark.skipif(

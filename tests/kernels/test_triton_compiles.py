@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from fused_optim_kernels.interface import Pass
 from tests.support.targets import HAS_TRITON
 
 pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -31,7 +32,7 @@ def test_every_kernel_compiles_for_sm_90_without_spilling(report):
 
 def test_every_pass_moves_16_bytes_at_a_time(report):
     variants = report["kernels"]["_run_chunk"]
-    assert {v["constants"]["PASS"] for v in variants} == {"SUM_SQUARES", "ADAMW", "MOMENTUM", "PACK", "APPLY"}
+    assert {v["constants"]["PASS"] for v in variants} == {kind.name for kind in Pass}
     for variant in variants:
         assert "LDG.E.128" in variant["instructions"]
         if variant["constants"]["PASS"] in ("ADAMW", "MOMENTUM", "APPLY"):

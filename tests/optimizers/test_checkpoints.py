@@ -1,5 +1,4 @@
 import copy
-import io
 import math
 from pathlib import Path
 
@@ -17,21 +16,17 @@ from fused_optim import AdamW, Muon
 from tests.support.models import mixed_optimizer, mlp, model_optimizer
 from tests.support.reference import relative_error
 from tests.support.targets import CPU
-from tests.support.tensors import assert_identical, params_of, snapshot, take_steps, twin
+from tests.support.tensors import (
+    assert_identical,
+    copy_weights,
+    params_of,
+    snapshot,
+    take_steps,
+    through_a_file,
+    twin,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
-
-
-def through_a_file(state_dict):
-    file = io.BytesIO()
-    torch.save(state_dict, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
-def copy_weights(source, destination):
-    for old, new in zip(params_of(source), params_of(destination)):
-        new.data.copy_(old)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 from fused_optim import AdamW, Muon
 from fused_optim_kernels.interface import Pass
 from fused_optim_kernels.triton import TritonBackend
+from tests.support.modes import MODES
 from tests.support.targets import CPU
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
@@ -94,6 +95,10 @@ def step_every_variant():
         for amsgrad in (False, True):
             AdamW([CPU.param(9, dtype=dtype)], amsgrad=amsgrad, backend="triton").step()
         Muon([CPU.param(32, 64, dtype=dtype)], max_grad_norm=1, backend="triton").step()
+    for dtype, options in MODES.values():
+        for kind in (AdamW, Muon):
+            kind([CPU.param(32, 64, dtype=dtype)], **options, backend="triton").step()
+    AdamW([CPU.param(9)], amsgrad=True, state_dtype=torch.int8, backend="triton").step()
     for ns_dtype in (torch.float16, torch.bfloat16, torch.float32):
         shapes = [(512, 1024), (1024, 512), (512, 512)] + [(64, 32), (32, 32)] * (ns_dtype == torch.float16)
         Muon([CPU.param(*shape) for shape in shapes], ns_dtype=ns_dtype, backend="triton").step()
@@ -106,7 +111,14 @@ def step_with_other_numbers(copies):
         for copy in range(copies)
         for shape in [(48, 200), (16, 16), (copy + 1,)]
     ]
-    Muon(groups, momentum=0.5, max_grad_norm=3, skip_nonfinite=True, backend="triton").step()
+    Muon(
+        groups,
+        momentum=0.5,
+        cautious_weight_decay=True,
+        max_grad_norm=3,
+        skip_nonfinite=True,
+        backend="triton",
+    ).step()
 
 
 def main(capability):

@@ -1,6 +1,7 @@
 """Tensors in awkward layouts, fenced with NaN, and comparisons of whole optimizers."""
 
 import copy
+import io
 import math
 
 import torch
@@ -79,3 +80,15 @@ def take_steps(optimizer, seeds):
             values = torch.randn(param.shape, generator=torch.Generator().manual_seed(seed))
             param.grad = values.to(param)
         optimizer.step()
+
+
+def through_a_file(state_dict):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def copy_weights(source, destination):
+    for old, new in zip(params_of(source), params_of(destination)):
+        new.data.copy_(old)
