@@ -28,4 +28,5 @@ MODES = [
     Mode(torch.bfloat16, "stochastic"),
     Mode(torch.bfloat16, "stochastic", torch.int8),
     Mode(torch.float16, "float32"),
+    Mode(torch.float16, "stochastic", torch.int8),
 ]
