@@ -21,13 +21,13 @@ from .distributed.parallelism import Parallelism, Replicas
 from .optimizer import FusedOptimizer
 from .options import Scalar
 from .precision import Precision
-from .rule import Bucket, Dtypes, Group, Numbers, OnePass, Settings, Update, cautious_default, is_cautious
+from .rule import Bucket, Dtypes, Group, Numbers, OnePass, Settings, Update, flag_if_on, is_cautious
 
 
 class AdamW(FusedOptimizer):
     """A replacement for `torch.optim.AdamW`, with the same arguments, state and checkpoints.
 
-    `foreach`, `fused` and `capturable` are accepted and change nothing.
+    `foreach` and `fused` are accepted and change nothing. `capturable` permits capture in a CUDA graph.
 
     Args:
         cautious_weight_decay: Decay an element only where the update does not move it away from zero
@@ -95,7 +95,7 @@ class AdamW(FusedOptimizer):
             "differentiable": differentiable,
             "fused": fused,
             "decoupled_weight_decay": True,
-            **cautious_default(cautious_weight_decay),
+            **flag_if_on("cautious_weight_decay", cautious_weight_decay),
         }
         parallelism = Parallelism(process_group, pipeline_group, replicas, use_distributed_optimizer)
         precision = Precision(master_weights, state_dtype)

@@ -41,11 +41,12 @@ _SHARED_READERS: dict[str, written.Reader] = {
     "fused_grad_scaler": written.flag,
     "backend": written.one_of(*BACKEND_NAMES),
     "maximize": written.flag,
+    "capturable": written.flag,
     "use_distributed_optimizer": written.flag,
     "replicas": _read_replicas,
     **dict.fromkeys(("process_group", "pipeline_group"), lambda name, group: group),
 }
-_ADAMW_READERS = dict.fromkeys(("amsgrad", "foreach", "capturable", "differentiable"), written.flag)
+_ADAMW_READERS = dict.fromkeys(("amsgrad", "foreach", "differentiable"), written.flag)
 _MUON_READERS = {
     **{key: READERS[key] for key in ("nesterov", "ns_coefficients", "ns_dtype", "adjust_lr_fn")},
     "max_workspace_bytes": written.integer(least=0),

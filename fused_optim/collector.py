@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fused_optim_kernels import select_backend
 
+from . import graphs
 from .device_plan import BoundPlan, DevicePlan
 from .distributed.agreement import Agreement
 from .distributed.jobs import Jobs
@@ -18,6 +19,7 @@ from .distributed.sharded_plan import ShardedPlan, sharded_members
 from .distributed.stage import Reading, Stage
 from .distributed.team import Team
 from .gradient import gradient_of
+from .graphs import GraphGuard
 from .hyperparameters import Hyperparameters
 from .member import Member, check_gradient, check_state
 from .plan import Plan, Roster, choose_members
@@ -43,8 +45,8 @@ class Collected(NamedTuple):
 
 
 class Collector:
-    def __init__(self, parallelism: Parallelism, store: StateStore):
-        self._parallelism, self._store = parallelism, store
+    def __init__(self, parallelism: Parallelism, store: StateStore, guard: GraphGuard):
+        self._parallelism, self._store, self.graphs = parallelism, store, guard
         self.plan: Plan | None = None
         self.pipeline: Team | None = None
         self._stage: Stage | None = None
@@ -56,12 +58,18 @@ class Collector:
             team, self.pipeline = self._parallelism.find_teams(_params(groups), measures)
             self._stage = Stage(team, self._parallelism) if team else None
 
+    def check_capture(self, groups: Sequence[Group], device: torch.device) -> None:
+        if self._stage or self.pipeline:
+            raise graphs.refuse_capture("it spans several ranks, whose answers the host must read.")
+        self.graphs.check_capture(groups, device)
+
     def collect(self, groups: Sequence[Group], read: Callable[[], Request]) -> Collected:
         if self._stage:
             return self._collect_sharded(self._stage, groups, read)
         request, params = read(), _params(groups)
         roster, grads = _roster(groups, params, request), list(map(gradient_of, params))
         if (devices := self._bind(roster, grads)) is None:
+            self.graphs.refuse_novelty("a change in its parameters, gradients or state")
             previous, self.plan = self.plan, None
             self.find_teams(groups, request.max_grad_norm is not None or request.skip_nonfinite)
             if self._stage:
@@ -76,7 +84,7 @@ class Collector:
             return None
         self.plan.roster = roster  # next time, the same rules compare faster than equal ones
         try:
-            return self.plan.bind(grads, self._store.entries)
+            return self.plan.bind(grads, self._store.entries, self.graphs.is_captured)
         except OutOfDate:
             return None
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend, Coefficient, Control, Option, Pass
 from fused_optim_kernels.table import Operand, Operands, Region, Row, Table, upload_integers, wide_dtype
 
-from . import memory, shards
+from . import graphs, memory, shards
 from .hyperparameters import Hyperparameters
 from .member import Member, state_keys, unfit
 from .memory import Layout
@@ -30,6 +30,9 @@ class _Mirror:
         self._values: list[int] | None = None
 
     def of(self, values: list[int]) -> Tensor:
+        if graphs.capturing_device():
+            # A graph needs a copy that no later step frees, and fills it only when it is replayed.
+            return upload_integers(values, self._device)
         if values != self._values:
             self._tensor = upload_integers(values, self._device)
             self._values = values
@@ -125,7 +128,9 @@ class DevicePlan:
                 self.updates.append(update)
                 self.replicas.append(replicas)
 
-    def bind(self, all_grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry]) -> "BoundPlan":
+    def bind(
+        self, all_grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry], is_captured: bool
+    ) -> "BoundPlan":
         grads, grad_addresses, present = self._bind_gradients([all_grads[i] for i in self._positions])
         entries: list[Any] = list(map(state.get, self.params))
         try:
@@ -133,7 +138,7 @@ class DevicePlan:
         except (KeyError, TypeError):
             raise OutOfDate from None
         addresses = grad_addresses + self._written_watch.locate(written, on_change=self._check_overlap)
-        self._adopt_steps(entries)
+        self._adopt_steps(entries, is_captured)
 
         groups = self._groups if all(present) else [g if has else -1 for g, has in zip(self._groups, present)]
         on_device = self._addresses_on_device.of(addresses)
@@ -162,7 +167,7 @@ class DevicePlan:
         names += [f"{key} of {names[index]}" for index, key in self._state]
         memory.check_disjoint(list(zip(names, written)))
 
-    def _adopt_steps(self, entries: Sequence[Entry]) -> None:
+    def _adopt_steps(self, entries: Sequence[Entry], is_captured: bool) -> None:
         """Keeps the step counts in one vector, of which each `state["step"]` is a view."""
         counts = [entry.get("step") for entry in entries]
         if (
@@ -171,6 +176,8 @@ class DevicePlan:
             and list(map(Tensor.data_ptr, self._step_views)) == self._step_addresses
         ):
             return
+        if is_captured or graphs.capturing_device():
+            raise OutOfDate  # a replay would count in the old vector, or start the new one again
         for member, entry in zip(self._members, entries):
             if problem := why_unfit(entry, member.param, member.rule.state):
                 raise unfit(member, problem)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import options
+from . import graphs, options
 from .distributed.multi import MultiOptimizer
 from .names import blaming
 from .optimizer import FusedOptimizer
@@ -84,6 +84,8 @@ class DynamicLossScaler:
                 f"DynamicLossScaler needs an optimizer of fused_optim, but got {type(optimizer).__name__}. "
                 "Unwrap it, or use torch.amp.GradScaler."
             )
+        if graphs.capturing_device():
+            raise graphs.refuse_capture("DynamicLossScaler's scale is a new tensor after every update.")
         if id(optimizer) in self._norms:
             raise RuntimeError("This optimizer has already stepped. Call update() after each iteration.")
         attributes = vars(optimizer)
@@ -92,8 +94,9 @@ class DynamicLossScaler:
             optimizer.step()
         finally:
             del attributes["grad_scale"]
-        assert optimizer.grad_norm is not None
-        self._norms[id(optimizer)] = optimizer.grad_norm
+        norm = optimizer.grad_norm
+        assert norm is not None
+        self._norms[id(optimizer)] = norm
 
     def update(self) -> None:
         """Adapts the scale to this iteration's steps."""

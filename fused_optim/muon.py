@@ -26,7 +26,7 @@ from .muon_rule import STATE, MuonRule
 from .optimizer import DEFAULT_WORKSPACE_BYTES, FusedOptimizer
 from .options import Scalar
 from .precision import Precision
-from .rule import Group, Numbers, Settings, cautious_default, is_cautious
+from .rule import Group, Numbers, Settings, flag_if_on, is_cautious
 
 _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -36,7 +36,8 @@ class Muon(FusedOptimizer):
 
     A 3-D weight is a stack of matrices, and one with more dimensions is a convolution. The group
     options `batch_dims`, `transposed`, `split` and `interleaved` describe other weights.
-    The keyword arguments about clipping, cautious decay, precision, the backend and ranks are as in `AdamW`.
+    The keyword arguments about clipping, cautious decay, precision, graphs, the backend and ranks are as
+    in `AdamW`.
 
     Args:
         params: Parameters, groups, a model or a list of its chunks. A model's hidden matrices get Muon
@@ -77,6 +78,7 @@ class Muon(FusedOptimizer):
         adamw_eps: float = 1e-8,
         ns_dtype: torch.dtype | None = None,
         maximize: bool = False,
+        capturable: bool = False,
         cautious_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
@@ -107,7 +109,8 @@ class Muon(FusedOptimizer):
             "maximize": maximize,
             "use_muon": True,
             **asdict(MatrixView()),
-            **cautious_default(cautious_weight_decay),
+            **flag_if_on("cautious_weight_decay", cautious_weight_decay),
+            **flag_if_on("capturable", capturable),
         }
         scales.select(defaults)
         # Not in `defaults`: a scheduler that finds betas there cycles them instead of the momentum.

@@ -17,6 +17,7 @@ from . import checkpoint, options, torch_private
 from .collector import Collector, Request
 from .distributed.parallelism import Parallelism
 from .gradient import zero_main_grads
+from .graphs import GraphGuard
 from .hyperparameters import GroupReader
 from .named_params import StageGroups, as_torch_group
 from .names import blaming, group_label, list_params
@@ -38,12 +39,7 @@ class _NothingToMake(dict[Tensor, Entry]):
 
 
 class FusedOptimizer(Optimizer):
-    """Subclasses say how a group's options become a rule. Everything else is here.
-
-    Attributes:
-        grad_norm: The last step's gradient norm before clipping, on the device. `None` until a step
-            has run with `max_grad_norm`, `skip_nonfinite` or a `DynamicLossScaler`.
-    """
+    """Subclasses say how a group's options become a rule. Everything else is here."""
 
     _OPTION_KEYS: ClassVar[tuple[str, ...]]  # all that `_parse` reads
     _ATTRIBUTES: ClassVar[tuple[str, ...]] = (
@@ -102,7 +98,7 @@ class FusedOptimizer(Optimizer):
         self._check_groups(self.param_groups)
 
     def _reset_runtime(self) -> None:
-        self.grad_norm: Tensor | None = None
+        self._norm: Measurement | Tensor | None = None
         self._skipped: int | Tensor = 0
         self._constructing = False
         self._reader = GroupReader(
@@ -110,7 +106,13 @@ class FusedOptimizer(Optimizer):
         )
         self._store = StateStore(self._moment_keys, self._parallelism.state_template, self._precision)
         self._state_is_complete = False
-        self._collector, self._stepper = Collector(self._parallelism, self._store), Stepper()
+        self._graphs = GraphGuard(self._OPTION_KEYS)
+        self._collector, self._stepper = Collector(self._parallelism, self._store, self._graphs), Stepper()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._ATTRIBUTES and "_graphs" in vars(self):
+            self._graphs.check_attribute(name, getattr(self, name), value)
+        super().__setattr__(name, value)
 
     @property
     def master_weights(self) -> str | None:
@@ -161,11 +163,31 @@ class FusedOptimizer(Optimizer):
 
     @torch_private.never_compiled
     def _record(self, measured: Measurement | None) -> None:
-        self.grad_norm = None if measured is None else measured.norm
+        # A graph's replays and the steps between them must all write to the same tensors.
+        if self._graphs.is_captured and isinstance(self._norm, Measurement) and measured:
+            self._norm.sum_squares.copy_(measured.sum_squares)
+        else:
+            self._norm = measured
         if measured and measured.skips:
-            total = measured.sum_squares
-            skipped = self._skipped.to(total.device) if isinstance(self._skipped, Tensor) else self._skipped
-            self._skipped = (total < math.inf).logical_not().long() + skipped
+            skipped = (measured.sum_squares < math.inf).logical_not()
+            if isinstance(self._skipped, Tensor) and self._skipped.device == skipped.device:
+                self._skipped += skipped
+            else:
+                with torch.inference_mode(False):
+                    self._skipped = skipped.long() + self.skipped_steps
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm before clipping, on the device.
+
+        `None` until a step has run with `max_grad_norm`, `skip_nonfinite` or a `DynamicLossScaler`.
+        """
+        return self._norm.norm() if isinstance(self._norm, Measurement) else self._norm
+
+    @grad_norm.setter
+    def grad_norm(self, value: Tensor | None) -> None:
+        self._graphs.refuse("a new grad_norm")
+        self._norm = value
 
     @property
     def skipped_steps(self) -> int:
@@ -184,6 +206,7 @@ class FusedOptimizer(Optimizer):
         """Adds a group, as `torch.optim.Optimizer` does. A bad one is refused with nothing changed."""
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, but is {type(param_group).__name__}.")
+        self._graphs.refuse("a new group")
         existing = self.param_groups
         label = group_label(param_group, len(existing))
         with blaming(label):
@@ -260,6 +283,7 @@ class FusedOptimizer(Optimizer):
 
     def _prepare_load(self, state_dict: dict[str, Any]) -> Callable[[], None]:
         """Checks a checkpoint, and returns the function that loads it."""
+        self._graphs.refuse("a loaded checkpoint")
         state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
         saved = checkpoint.Checkpoint(state_dict, self._groups_to_load_into(state_dict))
         groups = saved.merge_groups(self._merge_saved)
@@ -293,6 +317,6 @@ class FusedOptimizer(Optimizer):
         self._precision = Precision(state.pop("master_weights", None), state.pop("state_dtype", None))
         self.fused_grad_scaler = state.pop("fused_grad_scaler", False)
         self._reset_runtime()
-        self.state = state.pop("state")
+        self.state, self.grad_norm = state.pop("state"), state.pop("grad_norm", None)
         super().__setstate__(state)
         self._skipped = checkpoint.skipped_steps(self.param_groups)

@@ -72,8 +72,10 @@ class Plan:
             for device, local in by_device.items()
         ]
 
-    def bind(self, grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry]) -> list[BoundPlan]:
+    def bind(
+        self, grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry], is_captured: bool = False
+    ) -> list[BoundPlan]:
         """Finds this step's tensors. Raises `OutOfDate` unless they are as the tables describe them."""
         if any(grads[position] is not None for position in self._others):
             raise OutOfDate
-        return [plan.bind(grads, state) for plan in self._devices]
+        return [plan.bind(grads, state, is_captured) for plan in self._devices]

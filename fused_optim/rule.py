@@ -84,9 +84,9 @@ class Settings(NamedTuple):
     numbers: Numbers
 
 
-def cautious_default(value: bool) -> Group:
-    """Only if it is on: `dcp.load` fails on a group key that the checkpoint lacks."""
-    return {"cautious_weight_decay": True} if options.flag("cautious_weight_decay", value) else {}
+def flag_if_on(name: str, value: bool) -> Group:
+    """A default that is left out while off: `dcp.load` fails on a group key that the checkpoint lacks."""
+    return {name: True} if options.flag(name, value) else {}
 
 
 def is_cautious(group: Group) -> bool:

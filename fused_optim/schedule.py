@@ -168,12 +168,12 @@ class _Multipliers:
         return [float(group[self._option]) if m is None else value * m for group, m in multipliers]
 
     def write(self, value: float, groups: Sequence[Group]) -> None:
-        filled: dict[int, float] = {}
+        filled: dict[int, tuple[float, float | None]] = {}
         for group, scaled in zip(groups, self.times(value, groups)):
-            held = group.get(self._option)
+            held, wanted = group.get(self._option), (scaled, self._of(group))
             if not isinstance(held, Tensor):
                 group[self._option] = scaled
-            elif filled.setdefault(id(held), scaled) == scaled:
+            elif filled.setdefault(id(held), wanted) == wanted:
                 held.fill_(scaled)  # in place, as torch does, for compiled code that holds it
-            else:  # groups share the constructor's tensor
+            else:  # groups share the constructor's tensor. They part at once, before a graph can hold it.
                 group[self._option] = held.clone().fill_(scaled)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_optim_kernels.table import wide_dtype
 
-from . import shards, torch_private
+from . import graphs, shards, torch_private
 from .collector import Collected, Collector, Request
 from .distributed.team import Team
 from .rule import Group
@@ -17,7 +17,7 @@ from .rule import Group
 
 class Participant(NamedTuple):
     collector: Collector
-    groups: Sequence[Group]
+    groups: list[Group]
     read: Callable[[], Request]
 
     def skipping(self) -> "Participant":
@@ -39,9 +39,13 @@ class Scaling(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    sum_squares: Tensor  # of the unscaled gradients. Without `norm`, it only says if they are finite.
-    norm: Tensor | None
+    sum_squares: Tensor  # of the unscaled gradients. Without `norm_dtype`, it only says if they are finite.
+    norm_dtype: torch.dtype | None
     skips: bool  # whether a sum that is not finite skips the step
+
+    def norm(self) -> Tensor | None:
+        """Made only when it is read, which saves a step two launches."""
+        return None if self.norm_dtype is None else self.sum_squares.sqrt().to(self.norm_dtype)
 
 
 class Stepper:
@@ -53,14 +57,15 @@ class Stepper:
         self, participants: Sequence[Participant], measures: bool, scaling: Scaling | None
     ) -> Measurement | None:
         """All participants have the same `max_grad_norm` and `skip_nonfinite`."""
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("fused_optim cannot be captured in a CUDA graph. Call step() outside it.")
         if scaling:
             participants = list(map(Participant.skipping, participants))
             measures = measures or scaling.found_inf is None
         reduces, scaling = measures or scaling is not None, scaling or Scaling(None, None)
         with torch.inference_mode(False), torch.no_grad():
             groups = [group for participant in participants for group in participant.groups]
+            if graph_device := graphs.capturing_device():
+                for collector, own_groups, _ in participants:
+                    collector.check_capture(own_groups, graph_device)
             for participant in participants:  # they span the ranks that one optimizer of all would
                 participant.collector.find_teams(groups, reduces)
             if reduces and self._pipeline_device is None and (pipeline := _pipeline(participants)):
@@ -68,6 +73,8 @@ class Stepper:
                     collected = _collect(participants)
             else:
                 collected = _collect(participants)
+            for participant, one in zip(participants, collected):
+                participant.collector.graphs.begin_step((one.request.skip_nonfinite, measures, reduces))
             measured = (
                 self._measure(collected, _pipeline(participants), measures, scaling) if reduces else None
             )
@@ -76,6 +83,9 @@ class Stepper:
                 for device in devices:
                     total = measured and measured.sum_squares
                     device.apply(request.hyper, total, max_norm, request.skip_nonfinite, scaling.grad_scale)
+            if graph_device:
+                for collector, own_groups, _ in participants:
+                    collector.graphs.freeze(own_groups)
             return measured
 
     def _measure(
@@ -99,8 +109,8 @@ class Stepper:
         if scaling.grad_scale is not None:
             total = total / scaling.grad_scale.to(total).square()
         is_double = any(device.plan.is_double for one in collected for device in one.devices)
-        norm = total.sqrt().to(torch.float64 if is_double else torch.float32) if measures else None
-        return Measurement(total, norm, skips=collected[0].request.skip_nonfinite)
+        norm_dtype = (torch.float64 if is_double else torch.float32) if measures else None
+        return Measurement(total, norm_dtype, skips=collected[0].request.skip_nonfinite)
 
 
 def _collect(participants: Sequence[Participant]) -> list[Collected]:

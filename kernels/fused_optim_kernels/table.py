@@ -96,7 +96,8 @@ def upload(values: "array[Any] | bytearray", dtype: torch.dtype, device: torch.d
         return torch.empty(0, dtype=dtype, device=device)
     host = torch.frombuffer(values, dtype=dtype)
     if device.type == "cuda":
-        # A fresh pinned block: torch will not hand it out again until this copy has run.
+        # A fresh pinned block: torch will not hand it out again until this copy has run, or, in a
+        # CUDA graph, while the graph lives.
         return host.pin_memory().to(device, non_blocking=True)
     return host.to(device, wide_dtype(device) if dtype.is_floating_point else dtype, copy=True)
 
