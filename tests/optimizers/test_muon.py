@@ -8,7 +8,7 @@ from torch import nn
 
 from fused_optim import AdamW, Muon
 from tests.support import reference
-from tests.support.reference import exact, relative_error
+from tests.support.reference import NS_ERROR, exact, relative_error
 from tests.support.tensors import (
     Fenced,
     assert_identical,
@@ -19,9 +19,6 @@ from tests.support.tensors import (
     writable_layouts,
 )
 
-# Newton-Schulz multiplies rounding errors by up to a⁵, about 500, where a singular value is small.
-# These bound the relative error on small Gaussian matrices, by the operands' dtype.
-NS_ERROR = {torch.float64: 1e-11, torch.float32: 2e-4, torch.float16: 0.03}
 ORACLE_ERROR = 0.06  # torch's own, in bfloat16
 
 

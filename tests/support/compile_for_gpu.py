@@ -1,8 +1,6 @@
 """Compiles every Triton kernel for a real GPU without one, through the optimizers' own launch code.
 
-A stand-in driver makes launches on CPU tensors compile and do nothing. Triton cannot both interpret
-and compile in one process, so this runs as a program: `python -m tests.support.compile_for_gpu 90`.
-It prints a JSON report.
+`python -m tests.support.compile_for_gpu sm_90` prints a JSON report of the machine code.
 """
 
 import json
@@ -11,45 +9,16 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from types import SimpleNamespace
-from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from fused_optim import AdamW, Muon
 from fused_optim_kernels.interface import Pass
-from fused_optim_kernels.triton import TritonBackend
+from fused_optim_kernels.table import Operand
 from tests.support.modes import MODES
+from tests.support.stand_in import standing_in_for
 from tests.support.targets import CPU
-
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
-
-
-class StandInDriver:
-    def __init__(self, capability):
-        self.launches = 0
-        self._target = GPUTarget("cuda", capability, 32)
-        self.utils = SimpleNamespace(
-            load_binary=lambda *_: (None, None, 0, 0, 1024),
-            get_device_properties=lambda _: {"max_shared_mem": SHARED_MEMORY[capability]},
-        )
-
-    def get_current_target(self):
-        return self._target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def launcher_cls(self, source, metadata):
-        def launch(*arguments):
-            self.launches += 1
-
-        return launch
 
 
 def kernels():
@@ -70,23 +39,41 @@ def variants(function):
     return [kernel for cache in function.device_caches.values() for kernel in cache[0].values()]
 
 
-def describe(function, kernel):
+def read_nvidia(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         dump = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", cubin.name]
         text = subprocess.run(dump, check=True, capture_output=True, text=True).stdout
+    return {
+        "registers": int(re.search(r"REG:(\d+)", text)[1]),
+        "spills": int(re.search(r"STACK:(\d+)", text)[1]),
+        "instructions": Counter(re.findall(r"\b(?:LDG|STG|HG?MMA|UTCHMMA)[\w.]*", text)),
+    }
+
+
+def read_amd(kernel):
+    text = kernel.asm["amdgcn"]
+    return {
+        "registers": int(re.search(r"\.vgpr_count:\s+(\d+)", text)[1]),
+        "spills": int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", text)[1]),
+        "instructions": Counter(re.findall(r"\b(?:(?:global|buffer)_(?:load|store)|v_mfma)\w*", text)),
+        # A pipelined loop keeps a tile in shared memory from one turn to the next.
+        "carries_tiles": bool(re.search(r"scf\.for.*memdesc", kernel.asm["ttgir"])),
+    }
+
+
+def describe(function, kernel):
     constants = {function.arg_names[path[0]]: value for path, value in kernel.src.constants.items()}
     if "FORMAT" in constants:
         stored, used = constants["FORMAT"][:2]
-        constants = {"PASS": Pass(constants["PASS"]).name, "stored": [s for s, u in zip(stored, used) if u]}
+        operands = {operand.name: stored[operand] for operand in Operand if used[operand]}
+        constants = {"PASS": Pass(constants["PASS"]).name, "stored": operands}
     return {
         "constants": constants,
         "signature": {name: str(kind) for name, kind in kernel.src.signature.items()},
-        "registers": int(re.search(r"REG:(\d+)", text)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", text)[1]),
         "shared": kernel.metadata.shared,
-        "instructions": Counter(re.findall(r"\b(?:LDG|STG|HG?MMA|UTCHMMA)[\w.]*", text)),
+        **(read_nvidia if "cubin" in kernel.asm else read_amd)(kernel),
     }
 
 
@@ -98,6 +85,10 @@ def step_every_variant():
     for dtype, options in MODES.values():
         for kind in (AdamW, Muon):
             kind([CPU.param(32, 64, dtype=dtype)], **options, backend="triton").step()
+    for kind in (AdamW, Muon):
+        param = CPU.param(32, 64, dtype=torch.bfloat16)
+        param.main_grad = param.grad.float()
+        kind([param], master_weights="remainder", backend="triton").step()
     AdamW([CPU.param(9)], amsgrad=True, state_dtype=torch.int8, backend="triton").step()
     for ns_dtype in (torch.float16, torch.bfloat16, torch.float32):
         shapes = [(512, 1024), (1024, 512), (512, 512)] + [(64, 32), (32, 32)] * (ns_dtype == torch.float16)
@@ -121,20 +112,18 @@ def step_with_other_numbers(copies):
     ).step()
 
 
-def main(capability):
-    driver = StandInDriver(capability)
-    triton.runtime.driver.set_active(driver)
-    with mock.patch.object(TritonBackend, "__init__", return_value=None):  # which refuses CPU tensors
+def main(gpu):
+    with standing_in_for(gpu) as driver:
         step_every_variant()
         compiled = {name: [describe(f, kernel) for kernel in variants(f)] for name, f in kernels().items()}
         launches = []
         for copies in (1, 16):
-            driver.launches = 0
+            driver.launches.clear()
             step_with_other_numbers(copies)
-            launches.append(driver.launches)
+            launches.append(list(driver.launches))
     recompiled = sum(len(variants(f)) - len(compiled[name]) for name, f in kernels().items())
     print(json.dumps({"kernels": compiled, "launches": launches, "recompiled": recompiled}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(sys.argv[1])

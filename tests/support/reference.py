@@ -16,6 +16,10 @@ POLAR_EXPRESS = [
     ]
 ] + [(1.875, -1.25, 0.375)] * 10
 
+# Newton-Schulz multiplies rounding errors by up to a⁵, about 500, where a singular value is small.
+# These bound the relative error on small Gaussian matrices, by the operands' dtype.
+NS_ERROR = {torch.float64: 1e-11, torch.float32: 2e-4, torch.float16: 0.03}
+
 
 def exact(tensor):
     """A float64 copy on the CPU, with complex numbers as pairs."""

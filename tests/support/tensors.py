@@ -38,15 +38,16 @@ class Fenced:
 
     def __init__(self, values, layout, device):
         strides, span = _strides(values.shape, layout)
-        self._geometry = (values.shape, strides, _FENCE + (layout == "misaligned"))
+        self._geometry = (values.shape, strides)
+        self._start = _FENCE + (layout == "misaligned")
         self._buffer = torch.full((span + 2 * _FENCE,), math.nan, dtype=values.dtype, device=device)
-        self.tensor = self._buffer.as_strided(*self._geometry)
+        self.tensor = self._buffer[self._start :].as_strided(*self._geometry)
         own = slice(0, 1) if layout == "expanded" and values.ndim else ...
         self.tensor[own] = values[own].to(device)
 
     def assert_intact(self):
         outside = torch.ones_like(self._buffer, dtype=torch.bool)
-        outside.as_strided(*self._geometry).fill_(False)
+        outside[self._start :].as_strided(*self._geometry).fill_(False)
         assert self._buffer[outside].isnan().all()
 
 
