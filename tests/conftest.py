@@ -10,12 +10,17 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("tests.support")
 
 from fused_optim import AdamW, Muon  # noqa: E402
-from tests.support.targets import TARGETS  # noqa: E402
+from tests.support.interpreter import patch_the_language_once_a_launch  # noqa: E402
+from tests.support.targets import HAS_GPU, HAS_TRITON, TARGETS  # noqa: E402
+
+if HAS_TRITON and not HAS_GPU:
+    patch_the_language_once_a_launch()
 
 _UNTIMED = {"deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=60, derandomize=True, database=None, **_UNTIMED)
 settings.register_profile("long", max_examples=2000, derandomize=False, **_UNTIMED)
 settings.register_profile("unshrunk", settings.get_profile("quick"), phases=[Phase.generate])
+settings.register_profile("brief", settings.get_profile("unshrunk"), max_examples=10)
 settings.load_profile("quick")
 
 

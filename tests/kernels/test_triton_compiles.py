@@ -1,73 +1,70 @@
 """The interpreter checks a kernel's arithmetic, but not that it compiles, nor into what."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from fused_optim_kernels.interface import Pass
+from tests.support.stand_in import GPUS, STREAM, report_of
 from tests.support.targets import HAS_TRITON
 
-pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "uint16": 2, "int16": 2, "int8": 1}
+MOMENTS, WEIGHTS = {"FIRST", "SECOND", "PEAK"}, {"PARAM", "MASTER"}
+WRITTEN = {"ADAMW": MOMENTS | WEIGHTS, "APPLY": WEIGHTS, "PACK": {"MATRIX"}, "SUM_SQUARES": set()}
+TENSOR_CORES = {"sm_80": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "sm_120": "HMMA", "gfx942": "v_mfma"}
 
 
-@pytest.fixture(scope="module")
-def report():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_for_gpu", "90"]
-    root = Path(__file__).parents[2]
-    return json.loads(
-        subprocess.run(command, cwd=root, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    )
+# One test for each target, since compiling is all of its time.
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+@pytest.mark.parametrize("gpu", GPUS)
+def test_machine_code(gpu):
+    report = report_of("tests.support.compile_for_gpu", gpu)
+    kernels = report["kernels"]
+    assert kernels.keys() == {"_prepare", "_run_chunk", "_sum_rows", "_product"}
+    for variant in (variant for variants in kernels.values() for variant in variants):
+        assert variant["spills"] == 0, variant
+        assert variant["shared"] <= min(GPUS[gpu], 99) * 1024, variant  # sm_86 and sm_89 run sm_80's code
 
+    assert {variant["constants"]["PASS"] for variant in kernels["_run_chunk"]} == {kind.name for kind in Pass}
+    for variant in kernels["_run_chunk"]:
+        check_vectors(variant, gpu)
+    for variant in kernels["_product"]:
+        check_product(variant, gpu)
+    assert {variant["signature"]["max_norm"] for variant in kernels["_prepare"]} == {"fp64"}
+    for variant in kernels["_prepare"]:  # programs run in order in the interpreter, which so hides races
+        assert any(name.startswith(("BAR", "s_barrier")) for name in variant["instructions"]), variant
 
-def test_every_kernel_compiles_for_sm_90_without_spilling(report):
-    assert report["kernels"].keys() == {"_prepare", "_run_chunk", "_sum_rows", "_product"}
-    for variants in report["kernels"].values():
-        assert {variant["stack"] for variant in variants} == {0}
-
-
-def test_every_pass_moves_16_bytes_at_a_time(report):
-    variants = report["kernels"]["_run_chunk"]
-    assert {v["constants"]["PASS"] for v in variants} == {kind.name for kind in Pass}
-    for variant in variants:
-        assert "LDG.E.128" in variant["instructions"]
-        if variant["constants"]["PASS"] in ("ADAMW", "MOMENTUM", "APPLY"):
-            assert "STG.E.128" in variant["instructions"]
-
-
-def test_a_misaligned_gradient_alone_loses_its_vector_loads(report):
-    """Too many would mean a false alignment hint, which faults on a GPU and passes in the interpreter."""
-    wanted = {"PASS": "ADAMW", "stored": ["fp32"] * 4}
-    (adamw,) = (variant for variant in report["kernels"]["_run_chunk"] if variant["constants"] == wanted)
-    # A thread has two vectors of each operand: four operands on the aligned path, three on the other.
-    assert (adamw["instructions"]["LDG.E.128"], adamw["instructions"]["STG.E.128"]) == (
-        2 * (4 + 3),
-        2 * (3 + 3),
-    )
-
-
-def test_products_are_pipelined_and_use_tensor_cores_only_in_16_bits(report):
-    for variant in report["kernels"]["_product"]:
-        instructions = " ".join(variant["instructions"])
-        assert "LDGSTS" in instructions
-        assert (
-            ("MMA" in instructions) == ("HGMMA" in instructions) == (variant["signature"]["out"] != "*fp32")
-        )
-        assert variant["shared"] <= 99 * 1024  # what a consumer card has
-
-
-def test_the_clipping_limit_keeps_its_64_bits(report):
-    assert {variant["signature"]["max_norm"] for variant in report["kernels"]["_prepare"]} == {"fp64"}
-
-
-def test_other_sizes_counts_and_hyperparameters_compile_nothing_new(report):
-    assert report["recompiled"] == 0
-
-
-def test_launches_do_not_grow_with_tensors_or_groups(report):
+    # Other sizes, counts and hyperparameters compile nothing, and add no launch.
     few, many = report["launches"]
-    assert few == many > 0
+    assert report["recompiled"] == 0
+    assert few == many
+    assert {stream for _, stream in few} == {STREAM}
+
+
+def check_vectors(variant, gpu):
+    """The widest operands move 16 bytes at a time, and a misaligned gradient slows only itself."""
+    kind, stored = variant["constants"]["PASS"], variant["constants"]["stored"]
+    width = max(BYTES[dtype] for dtype in stored.values())
+    widest = {operand for operand, dtype in stored.items() if BYTES[dtype] == width}
+    read = widest - {"MATRIX"} if kind == "PACK" else widest
+    vectors = 8 * width // 16  # a thread has 8 elements of each operand
+    # The loop is compiled twice: for an aligned gradient, and for any.
+    copies = 2 if "GRAD" in stored else 1
+    loads = vectors * (copies * len(read) - ("GRAD" in read))
+    stores = vectors * copies * len(widest & WRITTEN.get(kind, {"FIRST"}))
+
+    names = ("global_load_dwordx4", "global_store_dwordx4") if gpu == "gfx942" else ("LDG.E.128", "STG.E.128")
+    found = [variant["instructions"].get(name, 0) for name in names]
+    assert found[0] >= loads, variant
+    assert found[1] >= stores, variant
+    if kind == "ADAMW" and gpu != "gfx942":  # where misaligned vectors are allowed
+        # More would mean a false alignment hint, which faults on a GPU.
+        assert found == [loads, stores], variant
+
+
+def check_product(variant, gpu):
+    instructions, is_narrow = " ".join(variant["instructions"]), variant["signature"]["out"] != "*fp32"
+    if gpu == "gfx942":
+        assert variant["carries_tiles"], variant
+        assert "v_mfma" in instructions, variant  # it has exact float32 ones too
+    else:
+        assert "LDGSTS" in instructions, variant
+        assert ("MMA" in instructions) == (TENSOR_CORES[gpu] in instructions) == is_narrow, variant

@@ -48,7 +48,7 @@ def read_nvidia(kernel):
     return {
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "spills": int(re.search(r"STACK:(\d+)", text)[1]),
-        "instructions": Counter(re.findall(r"\b(?:LDG|STG|HG?MMA|UTCHMMA)[\w.]*", text)),
+        "instructions": Counter(re.findall(r"\b(?:LDG|STG|HG?MMA|UTCHMMA|BAR)[\w.]*", text)),
     }
 
 
@@ -57,7 +57,9 @@ def read_amd(kernel):
     return {
         "registers": int(re.search(r"\.vgpr_count:\s+(\d+)", text)[1]),
         "spills": int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", text)[1]),
-        "instructions": Counter(re.findall(r"\b(?:(?:global|buffer)_(?:load|store)|v_mfma)\w*", text)),
+        "instructions": Counter(
+            re.findall(r"\b(?:(?:global|buffer)_(?:load|store)|v_mfma|s_barrier)\w*", text)
+        ),
         # A pipelined loop keeps a tile in shared memory from one turn to the next.
         "carries_tiles": bool(re.search(r"scf\.for.*memdesc", kernel.asm["ttgir"])),
     }
@@ -120,7 +122,7 @@ def main(gpu):
         for copies in (1, 16):
             driver.launches.clear()
             step_with_other_numbers(copies)
-            launches.append(list(driver.launches))
+            launches.append([(launch.kernel, launch.stream) for launch in driver.launches])
     recompiled = sum(len(variants(f)) - len(compiled[name]) for name, f in kernels().items())
     print(json.dumps({"kernels": compiled, "launches": launches, "recompiled": recompiled}))
 

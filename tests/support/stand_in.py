@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 # Each target's shared memory for one program, in KiB. sm_120 stands for the consumer cards.
@@ -17,11 +18,18 @@ GPUS = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}
 STREAM = 0x5EED
 
 
+class Launch(NamedTuple):
+    kernel: str
+    stream: int
+    programs: int
+    arguments: tuple
+
+
 class StandInDriver:
     def __init__(self, gpu):
         from triton.backends.compiler import GPUTarget
 
-        self.launches = []  # each one's kernel and stream
+        self.launches = []
         self._target = GPUTarget("cuda", int(gpu[3:]), 32) if gpu[:3] == "sm_" else GPUTarget("hip", gpu, 64)
         self.utils = SimpleNamespace(
             load_binary=lambda *_: (None, None, 0, 0, 1024),
@@ -38,7 +46,7 @@ class StandInDriver:
         return STREAM
 
     def launcher_cls(self, source, metadata):
-        return lambda x, y, z, stream, *arguments: self.launches.append((metadata.name, stream))
+        return lambda x, y, z, stream, *rest: self.launches.append(Launch(metadata.name, stream, x, rest))
 
 
 @contextlib.contextmanager

@@ -9,10 +9,11 @@ from ..table import Operand, Operands, Table
 from . import columns as c
 from .codecs import store
 from .formats import format_of
-from .launch import COMPILE_OPTIONS, launching_on, warp_size
+from .launch import COMPILE_OPTIONS, launching_on, register_budget, warp_size
 from .passes import row_constants, run_block
 
 _THREADS = 128
+_REGISTERS = 168  # three programs fit a multiprocessor, even where all are used
 _SUM_BLOCK = 512  # chunks
 _DENSE_BLOCK = tl.constexpr(1024)  # 16 bytes a thread, even for 16-bit types
 _STRIDED_BLOCK = tl.constexpr(256)  # 64-bit offsets for every element must not crowd the registers
@@ -250,6 +251,7 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
             FORMAT=format_of(kind, tuple(table.dtypes.items()), table.compute_dtype, operands.stochastic),
             COLUMNS=c.FINGERPRINT,
             num_warps=_THREADS // warp_size(table.device),
+            **register_budget(table.device, _REGISTERS),
             **COMPILE_OPTIONS,
         )
         if kind == Pass.MOMENTUM:

@@ -18,6 +18,18 @@ def launching_on(device: torch.device) -> AbstractContextManager[object]:
 
 
 @functools.cache
+def _target(device: torch.device) -> tuple[str, int]:
+    """Its maker's backend, and its warp size. The device must be the current one."""
+    if INTERPRETED:
+        return "interpreter", 32
+    target = triton.runtime.driver.active.get_current_target()
+    return target.backend, target.warp_size
+
+
 def warp_size(device: torch.device) -> int:
-    """It is 64 on AMD's data-centre cards. The device must be the current one."""
-    return 32 if INTERPRETED else int(triton.runtime.driver.active.get_current_target().warp_size)
+    return _target(device)[1]
+
+
+def register_budget(device: torch.device, registers: int | None) -> dict[str, int]:
+    """Without one, NVIDIA's assembler spills a few registers to fit one more program on a multiprocessor."""
+    return {"maxnreg": registers} if registers and _target(device)[0] == "cuda" else {}

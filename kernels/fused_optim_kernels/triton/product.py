@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..eager.product import product as blas_product
 from .codecs import INTERPRETED, decode, encode
-from .launch import COMPILE_OPTIONS, launching_on
+from .launch import COMPILE_OPTIONS, launching_on, register_budget
 
 ALIGNMENT = 16
 """Loads are only pipelined when dimensions are multiples of this, so batches are padded with zeros."""
@@ -121,6 +121,7 @@ class _Tiling(NamedTuple):
     side: int
     depth: int
     warps: int
+    registers: int | None = None
 
 
 def _tiling(out: Tensor) -> _Tiling:
@@ -128,8 +129,10 @@ def _tiling(out: Tensor) -> _Tiling:
     if out.dtype == torch.float32:
         return _Tiling(64, 16, 4)  # no tensor cores, so the operands live in registers
     # 128 is the largest side that does not spill; below 64, Hopper loses its wgmma instruction.
-    # Under 512, large tiles leave a triangle little to save.
-    return _Tiling(128, 64, 8) if min(out.shape[1:]) >= 512 else _Tiling(64, 64, 4)
+    # Under 512, or with a last tile that is mostly padding, large tiles leave a triangle little to save.
+    side = min(out.shape[1:])
+    is_large = side >= 512 and -side % 128 <= side // 16
+    return _Tiling(128, 64, 8) if is_large else _Tiling(64, 64, 4, registers=168)
 
 
 def _as_stored(batch: Tensor) -> Tensor:
@@ -171,5 +174,6 @@ def product(
             TILE_DEPTH=tiling.depth,
             num_warps=tiling.warps,
             num_stages=3,
+            **register_budget(out.device, tiling.registers),
             **COMPILE_OPTIONS,
         )

@@ -1,0 +1,103 @@
+"""What the Triton kernels load and store, counted in the interpreter."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from fused_optim import AdamW, Muon
+from fused_optim_kernels.interface import Pass
+from tests.support.fences import Fences, checked_accesses
+from tests.support.targets import TARGETS, Target
+from tests.support.traffic import bytes_moved
+
+INTERPRETER = Target("triton", "cpu")
+pytestmark = pytest.mark.skipif(INTERPRETER not in TARGETS, reason="needs Triton's interpreter")
+
+
+@pytest.mark.parametrize(("max_grad_norm", "each"), [(None, 28), (1.0, 32)])
+def test_adamw_moves_each_byte_once(max_grad_norm, each):
+    with Fences() as fences, checked_accesses(fences) as traffic:
+        param = INTERPRETER.param(9300)
+        optimizer = AdamW([param], max_grad_norm=max_grad_norm, backend="triton")
+        optimizer.step()
+    moments = optimizer.state[param]["exp_avg"], optimizer.state[param]["exp_avg_sq"]
+    assert sum(traffic[tensor.data_ptr()] for tensor in (param, param.grad, *moments)) == each * 9300
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_count_from_the_tables_is_the_interpreters(kind, dtype):
+    from fused_optim_kernels.triton import TritonBackend, elementwise
+
+    passes = set()
+
+    def outside_the_tables():
+        return sum(traffic[start] for start, end in fences.extents() if end - start > 4096)
+
+    def update(kind, table, *arguments, run=elementwise.update):
+        before = outside_the_tables()
+        run(kind, table, *arguments)
+        assert outside_the_tables() - before == bytes_moved(kind, table)
+        passes.add(kind)
+
+    with (
+        Fences() as fences,
+        checked_accesses(fences) as traffic,
+        mock.patch.object(elementwise, "update", update),
+        mock.patch.object(TritonBackend, "update", staticmethod(update)),
+    ):
+        param = INTERPRETER.param(48, 100, dtype=dtype)
+        kind([param], max_grad_norm=1, master_weights="float32", backend="triton").step()
+    assert passes - {Pass.SUM_SQUARES} == (
+        {Pass.MOMENTUM, Pass.PACK, Pass.APPLY} if kind is Muon else {Pass.ADAMW}
+    )
+
+
+def test_an_access_past_a_buffer_is_stopped():
+    with Fences() as fences, checked_accesses(fences):
+        batch, short = torch.zeros(1, 16, 16), torch.zeros(255)
+        with pytest.raises(Exception, match="outside its buffer"):
+            INTERPRETER.kernels().product(batch, batch, short.as_strided((1, 16, 16), (256, 16, 1)))
+    fences.assert_intact()
+
+
+@contextlib.contextmanager
+def only_the_last_program():
+    """The whole grid of a tensor past 2³¹ elements would take the interpreter hours."""
+    from triton.runtime import interpreter
+
+    def launch(self, *args, run=interpreter.GridExecutor.__call__, **kwargs):
+        last, self.grid = self.grid[0] - 1, (1,)
+        interpreter.interpreter_builder.grid_idx = (last, 0, 0)
+        with mock.patch.object(interpreter.interpreter_builder, "set_grid_idx"):
+            return run(self, *args, **kwargs)
+
+    with mock.patch.object(interpreter.GridExecutor, "__call__", launch):
+        yield
+
+
+def test_the_vector_loop_reaches_past_2_to_the_31():
+    def last_chunk(count):
+        # Untouched pages cost nothing.
+        param = torch.nn.Parameter(torch.empty(count, dtype=torch.bfloat16))
+        param.grad = torch.empty_like(param)
+        optimizer = AdamW([param], lr=0.5, backend="triton")
+        with mock.patch.object(torch, "zeros_like", torch.empty_like):
+            entry = optimizer.state[param]
+        torch.manual_seed(0)
+        for tensor in (param.data, param.grad, entry["exp_avg"], entry["exp_avg_sq"]):
+            tensor[-1030:].uniform_()
+        with only_the_last_program():
+            optimizer.step()
+        return param.detach()[-1030:]
+
+    assert torch.equal(last_chunk(2**31 + 8192 + 1030), last_chunk(1030))
+
+
+def test_a_product_reaches_past_2_to_the_31():
+    batch, out = (torch.empty(2**23 + 1, 16, 16, dtype=torch.float16) for _ in range(2))
+    batch[-1], out[-1] = torch.randint(-3, 4, (16, 16)), 0
+    with only_the_last_program():
+        INTERPRETER.kernels().product(batch, batch.mT, out, symmetric=True)
+    assert torch.equal(out[-1], batch[-1] @ batch[-1].T)
