@@ -1,7 +1,8 @@
-"""The command line: `python -m fused_optim demo`."""
+"""The command line: `python -m fused_optim demo`, and `python -m fused_optim check`."""
 
 import argparse
 
+from .check import run_check
 from .demo import run_demo
 
 
@@ -16,7 +17,12 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="train a small GPT with AdamW, Muon and torch's fused AdamW")
     demo.add_argument("--steps", type=_step_count, default=300, help="for each optimizer (default: 300)")
-    run_demo(parser.parse_args().steps)
+    commands.add_parser("check", help="check each kernel against float64 on this machine's devices")
+    arguments = parser.parse_args()
+    if arguments.command == "demo":
+        run_demo(arguments.steps)
+    elif not run_check():
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":
