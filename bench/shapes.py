@@ -60,3 +60,23 @@ def deepseek_v3_matrices() -> tuple[list[Shape], list[Shape]]:
 
     attention = [(1536, 7168), (24576, 1536), (576, 7168), (32768, 512), (7168, 16384)]
     return attention * 61 + mlp(18432) * 3 + mlp(2048) * 58, [(256, *shape) for shape in mlp(2048)] * 58
+
+
+def llama3_8b_matrices(layers: int = 32) -> list[Shape]:
+    attention = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096)]
+    return [*attention, (14336, 4096), (14336, 4096), (4096, 14336)] * layers
+
+
+def llama3_8b() -> list[Shape]:
+    return [(128256, 4096), *llama3_8b_matrices(), *[(4096,)] * 65, (128256, 4096)]
+
+
+def qwen3_30b_matrices(layers: int = 48) -> list[Shape]:
+    """Qwen3-30B-A3B: attention and 128 small gated experts in each layer."""
+    attention = [(4096, 2048), (512, 2048), (512, 2048), (2048, 4096)]
+    return [*attention, (128, 768, 2048), (128, 768, 2048), (128, 2048, 768)] * layers
+
+
+def qwen3_30b() -> list[Shape]:
+    others = [(128, 2048), (2048,), (2048,), (128,), (128,)] * 48
+    return [(151936, 2048), *qwen3_30b_matrices(), *others, (2048,), (151936, 2048)]

@@ -1,0 +1,92 @@
+"""The steps that are timed. Each function takes parameters with gradients, and returns one step."""
+
+import math
+
+import torch
+
+import fused_optim
+
+
+def our_adamw(params, **options):
+    return fused_optim.AdamW(params, **options).step
+
+
+def torch_adamw(params, clips=False):
+    optimizer = torch.optim.AdamW(params, fused=True)
+
+    def step():
+        if clips:
+            torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        optimizer.step()
+
+    return step
+
+
+def flashoptim_adamw(params):
+    import flashoptim
+
+    return flashoptim.FlashAdamW(params, lr=1e-3).step
+
+
+def our_muon(params):
+    return fused_optim.Muon(params).step
+
+
+def _as_matrices(params):
+    """For optimizers that take no stacks. The matrices share their stack's memory."""
+    matrices = []
+    for param in params:
+        shape = (-1, *param.shape[-2:])
+        for weight, grad in zip(param.detach().view(shape), param.grad.view(shape)):
+            matrices.append(torch.nn.Parameter(weight))
+            matrices[-1].grad = grad
+    return matrices
+
+
+def torch_muon(params):
+    return torch.optim.Muon(_as_matrices(params)).step
+
+
+def emerging_muon(params):
+    from emerging_optimizers.orthogonalized_optimizers import Muon
+
+    return Muon(_as_matrices(params), lr=1e-3, momentum=0.95, weight_decay=0.1, nesterov=True).step
+
+
+def _newton_schulz(x):
+    is_tall = x.shape[-2] > x.shape[-1]
+    x = (x.mT if is_tall else x).bfloat16()
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if is_tall else x
+
+
+def _batched_muon(params, orthogonalize, wrap=lambda function: function):
+    """Matrices of one shape are stacked beforehand, so this step pays for no gathering."""
+
+    @wrap
+    def update(weights, grads, momenta):
+        direction = grads.lerp(momenta.lerp_(grads, 0.05), 0.95)
+        scale = math.sqrt(max(1, weights.shape[1] / weights.shape[2]))
+        weights.mul_(1 - 1e-4).add_(orthogonalize(direction), alpha=-1e-3 * scale)
+
+    stacks = []
+    for shape in dict.fromkeys(param.shape[-2:] for param in params):
+        alike = [param for param in params if param.shape[-2:] == shape]
+        weights = torch.cat([param.detach().view(-1, *shape) for param in alike])
+        stacks.append(
+            (weights, torch.cat([p.grad.view(-1, *shape) for p in alike]), torch.zeros_like(weights))
+        )
+    return lambda: [update(*stack) for stack in stacks]
+
+
+def compiled_muon(params, backend):
+    return _batched_muon(params, _newton_schulz, torch.compile(dynamic=False, backend=backend))
+
+
+def gram_newton_schulz_muon(params):
+    from gram_newton_schulz import GramNewtonSchulz
+
+    return _batched_muon(params, GramNewtonSchulz())

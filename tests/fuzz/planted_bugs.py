@@ -1,0 +1,104 @@
+"""Tests the tests: plants one kernel bug at a time in a copy of the tree, and runs the suite on it.
+
+`python -m tests.fuzz.planted_bugs` prints the test that caught each, and fails if any got through.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TRITON = "kernels/fused_optim_kernels/triton"
+
+# The file, the right code, and the wrong code.
+BUGS = {
+    "a tail's mask is one too long": (
+        f"{TRITON}/elementwise.py",
+        "position, position < end, constants",
+        "position, position <= end, constants",
+    ),
+    "a misaligned gradient gets an alignment hint": (
+        f"{TRITON}/elementwise.py",
+        "if bases[c.GRAD] % FORMAT.alignments[c.GRAD] == 0:",
+        "if bases[c.GRAD] % 2 == 0:",
+    ),
+    "an idle matrix's slot keeps what was there": (
+        f"{TRITON}/elementwise.py",
+        "(active | (PASS == c.PACK))",
+        "active",
+    ),
+    "a batch's offset has 32 bits": (
+        f"{TRITON}/product.py",
+        "(tl.program_id(0) // tiles).to(tl.int64)",
+        "tl.program_id(0) // tiles",
+    ),
+    "a diagonal tile is left unsymmetric": (
+        f"{TRITON}/product.py",
+        "tl.where(rows[:, None] >= columns[None, :], result, mirrored)",
+        "result",
+    ),
+    "bfloat16's ties do not go to even": (
+        f"{TRITON}/codecs.py",
+        "((as_bits(value) >> 16) & 1) + 0x7FFF",
+        "0x8000",
+    ),
+    "the rounding noise is the same in every step": (
+        f"{TRITON}/passes.py",
+        "(tl.uint32)) + step)",
+        "(tl.uint32)))",
+    ),
+    "a step count races with its own load": (f"{TRITON}/prepare.py", "tl.debug_barrier()", "pass"),
+    "a tail's padding is written back": (
+        "csrc/walk.h",
+        "/*kGather=*/false>(op, tiles[op], position, count)",
+        "/*kGather=*/false>(op, tiles[op], position, padded)",
+    ),
+    "every chunk uses the first one's 8-bit scales": (
+        "csrc/walk.h",
+        "scales_of(op) + position / kBlock",
+        "scales_of(op) + position % kChunk / kBlock",
+    ),
+}
+SUITE = ["tests/kernels", "tests/fuzz", "tests/optimizers", "tests/precision"]
+
+
+def first_failure(copy, file, right, wrong):
+    source = (copy / file).read_text()
+    assert source.count(right) == 1, f"{file} has changed: plant {wrong!r} anew"
+    (copy / file).write_text(source.replace(right, wrong))
+    environment = os.environ | {"PYTHONPATH": f"{copy}{os.pathsep}{copy / 'kernels'}"}
+
+    def run(*arguments):
+        return subprocess.run(
+            [sys.executable, *arguments], cwd=copy, env=environment, capture_output=True, text=True
+        )
+
+    if is_cpp := file.startswith("csrc"):
+        run("setup.py", "build_ext", "--inplace", "--force").check_returncode()
+    # Only the backend's own tests can fail. Compiling is slowest, so it comes last.
+    for selection in ["cpu-cpu"] if is_cpp else ["triton and not compiles or accesses", "sm_90"]:
+        result = run("-m", "pytest", "-xv", "--hypothesis-profile=unshrunk", "-k", selection, *SUITE)
+        if result.returncode == 1 or result.returncode < 0:  # a failure, or a crash
+            return re.findall(r"^(tests/\S+::\S+)", result.stdout, re.M)[-1]
+        result.check_returncode()
+    return None
+
+
+def main():
+    caught = 0
+    for name, bug in BUGS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            ignored = shutil.ignore_patterns(".*", "build", "__pycache__")
+            test = first_failure(shutil.copytree(ROOT, Path(folder, "tree"), ignore=ignored), *bug)
+        caught += test is not None
+        print(f"{name:<48}{test or 'NOT CAUGHT'}", flush=True)
+    print(f"{caught} of {len(BUGS)} caught")
+    sys.exit(caught < len(BUGS))
+
+
+if __name__ == "__main__":
+    main()
