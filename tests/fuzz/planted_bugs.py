@@ -26,10 +26,10 @@ BUGS = {
         "if bases[c.GRAD] % FORMAT.alignments[c.GRAD] == 0:",
         "if bases[c.GRAD] % 2 == 0:",
     ),
-    "an idle matrix's slot keeps what was there": (
+    "a large matrix's norm misses chunks": (
         f"{TRITON}/elementwise.py",
-        "(active | (PASS == c.PACK))",
-        "active",
+        "chunk += BLOCK",
+        "chunk += 2 * BLOCK",
     ),
     "a batch's offset has 32 bits": (
         f"{TRITON}/product.py",
@@ -63,7 +63,16 @@ BUGS = {
         "scales_of(op) + position % kChunk / kBlock",
     ),
 }
-SUITE = ["tests/kernels", "tests/fuzz", "tests/optimizers", "tests/precision"]
+# Quickest first. Only the backend's own tests can fail.
+TRITON_TESTS = [
+    ["tests/kernels/test_accesses.py"],
+    ["-k", "triton", "tests/kernels/test_product.py", "tests/optimizers/test_adamw.py"],
+    ["-k", "sm_90", "tests/kernels"],
+    ["-k", "triton and not compiles", "tests"],
+]
+CPP_TESTS = [
+    ["-k", "cpu-cpu or test_cpu", "tests/fuzz", "tests/optimizers", "tests/precision", "tests/kernels"]
+]
 
 
 def first_failure(copy, file, right, wrong):
@@ -79,9 +88,8 @@ def first_failure(copy, file, right, wrong):
 
     if is_cpp := file.startswith("csrc"):
         run("setup.py", "build_ext", "--inplace", "--force").check_returncode()
-    # Only the backend's own tests can fail. Compiling is slowest, so it comes last.
-    for selection in ["cpu-cpu"] if is_cpp else ["triton and not compiles or accesses", "sm_90"]:
-        result = run("-m", "pytest", "-xv", "--hypothesis-profile=unshrunk", "-k", selection, *SUITE)
+    for selection in CPP_TESTS if is_cpp else TRITON_TESTS:
+        result = run("-m", "pytest", "-xv", "--hypothesis-profile=unshrunk", *selection)
         if result.returncode == 1 or result.returncode < 0:  # a failure, or a crash
             return re.findall(r"^(tests/\S+::\S+)", result.stdout, re.M)[-1]
         result.check_returncode()

@@ -8,6 +8,7 @@ import torch
 
 from fused_optim import AdamW, Muon
 from fused_optim_kernels.interface import Pass
+from fused_optim_kernels.table import CHUNK, Operand, Region, Row, Table
 from tests.support.fences import Fences, checked_accesses
 from tests.support.targets import TARGETS, Target
 from tests.support.traffic import bytes_moved
@@ -101,3 +102,33 @@ def test_a_product_reaches_past_2_to_the_31():
     with only_the_last_program():
         INTERPRETER.kernels().product(batch, batch.mT, out, symmetric=True)
     assert torch.equal(out[-1], batch[-1] @ batch[-1].T)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_alignment_hint_is_false(kind, dtype):
+    """Each operand in turn starts one element late."""
+    with Fences() as fences, checked_accesses(fences):
+        param = INTERPRETER.param(16, 64, dtype=dtype)
+        once = {"ns_steps": 0} if kind is Muon else {"amsgrad": True}
+        optimizer = kind([param], max_grad_norm=1, master_weights="float32", backend="triton", **once)
+        entry = optimizer.state[param]
+        for tensor in (param, param.grad, *(entry[key] for key in entry if key != "step")):
+            aligned = tensor.data
+            tensor.data = aligned.new_empty(1025)[1:].view(16, 64).copy_(aligned)
+            optimizer.step()
+            tensor.data = aligned
+    assert param.isfinite().all()
+
+
+def test_the_norm_of_a_matrix_of_many_chunks_has_them_all():
+    from fused_optim_kernels.triton import elementwise
+
+    region, chunks = Region(0, 0, (1,)), [1300, 3]
+    rows = [Row(0, (count * CHUNK - 5,), {Operand.PARAM: region}, 0) for count in chunks]
+    table = Table(rows, {Operand.PARAM: torch.float32, Operand.GRAD: torch.float32}, torch.device("cpu"))
+    table.chunk_sums.copy_(torch.arange(sum(chunks)))
+    with mock.patch.object(
+        elementwise, "_run_chunk", mock.MagicMock()
+    ):  # which would take the interpreter minutes
+        elementwise.update(Pass.MOMENTUM, table, mock.Mock(stochastic=False))
+    assert table.row_sums.tolist() == [part.sum() for part in table.chunk_sums.split(chunks)]
