@@ -18,7 +18,7 @@ _tables = defaultdict(list)
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the torch device to benchmark; targets are for the CPU")
-    parser.addoption("--plots", type=Path, help="a folder to draw the μP plots in")
+    parser.addoption("--plots", type=Path, help="a folder to draw plots in")
 
 
 @pytest.fixture

@@ -1,56 +1,25 @@
-"""Held-out loss in each precision mode, with the demo's model, text and schedule.
-
-Weights and gradients have the mode's dtype, but the model computes in float32. So only the optimizer
-differs between modes, and a CPU without 16-bit units can run them all.
-"""
+"""Held-out loss in each precision mode."""
 
 import functools
 import statistics
 
 import pytest
 import torch
-from torch.func import functional_call
 
-from bench.modes import MODES, Mode
-from fused_optim import AdamW, DynamicLossScaler, Muon
-from fused_optim.demo.model import GPT
-from fused_optim.demo.text import load_text, sample_windows
+from bench import modes
+from bench.modes import Mode
+from bench.training import SEEDS, STEPS, held_out_losses
+from fused_optim import AdamW, Muon
 
-CONTEXT, BATCH, STEPS, SEEDS = 64, 24, 300, range(3)
 LEARNING_RATES = {AdamW: 3e-3, Muon: 1e-2}
 SMALL_LR = 2e-5  # bfloat16 drops a step of this size from any weight above 0.008
 FLOAT32, PLAIN = Mode(torch.float32), Mode(torch.bfloat16)
-
-
-def loss_of(model, windows):
-    return functional_call(model, {name: p.float() for name, p in model.named_parameters()}, windows)
+MODES = [mode for mode in modes.MODES if mode != Mode(torch.bfloat16, "remainder")]  # a float32 master's bits
 
 
 @functools.cache
 def held_out_loss(kind, mode, seed, lr, device):
-    training, held_out = load_text()
-    torch.manual_seed(seed)
-    model = GPT(CONTEXT).to(device, mode.dtype)
-    options = {"lr": lr, "weight_decay": 0.1, "max_grad_norm": 1.0, **mode.options}
-    optimizer = (
-        Muon(model, **options) if kind is Muon else AdamW(model.parameters(), betas=(0.9, 0.95), **options)
-    )
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda t: min((t + 1) / (STEPS // 10), 1, 2 - 2 * t / STEPS)
-    )
-    scaler, batches = DynamicLossScaler(enabled=mode.dtype == torch.float16), torch.Generator()
-    batches.manual_seed(seed + 1)
-    for _ in range(STEPS):
-        scaler.scale(
-            loss_of(model, sample_windows(training, BATCH, CONTEXT + 1, batches).to(device))
-        ).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        schedule.step()
-        optimizer.zero_grad()
-    windows = sample_windows(held_out, 512, CONTEXT + 1, torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        return loss_of(model, windows.to(device)).item()
+    return held_out_losses(kind, mode, seed, lr, device)[STEPS]
 
 
 @pytest.fixture
