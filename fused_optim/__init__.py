@@ -12,6 +12,7 @@ from .groups.nanotron import ParametrizationMethod, get_custom_lr_for_named_para
 from .loss_scaler import DynamicLossScaler
 from .muon import Muon
 from .schedule import OptimizerParamScheduler
+from .trainer import use_in_trainer
 
 __all__ = [
     "AdamW",
@@ -27,4 +28,5 @@ __all__ = [
     "coordinate_check",
     "describe",
     "get_custom_lr_for_named_parameters",
+    "use_in_trainer",
 ]

@@ -75,7 +75,7 @@ class AdamW(FusedOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         master_weights: str | None = None,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
         fused_grad_scaler: bool = False,
         backend: str | None = None,
         process_group: Any = None,
@@ -98,7 +98,7 @@ class AdamW(FusedOptimizer):
             **flag_if_on("cautious_weight_decay", cautious_weight_decay),
         }
         parallelism = Parallelism(process_group, pipeline_group, replicas, use_distributed_optimizer)
-        precision = Precision(master_weights, state_dtype)
+        precision = Precision.read(master_weights, state_dtype)
         super().__init__(
             params,
             defaults,

@@ -1,6 +1,5 @@
 """From a model to a ready optimizer, with VeOmni's arguments."""
 
-import functools
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -21,7 +20,7 @@ from .groups.tree import Model, ddp_group
 from .muon import Muon
 from .optimizer import FusedOptimizer
 from .options import Scalar
-from .precision import MASTER_WEIGHTS, STATE_DTYPES
+from .precision import MASTER_WEIGHTS, read_state_dtype
 from .rule import Group
 
 read_optimizer_type = written.one_of("adamw", "adam", "muon")
@@ -37,7 +36,7 @@ _SHARED_READERS: dict[str, written.Reader] = {
     "skip_nonfinite": written.flag,
     "cautious_weight_decay": written.flag,
     "master_weights": written.one_of(*MASTER_WEIGHTS),
-    "state_dtype": functools.partial(written.dtype, choices=tuple(filter(None, STATE_DTYPES))),
+    "state_dtype": read_state_dtype,
     "fused_grad_scaler": written.flag,
     "backend": written.one_of(*BACKEND_NAMES),
     "maximize": written.flag,

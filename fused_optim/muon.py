@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim_kernels.newton_schulz import Step
 
-from . import checkpoint, coefficients, options, scales
+from . import checkpoint, coefficients, options, scales, torch_private, written
 from .adamw import AdamW
 from .distributed.parallelism import Parallelism, Replicas
 from .groups.assemble import Recipe, make_groups
@@ -43,6 +43,7 @@ class Muon(FusedOptimizer):
         params: Parameters, groups, a model or a list of its chunks. A model's hidden matrices get Muon
             and the rest AdamW, with `matched_adamw_rms=0.2` unless a scale is given, so that one `lr`
             serves both.
+        route: Takes `model.parameters()` for the model itself, for loaders that pass nothing else.
         ns_coefficients: One (a, b, c), one for each step, or `"polar_express"`.
         adjust_lr_fn: `"original"` (the default), `"match_rms_adamw"` or `"spectral_unclamped"`.
         matched_adamw_rms: Selects `"match_rms_adamw"`, with this as the update's RMS.
@@ -73,17 +74,18 @@ class Muon(FusedOptimizer):
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
+        route: bool = False,
         matched_adamw_rms: float | None = None,
         adamw_betas: tuple[Scalar, Scalar] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
-        ns_dtype: torch.dtype | None = None,
+        ns_dtype: torch.dtype | str | None = None,
         maximize: bool = False,
         capturable: bool = False,
         cautious_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         master_weights: str | None = None,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
         fused_grad_scaler: bool = False,
         backend: str | None = None,
         max_workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
@@ -92,6 +94,8 @@ class Muon(FusedOptimizer):
         replicas: Replicas | None = None,
         use_distributed_optimizer: bool = False,
     ):
+        if options.flag("route", route) and not is_model(params):
+            params = _model_behind(params)
         self._is_routed = is_model(params) and not isinstance(params, nn.ParameterList)
         if self._is_routed and adjust_lr_fn is None and matched_adamw_rms is None:
             matched_adamw_rms = scales.ADAMW_RMS
@@ -105,7 +109,7 @@ class Muon(FusedOptimizer):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
             "matched_adamw_rms": matched_adamw_rms,
-            "ns_dtype": ns_dtype,
+            "ns_dtype": written.dtype("ns_dtype", ns_dtype) if isinstance(ns_dtype, str) else ns_dtype,
             "maximize": maximize,
             "use_muon": True,
             **asdict(MatrixView()),
@@ -120,7 +124,7 @@ class Muon(FusedOptimizer):
             recipe = Recipe(muon=True, defaults=defaults, writes_multipliers=False)
             params = make_groups(cast(Model, params), recipe).groups
         parallelism = Parallelism(process_group, pipeline_group, replicas, use_distributed_optimizer)
-        params, precision = cast(ParamsT, params), Precision(master_weights, state_dtype)
+        params, precision = cast(ParamsT, params), Precision.read(master_weights, state_dtype)
         super().__init__(
             params,
             defaults,
@@ -193,3 +197,12 @@ class Muon(FusedOptimizer):
             raise ValueError("it uses Muon, but the saved group did not.")
         # In torch's checkpoints, `adjust_lr_fn` alone gives the scale.
         return group | {"matched_adamw_rms": None} | saved
+
+
+def _model_behind(params: object) -> nn.Module:
+    if (model := torch_private.module_behind(params)) is None:
+        raise ValueError(
+            "route=True needs a model, or its parameters() or named_parameters() as they are returned, but "
+            f"got a {type(params).__name__}. Bare tensors cannot show which is an embedding."
+        )
+    return model

@@ -43,7 +43,8 @@ class MuonRule:
             found = f"dtype {param.dtype}" if param.is_complex() else f"shape {tuple(param.shape)}"
             raise ValueError(
                 f"Muon updates real matrices, but this parameter has {found}. Put it in a group with "
-                "use_muon=False, or pass the whole model, as Muon(model), to have it routed to AdamW."
+                "use_muon=False, or pass the whole model, as Muon(model), to have it routed to AdamW. "
+                "route=True does that for model.parameters()."
             )
         self.view.check(tuple(param.shape))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import options
+from . import options, written
 
 MASTER_WEIGHTS = (None, "float32", "remainder", "stochastic")
 STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
@@ -14,6 +14,10 @@ MASTER_KEY = "master_param"
 
 _MASTER_DTYPES = {"float32": torch.float32, "remainder": torch.int16}
 _WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
+
+
+def read_state_dtype(name: str, value: object) -> torch.dtype:
+    return written.dtype(name, value, choices=tuple(filter(None, STATE_DTYPES)))
 
 
 def scales_key(moment_key: str) -> str:
@@ -33,6 +37,13 @@ class Precision:
     def __post_init__(self) -> None:
         options.choice("master_weights", self.master_weights, MASTER_WEIGHTS)
         options.choice("state_dtype", self.state_dtype, STATE_DTYPES)
+
+    @classmethod
+    def read(cls, master_weights: str | None, state_dtype: torch.dtype | str | None) -> "Precision":
+        """A config file can only name a dtype."""
+        if isinstance(state_dtype, str):
+            state_dtype = read_state_dtype("state_dtype", state_dtype)
+        return cls(master_weights, state_dtype)
 
     @property
     def is_coded(self) -> bool:

@@ -1,5 +1,6 @@
 """Every use of a private torch API."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -120,3 +121,13 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
+
+
+def module_behind(params: object) -> torch.nn.Module | None:
+    """The module whose `parameters()` or `named_parameters()` this is, if that is whole and unread."""
+    methods = torch.nn.Module.parameters, torch.nn.Module.named_parameters
+    if not inspect.isgenerator(params) or params.gi_code not in [method.__code__ for method in methods]:
+        return None
+    arguments = inspect.getgeneratorlocals(params)
+    is_whole = inspect.getgeneratorstate(params) == inspect.GEN_CREATED and arguments["recurse"]
+    return arguments["self"] if is_whole else None

@@ -39,7 +39,7 @@ def source(tmp_path):
     copy = tmp_path / "source"
     for folder in ("csrc", "fused_optim", "kernels"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-    for file in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
+    for file in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, copy)
     return copy
 
