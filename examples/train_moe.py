@@ -1,6 +1,6 @@
 """Trains a small MoE transformer with FSDP2, expert parallelism and Muon, on CPUs or on GPUs.
 
-    torchrun --standalone --nproc-per-node 4 examples/train_moe.py --checkpoints /tmp/moe
+    torchrun --standalone --nproc-per-node 4 examples/train_moe.py --checkpoints runs/moe
 
 Run it again, with any number of ranks that `--ep` divides, and it goes on from its last checkpoint.
 """

@@ -58,7 +58,7 @@ def error_of(case: Case, device: torch.device, backend: str | None) -> tuple[flo
 
     start, gradients = draw(0.01), [draw(1) for _ in range(_STEPS)]
     params = [nn.Parameter(weight.to(device, copy=True)) for weight in start]
-    momentum = {"momentum": _MOMENTUM} if case.kind is Muon else {}
+    momentum: dict[str, Any] = {"momentum": _MOMENTUM} if case.kind is Muon else {}
     optimizer = case.kind(params, lr=_LR, weight_decay=_DECAY, backend=backend, **momentum, **case.options)
     for step, grads in enumerate(gradients):
         for param, grad in zip(params, grads):

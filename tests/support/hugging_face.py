@@ -8,10 +8,10 @@ from torch import nn
 from fused_optim import use_in_trainer
 
 
-def llama(width=16):
+def llama(width=16, layers=2):
     torch.manual_seed(0)
     sizes = {"hidden_size": width, "intermediate_size": 2 * width, "vocab_size": 32, "attention_bias": True}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=layers, num_attention_heads=2)
     return transformers.LlamaForCausalLM(config)
 
 
