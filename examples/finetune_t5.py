@@ -39,9 +39,14 @@ def dates() -> list[dict[str, str]]:
     return [{"input": f"date: {day:{draw.choice(styles)}}", "target": day.isoformat()} for day in days]
 
 
+def read_pairs(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8-sig") as lines:
+        return [json.loads(line) for line in lines if line.strip()]
+
+
 def main() -> None:
     arguments = parse_arguments()
-    pairs = list(map(json.loads, arguments.data.read_text().splitlines())) if arguments.data else dates()
+    pairs = read_pairs(arguments.data) if arguments.data else dates()
     if len(pairs) < 2:
         raise SystemExit("--data needs at least two lines: one to learn, and one to hold out.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)

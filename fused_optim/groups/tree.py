@@ -99,7 +99,8 @@ class Tree:
             raise TypeError(f"model must be an nn.Module or a list of them, but is {type(model).__name__}.")
         self.nodes: list[Node] = []
         chunks = [model] if isinstance(model, nn.Module) else model
-        self.roots = [self._visit(chunk, (), None, index) for index, chunk in enumerate(chunks)]
+        for index, chunk in enumerate(chunks):
+            self._visit(chunk, (), None, index)
 
         self.weights: dict[int, Weight] = {}  # by the parameter's id
         for node in self.nodes:
