@@ -38,7 +38,12 @@ def a_llama():
     from tests.support.hugging_face import llama
 
     dataset = [{"input_ids": row, "labels": row} for row in torch.randint(32, (8, 4))]
-    given = {"model": llama(layers=3), "dataset": dataset, "Trainer": Trainer, "LightningModule": LightningModule}
+    given = {
+        "model": llama(layers=3),
+        "dataset": dataset,
+        "Trainer": Trainer,
+        "LightningModule": LightningModule,
+    }
     return given | {
         "args": TrainingArguments(".", max_steps=2, use_cpu=True),
         "accelerator": Accelerator(cpu=True),

@@ -1,6 +1,7 @@
 """Tests the tests: plants one kernel bug at a time in a copy of the tree, and runs the suite on it.
 
 `python -m tests.fuzz.planted_bugs` prints the test that caught each, and fails if any got through.
+With words as its arguments, it plants only the bugs whose names have one.
 """
 
 import os
@@ -66,7 +67,7 @@ BUGS = {
 # Quickest first. Only the backend's own tests can fail.
 TRITON_TESTS = [
     ["tests/kernels/test_accesses.py"],
-    ["-k", "triton", "tests/kernels/test_product.py", "tests/optimizers/test_adamw.py"],
+    ["-k", "triton and (mirrored or bit or noise or decays)", "tests/kernels", "tests/optimizers"],
     ["-k", "sm_90", "tests/kernels"],
     ["-k", "triton and not compiles", "tests"],
 ]
@@ -98,14 +99,15 @@ def first_failure(copy, file, right, wrong):
 
 def main():
     caught = 0
-    for name, bug in BUGS.items():
+    bugs = {name: bug for name, bug in BUGS.items() if any(word in name for word in sys.argv[1:] or [""])}
+    for name, bug in bugs.items():
         with tempfile.TemporaryDirectory() as folder:
             ignored = shutil.ignore_patterns(".*", "build", "__pycache__")
             test = first_failure(shutil.copytree(ROOT, Path(folder, "tree"), ignore=ignored), *bug)
         caught += test is not None
         print(f"{name:<48}{test or 'NOT CAUGHT'}", flush=True)
-    print(f"{caught} of {len(BUGS)} caught")
-    sys.exit(caught < len(BUGS))
+    print(f"{caught} of {len(bugs)} caught")
+    sys.exit(caught < len(bugs))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.reference import exact
+from tests.support.targets import TARGETS
 from tests.support.tensors import Fenced
 
 
@@ -44,3 +45,14 @@ def test_a_product_is_exact_but_for_its_rounding(target, shape, dtype, form):
         roundings = max(torch.finfo(dtype).eps, 8 * torch.finfo(torch.float32).eps)
         assert ((exact(out.tensor) - expected).abs() <= roundings * terms).all()
         out.assert_intact()
+
+
+@pytest.mark.parametrize("target", [target for target in TARGETS if target.backend == "triton"], ids=str)
+@pytest.mark.parametrize("side", [48, 144])
+def test_a_symmetric_product_is_its_lower_half_mirrored(target, side):
+    """Newton-Schulz's factors commute only up to rounding, but their product must be symmetric to the bit."""
+    left, right = torch.randint(-3, 4, (2, 1, side, side)).to(target.device, torch.float16)
+    out = torch.empty_like(left)
+    target.kernels().product(left, right, out, symmetric=True)
+    lower = (exact(left) @ exact(right)).tril()
+    assert torch.equal(exact(out), lower + lower.tril(-1).mT)
