@@ -67,7 +67,7 @@ BUGS = {
 # Quickest first. Only the backend's own tests can fail.
 TRITON_TESTS = [
     ["tests/kernels/test_accesses.py"],
-    ["-k", "triton and (mirrored or bit or noise or decays)", "tests/kernels", "tests/optimizers"],
+    ["-k", "triton and (mirrored or a_tie or noise or decays)", "tests/kernels", "tests/optimizers"],
     ["-k", "sm_90", "tests/kernels"],
     ["-k", "triton and not compiles", "tests"],
 ]

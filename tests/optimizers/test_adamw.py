@@ -252,3 +252,12 @@ def test_there_is_no_limit_on_the_number_of_tensors(target):
     whole.grad = grads
     torch.optim.AdamW([whole], lr=0.1).step()
     torch.testing.assert_close(torch.stack(params_of(optimizer)), whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_tie_between_two_16_bit_weights_goes_to_even(target, dtype):
+    values = torch.arange(128, 256).to(target.device, dtype) * (1 if dtype == torch.bfloat16 else 8.03125)
+    param = nn.Parameter(values.clone())
+    param.grad = torch.zeros_like(param)
+    AdamW([param], lr=1, weight_decay=0.25, backend=target.backend).step()
+    assert_identical(param.detach(), (values.float() * 0.75).to(dtype))
