@@ -11,16 +11,14 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 PROGRAM = """
-import sys, warnings, torch, fused_optim, fused_optim_kernels
-from fused_optim.demo.model import GPT
+import contextlib, importlib.resources, sys, warnings, torch, fused_optim, fused_optim_kernels
+from fused_optim.demo import run_demo
 
 assert all(module.__file__.startswith(sys.argv[1]) for module in (fused_optim, fused_optim_kernels))
-model = GPT(context=4, width=8, layers=1)
-model(torch.randint(256, (2, 5))).backward()
-with warnings.catch_warnings(record=True) as caught:
+assert importlib.resources.files(fused_optim).joinpath("py.typed").is_file()
+with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(sys.stderr):
     warnings.simplefilter("always")
-    fused_optim.AdamW(model.parameters()).step()
-    fused_optim.Muon(model).step()
+    run_demo(steps=1)
 backend = fused_optim_kernels.select_backend(torch.device("cpu")).name
 print(backend, sum("eager backend" in str(warning.message) for warning in caught))
 """
@@ -52,7 +50,9 @@ def install_and_run(requirement, folder, **environment):
         "fused_optim",
         "fused_optim_kernels",
     }
-    return run(sys.executable, "-c", PROGRAM, site, cwd=folder, PYTHONPATH=str(site)).strip()
+    return run(
+        sys.executable, "-c", PROGRAM, site, cwd=folder, PYTHONPATH=str(site), CUDA_VISIBLE_DEVICES=""
+    ).strip()
 
 
 def build(source, kind):

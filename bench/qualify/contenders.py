@@ -83,6 +83,7 @@ def _batched_muon(params, orthogonalize, wrap=lambda function: function):
 
 
 def compiled_muon(params, backend):
+    torch.compiler.reset()  # or earlier cases' shapes would count towards its limit on recompiling
     return _batched_muon(params, _newton_schulz, torch.compile(dynamic=False, backend=backend))
 
 
