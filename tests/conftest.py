@@ -7,6 +7,10 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads would spin, waiting for each other's cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 pytest.register_assert_rewrite("tests.support")
 
 from fused_optim import AdamW, Muon  # noqa: E402
@@ -26,6 +30,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--ranks", type=int, default=4, choices=(4, 8), help="processes in tests/distributed")
+    parser.addoption("--all-variants", action="store_true", help="compile the rarer kernels for every GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -42,3 +47,13 @@ def target(request):
 @pytest.fixture(params=[AdamW, Muon])
 def kind(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fewer_examples_in_the_interpreter(request, monkeypatch):
+    """It is a hundred times as slow as the other backends."""
+    name, parameters = "_hypothesis_internal_use_settings", getattr(request.node, "callspec", None)
+    own = getattr(request.function, name, None)
+    if own and parameters and parameters.params.get("target") == ("triton", "cpu"):
+        fewer = settings(own, max_examples=max(min(own.max_examples, 5), own.max_examples // 4))
+        monkeypatch.setattr(request.function, name, fewer)

@@ -55,20 +55,10 @@ def install_and_run(requirement, folder, **environment):
     ).strip()
 
 
-def build(source, kind):
-    run(sys.executable, "-m", "build", "--no-isolation", kind, cwd=source)
-    (built,) = (source / "dist").iterdir()
-    return built
-
-
-def test_from_a_wheel(source, tmp_path):
-    wheel = build(source, "--wheel")
-    assert "-cp310-abi3-" in wheel.name
+def test_from_a_wheel_that_is_built_from_the_sdist(source, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+    (wheel,) = (source / "dist").glob("*-cp310-abi3-*.whl")
     assert install_and_run(wheel, tmp_path, CC="false", CXX="false") == "cpu 0"
-
-
-def test_from_an_sdist(source, tmp_path):
-    assert install_and_run(build(source, "--sdist"), tmp_path) == "cpu 0"
 
 
 def test_from_a_git_url(source, tmp_path):

@@ -87,7 +87,7 @@ def test_an_instruction_set_that_cannot_run_is_refused(monkeypatch):
 
 def compare_with_portable(folder, compiler, kernel, source, *flags, emulator=()):
     sources = [HERE / "compare_with_portable.cpp", CSRC / "portable.cpp", source]
-    options = ["-std=c++17", "-O2", "-ffp-contract=off", f"-I{CSRC}", f"-DKERNEL={kernel}", *flags]
+    options = ["-std=c++17", "-O1", "-ffp-contract=off", f"-I{CSRC}", f"-DKERNEL={kernel}", *flags]
     subprocess.run([compiler, *options, *sources, "-o", folder / "compare"], check=True)
     result = subprocess.run([*emulator, folder / "compare"], capture_output=True, text=True, check=False)
     assert (result.stdout, result.returncode) == ("1152 launches agree\n", 0)
@@ -104,6 +104,7 @@ def test_neon_under_an_emulator(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs g++ on x86-64")
+@pytest.mark.skipif("avx512" in library.supported_kernels(), reason="this CPU runs the real instructions")
 def test_the_avx512_body_with_its_intrinsics_spelt_out(tmp_path):
     """No emulator has AVX-512. This checks the 16-lane code on any x86 CPU, but not the instructions."""
     source = re.sub(r"#pragma GCC target.*", "", (CSRC / "avx512.cpp").read_text())

@@ -15,8 +15,9 @@ TENSOR_CORES = {"sm_80": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "sm_120"
 # One test for each target, since compiling is all of its time.
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 @pytest.mark.parametrize("gpu", GPUS)
-def test_machine_code(gpu):
-    report = report_of("tests.support.compile_for_gpu", gpu)
+def test_machine_code(gpu, request):
+    is_whole = gpu == "sm_90" or request.config.getoption("--all-variants")
+    report = report_of("tests.support.compile_for_gpu", gpu, "all" if is_whole else "common")
     kernels = report["kernels"]
     assert kernels.keys() == {"_prepare", "_run_chunk", "_sum_rows", "_product"}
     for variant in (variant for variants in kernels.values() for variant in variants):

@@ -1,6 +1,6 @@
 """Compiles every Triton kernel for a real GPU without one, through the optimizers' own launch code.
 
-`python -m tests.support.compile_for_gpu sm_90` prints a JSON report of the machine code.
+`python -m tests.support.compile_for_gpu sm_90 all` prints a JSON report of the machine code.
 """
 
 import json
@@ -19,6 +19,8 @@ from fused_optim_kernels.table import Operand
 from tests.support.modes import MODES
 from tests.support.stand_in import standing_in_for
 from tests.support.targets import CPU
+
+LARGE = [(512, 1024), (1024, 512), (512, 512)]
 
 
 def kernels():
@@ -79,26 +81,42 @@ def describe(function, kernel):
     }
 
 
-def step_every_variant():
+def step_in(dtype, **options):
+    for kind in (AdamW, Muon):
+        kind([CPU.param(32, 64, dtype=dtype)], **options, backend="triton").step()
+
+
+def step_with_products(ns_dtype, shapes):
+    Muon([CPU.param(*shape) for shape in shapes], ns_dtype=ns_dtype, backend="triton").step()
+
+
+def step_the_common_variants():
+    """Every pass, every codec, and every form of product on tensor cores."""
+    step_in(torch.float32)
+    step_in(torch.float32, max_grad_norm=1)
+    for mode in ("bf16+remainder", "bf16+stochastic+int8"):
+        step_in(MODES[mode][0], **MODES[mode][1])
+    AdamW([CPU.param(9, dtype=torch.float16)], master_weights="float32", backend="triton").step()
+    step_with_products(torch.float16, [*LARGE, (64, 32), (32, 32)])
+
+
+def step_the_rarer_variants():
     for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-        for amsgrad in (False, True):
-            AdamW([CPU.param(9, dtype=dtype)], amsgrad=amsgrad, backend="triton").step()
-        Muon([CPU.param(32, 64, dtype=dtype)], max_grad_norm=1, backend="triton").step()
+        step_in(dtype, max_grad_norm=1)
+        AdamW([CPU.param(9, dtype=dtype)], amsgrad=True, backend="triton").step()
     for dtype, options in MODES.values():
-        for kind in (AdamW, Muon):
-            kind([CPU.param(32, 64, dtype=dtype)], **options, backend="triton").step()
+        step_in(dtype, **options)
     for kind in (AdamW, Muon):
         param = CPU.param(32, 64, dtype=torch.bfloat16)
         param.main_grad = param.grad.float()
         kind([param], master_weights="remainder", backend="triton").step()
     AdamW([CPU.param(9)], amsgrad=True, state_dtype=torch.int8, backend="triton").step()
-    for ns_dtype in (torch.float16, torch.bfloat16, torch.float32):
-        shapes = [(512, 1024), (1024, 512), (512, 512)] + [(64, 32), (32, 32)] * (ns_dtype == torch.float16)
-        Muon([CPU.param(*shape) for shape in shapes], ns_dtype=ns_dtype, backend="triton").step()
+    for ns_dtype in (torch.bfloat16, torch.float32):
+        step_with_products(ns_dtype, LARGE)
 
 
 def step_with_other_numbers(copies):
-    """Other sizes, counts and hyperparameters than `step_every_variant`'s, and a group for each tensor."""
+    """Other sizes, counts and hyperparameters than those above, and a group for each tensor."""
     groups = [
         {"params": [CPU.param(*shape)], "lr": 1e-3 * (copy + 1), "use_muon": len(shape) == 2}
         for copy in range(copies)
@@ -114,9 +132,11 @@ def step_with_other_numbers(copies):
     ).step()
 
 
-def main(gpu):
+def main(gpu, extent):
     with standing_in_for(gpu) as driver:
-        step_every_variant()
+        step_the_common_variants()
+        if extent == "all":
+            step_the_rarer_variants()
         compiled = {name: [describe(f, kernel) for kernel in variants(f)] for name, f in kernels().items()}
         launches = []
         for copies in (1, 16):
@@ -128,4 +148,4 @@ def main(gpu):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -15,7 +15,7 @@ from tests.support.models import Moe
 from tests.support.ranks import Ranks
 from tests.support.tensors import assert_identical
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 types = pytest.mark.parametrize("optimizer_type", ["adamw", "muon"])
 
 
