@@ -1,6 +1,7 @@
 """To and from the 8-bit formats of codes.py. eager/blocks.py is the specification.
 
-`CODE` is a `Code`'s fields. `scales` points to the scale of each element, or of each block.
+`FORMAT.codes[OPERAND]` has a `Code`'s fields: Triton 3.6 cannot pass that tuple by itself.
+`scales` points to the scale of each element, or of each block.
 """
 
 import triton
@@ -17,9 +18,11 @@ def _for_each_element(of_blocks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_coded(pointers: tl.tensor, scales: tl.tensor, mask: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    SHIFT: tl.constexpr = 10 - CODE[0]
-    IN_HALF: tl.constexpr = 0x8000 | 0x7F << SHIFT if CODE[1] else 0xFF << SHIFT
+def load_coded(
+    pointers: tl.tensor, scales: tl.tensor, mask: tl.tensor, OPERAND: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    SHIFT: tl.constexpr = 10 - FORMAT.codes[OPERAND][0]
+    IN_HALF: tl.constexpr = 0x8000 | 0x7F << SHIFT if FORMAT.codes[OPERAND][1] else 0xFF << SHIFT
     halves = (load_stored(pointers, mask).to(tl.int32) << SHIFT & IN_HALF).to(tl.uint16)
     scale = as_float(load_stored(scales, mask).to(tl.uint32) << 23)
     if scales.shape[0] < pointers.shape[0]:
@@ -34,12 +37,14 @@ def store_coded(
     value: tl.tensor,
     noise: tl.tensor,
     mask: tl.tensor,
-    CODE: tl.constexpr,
+    OPERAND: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     """The first element starts a block."""
-    DROPPED: tl.constexpr = 23 - CODE[0]
-    BINADES: tl.constexpr = CODE[2]
-    LIMIT: tl.constexpr = CODE[3]
+    DROPPED: tl.constexpr = 23 - FORMAT.codes[OPERAND][0]
+    SIGNED: tl.constexpr = FORMAT.codes[OPERAND][1]
+    BINADES: tl.constexpr = FORMAT.codes[OPERAND][2]
+    LIMIT: tl.constexpr = FORMAT.codes[OPERAND][3]
     COUNT: tl.constexpr = pointers.shape[0]
     bits = as_bits(value)
     magnitude = bits & 0x7FFFFFFF
@@ -51,9 +56,9 @@ def store_coded(
 
     base = _for_each_element((scale - 14) << 23)
     uniform = to_uniform(tl.minimum(magnitude, LIMIT), base)
-    nudge = noise & ((1 << DROPPED) - 1) if CODE[1] else noise >> (32 - DROPPED)
+    nudge = noise & ((1 << DROPPED) - 1) if SIGNED else noise >> (32 - DROPPED)
     codes = (uniform - base + nudge) >> DROPPED
-    if CODE[1]:
+    if SIGNED:
         codes |= (bits >> 24) & 0x80
         scale = tl.where(largest < 0x7F800000, scale, c.INFINITE_SCALE)
     else:

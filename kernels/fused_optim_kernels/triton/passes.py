@@ -56,7 +56,7 @@ def _load_moment(
 ) -> tl.tensor:
     REAL: tl.constexpr = tl.dtype(FORMAT.real)
     if FORMAT.coded:
-        return load_coded(at[OPERAND], scales[OPERAND - c.FIRST], mask, FORMAT.codes[OPERAND]).to(REAL)
+        return load_coded(at[OPERAND], scales[OPERAND - c.FIRST], mask, OPERAND, FORMAT).to(REAL)
     else:
         return load(at[OPERAND], mask, REAL)
 
@@ -72,7 +72,7 @@ def _store_moment(
     FORMAT: tl.constexpr,
 ) -> None:
     if FORMAT.coded:
-        store_coded(at[OPERAND], scales[OPERAND - c.FIRST], value, noise, mask, FORMAT.codes[OPERAND])
+        store_coded(at[OPERAND], scales[OPERAND - c.FIRST], value, noise, mask, OPERAND, FORMAT)
     else:
         half = noise if OPERAND == c.FIRST else noise >> 16
         tl.store(at[OPERAND], round_stochastically(value, half, at[OPERAND].dtype.element_ty), mask)
