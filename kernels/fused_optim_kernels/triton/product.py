@@ -131,7 +131,8 @@ def _tiling(out: Tensor) -> _Tiling:
     # 128 is the largest side that does not spill; below 64, Hopper loses its wgmma instruction.
     # Under 512, or with a last tile that is mostly padding, large tiles leave a triangle little to save.
     side = min(out.shape[1:])
-    is_large = side >= 512 and -side % 128 <= side // 16
+    # In bfloat16, whose rounding takes more registers, they spill on Triton 3.6.
+    is_large = side >= 512 and -side % 128 <= side // 16 and out.dtype == torch.float16
     return _Tiling(128, 64, 8) if is_large else _Tiling(64, 64, 4, registers=168)
 
 
