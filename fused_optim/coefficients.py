@@ -1,11 +1,18 @@
-"""The (a, b, c) of each Newton-Schulz step."""
+"""The coefficients of each Newton-Schulz step."""
 
+import functools
 import math
 from typing import Any
 
-from fused_optim_kernels.newton_schulz import Step
+import torch
+
+from fused_optim_kernels import restarts
+from fused_optim_kernels.restarts import Step
 
 from . import options
+from .names import warn
+
+PRESETS = ("polar_express", "degree9")
 
 DEFAULT: Step = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's, for every step."""
@@ -23,19 +30,60 @@ _CLASSICAL: Step = (1.875, -1.25, 0.375)
 # in every dtype, so that backends agree.
 _SAFETY = 1.05
 
+# They flatten the spectrum as far as five default steps do, once X has been divided by √‖XXᵀ‖.
+_DEGREE_9 = (
+    (14.42498, -132.0339, 418.8313, -515.3876, 215.0192),
+    (6.668484, -15.52774, 12.63268, -3.994021, 0.4284265),
+    (4.224816, -8.647057, 7.524504, -2.680527, 0.3309248),
+)
+
 
 def schedule(coefficients: Any, ns_steps: Any) -> tuple[Step, ...]:
-    """`coefficients` is one triple, a triple for each step, or "polar_express"."""
+    """`coefficients` is one triple, a triple for each step, or the name of a preset."""
     count = options.integer("ns_steps", ns_steps, least=0, below=100)
     if isinstance(coefficients, str):
-        options.choice("a named ns_coefficients", coefficients, ("polar_express",))
-        fitted = [(a / _SAFETY, b / _SAFETY**3, c / _SAFETY**5) for a, b, c in _POLAR_EXPRESS]
-        return tuple((fitted + [_CLASSICAL] * count)[:count])
+        return _preset(options.choice("a named ns_coefficients", coefficients, PRESETS), count)
     if options.is_sequence(coefficients) and coefficients and options.is_sequence(coefficients[0]):
         if len(coefficients) != count:
             raise ValueError(f"ns_coefficients has {len(coefficients)} triples, but ns_steps is {count}.")
-        return tuple(map(_triple, coefficients))
-    return (_triple(coefficients),) * count
+        return _stable(tuple(map(_triple, coefficients)))
+    return _stable((_triple(coefficients),) * count)
+
+
+def _preset(name: str, count: int) -> tuple[Step, ...]:
+    if name == "polar_express":
+        return (restarts.with_safety(_POLAR_EXPRESS, _SAFETY) + (_CLASSICAL,) * count)[:count]
+    if count != len(_DEGREE_9):
+        raise ValueError(
+            f"ns_coefficients={name!r} is three steps, but ns_steps is {count}. Pass ns_steps=3."
+        )
+    return _DEGREE_9
+
+
+@functools.lru_cache(maxsize=256)
+def _stable(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    for number, peak in enumerate(restarts.exact_peaks(steps), 1):
+        if peak > restarts.DIVERGED:
+            raise ValueError(
+                f"ns_coefficients diverge, even in float64: step {number}, {steps[number - 1]}, can take a "
+                f"singular value to {peak:.3g}, and the limit is {restarts.DIVERGED:g}. "
+                "A step (a, b, c) maps x to ax + bx³ + cx⁵, and x starts anywhere in [0, 1]."
+            )
+    return steps
+
+
+@functools.lru_cache(maxsize=256)  # so that the warning comes once
+def bounded_in(dtype: torch.dtype, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """The steps, with a safety factor if this dtype's rounding could make them diverge."""
+    safety = restarts.least_safety(steps, torch.finfo(dtype).eps)
+    if safety is None:
+        raise ValueError(f"ns_coefficients diverge under the rounding of {dtype}. Pass a wider ns_dtype.")
+    if safety != 1:
+        warn(
+            f"The rounding of {dtype} could make these ns_coefficients diverge, so each step divides its "
+            f"input by {safety}. A wider ns_dtype needs less of that, or none."
+        )
+    return restarts.with_safety(steps, safety)
 
 
 def _triple(value: Any) -> Step:

@@ -17,8 +17,9 @@ from .hyperparameters import Hyperparameters
 from .member import Member, state_keys, unfit
 from .memory import Layout
 from .precision import Precision
-from .rule import Bucket, Dtypes, OnePass, Update, Work
+from .rule import Bucket, Dtypes, Iterating, OnePass, Update, Work
 from .state import Entry, step_count, why_unfit
+from .tuning import Tuner
 from .watch import OutOfDate, TensorWatch
 
 
@@ -82,8 +83,13 @@ class DevicePlan:
         wholes = list(self._wholes())
         self.is_double = any(torch.float64 in dtypes.values() for _, dtypes in wholes)
         self._build(wholes, int(min(cap, backend.largest_batch(device))))
-        size = max((work.workspace_bytes for work in (*self.updates, *self.collectives)), default=0)
+        works = (*self.updates, *self.collectives)
+        size = max((work.workspace_bytes for work in works), default=0)
         self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        self._tuner = Tuner(backend, device)
+        for work in works:
+            if isinstance(work, Iterating):
+                work.bind(self.workspace, self._tuner)
         self.coefficients = torch.zeros(
             len(members), len(Coefficient), dtype=wide_dtype(device), device=device
         )
@@ -131,6 +137,8 @@ class DevicePlan:
     def bind(
         self, all_grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry], is_captured: bool
     ) -> "BoundPlan":
+        if self._tuner.is_out_of_date():
+            raise OutOfDate
         grads, grad_addresses, present = self._bind_gradients([all_grads[i] for i in self._positions])
         entries: list[Any] = list(map(state.get, self.params))
         try:

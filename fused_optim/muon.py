@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import ParamsT
 
-from fused_optim_kernels.newton_schulz import Step
+from fused_optim_kernels.restarts import Step
 
 from . import checkpoint, coefficients, options, scales, torch_private, written
 from .adamw import AdamW
@@ -44,7 +44,8 @@ class Muon(FusedOptimizer):
             and the rest AdamW, with `matched_adamw_rms=0.2` unless a scale is given, so that one `lr`
             serves both.
         route: Takes `model.parameters()` for the model itself, for loaders that pass nothing else.
-        ns_coefficients: One (a, b, c), one for each step, or `"polar_express"`.
+        ns_coefficients: One (a, b, c), one for each step, `"polar_express"`, or `"degree9"`, which needs
+            `ns_steps=3`. A schedule that diverges is refused.
         adjust_lr_fn: `"original"` (the default), `"match_rms_adamw"` or `"spectral_unclamped"`.
         matched_adamw_rms: Selects `"match_rms_adamw"`, with this as the update's RMS.
         adamw_betas: For `use_muon=False` groups without `betas` of their own.
@@ -173,6 +174,8 @@ class Muon(FusedOptimizer):
             options.choice("ns_dtype", group["ns_dtype"], _NS_DTYPES),
             scales.Scale.parse(group),
         )
+        if rule.ns_dtype:
+            coefficients.bounded_in(rule.ns_dtype, rule.steps)
         numbers = Numbers(
             weight_decay=options.scalar("weight_decay", group["weight_decay"]),
             beta1=options.scalar("momentum", group["momentum"], below=1),

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels import newton_schulz
-from fused_optim_kernels.interface import Backend, Pass
-from fused_optim_kernels.newton_schulz import Step
+from fused_optim_kernels.interface import Backend, Iteration, Pass
+from fused_optim_kernels.restarts import Step
 from fused_optim_kernels.table import Operand, Operands, Region, Row, Table
 
+from .coefficients import bounded_in
 from .matrix_view import Matrix
 from .rule import Dtypes, OnePass, Update
+from .tuning import Tuner
 
 T = TypeVar("T")
 
@@ -30,6 +32,11 @@ class MatrixBucket(NamedTuple):
     ) -> Iterator[Update]:
         for batch in in_batches(rows, self, workspace_cap):
             yield _Batch(self, batch, dtypes, device)
+
+    def bind(self, count: int, workspace: Tensor, tuner: Tuner) -> tuple[Tensor, Iteration]:
+        """A batch's slots in the workspace, and what orthogonalises them."""
+        buffers = newton_schulz.carve(workspace, count, self.rows, self.columns, self.dtype)
+        return buffers[0], tuner.iteration(buffers, self.steps)
 
 
 def in_batches(matrices: list[T], bucket: MatrixBucket, workspace_cap: int) -> Iterator[list[T]]:
@@ -74,7 +81,9 @@ def assign(
         unit = -(-length // alignment) * alignment
         sides.append(unit)
     regions = {**matrix.row.regions, Operand.MATRIX: Region(0, 0, tuple(strides))}
-    return MatrixBucket(sides[1], sides[0], dtype, steps), matrix.row._replace(regions=regions)
+    return MatrixBucket(sides[1], sides[0], dtype, bounded_in(dtype, steps)), matrix.row._replace(
+        regions=regions
+    )
 
 
 class _Batch:
@@ -89,12 +98,13 @@ class _Batch:
         self.table = Table(placed, {**dtypes, Operand.MATRIX: bucket.dtype}, device)
         self.workspace_bytes = len(rows) * newton_schulz.workspace_bytes(*bucket[:3])
 
+    def bind(self, workspace: Tensor, tuner: Tuner) -> None:
+        self._slots, self._iteration = self._bucket.bind(len(self.table.rows), workspace, tuner)
+
     def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
-        table, (rows, columns, dtype, steps) = self.table, self._bucket
-        buffers = newton_schulz.carve(workspace, len(table.rows), rows, columns, dtype)
         if self._is_padded:
-            buffers[0].zero_()
-        backend.update(Pass.MOMENTUM, table, operands)
-        backend.update(Pass.PACK, table, operands, buffers[0])
-        orthogonal = newton_schulz.orthogonalize(buffers, steps, backend)
-        backend.update(Pass.APPLY, table, operands, orthogonal)
+            self._slots.zero_()
+        backend.update(Pass.MOMENTUM, self.table, operands)
+        backend.update(Pass.PACK, self.table, operands, self._slots)
+        self._iteration.run()
+        backend.update(Pass.APPLY, self.table, operands, self._iteration.result)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, Pass
-from fused_optim_kernels.newton_schulz import Step
+from fused_optim_kernels.restarts import Step
 from fused_optim_kernels.table import Operand, Row
 
 from . import muon_batches, scales, torch_private

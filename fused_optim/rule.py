@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from fused_optim_kernels.table import Operand, Operands, Row, Table
 
 from . import options
 from .options import Scalar
+from .tuning import Tuner
 
 Group = dict[str, Any]
 Dtypes = dict[Operand, torch.dtype]
@@ -21,6 +22,13 @@ class Work(Protocol):
     workspace_bytes: int
 
     def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None: ...
+
+
+@runtime_checkable
+class Iterating(Protocol):
+    """Work that runs Newton-Schulz, whose launches are bound to the workspace once."""
+
+    def bind(self, workspace: Tensor, tuner: Tuner) -> None: ...
 
 
 class Update(Work, Protocol):

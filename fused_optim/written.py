@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from . import options
+from .coefficients import PRESETS
 
 Reader = Callable[[str, Any], Any]
 
@@ -134,7 +135,7 @@ def sizes(name: str, value: Any) -> int | tuple[int, ...]:
 def coefficients(name: str, value: Any) -> Any:
     value = _as_sequence(value)
     if isinstance(value, str):
-        return one_of("polar_express")(name, value)
+        return one_of(*PRESETS)(name, value)
 
     def nested(item: Any) -> Any:
         item = _as_sequence(item)

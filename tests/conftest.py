@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, Phase, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+os.environ["FUSED_OPTIM_TUNING"] = "off"  # so that a GPU's results repeat; the tuning tests turn it on
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads would spin, waiting for each other's cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -19,6 +19,7 @@ from fused_optim_kernels.table import Operand, Operands, Row, Table, upload_inte
 from ..muon_batches import MatrixBucket, in_batches
 from ..muon_rule import noise_stream
 from ..rule import Dtypes, OnePass
+from ..tuning import Tuner
 from .jobs import Job, Lane, Shared
 from .pieces import Piece
 from .team import Team
@@ -63,11 +64,13 @@ class _Batch:
         )
         self.workspace_bytes = len(matrices) * newton_schulz.workspace_bytes(*bucket[:3])
 
-    def run(self, backend: Backend, inbox: Tensor, scratch: Tensor) -> None:
-        buffers = newton_schulz.carve(scratch, self._count, *self._bucket[:3])
-        self._to_slots.run(backend, inbox, buffers[0].zero_())
-        orthogonal = newton_schulz.orthogonalize(buffers, self._bucket.steps, backend)
-        self._to_message.run(backend, orthogonal, inbox)
+    def bind(self, scratch: Tensor, tuner: Tuner) -> None:
+        self._slots, self._iteration = self._bucket.bind(self._count, scratch, tuner)
+
+    def run(self, backend: Backend, inbox: Tensor) -> None:
+        self._to_slots.run(backend, inbox, self._slots.zero_())
+        self._iteration.run()
+        self._to_message.run(backend, self._iteration.result, inbox)
 
 
 def _lay_out(sizes_by_rank: Sequence[tuple[int, int]], ranks: int) -> tuple[list[int], list[int]]:
@@ -167,6 +170,11 @@ class Exchange:
         scratch = max((batch.workspace_bytes for one in self.rounds for batch in one.batches), default=0)
         self.workspace_bytes = sum(self._box_bytes) + scratch
 
+    def bind(self, workspace: Tensor, tuner: Tuner) -> None:
+        for one in self.rounds:
+            for batch in one.batches:
+                batch.bind(workspace[sum(self._box_bytes) :], tuner)
+
     def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
         self._sums.zero_()
         for (momentum, _), slots in zip(self.momenta, self._slots):
@@ -174,9 +182,9 @@ class Exchange:
             self._sums.index_put_((slots,), momentum.table.row_sums, accumulate=True)
         self._team.reduce(self._sums)
 
-        *boxes, scratch = workspace.split([*self._box_bytes, len(workspace) - sum(self._box_bytes)])
+        boxes = workspace[: sum(self._box_bytes)].split(self._box_bytes)
         flights = [
-            self._fly(one, backend, operands, scratch, *boxes[2 * (index % _IN_FLIGHT) :][:2])
+            self._fly(one, backend, operands, *boxes[2 * (index % _IN_FLIGHT) :][:2])
             for index, one in enumerate(self.rounds)
         ]
         for tick in range(len(flights) + _IN_FLIGHT - 1):
@@ -185,13 +193,7 @@ class Exchange:
                     next(flights[index], None)
 
     def _fly(
-        self,
-        one: _Round,
-        backend: Backend,
-        operands: Operands,
-        scratch: Tensor,
-        outbox: Tensor,
-        inbox: Tensor,
+        self, one: _Round, backend: Backend, operands: Operands, outbox: Tensor, inbox: Tensor
     ) -> Iterator[None]:
         """One round, which yields while its messages travel."""
         outbox = outbox.view(self._lane.dtype)[: sum(one.outbox_sizes)]
@@ -203,7 +205,7 @@ class Exchange:
         yield
         wait()
         for batch in one.batches:
-            batch.run(backend, inbox, scratch)
+            batch.run(backend, inbox)
         wait = self._team.start_swap(outbox, one.outbox_sizes, inbox, one.inbox_sizes)
         yield
         wait()

@@ -1,11 +1,13 @@
 """What a backend provides. Planning, validation and Newton-Schulz are written once, above this."""
 
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .restarts import Step
 from .table import Operands, Table
 
 CLIP_EPS = 1e-6
@@ -77,12 +79,52 @@ def matrix_scale(dtype: torch.dtype) -> float:
     return 1024.0 if dtype == torch.float16 else 1.0
 
 
+class Product(NamedTuple):
+    """`out = alpha * left @ right + beta * addend`, for batches of matrices.
+
+    `left` and `right` are contiguous or transposed. `out` and `addend` are contiguous, and `out` overlaps
+    no input.
+    """
+
+    left: Tensor
+    right: Tensor
+    out: Tensor
+    alpha: float = 1.0
+    addend: Tensor | None = None
+    beta: float = 0.0
+    symmetric: bool = False  # promises a symmetric result, so that half of it may be mirrored
+    # The diagonal of a symmetric result is then multiplied by the gain, and the shift is added to it.
+    diagonal_gain: float = 1.0
+    diagonal_shift: float = 0.0
+
+
+class Method(NamedTuple):
+    """One way to run Newton-Schulz on a batch. Methods differ in their speed, and in their last bits."""
+
+    form: str  # "gram", "plain", or "on-chip", which is one kernel and has no separate products
+    symmetric: str = ""  # what runs the symmetric products: "blas", or a Triton kernel
+    general: str = ""  # and the others
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, self))
+
+
+Launch = Callable[[], object]
+
+
+class Iteration(NamedTuple):
+    """Newton-Schulz, bound to a batch's buffers."""
+
+    run: Launch
+    result: Tensor  # the buffer in which `run` leaves it
+
+
 class Backend(Protocol):
     """No method waits for the device or writes a gradient."""
 
     name: str
     matrix_dtype: torch.dtype  # Newton-Schulz's default
-    matrix_alignment: int  # `product` needs dimensions that are multiples of this
+    matrix_alignment: int  # a batch's dimensions must be multiples of this
 
     def largest_batch(self, device: torch.device) -> float:
         """The bytes of workspace beyond which a Newton-Schulz batch gets slower."""
@@ -96,19 +138,12 @@ class Backend(Protocol):
     def update(self, kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
         """Runs one pass over the table. PACK writes `matrices`, and APPLY reads it."""
 
-    def product(
-        self,
-        left: Tensor,
-        right: Tensor,
-        out: Tensor,
-        *,
-        alpha: float = 1.0,
-        addend: Tensor | None = None,
-        beta: float = 0.0,
-        symmetric: bool = False,
-    ) -> None:
-        """Sets `out = alpha * left @ right + beta * addend` for batches of matrices.
+    def methods(self, batch: Tensor) -> list[Method]:
+        """Those worth trying on matrices of this shape and dtype. The first is the best guess."""
 
-        `left` and `right` are contiguous or transposed. `out` and `addend` are contiguous, and `out`
-        overlaps no input. `symmetric` promises a symmetric result, so only its lower half is computed.
+    def iteration(self, buffers: Sequence[Tensor], steps: tuple[Step, ...], method: Method) -> Iteration:
+        """Prepares to orthogonalise `buffers[0]`, which `newton_schulz.carve` made, as often as needed.
+
+        The input has spectral norm at most 1. It and the result are stored times `matrix_scale`. The steps
+        already have the safety factor that the dtype needs.
         """

@@ -1,4 +1,4 @@
-"""Batched Newton-Schulz orthogonalisation.
+"""Batched Newton-Schulz orthogonalisation, as a list of products.
 
 With X wide, one step with coefficients (a, b, c) is R = XXᵀ, Z = bR + cR², X ← (aI + Z)X. Every
 square product in it is symmetric, which halves its cost.
@@ -8,44 +8,60 @@ Q, the product of the factors (aI + Z), and carries R forward as (aI + Z)R(aI + 
 small negative eigenvalues that grow with each step, so a run is cut short and restarts from X ← QX.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
-from .interface import Backend, matrix_scale
+from . import restarts
+from .interface import Iteration, Launch, Product, matrix_scale
+from .restarts import Run, Step
 
-Step = tuple[float, float, float]
+SMALLEST_RESCALE = 0.01
+"""A schedule of degree 9 first divides X by √‖XXᵀ‖, which bounds its spectral norm, or by this if larger."""
 
 
-def _longest_runs(rows: int, columns: int, dtype: torch.dtype) -> tuple[int, int]:
-    """How many steps the first run and each later one may take. A run of one is the plain form."""
-    # Square matrices gain no FLOPs from the Gram form, and in bfloat16 it overshoots.
-    if rows == columns or dtype == torch.bfloat16:
-        return 1, 1
-    return (2, 3) if dtype == torch.float16 else (5, 5)
+def is_degree_9(steps: Sequence[Step]) -> bool:
+    return any(len(step) == 5 for step in steps)
+
+
+def _has_gram_form(rows: int, columns: int, dtype: torch.dtype) -> bool:
+    # Square matrices gain no FLOPs from it, and in bfloat16 even two steps overshoot.
+    return rows != columns and dtype != torch.bfloat16
+
+
+def forms(batch: Tensor) -> tuple[str, ...]:
+    """The one with the fewest FLOPs comes first."""
+    return ("gram", "plain") if _has_gram_form(batch.shape[1], batch.shape[2], batch.dtype) else ("plain",)
+
+
+def _runs(steps: tuple[Step, ...], dtype: torch.dtype, form: str) -> tuple[Run, ...]:
+    return restarts.longest_runs(steps, torch.finfo(dtype).eps) if form == "gram" else tuple(zip(steps))
 
 
 def _square_buffers(rows: int, columns: int, dtype: torch.dtype) -> int:
-    return 2 if _longest_runs(rows, columns, dtype) == (1, 1) else 4
+    return 4 if _has_gram_form(rows, columns, dtype) else 2
 
 
 def workspace_bytes(rows: int, columns: int, dtype: torch.dtype) -> int:
-    """What each matrix of a batch needs."""
+    """What each matrix of a batch needs, in any form."""
     squares = _square_buffers(rows, columns, dtype) * min(rows, columns) ** 2
     return (2 * rows * columns + squares) * dtype.itemsize
 
 
-def flops(rows: int, columns: int, dtype: torch.dtype, steps: Sequence[Step]) -> int:
-    """For one matrix, counting half of each symmetric product."""
-    first, later = _longest_runs(rows, columns, dtype)
-    runs = 1 + -(-max(0, len(steps) - first) // later) if steps else 0
-    side = min(rows, columns)
-    return 3 * runs * side * rows * columns + (4 * len(steps) - 3 * runs) * side**3
+def flops(rows: int, columns: int, dtype: torch.dtype, steps: tuple[Step, ...]) -> int:
+    """For one matrix in its cheapest form, counting half of each symmetric product."""
+    side, squares = min(rows, columns), 0
+    runs = _runs(steps, dtype, "gram" if _has_gram_form(rows, columns, dtype) else "plain")
+    for run in runs:
+        squares += 4 * len(run) - 3 + (2 * len(run) - 1) * is_degree_9(run)
+    return 3 * len(runs) * side * rows * columns + squares * side**3
 
 
 def carve(workspace: Tensor, count: int, rows: int, columns: int, dtype: torch.dtype) -> list[Tensor]:
-    """Divides raw bytes into the buffers of `orthogonalize`. The input goes into the first."""
+    """Divides raw bytes into the buffers of an iteration. The input goes into the first."""
     side = min(rows, columns)
     shapes = [(rows, columns)] * 2 + [(side, side)] * _square_buffers(rows, columns, dtype)
     memory = workspace[: count * workspace_bytes(rows, columns, dtype)].view(dtype)
@@ -53,51 +69,109 @@ def carve(workspace: Tensor, count: int, rows: int, columns: int, dtype: torch.d
     return [piece.view(count, *shape) for piece, shape in zip(pieces, shapes)]
 
 
-def orthogonalize(buffers: Sequence[Tensor], steps: Sequence[Step], backend: Backend) -> Tensor:
-    """Iterates on `buffers[0]`, and returns the buffer that holds the result.
-
-    The input has spectral norm at most 1. It and the result are stored times `matrix_scale`.
-    """
+def bind(
+    buffers: Sequence[Tensor],
+    steps: tuple[Step, ...],
+    form: str,
+    bind_product: Callable[[Product], Sequence[Launch]],
+    context: Callable[[torch.device], AbstractContextManager[object]],
+) -> Iteration:
+    """Does all the host's work that need not be repeated. The launches then run inside `context`."""
     x, next_x, r, *squares = buffers
-    _, rows, columns = x.shape
-    tall = rows > columns  # multiplied from the right, rather than transposed in memory
-    length, later_length = _longest_runs(rows, columns, x.dtype)
-    while steps:
-        run, steps, length = steps[:length], steps[length:], later_length
-        left, right = (x.mT, x) if tall else (x, x.mT)
-        backend.product(left, right, r, alpha=1 / matrix_scale(x.dtype), symmetric=True)
-        factor, a = _run_factor(r, squares, run, backend)
-        left, right = (x, factor) if tall else (factor, x)
-        backend.product(left, right, next_x, addend=x if a else None, beta=a)
+    device, launches = x.device, list[Launch]()
+    for index, run in enumerate(_runs(steps, x.dtype, form)):
+        launches += bind_product(_gram_matrix(x, r, run))
+        if index == 0 and is_degree_9(steps):
+            launches.append(_rescaling(x, r))
+        for stage in _run(run, x, next_x, r, squares):
+            launches += bind_product(stage) if isinstance(stage, Product) else [stage]
         x, next_x = next_x, x
-    return x
+
+    def run_all() -> None:
+        with context(device):
+            for launch in launches:
+                launch()
+
+    return Iteration(run_all, x)
 
 
-def _run_factor(
-    r: Tensor, squares: Sequence[Tensor], run: Sequence[Step], backend: Backend
-) -> tuple[Tensor, float]:
-    """Returns (F, a) such that the run takes X to FX + aX. R is scaled as X is; Z and Q are not."""
-    scale = matrix_scale(r.dtype)
-    z = squares[0]
+def shrinkage(run: Run, eps: float) -> float:
+    """The share by which R's entries off the diagonal are shrunk, before a long run.
 
-    def polynomial(b: float, c: float) -> None:
-        backend.product(r, r, z, alpha=c / scale**2, addend=r, beta=b / scale, symmetric=True)
+    Rounding errs most where a few rows hold all of X, and those have a large diagonal. One rounding's worth
+    of it keeps the small eigenvalues from being underrated, which is what overshoots.
+    """
+    return eps / 2 if len(run) > 2 else 0.0
 
-    def times_factor(matrix: Tensor, a: float, out: Tensor) -> None:
-        # aI stays out of Z: rounding their sum would lose Z's small entries.
-        backend.product(matrix, z, out, addend=matrix, beta=a, symmetric=True)
 
-    a, b, c = run[0]
-    polynomial(b, c)
+def _gram_matrix(x: Tensor, r: Tensor, run: Run) -> Product:
+    left, right = (x.mT, x) if x.shape[1] > x.shape[2] else (x, x.mT)
+    share = shrinkage(run, torch.finfo(x.dtype).eps) if x.dtype == torch.float16 else 0.0
+    alpha = (1 - share) / matrix_scale(x.dtype)
+    return Product(left, right, r, alpha, symmetric=True, diagonal_gain=1 / (1 - share))
+
+
+def _rescaling(x: Tensor, r: Tensor) -> Launch:
+    wide = torch.promote_types(x.dtype, torch.float32)
+    of_rows, norms = r.new_empty(*r.shape[:2], 1, dtype=wide), r.new_empty(len(r), 1, 1, dtype=wide)
+
+    def rescale() -> None:
+        # In two stages, since one long sum loses digits that the first step magnifies.
+        torch.linalg.vector_norm(r, dim=2, keepdim=True, dtype=wide, out=of_rows)
+        torch.linalg.vector_norm(of_rows, dim=1, keepdim=True, out=norms)
+        r.div_(norms.div_(matrix_scale(x.dtype)).clamp_(min=SMALLEST_RESCALE**2))
+        x.div_(norms.sqrt_())
+
+    return rescale
+
+
+def _run(
+    run: Run, x: Tensor, next_x: Tensor, r: Tensor, squares: Sequence[Tensor]
+) -> Iterator[Product | Launch]:
+    """Takes X, whose R is given, through a run and into `next_x`. R is scaled as X is; Z and Q are not."""
+    polynomial = functools.partial(_polynomial, r=r, scratch=next_x.view(-1)[: r.numel()].view_as(r))
+    is_tall = x.shape[1] > x.shape[2]  # multiplied from the right, rather than transposed in memory
+
+    def times(factor: Tensor, a: float, matrix: Tensor, out: Tensor, symmetric: bool) -> Product:
+        """(aI + factor)·matrix. Rounding aI into the factor would lose its small entries."""
+        left, right = (matrix, factor) if is_tall else (factor, matrix)
+        return Product(left, right, out, addend=matrix if a else None, beta=a, symmetric=symmetric)
+
+    z, a = squares[0], run[0][0]
     if len(run) == 1:
-        return z, a
+        yield from polynomial(run[0], 0.0, z)
+        yield times(z, a, x, next_x, symmetric=False)
+        return
+
     _, q, spare = squares
-    q.copy_(z).diagonal(dim1=1, dim2=2).add_(a)
-    for next_a, b, c in run[1:]:
-        times_factor(r, a, out=spare)
-        times_factor(spare, a, out=r)
-        a = next_a
-        polynomial(b, c)
-        times_factor(q, a, out=spare)
+    if x.dtype == torch.float16:
+        yield from polynomial(run[0], a, q)
+        factor, a = q, 0.0
+    else:  # where sums are no wider than entries, a large diagonal would cost the next products accuracy
+        yield from polynomial(run[0], 0.0, z)
+        yield functools.partial(Tensor.copy_, q, z)
+        yield functools.partial(Tensor.add_, q.diagonal(dim1=1, dim2=2), a)
+        factor = z
+    for step in run[1:]:
+        # Rounded factors commute only nearly. In this order, R follows what Q does to X.
+        left, right = (factor, r) if is_tall else (r, factor)
+        yield Product(left, right, spare, addend=r if a else None, beta=a, symmetric=True)
+        yield times(factor, a, spare, r, symmetric=True)
+        factor, a = z, step[0]
+        yield from polynomial(step, 0.0, z)
+        # A step of degree 9 is too steep for the error of mirroring.
+        yield times(z, a, q, spare, symmetric=not is_degree_9(run))
         q, spare = spare, q
-    return q, 0.0
+    yield times(q, 0.0, x, next_x, symmetric=False)
+
+
+def _polynomial(step: Step, shift: float, out: Tensor, r: Tensor, scratch: Tensor) -> Iterator[Product]:
+    """Sets `out` to the step's Z + shift·I."""
+    scale = matrix_scale(r.dtype)
+    if len(step) == 3:
+        _, b, c = step
+        yield Product(r, r, out, c / scale**2, r, b / scale, symmetric=True, diagonal_shift=shift)
+        return
+    (p, h, v, k), e = restarts.completed_square(step), step[4]
+    yield Product(r, r, scratch, 1 / scale, r, p, symmetric=True, diagonal_shift=h * scale)
+    yield Product(scratch, scratch, out, e / scale**2, r, v / scale, symmetric=True, diagonal_shift=k + shift)

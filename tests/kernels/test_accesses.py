@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from fused_optim import AdamW, Muon
-from fused_optim_kernels.interface import Pass
+from fused_optim_kernels.interface import Method, Pass, Product
 from fused_optim_kernels.table import CHUNK, Operand, Region, Row, Table
 from tests.support.fences import Fences, checked_accesses
+from tests.support.products import Kernel, run
 from tests.support.targets import TARGETS, Target
 from tests.support.traffic import bytes_moved
 
@@ -59,7 +60,7 @@ def test_an_access_past_a_buffer_is_stopped():
     with Fences() as fences, checked_accesses(fences):
         batch, short = torch.zeros(1, 16, 16), torch.zeros(255)
         with pytest.raises(Exception, match="outside its buffer"):
-            INTERPRETER.kernels().product(batch, batch, short.as_strided((1, 16, 16), (256, 16, 1)))
+            run(Kernel("tile64", "cpu"), Product(batch, batch, short.as_strided((1, 16, 16), (256, 16, 1))))
     fences.assert_intact()
 
 
@@ -96,12 +97,21 @@ def test_the_vector_loop_reaches_past_2_to_the_31():
     assert torch.equal(last_chunk(2**31 + 8192 + 1030), last_chunk(1030))
 
 
-def test_a_product_reaches_past_2_to_the_31():
+@pytest.mark.parametrize("kernel", ["tile64", "tma"])
+def test_a_product_reaches_past_2_to_the_31(kernel):
     batch, out = (torch.empty(2**23 + 1, 16, 16, dtype=torch.float16) for _ in range(2))
     batch[-1], out[-1] = torch.randint(-3, 4, (16, 16)), 0
     with only_the_last_program():
-        INTERPRETER.kernels().product(batch, batch.mT, out, symmetric=True)
+        run(Kernel(kernel, "cpu"), Product(batch, batch.mT, out, symmetric=True))
     assert torch.equal(out[-1], batch[-1] @ batch[-1].T)
+
+
+def test_the_iteration_on_chip_reaches_past_2_to_the_31():
+    batch, values = torch.empty(2**23 + 1, 16, 16, dtype=torch.float16), torch.randint(-3, 4, (16, 16))
+    batch[-1] = values
+    with only_the_last_program():
+        INTERPRETER.kernels().iteration([batch], ((2.0, 0.0, 0.0),), Method("on-chip")).run()
+    assert torch.equal(batch[-1], 2 * values)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -127,8 +137,7 @@ def test_the_norm_of_a_matrix_of_many_chunks_has_them_all():
     rows = [Row(0, (count * CHUNK - 5,), {Operand.PARAM: region}, 0) for count in chunks]
     table = Table(rows, {Operand.PARAM: torch.float32, Operand.GRAD: torch.float32}, torch.device("cpu"))
     table.chunk_sums.copy_(torch.arange(sum(chunks)))
-    with mock.patch.object(
-        elementwise, "_run_chunk", mock.MagicMock()
-    ):  # which would take the interpreter minutes
+    # The chunks' own kernel would take the interpreter minutes.
+    with mock.patch.object(elementwise, "_chunk_kernel", return_value=(mock.MagicMock(), ())):
         elementwise.update(Pass.MOMENTUM, table, mock.Mock(stochastic=False))
     assert table.row_sums.tolist() == [part.sum() for part in table.chunk_sums.split(chunks)]

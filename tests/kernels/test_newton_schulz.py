@@ -1,5 +1,4 @@
 import functools
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +8,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fused_optim import Muon
 from fused_optim_kernels import newton_schulz
-from fused_optim_kernels.interface import matrix_scale
+from fused_optim_kernels.eager import product as blas
+from fused_optim_kernels.interface import Product
 from tests.support import reference
+from tests.support.iterations import TensorCores, iterate, methods_for
 from tests.support.reference import relative_error
 from tests.support.spectra import SPECTRA, matrix_with, orthogonalized
-from tests.support.targets import CPU
+from tests.support.targets import TARGETS
 
 
 @functools.cache
@@ -41,23 +42,50 @@ def test_each_ns_dtype_is_as_exact_as_its_rounding(target, dtype, allowed, shape
     assert relative_error(result, reference.newton_schulz(matrix)) < allowed
 
 
-def rounding_backend(flops=None):
-    """Multiplies in float32 and rounds each result, as tensor cores do, fast enough for large matrices."""
+@pytest.mark.parametrize("target", [target for target in TARGETS if target.backend == "triton"], ids=str)
+@pytest.mark.parametrize("shape", [(16, 272), (144, 32), (48, 48), (80, 64), (128, 144), (144, 128)])
+@pytest.mark.parametrize("steps", [[reference.JORDAN] * 7, reference.DEGREE_9], ids=["default", "degree9"])
+def test_every_method_gives_the_same_result(target, shape, steps):
+    batch = target.randn(2, *shape)
+    batch[1] *= torch.logspace(0, -1, shape[1], device=target.device)
+    expected = torch.stack([reference.newton_schulz(matrix.cpu(), steps) for matrix in batch])
+    methods = methods_for(target.kernels(), shape, torch.float16, target.device)
+    assert (methods[0].form == "on-chip") == (min(shape) <= 64)
+    for method in methods:
+        if method.general in ("", method.symmetric):  # the others only mix these kernels
+            result = iterate(target.kernels(), batch, steps, torch.float16, method)
+            assert relative_error(result, expected) < 0.012, method
 
-    def product(left, right, out, *, alpha=1.0, addend=None, beta=0.0, symmetric=False):
-        result = alpha * (left.float() @ right.float()) + (0 if addend is None else beta * addend.float())
-        out.copy_(result.tril() + result.tril(-1).mT if symmetric else result)
-        if flops is not None:
-            flops.append((1 if symmetric else 2) * out.numel() * left.shape[2])
 
-    return SimpleNamespace(product=product)
+@pytest.mark.parametrize("target", [target for target in TARGETS if target.backend == "triton"], ids=str)
+@pytest.mark.parametrize("shape", [(16, 2048), (2048, 32)])
+def test_split_operands_leave_only_the_rounding_of_the_input_and_result(target, shape):
+    matrix = target.randn(*shape)
+    result = orthogonalized(Muon, matrix, backend="triton")
+    assert relative_error(result, reference.newton_schulz(matrix.cpu())) < 5e-4
 
 
-def iterate(matrix, steps, dtype, backend):
-    workspace = torch.empty(newton_schulz.workspace_bytes(*matrix.shape, dtype), dtype=torch.uint8)
-    buffers = newton_schulz.carve(workspace, 1, *matrix.shape, dtype)
-    buffers[0][0] = matrix / matrix.norm() * matrix_scale(dtype)
-    return newton_schulz.orthogonalize(buffers, steps, backend)[0].double() / matrix_scale(dtype)
+@pytest.mark.parametrize("shape", [(40, 100), (100, 40), (96, 96), (3, 5)])
+@pytest.mark.parametrize("norm", [1, 1e-8, 1e-10, 0])
+def test_the_preset_of_degree_9_follows_its_formula(target, shape, norm):
+    """Below `eps`, the rescaling makes up for a norm under 1, and then meets its own floor."""
+    matrix = target.randn(*shape)
+    matrix *= norm / matrix.norm()
+    result = orthogonalized(Muon, matrix, ns_coefficients="degree9", ns_steps=3, backend=target.backend)
+    expected = reference.newton_schulz(matrix.cpu(), reference.DEGREE_9)
+    allowed = reference.NS_ERROR[target.kernels().matrix_dtype]
+    assert (result.cpu() - expected).norm() <= allowed * expected.norm()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "eager"])
+@pytest.mark.parametrize("shape", [(383, 768), (384, 768), (900, 530)])
+@pytest.mark.parametrize("schedule", reference.SCHEDULES)
+def test_float32_is_accurate_on_low_rank_matrices_with_and_without_panels(backend, shape, schedule):
+    options, steps = reference.SCHEDULES[schedule]
+    for rank in (1, 3):
+        matrix = torch.randn(shape[0], rank) @ torch.randn(rank, shape[1])
+        result = orthogonalized(Muon, matrix, **options, backend=backend)
+        assert relative_error(result, reference.newton_schulz(matrix, steps)) < 2e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
@@ -66,7 +94,7 @@ def iterate(matrix, steps, dtype, backend):
 def test_the_gram_form_never_overshoots(dtype, steps, spectrum):
     matrix = matrix_with(spectrum, 128, 512)
     for count in (3, 5, 8, 12):
-        largest = torch.linalg.matrix_norm(iterate(matrix, steps[:count], dtype, rounding_backend()), 2)
+        largest = torch.linalg.matrix_norm(iterate(TensorCores(), matrix[None], steps[:count], dtype)[0], 2)
         # The most that these steps make of any singular value in [0, 1].
         values = torch.logspace(-8, 0, 100_000, dtype=torch.float64)
         for a, b, c in steps[:count]:
@@ -79,25 +107,33 @@ def test_float16_stays_exact_when_most_entries_are_tiny():
     matrix = 1e-6 * torch.randn(64, 4096)
     matrix[0, 0] = 1
     steps = [reference.JORDAN] * 5
-    result = iterate(matrix, steps, torch.float16, rounding_backend())
+    result = iterate(TensorCores(), matrix[None], steps, torch.float16)[0]
     assert relative_error(result[1:], reference.newton_schulz(matrix, steps)[1:]) < 0.002
 
 
 @pytest.mark.parametrize(
-    ("dtype", "aspect", "expected"),
-    [(torch.float16, 1, 20), (torch.float16, 4, 38), (torch.float32, 4, 29), (torch.bfloat16, 4, 65)],
+    ("schedule", "dtype", "aspect", "expected"),
+    [
+        ("default", torch.float16, 1, 20),
+        ("default", torch.float16, 4, 38),
+        ("default", torch.float32, 4, 29),
+        ("default", torch.bfloat16, 4, 65),
+        ("polar_express", torch.float16, 4, 47),
+        ("degree9", torch.float16, 1, 15),
+        ("degree9", torch.float16, 4, 34),
+    ],
 )
-def test_five_steps_take_the_documented_flops(dtype, aspect, expected):
-    flops = []
-    iterate(torch.randn(16, 16 * aspect), [reference.JORDAN] * 5, dtype, rounding_backend(flops))
-    assert sum(flops) == expected * 16**3
-    assert newton_schulz.flops(16, 16 * aspect, dtype, [reference.JORDAN] * 5) == sum(flops)
+def test_a_schedule_takes_the_documented_flops(schedule, dtype, aspect, expected):
+    steps, backend = tuple(reference.SCHEDULES[schedule][1]), TensorCores()
+    iterate(backend, torch.randn(1, 16, 16 * aspect), steps, dtype)
+    assert backend.flops == newton_schulz.flops(16, 16 * aspect, dtype, steps) == expected * 16**3
 
 
 def test_the_cpu_skips_most_of_the_upper_triangle():
     left, out = torch.randn(1, 768, 32), torch.empty(1, 768, 768)
     with FlopCounterMode(display=False) as counter:
-        CPU.kernels().product(left, left.mT, out, symmetric=True)
+        for launch in blas.bind(Product(left, left.mT, out, symmetric=True)):
+            launch()
     assert counter.get_total_flops() == 7 / 12 * 2 * 768 * 768 * 32
 
 
@@ -120,3 +156,25 @@ def test_a_lowered_matmul_precision_does_not_reach_the_iteration():
     finally:
         torch.set_float32_matmul_precision("highest")
     assert seen == {"ieee"}
+
+
+@pytest.mark.parametrize("allowed", [True, False, (False, False)])
+def test_cublas_sums_in_float32_and_the_users_settings_come_back(allowed):
+    settings = torch.backends.cuda.matmul
+    reductions = [f"allow_{dtype}_reduced_precision_reduction" for dtype in ("fp16", "bf16")]
+    flags = [*reductions, "allow_fp16_accumulation"]
+
+    def read():
+        return [getattr(settings, name) for name in (*flags, *(f"{name}_split_k" for name in reductions))]
+
+    original = read()
+    try:
+        for name in flags:
+            setattr(settings, name, allowed if name in reductions else allowed is True)
+        before = read()
+        with blas.full_precision(torch.device("cuda")):
+            assert read()[:3] == [False] * 3
+        assert read() == before
+    finally:
+        for name, value in zip(flags, original):
+            setattr(settings, name, value)

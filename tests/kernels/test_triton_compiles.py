@@ -10,6 +10,7 @@ BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "uint16": 2, "int16": 2, "int8": 1}
 MOMENTS, WEIGHTS = {"FIRST", "SECOND", "PEAK"}, {"PARAM", "MASTER"}
 WRITTEN = {"ADAMW": MOMENTS | WEIGHTS, "APPLY": WEIGHTS, "PACK": {"MATRIX"}, "SUM_SQUARES": set()}
 TENSOR_CORES = {"sm_80": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "sm_120": "HMMA", "gfx942": "v_mfma"}
+PRODUCTS, WITH_TMA = ("_product", "_tma_product"), ("sm_90", "sm_100")
 
 
 # One test for each target, since compiling is all of its time.
@@ -19,7 +20,8 @@ def test_machine_code(gpu, request):
     is_whole = gpu == "sm_90" or request.config.getoption("--all-variants")
     report = report_of("tests.support.compile_for_gpu", gpu, "all" if is_whole else "common")
     kernels = report["kernels"]
-    assert kernels.keys() == {"_prepare", "_run_chunk", "_sum_rows", "_product"}
+    assert kernels.keys() == {"_probe", "_prepare", "_run_chunk", "_sum_rows", "_iterate", *PRODUCTS}
+    assert {name for name in kernels if not kernels[name]} == (set() if gpu in WITH_TMA else {"_tma_product"})
     for variant in (variant for variants in kernels.values() for variant in variants):
         assert variant["spills"] == 0, variant
         assert variant["shared"] <= min(GPUS[gpu], 99) * 1024, variant  # sm_86 and sm_89 run sm_80's code
@@ -29,6 +31,16 @@ def test_machine_code(gpu, request):
         check_vectors(variant, gpu)
     for variant in kernels["_product"]:
         check_product(variant, gpu)
+    for variant in kernels["_tma_product"]:
+        instructions = " ".join(variant["instructions"])
+        assert all(name in instructions for name in ("UTMALDG", "UTMASTG", TENSOR_CORES[gpu])), variant
+    for variant in kernels["_iterate"]:
+        assert any("MMA" in name or "v_mfma" in name for name in variant["instructions"]), variant
+    if gpu == "sm_90":
+        for variant in (variant for name in PRODUCTS for variant in kernels[name]):
+            assert programs_on_a_multiprocessor(variant) >= 2, variant
+            if "bf16" in variant["signature"]["out"]:
+                assert any(name.startswith("F2FP.BF16") for name in variant["instructions"]), variant
     assert {variant["signature"]["max_norm"] for variant in kernels["_prepare"]} == {"fp64"}
     for variant in kernels["_prepare"]:  # programs run in order in the interpreter, which so hides races
         assert any(name.startswith(("BAR", "s_barrier")) for name in variant["instructions"]), variant
@@ -38,6 +50,12 @@ def test_machine_code(gpu, request):
     assert report["recompiled"] == 0
     assert few == many
     assert {stream for _, stream in few} == {STREAM}
+
+
+def programs_on_a_multiprocessor(variant):
+    """Of an H100, which gives out registers in eights, and keeps 1 KiB of shared memory a program."""
+    registers = -(-variant["registers"] // 8) * 8 * 32 * variant["warps"]
+    return min(65536 // registers, 228 * 1024 // (variant["shared"] + 1024))
 
 
 def check_vectors(variant, gpu):

@@ -14,13 +14,17 @@ import torch
 import triton
 
 from fused_optim import AdamW, Muon
+from fused_optim.coefficients import DEFAULT
 from fused_optim_kernels.interface import Pass
 from fused_optim_kernels.table import Operand
+from fused_optim_kernels.triton import TritonBackend, launch
+from tests.support.iterations import bind, methods_for
 from tests.support.modes import MODES
 from tests.support.stand_in import standing_in_for
 from tests.support.targets import CPU
 
 LARGE = [(512, 1024), (1024, 512), (512, 512)]
+DEGREE_9 = {"ns_coefficients": "degree9", "ns_steps": 3}
 
 
 def kernels():
@@ -31,9 +35,8 @@ def kernels():
     found = {}
     for module in modules:
         with open(module.__file__, encoding="utf-8") as source:
-            found |= {
-                name: getattr(module, name) for name in re.findall(r"^\s+(_\w+)\[\(", source.read(), re.M)
-            }
+            names = re.findall(r"(?:^\s+(?=_\w+\[\()|\b(?:compiled|bound)\(\s*)(_\w+)", source.read(), re.M)
+        found |= {name: getattr(module, name) for name in names}
     return found
 
 
@@ -50,7 +53,7 @@ def read_nvidia(kernel):
     return {
         "registers": int(re.search(r"REG:(\d+)", text)[1]),
         "spills": int(re.search(r"STACK:(\d+)", text)[1]),
-        "instructions": Counter(re.findall(r"\b(?:LDG|STG|HG?MMA|UTCHMMA|BAR)[\w.]*", text)),
+        "instructions": Counter(re.findall(r"\b(?:LDG|STG|HG?MMA|UTCHMMA|BAR|UTMA|F2FP)[\w.]*", text)),
     }
 
 
@@ -77,6 +80,7 @@ def describe(function, kernel):
         "constants": constants,
         "signature": {name: str(kind) for name, kind in kernel.src.signature.items()},
         "shared": kernel.metadata.shared,
+        "warps": kernel.metadata.num_warps,
         **(read_nvidia if "cubin" in kernel.asm else read_amd)(kernel),
     }
 
@@ -86,8 +90,18 @@ def step_in(dtype, **options):
         kind([CPU.param(32, 64, dtype=dtype)], **options, backend="triton").step()
 
 
-def step_with_products(ns_dtype, shapes):
-    Muon([CPU.param(*shape) for shape in shapes], ns_dtype=ns_dtype, backend="triton").step()
+def bind_products(ns_dtype, shapes):
+    """Every method that tuning could try, in its cheapest form."""
+    backend = TritonBackend(torch.device("cpu"))
+    for shape in shapes:
+        methods = methods_for(backend, shape, ns_dtype)
+        for method in methods:
+            if method.form == methods[0].form:
+                bind(backend, torch.empty(1, *shape), (DEFAULT,) * 5, ns_dtype, method)
+
+
+def step_on_chip(shapes, **options):
+    Muon([CPU.param(*shape) for shape in shapes], **options, backend="triton").step()
 
 
 def step_the_common_variants():
@@ -97,7 +111,10 @@ def step_the_common_variants():
     for mode in ("bf16+remainder", "bf16+stochastic+int8"):
         step_in(MODES[mode][0], **MODES[mode][1])
     AdamW([CPU.param(9, dtype=torch.float16)], master_weights="float32", backend="triton").step()
-    step_with_products(torch.float16, [*LARGE, (64, 32), (32, 32)])
+    bind_products(torch.float16, LARGE)
+    step_on_chip([(16, 16), (64, 256)])
+    step_on_chip([(256, 64)], **DEGREE_9)
+    assert launch.why_unusable(torch.device("cpu")) is None
 
 
 def step_the_rarer_variants():
@@ -112,7 +129,10 @@ def step_the_rarer_variants():
         kind([param], master_weights="remainder", backend="triton").step()
     AdamW([CPU.param(9)], amsgrad=True, state_dtype=torch.int8, backend="triton").step()
     for ns_dtype in (torch.bfloat16, torch.float32):
-        step_with_products(ns_dtype, LARGE)
+        bind_products(ns_dtype, LARGE)
+    for options in ({}, DEGREE_9):
+        step_on_chip([shape for side in (16, 32, 64) for shape in [(side, 256), (256, side)]], **options)
+    Muon([CPU.param(*shape) for shape in LARGE], **DEGREE_9, backend="triton").step()
 
 
 def step_with_other_numbers(copies):
@@ -120,7 +140,7 @@ def step_with_other_numbers(copies):
     groups = [
         {"params": [CPU.param(*shape)], "lr": 1e-3 * (copy + 1), "use_muon": len(shape) == 2}
         for copy in range(copies)
-        for shape in [(48, 200), (16, 16), (copy + 1,)]
+        for shape in [(48, 200), (16, 16), (80, 100), (copy + 1,)]
     ]
     Muon(
         groups,
@@ -142,7 +162,7 @@ def main(gpu, extent):
         for copies in (1, 16):
             driver.launches.clear()
             step_with_other_numbers(copies)
-            launches.append([(launch.kernel, launch.stream) for launch in driver.launches])
+            launches.append([(one.kernel, one.stream) for one in driver.launches])
     recompiled = sum(len(variants(f)) - len(compiled[name]) for name, f in kernels().items())
     print(json.dumps({"kernels": compiled, "launches": launches, "recompiled": recompiled}))
 

@@ -14,7 +14,17 @@ POLAR_EXPRESS = [
         (3.3184196573706015, -2.488488024314874, 0.51004894012372),
         (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
     ]
-] + [(1.875, -1.25, 0.375)] * 10
+] + [(1.875, -1.25, 0.375)] * 20
+DEGREE_9 = [
+    (14.42498, -132.0339, 418.8313, -515.3876, 215.0192),
+    (6.668484, -15.52774, 12.63268, -3.994021, 0.4284265),
+    (4.224816, -8.647057, 7.524504, -2.680527, 0.3309248),
+]
+SCHEDULES = {  # Muon's options, and the steps that they mean
+    "default": ({}, [JORDAN] * 5),
+    "polar_express": ({"ns_coefficients": "polar_express"}, POLAR_EXPRESS[:5]),
+    "degree9": ({"ns_coefficients": "degree9", "ns_steps": 3}, DEGREE_9),
+}
 
 # Newton-Schulz multiplies rounding errors by up to a⁵, about 500, where a singular value is small.
 # These bound the relative error on small Gaussian matrices, by the operands' dtype.
@@ -51,9 +61,11 @@ def adamw(param, grad, state, *, lr, betas, eps, weight_decay, amsgrad=False, ma
 
 def newton_schulz(matrix, steps=(JORDAN,) * 5, eps=1e-7):
     x = matrix.double() / max(matrix.double().norm().item(), eps)
-    for a, b, c in steps:
+    if steps and len(steps[0]) == 5:
+        x = x / max((x @ x.T).norm().sqrt().item(), 0.01)
+    for a, *others in steps:
         gram = x @ x.T
-        x = a * x + (b * gram + c * gram @ gram) @ x
+        x = a * x + sum(c * gram.matrix_power(power) for power, c in enumerate(others, 1)) @ x
     return x
 
 

@@ -17,7 +17,8 @@ class CpuBackend:
     matrix_alignment = 1
 
     largest_batch = staticmethod(EagerBackend.largest_batch)
-    product = staticmethod(EagerBackend.product)
+    methods = staticmethod(EagerBackend.methods)
+    iteration = staticmethod(EagerBackend.iteration)
 
     def __init__(self) -> None:
         self.instruction_set, self._kernel = library.choose_kernel()

@@ -1,12 +1,16 @@
 """Plain torch operations, for any device. This backend is also the others' specification."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from . import passes
+from .. import newton_schulz
+from ..interface import Iteration, Method
+from ..restarts import Step
+from . import passes, product
 from .prepare import prepare
-from .product import product
 
 
 class EagerBackend:
@@ -17,9 +21,16 @@ class EagerBackend:
     sum_squares = staticmethod(passes.sum_squares)
     prepare = staticmethod(prepare)
     update = staticmethod(passes.update)
-    product = staticmethod(product)
 
     @staticmethod
     def largest_batch(device: torch.device) -> float:
         # A batch that stays in cache through its twenty products is up to 30% faster.
         return 8 * 2**20 * torch.get_num_threads() if device.type == "cpu" else math.inf
+
+    @staticmethod
+    def methods(batch: Tensor) -> list[Method]:
+        return [Method(newton_schulz.forms(batch)[0], "blas", "blas")]
+
+    @staticmethod
+    def iteration(buffers: Sequence[Tensor], steps: tuple[Step, ...], method: Method) -> Iteration:
+        return newton_schulz.bind(buffers, steps, method.form, product.bind, product.full_precision)

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..interface import Launch, Product
 
 # torch has no symmetric product, so the lower triangle is taken in panels of columns. Narrower
 # panels waste fewer FLOPs above the diagonal, but BLAS runs them more slowly. Two are slower than one.
@@ -14,48 +17,69 @@ _MOST_PANELS = 8
 
 
 @contextmanager
-def _full_float32(device: torch.device) -> Iterator[None]:
-    """Overrides `set_float32_matmul_precision`: in bfloat16 or TF32, a long Gram run can diverge."""
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Overrides TF32, bfloat16 passes and 16-bit sums, with any of which a Gram run can diverge."""
     library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    settings = library.matmul
-    before = settings.fp32_precision
-    if before in ("none", "ieee"):
-        yield
-        return
-    settings.fp32_precision = "ieee"
+    settings, before = library.matmul, dict[str, Any]()
     try:
+        if settings.fp32_precision not in ("none", "ieee"):
+            before["fp32_precision"], settings.fp32_precision = settings.fp32_precision, "ieee"
+        if device.type == "cuda":
+            if settings.allow_fp16_accumulation:
+                before["allow_fp16_accumulation"], settings.allow_fp16_accumulation = True, False
+            for name in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"):
+                if getattr(settings, name):
+                    before[name] = True
+                    setattr(settings, name, False)
         yield
     finally:
-        settings.fp32_precision = before
+        for name, value in before.items():
+            setattr(settings, name, value)
 
 
-def product(
-    left: Tensor,
-    right: Tensor,
-    out: Tensor,
-    *,
-    alpha: float = 1.0,
-    addend: Tensor | None = None,
-    beta: float = 0.0,
-    symmetric: bool = False,
-) -> None:
+def bind(product: Product) -> list[Launch]:
+    """They must run under `full_precision`."""
+    out = product.out
+    panels = min(out.shape[2] // _NARROWEST_PANEL, _MOST_PANELS) if product.symmetric else 1
+    launches = list(_in_panels(product, panels)) if panels >= 3 else [_whole(product)]
+    return launches + _on_the_diagonal(product)
+
+
+def bind_whole(product: Product) -> list[Launch]:
+    """As `bind`, but in one call, since on a GPU the panels' launches cost more than they save."""
+    return [_whole(product), *_on_the_diagonal(product)]
+
+
+def _whole(product: Product) -> Launch:
+    left, right, out, alpha, addend, beta, *_ = product
     if addend is None:
         addend, beta = out, 0.0  # BLAS then ignores its values, NaN included
+    return partial(torch.baddbmm, addend, left, right, beta=beta, alpha=alpha, out=out)
+
+
+def _in_panels(product: Product, panels: int) -> Iterator[Launch]:
+    """The result is symmetric to the bit. Mirroring only a part of it would turn Q's rounding into a leak."""
+    left, right, out, _, addend, *_ = product
     side = out.shape[2]
-    panels = min(side // _NARROWEST_PANEL, _MOST_PANELS) if symmetric else 1
-    with _full_float32(out.device):
-        if panels < 3:
-            torch.baddbmm(addend, left, right, beta=beta, alpha=alpha, out=out)
-            return
-        width = -(-side // (16 * panels)) * 16
-        for start in range(0, side, width):
-            end = start + width
-            torch.baddbmm(
-                addend[:, start:, start:end],
-                left[:, start:],
-                right[:, :, start:end],
-                beta=beta,
-                alpha=alpha,
-                out=out[:, start:, start:end],
-            )
-            out[:, start:end, end:] = out[:, end:, start:end].mT
+    width = -(-side // (16 * panels)) * 16
+    starts = range(0, side, width)
+    for start in starts:
+        panel = slice(None), slice(start, None), slice(start, start + width)
+        part = product._replace(left=left[:, start:], right=right[:, :, panel[2]], out=out[panel])
+        yield _whole(part._replace(addend=None if addend is None else addend[panel]))
+        block = part.out[:, :width]
+        corner = out[:, : block.shape[1], -block.shape[1] :]  # free until the mirroring
+        yield partial(torch.add, block, block.mT, out=corner)
+        yield partial(torch.mul, corner, 0.5, out=block)
+    for start in starts[:-1]:
+        end = start + width
+        yield partial(out[:, start:end, end:].copy_, out[:, end:, start:end].mT)
+
+
+def _on_the_diagonal(product: Product) -> list[Launch]:
+    diagonal, launches = product.out.diagonal(dim1=1, dim2=2), list[Launch]()
+    if product.diagonal_gain != 1:
+        launches.append(partial(Tensor.mul_, diagonal, product.diagonal_gain))
+    if product.diagonal_shift:
+        launches.append(partial(Tensor.add_, diagonal, product.diagonal_shift))
+    return launches

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from . import elementwise
+from . import elementwise, methods
 from .codecs import INTERPRETED
 from .prepare import prepare
-from .product import ALIGNMENT, product
+from .tiles import ALIGNMENT
 
 
 class TritonBackend:
@@ -18,7 +18,8 @@ class TritonBackend:
     sum_squares = staticmethod(elementwise.sum_squares)
     prepare = staticmethod(prepare)
     update = staticmethod(elementwise.update)
-    product = staticmethod(product)
+    iteration = staticmethod(methods.iteration)
+    methods = staticmethod(methods.methods)
 
     def __init__(self, device: torch.device):
         # The kernels follow raw addresses, so on the wrong side they would crash.

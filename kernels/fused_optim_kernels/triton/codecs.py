@@ -1,7 +1,7 @@
 """Loads and stores between a storage format and the type that does the arithmetic.
 
-bfloat16 travels as uint16 and is converted with integer operations. Triton's interpreter truncates
-where a GPU rounds, and this way both run the same code.
+In the elementwise passes, bfloat16 travels as uint16 and is converted with integer operations. Triton's
+interpreter truncates where a GPU rounds, and this way both run the same code.
 """
 
 import torch

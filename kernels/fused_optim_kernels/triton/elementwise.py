@@ -1,5 +1,9 @@
 """One launch for a whole table: each program finds its chunk of a row and walks it."""
 
+import functools
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,8 +12,8 @@ from ..interface import Pass
 from ..table import Operand, Operands, Table
 from . import columns as c
 from .codecs import store
-from .formats import format_of
-from .launch import COMPILE_OPTIONS, launching_on, register_budget, warp_size
+from .formats import Format, format_of
+from .launch import compiled, launching_on, target_of
 from .passes import row_constants, run_block
 
 _THREADS = 128
@@ -236,9 +240,25 @@ def _sum_rows(
     tl.store(row_sums + tl.program_id(0), tl.sum(sums))
 
 
+@functools.cache
+def _chunk_kernel(kind: Pass, format: Format, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
+    """With its constants. Every tensor that it takes is a whole allocation, and so aligned."""
+    constants = int(kind), format, c.FINGERPRINT
+    tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 3)
+    warps = _THREADS // target_of(device).warp_size
+    return compiled(_run_chunk, device, (*tensors, 0, *constants), _REGISTERS, num_warps=warps), constants
+
+
+@functools.cache
+def _sum_kernel(device: torch.device) -> Any:
+    return compiled(_sum_rows, device, (torch.int64, torch.float64, torch.float64, _SUM_BLOCK, c.FINGERPRINT))
+
+
 def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
+    format = format_of(kind, tuple(table.dtypes.items()), table.compute_dtype, operands.stochastic)
+    kernel, constants = _chunk_kernel(kind, format, table.device)
     with launching_on(table.device):
-        _run_chunk[(len(table.chunk_rows),)](
+        kernel[table.chunk_rows.numel(), 1, 1](
             table.records,
             table.dims,
             table.chunk_rows,
@@ -247,21 +267,11 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
             table.chunk_sums,
             table.row_sums,
             0 if matrices is None else matrices.data_ptr(),
-            PASS=int(kind),
-            FORMAT=format_of(kind, tuple(table.dtypes.items()), table.compute_dtype, operands.stochastic),
-            COLUMNS=c.FINGERPRINT,
-            num_warps=_THREADS // warp_size(table.device),
-            **register_budget(table.device, _REGISTERS),
-            **COMPILE_OPTIONS,
+            *constants,
         )
         if kind == Pass.MOMENTUM:
-            _sum_rows[(len(table.rows),)](
-                table.records,
-                table.chunk_sums,
-                table.row_sums,
-                BLOCK=_SUM_BLOCK,
-                COLUMNS=c.FINGERPRINT,
-                **COMPILE_OPTIONS,
+            _sum_kernel(table.device)[len(table.rows), 1, 1](
+                table.records, table.chunk_sums, table.row_sums, _SUM_BLOCK, c.FINGERPRINT
             )
 
 

@@ -1,0 +1,179 @@
+"""Chooses each shape's Newton-Schulz method by timing it on the user's GPU, once."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fused_optim_kernels.interface import Backend, Iteration, Launch, Method, matrix_scale
+from fused_optim_kernels.restarts import Step
+
+from .. import options
+from ..names import warn
+from .cache import Cache, Choice, ShapeClass
+
+MODE_VARIABLE = "FUSED_OPTIM_TUNING"
+CLASS_SECONDS, PLAN_SECONDS = 20.0, 120.0  # after which no further method is tried. Compiling counts.
+
+_SPELLINGS = {"": "on", "1": "on", "true": "on", "0": "off", "false": "off"}
+_REPEATS = 3
+_MARGIN = 0.97  # a method must beat the best so far by more than the timer's noise
+
+
+def _seconds_on_gpu(run: Launch, device: torch.device) -> float:
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.Event(device, enable_timing=True), torch.Event(device, enable_timing=True)
+    start.record(stream)
+    run()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+TIMERS: dict[str, Callable[[Launch, torch.device], float]] = {"cuda": _seconds_on_gpu}
+"""By the type of device. Others are not tuned."""
+
+
+class Decision(NamedTuple):
+    choice: Choice
+    source: str
+
+
+_decisions: dict[tuple[torch.device, ShapeClass], Decision] = {}
+
+
+def describe_decisions() -> list[str]:
+    """A line for each shape class that this process has had a choice for."""
+    lines = []
+    for (device, shape), ((method, seconds), source) in _decisions.items():
+        timing = ""
+        if method in seconds:
+            first, its_seconds = next(iter(seconds.items()))
+            timing = f", {1e3 * seconds[method]:.3g} ms"
+            timing += f" against {1e3 * its_seconds:.3g} for {first}" * (first != method)
+        lines.append(f"{device}, {shape.label}: {method} ({source}{timing})")
+    return lines
+
+
+def _read_mode() -> str:
+    written = os.environ.get(MODE_VARIABLE, "").strip().lower()
+    mode: str = options.choice(MODE_VARIABLE, _SPELLINGS.get(written, written), ("on", "off", "pinned"))
+    return mode
+
+
+def _current_mode() -> str:
+    mode = _read_mode()
+    return "off" if mode == "on" and torch.are_deterministic_algorithms_enabled() else mode
+
+
+def _first_proposed(key: str, proposal: str) -> str | None:
+    """What the first rank to get here proposed, or `None` if the ranks have no store to agree in.
+
+    This is no collective. So it serves ranks that own different matrices, and replicas under DDP, of which
+    the optimizer knows nothing.
+    """
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return proposal
+    if dist.get_backend() in ("mpi", "fake"):
+        return None
+    assert dist.group.WORLD
+    return dist.group.WORLD.get_group_store().compare_set(f"fused_optim/tuning/{key}", "", proposal).decode()
+
+
+class Tuner:
+    """Binds the batches of one device's plan, each to the best method for its shape."""
+
+    def __init__(self, backend: Backend, device: torch.device):
+        self._backend, self._device = backend, device
+        self._mode: str | None = None  # read once there is a choice
+        self._deadline = time.monotonic() + PLAN_SECONDS
+        self._methods: dict[ShapeClass, Method] = {}
+        self._iterations: dict[tuple[ShapeClass, int, int], Iteration] = {}
+
+    def is_out_of_date(self) -> bool:
+        return self._mode is not None and self._mode != _current_mode()
+
+    def iteration(self, buffers: Sequence[Tensor], steps: tuple[Step, ...]) -> Iteration:
+        """It may overwrite the buffers."""
+        count, rows, columns = buffers[0].shape
+        shape = ShapeClass(rows, columns, buffers[0].dtype, steps)
+        if shape not in self._methods:
+            self._methods[shape] = self._choose(shape, buffers)
+        key = shape, count, buffers[0].data_ptr()
+        if key not in self._iterations:
+            self._iterations[key] = self._backend.iteration(buffers, steps, self._methods[shape])
+        return self._iterations[key]
+
+    def _choose(self, shape: ShapeClass, buffers: Sequence[Tensor]) -> Method:
+        methods = {str(method): method for method in self._backend.methods(buffers[0])}
+        default = next(iter(methods))
+        if len(methods) == 1 or not shape.steps or self._device.type not in TIMERS:
+            return methods[default]
+        if self._mode is None:
+            self._mode = _current_mode()
+            self._is_tuning = (_ranks_can_agree() and self._mode == "on") or self._mode == "pinned"
+        if self._is_tuning:
+            decision = self._decide(shape, buffers, methods)
+        else:
+            decision = Decision(Choice(default, {}), "tuning is off")
+        _decisions[self._device, shape] = decision
+        return methods[decision.choice.method]
+
+    def _decide(self, shape: ShapeClass, buffers: Sequence[Tensor], methods: dict[str, Method]) -> Decision:
+        cache, is_pinned = Cache(self._device), self._mode == "pinned"
+        cached = cache.load(shape, methods, must_exist=is_pinned)
+        own = cached or self._measure(shape, buffers, methods)
+        agreed = _first_proposed(cache.key(shape), own.method) or own.method
+        if agreed not in methods or (agreed != own.method and is_pinned):
+            raise RuntimeError(
+                f"For {shape.label}, this rank has the method {own.method}, from {cache.folder}, but another "
+                f"has {agreed}. Give every rank the same release and the same tuning folder."
+            )
+        choice = own._replace(method=agreed)
+        if choice != cached:
+            cache.save(shape, choice)
+        source = "pinned" if is_pinned else "cached" if cached else "measured"
+        return Decision(choice, source if agreed == own.method else "another rank's choice")
+
+    def _measure(self, shape: ShapeClass, buffers: Sequence[Tensor], methods: dict[str, Method]) -> Choice:
+        deadline = min(self._deadline, time.monotonic() + CLASS_SECONDS)
+        best, seconds = next(iter(methods)), dict[str, float]()
+        for name, method in methods.items():
+            if time.monotonic() >= deadline:
+                break
+            try:
+                iteration = self._backend.iteration(buffers, shape.steps, method)
+            except Exception as error:  # Triton's errors share no class
+                warn(
+                    f"Tuning leaves out the method {name}, which cannot be built for {self._device}: {error}"
+                )
+                continue
+            seconds[name] = self._time(iteration, buffers[0])
+            if seconds[name] < _MARGIN * seconds.get(best, math.inf):
+                best = name
+        return Choice(best, seconds)
+
+    def _time(self, iteration: Iteration, batch: Tensor) -> float:
+        # On zeros a GPU draws less power, and runs faster. The global generator is the user's.
+        generator = torch.Generator(self._device)
+        deviation = matrix_scale(batch.dtype) / math.sqrt(batch[0].numel())
+        times = []
+        for _ in range(1 + _REPEATS):  # the first warms up
+            batch.normal_(std=deviation, generator=generator)
+            times.append(TIMERS[self._device.type](iteration.run, self._device))
+        return min(times[1:])
+
+
+def _ranks_can_agree() -> bool:
+    mode = _read_mode()
+    if (first := _first_proposed("mode", mode)) not in (mode, None):
+        raise RuntimeError(
+            f"{MODE_VARIABLE} is {mode!r} here, but was {first!r} on a rank of this process group, so "
+            "replicas would drift apart. Set it alike on every rank, before the first step."
+        )
+    return first is not None

@@ -1,0 +1,142 @@
+"""The tuning cache: a folder for each kind of GPU and its libraries' versions, with a file for each shape.
+
+A file is replaced whole, so any number of processes can share the folder.
+"""
+
+import hashlib
+import json
+import math
+import os
+import re
+import uuid
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fused_optim_kernels.restarts import Step
+
+from ..names import warn
+
+FOLDER_VARIABLE = "FUSED_OPTIM_TUNING_DIR"
+
+_KERNELS = 1  # raise it when a method's speed or bits change
+_LARGEST_FILE = 2**16
+
+
+class ShapeClass(NamedTuple):
+    """Batches that share a method. Their number of matrices is left out, since it changes with the ranks."""
+
+    rows: int
+    columns: int
+    dtype: torch.dtype
+    steps: tuple[Step, ...]
+
+    @property
+    def label(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.rows}x{self.columns} {dtype} with ns_steps={len(self.steps)}"
+
+
+class Choice(NamedTuple):
+    method: str
+    seconds: dict[str, float]  # of each method that was timed
+
+
+_in_memory: dict[Path, Choice] = {}  # so that a process never changes its mind, whatever the disk does
+_warned: set[tuple[Path, str]] = set()
+
+
+def _platform(device: torch.device) -> dict[str, str]:
+    import triton  # only its backend has a choice
+
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "torch": str(torch.__version__),
+        "toolkit": str(torch.version.cuda or torch.version.hip),
+        "triton": triton.__version__,
+        "kernels": str(_KERNELS),
+    }
+
+
+def _file_name(label: str, identity: object) -> str:
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+    return f"{re.sub('[^A-Za-z0-9]+', '-', label)}-{digest}"
+
+
+class Cache:
+    """One device's part of it."""
+
+    def __init__(self, device: torch.device):
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fused_optim")
+        root = os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or default)
+        self._platform = _platform(device)
+        self.folder = Path(root, _file_name(self._platform["device"], self._platform))
+
+    def key(self, shape: ShapeClass) -> str:
+        """The same on every machine with this GPU and these versions."""
+        return f"{self.folder.name}/{self._path(shape).stem}"
+
+    def _path(self, shape: ShapeClass) -> Path:
+        return self.folder / f"{_file_name(shape.label, tuple(shape))}.json"
+
+    def _heading(self, shape: ShapeClass) -> dict[str, Any]:
+        return {"platform": self._platform, "shape": shape.label, "steps": list(map(list, shape.steps))}
+
+    def load(self, shape: ShapeClass, methods: Container[str], must_exist: bool) -> Choice | None:
+        path = self._path(shape)
+        if path in _in_memory:
+            return _in_memory[path]
+        try:
+            with path.open("rb") as file:
+                saved = json.loads(file.read(_LARGEST_FILE))
+            _in_memory[path] = _checked(saved, self._heading(shape), methods)
+        except (OSError, ValueError, RecursionError) as error:
+            if must_exist:
+                raise RuntimeError(
+                    f"Tuning is pinned, but there is no choice for {shape.label} on {self._platform} in "
+                    f"{path}: {error}. Take one step with FUSED_OPTIM_TUNING=on to make it."
+                ) from None
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                self._warn_once("read", f"Ignoring {path} and any like it, and timing again: {error}.")
+        return _in_memory.get(path)
+
+    def save(self, shape: ShapeClass, choice: Choice) -> None:
+        path = self._path(shape)
+        _in_memory[path] = choice
+        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(self._heading(shape) | choice._asdict(), indent=1), encoding="utf-8")
+            draft.replace(path)
+        except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
+            self._warn_once(
+                "write",
+                f"The tuning cache cannot be written ({error}). Training goes on, but the next run will time "
+                f"the kernels again, and may choose others. Set {FOLDER_VARIABLE} to a writable folder.",
+            )
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if (self.folder, kind) not in _warned:
+            _warned.add((self.folder, kind))
+            warn(message)
+
+
+def _checked(saved: Any, heading: dict[str, Any], methods: Container[str]) -> Choice:
+    if not isinstance(saved, dict) or not heading.keys() <= saved.keys():
+        raise ValueError("it is not a tuning file")
+    for key, value in heading.items():
+        if saved[key] != value:
+            raise ValueError(f"it was made for another {key!r}")
+    method, seconds = saved.get("method"), saved.get("seconds", {})
+    if not isinstance(method, str) or method not in methods:
+        raise ValueError(f"{method!r} is not a method for this shape")
+    if not isinstance(seconds, dict) or not all(
+        type(s) is float and 0 <= s < math.inf for s in seconds.values()
+    ):
+        raise ValueError("its timings are not seconds")
+    return Choice(method, seconds)

@@ -1,0 +1,81 @@
+"""Which kernels can run Newton-Schulz on a batch, and which to use where nothing has been timed."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .. import newton_schulz
+from ..eager import product as blas
+from ..interface import Iteration, Launch, Method, Product
+from ..restarts import Step
+from . import on_chip, product, tma_product
+from .launch import Target, launching_on, target_of
+
+ON_CHIP = Method("on-chip")
+
+PRODUCT_KERNELS: dict[str, Callable[[Product], list[Launch]]] = {
+    "tma": tma_product.bind,
+    "tile128": functools.partial(product.bind, tile=128),
+    "tile64": functools.partial(product.bind, tile=64),
+    "blas": blas.bind_whole,
+}
+
+
+def _lacks_tensor_cores(target: Target) -> bool:
+    return 0 < target.capability < 80
+
+
+@functools.cache  # so that it comes once
+def _warn_of_old_gpu(capability: int) -> None:
+    warnings.warn(
+        f"fused_optim's matrix kernels need compute capability 8.0, and this GPU has {capability / 10}. "
+        "Muon's products will run through cuBLAS, which takes up to twice the arithmetic.",
+        stacklevel=2,
+    )
+
+
+def _own_kernels(side: int, dtype: torch.dtype, target: Target) -> list[str]:
+    if dtype == torch.float32 or side < 128:
+        return ["tile64"]
+    has_tma = target.is_hopper_or_later or target.maker == "interpreter"
+    large = ["tma", "tile128"] if has_tma else ["tile128"]
+    if dtype == torch.bfloat16 and target.capability == 90:
+        large.remove("tile128")  # it spills under Hopper's register cap
+    # Under 512, or with a last tile that is mostly padding, large tiles leave a triangle little to save.
+    return [*large, "tile64"] if side >= 512 and -side % 128 <= side // 16 else ["tile64", *large]
+
+
+def methods(batch: Tensor) -> list[Method]:
+    target, side = target_of(batch.device), min(batch.shape[1:])
+    if _lacks_tensor_cores(target):
+        _warn_of_old_gpu(target.capability)
+    pairs = [("blas", "blas")]
+    if batch.dtype == torch.float64 or _lacks_tensor_cores(target):  # not every target has a float64 `tl.dot`
+        return [Method(form, *pairs[0]) for form in newton_schulz.forms(batch)]
+    for kernel in reversed(_own_kernels(side, batch.dtype, target)):
+        mixed, alone = (kernel, "blas"), (kernel, kernel)
+        # Where there is no triangle to skip, cuBLAS's warp specialisation wins on Hopper.
+        pairs[:0] = [mixed, alone] if target.is_hopper_or_later else [alone, mixed]
+    found = [Method(form, *pair) for pair in pairs for form in newton_schulz.forms(batch)]
+    fits = side <= on_chip.LARGEST_SIDE and max(batch.shape[1:]) <= on_chip.LONGEST_SIDE
+    return [ON_CHIP, *found] if fits and batch.dtype == torch.float16 else found
+
+
+@contextmanager
+def _launching(device: torch.device) -> Iterator[None]:
+    with launching_on(device), blas.full_precision(device):
+        yield
+
+
+def iteration(buffers: Sequence[Tensor], steps: tuple[Step, ...], method: Method) -> Iteration:
+    if method == ON_CHIP and steps:
+        return on_chip.iteration(buffers[0], steps)
+
+    def bind(one: Product) -> list[Launch]:
+        return PRODUCT_KERNELS[method.symmetric if one.symmetric else method.general](one)
+
+    return newton_schulz.bind(buffers, steps, method.form, bind, _launching)

@@ -1,0 +1,180 @@
+"""All of Newton-Schulz in one launch, for float16 matrices whose short side fits a program's registers.
+
+A program streams its matrix to find R, runs the Gram form on chip, and streams the matrix again to replace
+it by QX. Where the registers allow, each square operand is split into two float16 halves. That gives tensor
+cores nearly float32's precision, and the default schedule then needs no restart.
+"""
+
+from array import array
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import newton_schulz, restarts
+from ..interface import Iteration, matrix_scale
+from ..restarts import Step
+from ..table import upload
+from .launch import bound, launching_on, target_of
+from .tiles import ALIGNMENT, UNIT
+
+LARGEST_SIDE = 64
+LONGEST_SIDE = 2**20  # which keeps offsets within 32 bits
+
+_SPLIT_EPS = 2.0**-19  # two halves have 22 bits, and tensor cores truncate their sums
+_CHUNK_ELEMENTS = 4096
+_SCALE = tl.constexpr(matrix_scale(torch.float16))
+_SMALLEST_NORM = tl.constexpr(newton_schulz.SMALLEST_RESCALE**2)
+_RUN_WORDS = tl.constexpr(2)
+_STEP_WORDS = tl.constexpr(5)
+
+
+@triton.jit
+def _halves(matrix: tl.tensor) -> tl.tuple:
+    high = matrix.to(tl.float16)
+    return high, (matrix - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def _times(left: tl.tensor, right: tl.tensor, SPLIT: tl.constexpr) -> tl.tensor:
+    left_high, left_low = _halves(left)
+    right_high, right_low = _halves(right)
+    if SPLIT:
+        return tl.dot(left_high, right_high, tl.dot(left_high, right_low, tl.dot(left_low, right_high)))
+    else:
+        return tl.dot(left_high, right_high)
+
+
+@triton.jit
+def _chunk(
+    x: tl.tensor,
+    done: tl.tensor,
+    side: tl.tensor,
+    length: tl.tensor,
+    TALL: tl.constexpr,
+    SIDE: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tuple:
+    """The addresses of a stretch of the long side, and their mask."""
+    short, long = tl.arange(0, SIDE), done + tl.arange(0, CHUNK)
+    if TALL:
+        rows, columns, height, width = long[:, None], short[None, :], length, side
+    else:
+        rows, columns, height, width = short[:, None], long[None, :], side, length
+    return x + (rows * width + columns), (rows < height) & (columns < width)
+
+
+@triton.jit
+def _run_factor(
+    r: tl.tensor,
+    steps: tl.tensor,
+    count: tl.tensor,
+    DEGREE_9: tl.constexpr,
+    SPLIT: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> tl.tensor:
+    """Q, the product of the factors of `count` steps. R is scaled as X is."""
+    along = tl.arange(0, SIDE)
+    q = (along[:, None] == along[None, :]).to(tl.float32)
+    for _ in tl.range(count, num_stages=1, disable_licm=True):
+        if not SPLIT:
+            r = r.to(tl.float16).to(tl.float32)  # large terms cancel only if all have the same R
+        square = _times(r, r, SPLIT) * (1 / _SCALE)
+        factor = (tl.load(steps + 1) * r + tl.load(steps + 2) * square) * (1 / _SCALE)
+        if DEGREE_9:
+            y = square + tl.load(steps + 3) * r
+            factor += tl.load(steps + 4) * (1 / (_SCALE * _SCALE)) * _times(y, y, SPLIT)
+        factor += tl.where(along[:, None] == along[None, :], tl.load(steps), 0.0)
+        q = _times(factor, q, SPLIT)
+        r = _times(_times(factor, r, SPLIT), tl.trans(factor), SPLIT)
+        steps += _STEP_WORDS
+    return q
+
+
+@triton.jit(do_not_specialize=["runs", "side_units", "length_units"])
+def _iterate(
+    x: tl.tensor,
+    schedule: tl.tensor,
+    runs: tl.int32,
+    side_units: tl.int32,
+    length_units: tl.int32,
+    DEGREE_9: tl.constexpr,
+    SPLIT: tl.constexpr,
+    TALL: tl.constexpr,
+    SIDE: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    side, length = side_units * UNIT, length_units * UNIT
+    x += tl.program_id(0).to(tl.int64) * side * length
+    # Addresses that were hoisted out of this loop would fill the registers.
+    for run in tl.range(runs, num_stages=1, disable_licm=True):
+        r = tl.zeros((SIDE, SIDE), tl.float32)
+        for done in range(0, length, CHUNK):
+            pointers, mask = _chunk(x, done, side, length, TALL, SIDE, CHUNK)
+            chunk = tl.load(pointers, mask, other=0)
+            part = tl.dot(tl.trans(chunk), chunk) if TALL else tl.dot(chunk, tl.trans(chunk))
+            r += part * (1 / _SCALE)  # scaled here, which keeps the long sum from tensor cores' truncation
+
+        count, shrinkage, along = tl.load(schedule).to(tl.int32), tl.load(schedule + 1), tl.arange(0, SIDE)
+        gain = tl.full((), 1, tl.float32)
+        if DEGREE_9:
+            norm = tl.maximum(tl.sqrt_rn(tl.sum(r * r)) * (1 / _SCALE), _SMALLEST_NORM)
+            gain = tl.where(run == 0, tl.div_rn(gain, tl.sqrt_rn(norm)), gain)
+        r *= gain * gain * tl.where(along[:, None] == along[None, :], 1.0, 1 - shrinkage)
+        q = gain * _run_factor(r, schedule + _RUN_WORDS, count, DEGREE_9, SPLIT, SIDE)
+        high, low = _halves(tl.trans(q) if TALL else q)
+        schedule += _RUN_WORDS + count * _STEP_WORDS
+
+        for done in range(0, length, CHUNK):
+            pointers, mask = _chunk(x, done, side, length, TALL, SIDE, CHUNK)
+            chunk = tl.load(pointers, mask, other=0)
+            if TALL:
+                result = tl.dot(chunk, high, tl.dot(chunk, low))
+            else:
+                result = tl.dot(high, chunk, tl.dot(low, chunk))
+            tl.store(pointers, result.to(tl.float16), mask)
+        tl.debug_barrier()  # other threads load these elements in the next run
+
+
+def _step_words(step: Step) -> tuple[float, ...]:
+    """The (a, b, u, p, e) for which the step's factor is aI + bR + uR² + e(R² + pR)²."""
+    if len(step) == 3:
+        return (*step, 0, 0)
+    (a, b, *_, e), (p, h, *_) = step, restarts.completed_square(step)
+    return a, b, 2 * e * h, p, e
+
+
+def _splits(tile: int, device: torch.device) -> bool:
+    """At 64, the halves fit only where tensor cores read an operand from shared memory."""
+    return tile < LARGEST_SIDE or target_of(device).is_hopper_or_later
+
+
+def iteration(x: Tensor, steps: tuple[Step, ...]) -> Iteration:
+    count, rows, columns = x.shape
+    side, length = sorted((rows, columns))
+    tile = triton.next_power_of_2(side)
+    splits = _splits(tile, x.device)
+    eps = _SPLIT_EPS if splits else torch.finfo(x.dtype).eps
+    runs = restarts.longest_runs(steps, eps)
+    words = array("f")
+    for run in runs:
+        words.extend([len(run), newton_schulz.shrinkage(run, eps)])
+        words.extend(word for step in run for word in _step_words(step))
+    arguments = (
+        *(
+            x,
+            upload(words, torch.float32, x.device).float(),
+            len(runs),
+            side // ALIGNMENT,
+            length // ALIGNMENT,
+        ),
+        *(newton_schulz.is_degree_9(steps), splits, rows > columns, tile, _CHUNK_ELEMENTS // tile),
+    )
+    launch = bound(_iterate, x.device, count, arguments, registers=255, num_warps=4, num_stages=3)
+
+    def run_on_its_device() -> None:
+        with launching_on(x.device):
+            launch()
+
+    return Iteration(run_on_its_device, x)

@@ -1,0 +1,95 @@
+"""What the matrix kernels share: the numbering of tiles, and what happens to a finished one."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import Product
+from .codecs import INTERPRETED, decode
+
+ALIGNMENT = 16
+"""Loads are only pipelined when dimensions are multiples of this, so batches are padded with zeros.
+
+Kernels take sizes in these units, so that one compiled kernel knows every size's alignment.
+"""
+
+UNIT = tl.constexpr(ALIGNMENT)
+SIZES = ["height_units", "width_units", "depth_units"]
+_BAND = tl.constexpr(8)  # rows of tiles that run together, and so share their operands in L2
+
+
+def as_stored(batch: Tensor) -> Tensor:
+    """The interpreter has no bfloat16 arithmetic. Compiled, the hardware's conversions save registers."""
+    return batch.view(torch.uint16) if INTERPRETED and batch.dtype == torch.bfloat16 else batch
+
+
+def count_programs(product: Product, tile: int) -> int:
+    count, height, width = product.out.shape
+    down, across = -(-height // tile), -(-width // tile)
+    return count * (down * (down + 1) // 2 if product.symmetric else down * across)
+
+
+def scalars(product: Product) -> tuple[float | int, ...]:
+    """A product kernel's arguments between its tensors and its tile sizes."""
+    left, right, out, alpha, addend, beta, symmetric, gain, shift = product
+    return (
+        *map(float, (alpha, 0 if addend is None else beta, gain, shift)),
+        *(size // ALIGNMENT for size in (*out.shape[1:], left.shape[2])),
+        *(not left.is_contiguous(), not right.is_contiguous(), symmetric),
+    )
+
+
+@triton.jit
+def _lower_tile(index: tl.tensor) -> tl.tuple:
+    """Numbers the tiles on and below the diagonal row by row."""
+    row = ((tl.sqrt(8.0 * index + 1.0) - 1.0) * 0.5).to(tl.int32)
+    # The root is approximate.
+    row -= (row * (row + 1) // 2 > index).to(tl.int32)
+    row += ((row + 1) * (row + 2) // 2 <= index).to(tl.int32)
+    return row, index - row * (row + 1) // 2
+
+
+@triton.jit
+def own_tile(height: tl.tensor, width: tl.tensor, SYMMETRIC: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
+    """This program's matrix in the batch, and its tile's first row and column."""
+    down, across = tl.cdiv(height, TILE), tl.cdiv(width, TILE)
+    if SYMMETRIC:
+        tiles = down * (down + 1) // 2
+        row, column = _lower_tile(tl.program_id(0) % tiles)
+    else:
+        tiles = down * across
+        index = tl.program_id(0) % tiles
+        row, column = tl.swizzle2d(index // across, index % across, down, across, _BAND)
+    return tl.program_id(0) // tiles, row * TILE, column * TILE
+
+
+@triton.jit
+def tile_offsets(
+    rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    if TRANSPOSED:
+        return rows[:, None] + columns[None, :].to(tl.int64) * height
+    else:
+        return rows[:, None].to(tl.int64) * width + columns[None, :]
+
+
+@triton.jit
+def dot_operand(tile: tl.tensor) -> tl.tensor:
+    if tile.dtype == tl.uint16:
+        return decode(tile, tl.float32)
+    else:
+        return tile
+
+
+@triton.jit
+def with_diagonal(total: tl.tensor, gain: tl.tensor, shift: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    along = tl.arange(0, TILE)
+    return tl.where(along[:, None] == along[None, :], total * gain + shift, total)
+
+
+@triton.jit
+def lower_half(tile: tl.tensor, mirrored: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Makes a tile on the diagonal symmetric, which rounding leaves it only nearly."""
+    along = tl.arange(0, TILE)
+    return tl.where(along[:, None] >= along[None, :], tile, mirrored)
