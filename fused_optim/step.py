@@ -50,7 +50,7 @@ class Measurement(NamedTuple):
 
 class Stepper:
     def __init__(self) -> None:
-        self._pipeline_device: torch.device | None = None  # known once the stages have met
+        self._stages_have_met = False
 
     @torch_private.never_compiled
     def step(
@@ -68,7 +68,7 @@ class Stepper:
                     collector.check_capture(own_groups, graph_device)
             for participant in participants:  # they span the ranks that one optimizer of all would
                 participant.collector.find_teams(groups, reduces)
-            if reduces and self._pipeline_device is None and (pipeline := _pipeline(participants)):
+            if reduces and not self._stages_have_met and (pipeline := _pipeline(participants)):
                 with pipeline.failing_together():
                     collected = _collect(participants)
             else:
@@ -100,12 +100,11 @@ class Stepper:
             sums = by_team.setdefault(team and team.group, (team, []))[1]
             sums += [part.to(home, wide_dtype(home)) for part in parts + overflow]
         totals = [
-            team.reduce(_sum(sums, home)) if team else _sum(sums, home) for team, sums in by_team.values()
+            team.add_up(_sum(sums, home)) if team else _sum(sums, home) for team, sums in by_team.values()
         ]
-        total = _sum(totals, home)
+        total = _sum([part.to(totals[0].device) for part in totals], home)
         if pipeline:
-            self._pipeline_device = self._pipeline_device or pipeline.common_device(home)
-            total = pipeline.reduce(total.to(self._pipeline_device))
+            total, self._stages_have_met = pipeline.add_up(total), True
         if scaling.grad_scale is not None:
             total = total / scaling.grad_scale.to(total).square()
         is_double = any(device.plan.is_double for one in collected for device in one.devices)

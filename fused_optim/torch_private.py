@@ -1,8 +1,10 @@
 """Every use of a private torch API."""
 
+import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -108,6 +110,40 @@ def root_mesh(mesh: Any) -> Any:
 def process_groups() -> list[Any]:
     """All that this rank is in, oldest first."""
     return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def new_group_of_members(ranks: list[int]) -> Any:
+    """A group like the default one. Only its members call this, and other ranks are not affected.
+
+    `new_group(use_local_synchronization=True)` does not do that. After `init_process_group(device_id=...)`
+    it splits NCCL's communicator, which every rank must join. And it names groups by counting them, so
+    ranks that have made different numbers of groups never meet.
+    """
+    c10d = torch.distributed.distributed_c10d
+    world = c10d._get_default_group()
+    backend, store = c10d._world.pg_map[world]
+    name: Any = "fused_optim_" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group: Any = c10d._new_process_group_helper(
+            len(ranks), ranks.index(world.rank()), ranks, backend, store, name, timeout=timeout_of(world)
+        )[0]
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def timeout_of(group: Any) -> timedelta:
+    """How long its collectives wait, or torch's default if its backend does not say."""
+    try:
+        return cast(timedelta, group._get_backend(group._device_types[0]).options._timeout)
+    except (AttributeError, IndexError, RuntimeError):
+        return torch.distributed.constants.default_pg_timeout
+
+
+def set_timeout(gloo: Any, timeout: timedelta) -> None:
+    gloo._set_default_timeout(timeout)
 
 
 def is_flat_parameter(param: Tensor) -> bool:

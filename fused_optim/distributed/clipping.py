@@ -67,10 +67,10 @@ def clip_grad_norm_(
     for (_, _, copies), tensors in alike.items():
         total += sum_squares(tensors).to(total) / copies
     if team:
-        team.reduce(total)
+        total = team.add_up(total)
     if pipeline:
-        total = pipeline.reduce(total.to(pipeline.common_device(home))).to(home)
-    norm = total.sqrt()
+        total = pipeline.add_up(total)
+    norm = (total.to(home) if params else total).sqrt()
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError("The gradients' norm is not finite, so they cannot be clipped.")
 

@@ -89,6 +89,8 @@ class Parallelism:
             )
         if measures and not team and any(map(torch_private.is_flattened_by_fsdp1, params)):
             warn('Under FSDP1, the gradient norm needs process_group and replicas={".": 1}.')
+        for one in filter(None, (team, pipeline)):
+            one.place(shards.local(param).device for param in params)
         return team, pipeline
 
     def _zero_dim(self, param: Tensor, name: str) -> int | None:

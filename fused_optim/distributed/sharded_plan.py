@@ -104,7 +104,8 @@ class ShardedPlan(DevicePlan):
                 bucket_bytes = self._cap // _SHARING_BUCKETS_IN_THE_WORKSPACE
                 if self.device.type == "cpu":
                     bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
-                self.collectives.append(Sharing(found, Team(group), dtype, bucket_bytes))
+                line = Team(group, self._team.devices)
+                self.collectives.append(Sharing(found, line, dtype, bucket_bytes))
 
     def _portions(self, operand: Operand, traveller: Traveller, nth: int) -> Iterator[Portion]:
         shared: Shared = traveller.shared

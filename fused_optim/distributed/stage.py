@@ -60,6 +60,7 @@ class Stage:
                 if failure:
                     raise failure
                 held = find_held(groups, rules, self._parallelism, self.team)
+            self.team.place(shards.local(p).device for group in groups for p in group["params"])
             agreement = Agreement(self.team, held, settings, self._oddities)
             if not self._has_checked_replicas:
                 agreement.check_replicas()

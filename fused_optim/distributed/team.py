@@ -1,6 +1,7 @@
 """A process group, and the few collectives that a step needs of it."""
 
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,63 +10,103 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import torch_private
+from .host_group import host_group
 
 
 class Team:
-    """A tensor on a device that the group has no backend for, as under CPU offload, travels by another."""
+    """Ranks that step together.
 
-    def __init__(self, group: Any):
-        """With `None`, it is this rank alone."""
-        self.group = group
+    What their hosts must read travels over gloo, so that none waits for its GPU. The bulk of CPU offload
+    travels by this rank's GPU if the group has no backend for the CPU.
+    """
+
+    def __init__(self, group: Any, devices: Iterable[torch.device] = ()):
+        """With `None`, it is this rank alone. `devices` are those of this rank's parameters."""
+        self.group, self.devices = group, list(devices)
         self.global_ranks: list[int] = dist.get_process_group_ranks(group) if group else [dist.get_rank()]
         self.size, self.rank = len(self.global_ranks), dist.get_rank(group) if group else 0
         self._device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+        self._sums_device: torch.device | None = None
 
     @classmethod
     def of_ranks(cls, ranks: Sequence[int]) -> "Team":
-        """Only these ranks need to call it.
-
-        A group that exists is preferred. A new one costs memory, and if only some ranks make one, torch
-        may name their later groups apart from the others'.
-        """
+        """Only these ranks need to call it. A group that exists is preferred, since each costs memory."""
         if len(ranks) == 1:
             return cls(None)
         for group in torch_private.process_groups():  # the default one first
             is_alike = dist.get_backend_config(group) == dist.get_backend_config()
             if is_alike and sorted(dist.get_process_group_ranks(group)) == sorted(ranks):
                 return cls(group)
-        return cls(dist.new_group(sorted(ranks), use_local_synchronization=True))
+        return cls(torch_private.new_group_of_members(sorted(ranks)))
 
     def __deepcopy__(self, memo: object) -> "Team":
         return self
 
+    def place(self, devices: Iterable[torch.device]) -> None:
+        """Says where this rank's parameters are now. All ranks must call it at the same point."""
+        self.devices, self._sums_device = list(dict.fromkeys(devices)), None
+
+    def _accelerator(self) -> torch.device:
+        """This rank's GPU. The current device comes last: without `set_device`, it is the same on all."""
+        kinds = [kind for kind in self._device_types if kind != "cpu"]
+        bound = [group.bound_device_id for group in (self.group, dist.group.WORLD) if group]
+        for device in (*self.devices, *bound):
+            if device is not None and device.type in kinds:
+                return device
+        module = torch.get_device_module(kinds[0])
+        current = module.current_device()
+        # A stage without parameters still has had its activations somewhere.
+        used = [index for index in (current, *range(module.device_count())) if module.memory_reserved(index)]
+        return torch.device(kinds[0], used[0] if used else current)
+
     def _carried(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.device.type in self._device_types else tensor.to(self._device_types[0])
+        if tensor.device.type in self._device_types:
+            return tensor
+        return tensor.to("cpu" if "cpu" in self._device_types else self._accelerator())
+
+    def _route(self, tensor: Tensor) -> tuple[Tensor, Any]:
+        """A small tensor as it travels, and the group that takes it."""
+        if tensor.is_cpu and "cpu" not in self._device_types and (hosts := host_group(self.group)):
+            return tensor, hosts
+        return self._carried(tensor), self.group
 
     def reduce(self, tensor: Tensor, operation: str = "SUM") -> Tensor:
-        """In place, on every rank."""
+        """In place, on every rank. The tensor is on the CPU on all ranks, or on none."""
         if self.size > 1:
-            carried = self._carried(tensor)
-            dist.all_reduce(carried, getattr(dist.ReduceOp, operation), self.group)
+            carried, group = self._route(tensor)
+            dist.all_reduce(carried, getattr(dist.ReduceOp, operation), group)
             tensor.copy_(carried)
         return tensor
 
+    def add_up(self, part: Tensor) -> Tensor:
+        """The sum over the ranks. One without parameters has only the CPU, and joins the others' GPUs."""
+        if self.size == 1:
+            return part
+        if self._sums_device is None:
+            is_on_gpu = not part.is_cpu and part.device.type in self._device_types
+            is_astray = self.any_of([is_on_gpu])[0] and not is_on_gpu
+            self._sums_device = self._accelerator() if is_astray else part.device
+        if part.is_cpu and self._sums_device.type == "cuda":
+            return self.reduce(part.pin_memory().to(self._sums_device, non_blocking=True))
+        return self.reduce(part.to(self._sums_device))
+
     def any_of(self, flags: Sequence[bool]) -> list[bool]:
-        """Without a CPU backend in the group, this waits for the device."""
-        return list(
-            map(bool, self.reduce(torch.tensor(flags, dtype=torch.uint8, device="cpu"), "MAX").tolist())
-        )
+        votes = torch.frombuffer(bytearray(flags), dtype=torch.uint8)
+        return list(map(bool, self.reduce(votes, "MAX").tolist()))
 
     def gather_objects(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
-        return values
-
-    def common_device(self, own: torch.device) -> torch.device:
-        """A rank without parameters has only the CPU, but must reduce where the others do."""
-        kinds = set(self.gather_objects(own.type)) - {"cpu"}
-        return own if own.type in kinds or not kinds else torch.device(min(kinds))
+        """`all_gather_object` would send them by the current device."""
+        if self.size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        size = int(self.reduce(torch.tensor([len(data)], device="cpu"), "MAX"))
+        received = bytearray(size * self.size)
+        own, group = self._route(torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8))
+        everyones = own.new_empty(self.size, size)
+        dist.all_gather(list(everyones), own, group)
+        torch.frombuffer(received, dtype=torch.uint8).copy_(everyones.flatten())
+        # pickle stops at its own end, before the padding.
+        return [pickle.loads(received[start : start + size]) for start in range(0, len(received), size)]
 
     def gather(self, everyones: Tensor, own: Tensor) -> None:
         carried = self._carried(everyones)

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from fused_optim import AdamW, Muon, build_optimizer, clip_grad_norm_, describe
+from fused_optim import AdamW, Muon, build_optimizer, clip_grad_norm_, describe, torch_private
 from tests.support.layouts import full, mesh, start
 
 
@@ -203,7 +203,7 @@ def test_stages_on_two_dimensional_meshes_make_a_group_only_if_they_have_none():
 
     on = mesh(pp=2, rows=-1, columns=2)["rows", "columns"]
     assert step(on) == pytest.approx(128**0.5)
-    with mock.patch.object(dist, "new_group") as making:
+    with mock.patch.object(torch_private, "new_group_of_members") as making:
         step(on)
     assert not making.called
 

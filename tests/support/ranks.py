@@ -1,4 +1,4 @@
-"""Real processes on gloo, kept from test to test because each takes seconds to import torch."""
+"""Real processes, kept from test to test because each takes seconds to import torch."""
 
 import collections
 import contextlib
@@ -6,6 +6,7 @@ import datetime
 import importlib
 import multiprocessing
 import multiprocessing.connection
+import os
 import tempfile
 import traceback
 import warnings
@@ -18,10 +19,23 @@ import torch.distributed as dist
 _TIMEOUT = 240  # seconds; a hang fails one test, and the next gets new processes
 
 
-def _serve(rank, count, store, pipe, threads):
+def device():
+    """This rank's own."""
+    return torch.device("cuda", dist.get_rank()) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
+def _serve(rank, count, store, pipe, threads, on_gpus):
     torch.set_num_threads(threads)
+    if on_gpus:
+        # The hardest way to start: no backend for the CPU, and new groups that split the default one.
+        torch.cuda.set_device(rank)
+        how = {"backend": "nccl", "device_id": torch.device("cuda", rank)}
+    else:
+        # Or libraries would take the machine's GPU, as FSDP2 does for its default mesh.
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+        how = {"backend": "gloo"}
     timeout = datetime.timedelta(seconds=_TIMEOUT)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count, timeout=timeout)
+    dist.init_process_group(**how, init_method=store, rank=rank, world_size=count, timeout=timeout)
     while job := pipe.recv():
         module, name, arguments = job
         try:
@@ -35,15 +49,18 @@ def _serve(rank, count, store, pipe, threads):
 
 
 class Ranks:
-    def __init__(self, count, threads=1):
+    """On gloo, with the GPUs hidden. With `prefer_gpus`, on NCCL if the machine has a GPU for each."""
+
+    def __init__(self, count, threads=1, prefer_gpus=False):
         self.count, self._threads, self._workers = count, threads, []
+        self.on_gpus = prefer_gpus and torch.cuda.device_count() >= count and dist.is_nccl_available()
 
     def _start(self):
         context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
         store = Path(self._folder.name, "store").as_uri()
         for rank in range(self.count):
             ours, theirs = context.Pipe()
-            arguments = rank, self.count, store, theirs, self._threads
+            arguments = rank, self.count, store, theirs, self._threads, self.on_gpus
             self._workers.append((context.Process(target=_serve, args=arguments, daemon=True), ours))
             self._workers[-1][0].start()
             theirs.close()

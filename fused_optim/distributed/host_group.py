@@ -1,0 +1,67 @@
+"""A gloo group beside one that only reaches GPUs, so that hosts can agree without waiting for them."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from .. import torch_private
+from ..names import warn
+
+_CONNECT_TIMEOUT = timedelta(minutes=2)  # it starts once all ranks have arrived
+_NO_PROBLEM = "none"
+
+_made: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def host_group(group: Any) -> Any:
+    """The gloo group of the same ranks, or on all of them `None`, if any cannot join one.
+
+    The first call is a collective of `group`'s ranks. They meet in its store, so no other rank takes part,
+    and torch's list of groups does not change.
+    """
+    if group not in _made:
+        _made[group], problem = _make(group)
+        if problem:
+            warn(
+                "Each step will wait for the GPU, since the ranks could not connect over gloo. "
+                f"GLOO_SOCKET_IFNAME names the network interface that it uses. {problem}"
+            )
+    return _made[group]
+
+
+def _make(group: Any) -> tuple[Any, str | None]:
+    rank, size, patience = group.rank(), group.size(), torch_private.timeout_of(group)
+    store = dist.PrefixStore("fused_optim", group.get_group_store())
+    # A store can outlive its group, and the next group of that name must not find these addresses.
+    store = dist.PrefixStore(str((store.add("arrivals", 1) - 1) // size), store)
+
+    def on_all_ranks(name: str, attempt: Callable[[], Any]) -> tuple[Any, str | None]:
+        result, ballot = None, dist.PrefixStore(name, store)
+        try:
+            result = attempt()
+        except Exception as error:  # the first is kept, since later ones may only be waits for that rank
+            ballot.compare_set("problem", "", f"Rank {dist.get_rank()} met {type(error).__name__}: {error}")
+        if ballot.add("votes", 1) == size:
+            ballot.set(
+                "verdict", ballot.get("problem").decode() if ballot.check(["problem"]) else _NO_PROBLEM
+            )
+        ballot.wait(["verdict"], patience + _CONNECT_TIMEOUT)
+        verdict = ballot.get("verdict").decode()
+        return (result, None) if verdict == _NO_PROBLEM else (None, verdict)
+
+    # A rank that cannot even open a socket would leave the others waiting for its address.
+    _, problem = on_all_ranks("alone", lambda: _connect(dist.HashStore(), 0, 1, patience))
+    if problem:
+        return None, problem
+    return on_all_ranks("together", lambda: _connect(dist.PrefixStore("gloo", store), rank, size, patience))
+
+
+def _connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo(store, rank, size, _CONNECT_TIMEOUT)
+    dist.all_reduce(torch.zeros(1, device="cpu"), group=gloo)  # gloo may connect only at its first use
+    torch_private.set_timeout(gloo, timeout)
+    return gloo
