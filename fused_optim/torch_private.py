@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -94,6 +95,18 @@ def local_tensor(dtensor: Any) -> Tensor:
     """`to_local()`, without autograd, and with any collective that fills it waited for."""
     tensor = dtensor._local_tensor
     return cast(Tensor, tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor)
+
+
+def local_tensors(dtensors: Sequence[Any]) -> list[Tensor]:
+    """`local_tensor` of each, without a Python call for any, unless a collective is under way."""
+    found = list(map(attrgetter("_local_tensor"), dtensors))
+    return found if set(map(type, found)) <= {Tensor} else list(map(local_tensor, dtensors))
+
+
+def meshes_and_placements(dtensors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The public properties each cost a Python call."""
+    specs = list(map(attrgetter("_spec"), dtensors))
+    return list(map(attrgetter("mesh"), specs)), list(map(attrgetter("placements"), specs))
 
 
 def stripes_of(placement: Any) -> int | None:

@@ -97,6 +97,7 @@ class Agreement:
         """`earlier` has the oddities seen so far, by the parameter's id."""
         self._team, self.held = team, held
         self.common = [one for one in held if one.is_common]
+        self.own = [one for one in held if not one.is_common]
         grids = list(dict.fromkeys(one.sharding.grid for one in self.common))
         lines = self._describe(settings, grids)
         seen = {

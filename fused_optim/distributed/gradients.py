@@ -10,18 +10,23 @@ from torch import Tensor
 from .. import shards
 from ..gradient import gradient_of
 from .agreement import Agreement, Held, Oddity
+from .snapshot import locals_of
 
 
-def local_gradients(agreement: Agreement, anywhere: Sequence[bool]) -> dict[int, Tensor]:
-    """By position. A common parameter that has one `anywhere` gets zeros on the ranks that lack it."""
+def local_gradients(
+    agreement: Agreement, given: Sequence[Any], anywhere: Sequence[bool]
+) -> dict[int, Tensor]:
+    """By position, as `given`. A common parameter that has one `anywhere` gets zeros where it lacks it."""
     odd = {number: found for number, found in agreement.oddities.items() if anywhere[number]}
-    grads = _redistribute(agreement.common, odd) if odd else {}
+    grads, values = _redistribute(agreement.common, odd) if odd else {}, locals_of(given)
     for number, one in enumerate(agreement.common):
         if anywhere[number] and number not in odd:
-            grad = gradient_of(one.param)
-            grads[one.position] = _zeros(one) if grad is None else one.sharding.local(grad)
-    own = {one.position: gradient_of(one.param) for one in agreement.held if not one.is_common}
-    return grads | {position: grad for position, grad in own.items() if grad is not None}
+            if (grad := values[one.position]) is None:
+                grad = _zeros(one)
+            elif one.sharding.is_zero:
+                grad = one.sharding.local(grad)
+            grads[one.position] = grad
+    return grads | {one.position: grad for one in agreement.own if (grad := values[one.position]) is not None}
 
 
 def _zeros(one: Held) -> Tensor:

@@ -11,7 +11,6 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend
 from fused_optim_kernels.table import Operand, Row
 
-from .. import shards
 from ..device_plan import DevicePlan
 from ..member import Member
 from ..muon_batches import MOMENTUM_ONLY
@@ -23,6 +22,7 @@ from .exchange import Exchange, Traveller
 from .jobs import Jobs, Shared
 from .sharding import Sharding
 from .sharing import Portion, Sharing, zero_portions
+from .snapshot import locals_of
 from .team import Team
 
 _SHARING_BUCKETS_IN_THE_WORKSPACE = 4
@@ -60,8 +60,11 @@ class ShardedPlan(DevicePlan):
         super().__init__(members, grads, state, backend, cap, precision=precision)
 
     def _written(self, entries: Sequence[Entry]) -> list[Tensor]:
-        params = [sharding.local(param) for sharding, param in zip(self._shardings, self.params)]
-        return params + [shards.local(entries[index][key]) for index, key in self._state]
+        written = locals_of(super()._written(entries))
+        for index, sharding in enumerate(self._shardings):
+            if sharding.is_zero:
+                written[index] = sharding.local(written[index])
+        return written
 
     def _divide(self, member: Member, whole: Row, dtypes: Dtypes) -> Iterable[tuple[Bucket, Row]]:
         shared = self._jobs.shared.get(member.position)

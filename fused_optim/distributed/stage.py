@@ -1,6 +1,7 @@
 """Keeps the ranks of one pipeline stage in step, whatever each of them finds."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain, compress
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from ..rule import Group, Rule
 from .agreement import Agreement, Oddity, check_global_gradient, find_held, is_covered, oddity
 from .gradients import local_gradients
 from .parallelism import Parallelism
+from .snapshot import Snapshot
 from .team import Team
 
 Reading = tuple[Sequence[Rule | None], str]  # each group's rule, and the other settings that must agree
@@ -42,20 +44,31 @@ class Stage:
         self._oddities: dict[int, Oddity] = {}
         self._passed: dict[int, object] = {}  # the outline of each position's last checked gradient
         self._has_checked_replicas = False
+        self._steady: tuple[object, Snapshot] | None = None  # of a step in which every check passed
 
     def gather_gradients(self, groups: Sequence[Group], read: Callable[[], Reading]) -> dict[int, Tensor]:
         """Returns local gradients by position. If `read` or a check raises on any rank, all ranks raise."""
-        failure, outline, is_changed = None, None, True
+        failure, outline, is_changed = None, self._outline, True
+        grads: list[Any] = []
         try:
             rules, settings = read()
-            outline = rules, settings, [list(map(_outline, group["params"])) for group in groups]
-            is_changed = outline != self._outline or not self._gradients_are_as_agreed()
+            params = list(chain.from_iterable(group["params"] for group in groups))
+            grads = list(map(gradient_of, params))
+            present, sizes = [grad is not None for grad in grads], [len(group["params"]) for group in groups]
+            roster = rules, settings, sizes, list(map(id, params)), present
+            tensors = [*params, *compress(grads, present)]
+            if self._steady and self._steady[0] == roster and self._steady[1].shows(tensors):
+                is_changed = False
+            else:
+                outline = rules, settings, [list(map(_outline, group["params"])) for group in groups]
+                is_changed = outline != self._outline or not self._gradients_are_as_agreed()
+                self._steady = None if is_changed else (roster, Snapshot(tensors))
         except Exception as error:
             failure = error
 
-        anywhere = None if self.agreement is None else self._roll_call(self.agreement, is_changed)
+        anywhere = None if self.agreement is None else self._roll_call(self.agreement, grads, is_changed)
         if anywhere is None:
-            self.agreement, self._passed = None, {}
+            self.agreement, self._passed, self._steady = None, {}, None
             with self.team.failing_together():
                 if failure:
                     raise failure
@@ -66,10 +79,10 @@ class Stage:
                 agreement.check_replicas()
             self._oddities = {id(agreement.common[n].param): odd for n, odd in agreement.oddities.items()}
             self.agreement, self._outline, self._has_checked_replicas = agreement, outline, True
-            anywhere = self._roll_call(agreement, is_changed=False)
+            anywhere = self._roll_call(agreement, grads, is_changed=False)
         assert self.agreement
         assert anywhere is not None
-        return local_gradients(self.agreement, anywhere)
+        return local_gradients(self.agreement, grads, anywhere)
 
     def _gradients_are_as_agreed(self) -> bool:
         for one in self.agreement.held if self.agreement else ():
@@ -81,10 +94,11 @@ class Stage:
                 self._passed[one.position] = outline
         return True
 
-    def _roll_call(self, agreement: Agreement, is_changed: bool) -> list[bool] | None:
+    def _roll_call(self, agreement: Agreement, grads: Sequence[Any], is_changed: bool) -> list[bool] | None:
         """Which common parameters have a gradient on any rank, or `None` if the agreement has lapsed."""
         flags = [False] * agreement.slot_count + [is_changed]
-        for one, slot in zip(agreement.common, agreement.slots):
-            flags[slot] = gradient_of(one.param) is not None
+        if not is_changed:
+            for one, slot in zip(agreement.common, agreement.slots):
+                flags[slot] = grads[one.position] is not None
         flags = self.team.any_of(flags)
         return None if flags[-1] else [flags[slot] for slot in agreement.slots]
