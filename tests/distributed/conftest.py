@@ -7,7 +7,7 @@ from tests.support.ranks import Ranks
 
 @pytest.fixture(scope="package", autouse=True)
 def ranks(request):
-    pool = Ranks(request.config.getoption("--ranks"))
+    pool = Ranks(request.config.getoption("--ranks"), prefer_gpus=True)
     yield pool
     pool.stop()
 

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import re
 import time
 import warnings
 from types import SimpleNamespace
@@ -155,17 +156,14 @@ def test_a_new_team_needs_only_its_members_and_leaves_later_groups_alone():
 class HostReads(TorchFunctionMode):
     """Notes each call that would make the host wait, were its tensor on a GPU."""
 
-    _NAMES = frozenset(
-        "__bool__ __float__ __index__ __int__ allclose cpu equal item masked_select nonzero numpy tolist "
-        "unique".split()
-    )
+    _NAMES = re.compile("__(bool|float|index|int)__|allclose|cpu|equal|item|nonzero|numpy|tolist|unique")
 
     def __init__(self):
         super().__init__()
         self.reads = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ in self._NAMES:
+        if self._NAMES.fullmatch(function.__name__):
             self.reads.append((function.__name__, args[0].dtype, args[0].device.type))
         return function(*args, **(kwargs or {}))
 

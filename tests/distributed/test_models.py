@@ -78,7 +78,7 @@ def test_replicas_stay_identical(layout, rule, dtype):
     state = [] if layout == "zero1" else list(optimizer.state.values())
     everyones = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, (run.weights(), state))
-    torch.testing.assert_close(everyones[0], everyones[dist.get_rank()], rtol=0, atol=0)
+    torch.testing.assert_close(everyones[0], everyones[dist.get_rank()], rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("shards_state", [False, True])

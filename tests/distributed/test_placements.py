@@ -14,7 +14,7 @@ from fused_optim import AdamW, Muon
 from fused_optim.distributed.team import Team
 from fused_optim_kernels import newton_schulz
 from tests.support.layouts import full, mesh
-from tests.support.ranks import counting_collectives
+from tests.support.ranks import counting_collectives, device
 
 VIEWS = [
     ((18, 7), {}),
@@ -36,9 +36,10 @@ VIEWS = [
 
 
 def spread(tensor, on, placements):
+    tensor = tensor.to(device(), copy=True)
     if on is None:
-        return tensor.clone()
-    return distribute_tensor(tensor.clone(), on, placements, src_data_rank=None)
+        return tensor
+    return distribute_tensor(tensor, on, placements, src_data_rank=None)
 
 
 def draw(rng, dtype):
@@ -55,7 +56,7 @@ def compare(cases, rng, tolerance, steps=3, **options):
     """Each case is a whole tensor, its group's options, a mesh and placements."""
     common = {"lr": 0.1, "max_grad_norm": 1.0, "adjust_lr_fn": "spectral_unclamped"}
     common |= {key: options.pop(key) for key in ("backend", "ns_dtype") if key in options}
-    wholes = [nn.Parameter(tensor.clone()) for tensor, *_ in cases]
+    wholes = [nn.Parameter(spread(tensor, None, None)) for tensor, *_ in cases]
     parts = [nn.Parameter(spread(tensor, *layout)) for tensor, _, *layout in cases]
     single, sharded = (
         Muon([{"params": [p], **case[1]} for p, case in zip(params, cases)], **common, **extra)
@@ -83,7 +84,7 @@ def test_any_mix_of_layouts(seed):
     torch.manual_seed(seed)
     cases = [draw(rng, torch.float64) for _ in range(12)]
     options = {
-        "backend": rng.choice(["cpu", "cpu", "eager"]),
+        "backend": rng.choice([None, None, "eager"]),
         "max_workspace_bytes": rng.choice([0, 2**30]),  # many rounds, or one
         "use_distributed_optimizer": rng.choice([False, True]),
     }
@@ -96,8 +97,8 @@ def test_any_mix_of_layouts(seed):
     [("cpu", None, 1e-5), ("cpu", torch.float16, 1e-3), ("triton", None, 1e-3)],
 )
 def test_narrower_iterations_and_mixed_dtypes(backend, ns_dtype, tolerance):
-    if backend == "triton" and torch.cuda.is_available():
-        return  # with a GPU there is no interpreter for these CPU tensors
+    if backend == "cpu" and device().type == "cuda":
+        backend = "eager"  # the same iterations, on a GPU
     cases = [
         (torch.randn(40, 72), {}, mesh(a=2, b=-1), [Shard(0), Shard(1)]),
         (torch.randn(6, 18), {"split": 3, "transposed": True}, mesh(a=2, b=-1), [Replicate(), Shard(1)]),
@@ -139,7 +140,7 @@ def test_zero1_shares_large_and_complex_tensors_in_several_buckets():
     ],
 )
 def test_a_gradient_is_brought_to_its_parameters_placements_even_if_a_rank_lacks_it(own, given, use_muon):
-    grid, initial = mesh(a=2, b=-1), torch.randn(8, 8, dtype=torch.float64)
+    grid, initial = mesh(a=2, b=-1), torch.randn(8, 8, dtype=torch.float64).to(device())
     whole, part = nn.Parameter(initial.clone()), nn.Parameter(spread(initial, grid, own))
     single, sharded = (
         Muon([{"params": [p], "use_muon": use_muon}], 0.1, max_grad_norm=1.0) for p in (whole, part)
@@ -149,6 +150,7 @@ def test_a_gradient_is_brought_to_its_parameters_placements_even_if_a_rank_lacks
         shape = spread(initial, grid, [Replicate() if p.is_partial() else p for p in given]).to_local().shape
         seed = step + (10 * dist.get_rank() if is_partial else 0)
         values = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+        values = values.to(device())
         is_missing = is_partial and step == 1 and dist.get_rank() == 1
         grad = DTensor.from_local(values * (not is_missing), grid, given)
         whole.grad = full(grad).clone() if step else None
@@ -162,7 +164,7 @@ def test_a_gradient_is_brought_to_its_parameters_placements_even_if_a_rank_lacks
 
 @pytest.mark.parametrize("use_muon", [False, True])
 def test_a_gradient_missing_on_one_rank_is_zero_there(use_muon):
-    on, initial = mesh(dp=-1), torch.randn(16, 6, dtype=torch.float64)
+    on, initial = mesh(dp=-1), torch.randn(16, 6, dtype=torch.float64).to(device())
     whole, part = nn.Parameter(initial.clone()), nn.Parameter(spread(initial, on, [Shard(0)]))
     single, sharded = (Muon([{"params": [p], "use_muon": use_muon}], 0.1) for p in (whole, part))
     for lacking in range(3):
@@ -188,7 +190,7 @@ def collectives(placement, count, shape=(8, 8, 8), **options):
 
 
 def test_adamw_exchanges_nothing_unless_it_shards_its_state():
-    params = [nn.Parameter(torch.ones(64, 64)) for _ in range(20)]
+    params = [nn.Parameter(torch.ones(64, 64, device=device())) for _ in range(20)]
     for shards_state, more in ((False, {}), (True, {"all_gather": 1})):
         optimizer = AdamW(params, process_group=dist.group.WORLD, use_distributed_optimizer=shards_state)
         optimizer.step()

@@ -12,6 +12,7 @@ from fused_optim import AdamW, DynamicLossScaler, Muon, shards
 from tests.support.checkpoints import load, read, shared_folder
 from tests.support.layouts import full, mesh, start
 from tests.support.modes import BF16, FP16, FP32, INT8, MODES, saved
+from tests.support.ranks import device
 from tests.support.reference import relative_error
 from tests.support.tensors import assert_identical, params_of
 
@@ -32,7 +33,7 @@ def stepped(layout, dtype, use_muon, attribute="grad", **options):
     torch.manual_seed(0)
 
     def draw(shape):
-        values = torch.randn(shape).to(BF16).to(dtype)
+        values = torch.randn(shape).to(BF16).to(device(), dtype)
         return distribute_tensor(values, *where(), src_data_rank=None) if where else values
 
     params = [nn.Parameter(draw(shape)) for shape in SHAPES]
@@ -49,6 +50,7 @@ def stepped(layout, dtype, use_muon, attribute="grad", **options):
 
 def assert_same_everywhere(values):
     everyones = [None] * dist.get_world_size()
+    values = [value.cpu() for value in values]
     dist.all_gather_object(everyones, values)
     for theirs in everyones:
         assert_identical(theirs, values)
@@ -81,7 +83,7 @@ def test_replicas_stay_identical_in_every_mode(layout, use_muon):
 def test_sharded_8_bit_state_moves_the_weights_as_float32_does(layout, use_muon):
     runs = stepped(None, FP32, use_muon), stepped(layout, FP32, use_muon, state_dtype=INT8)
     torch.manual_seed(0)
-    origin = torch.cat([torch.randn(shape).to(BF16).flatten() for shape in SHAPES])
+    origin = torch.cat([torch.randn(shape).to(BF16).flatten() for shape in SHAPES]).to(device())
     wanted, found = (torch.cat([full(p).flatten() for p in params_of(run)]) - origin for run in runs)
     assert relative_error(found, wanted) < 2**-4  # half of the spacing of three mantissa bits
     for entry in runs[1].state.values():
@@ -166,7 +168,7 @@ def test_a_found_inf_on_one_rank_skips_on_all(layout):
     run = start(layout, FP32)
     optimizer, before = run.optimizer("muon", max_grad_norm=None), run.weights()
     run.backward(0)
-    optimizer.grad_scale, optimizer.found_inf = torch.tensor(2.0), torch.tensor(float(dist.get_rank() == 1))
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, dist.get_rank() == 1], device=device())
     optimizer.step()
     assert optimizer.skipped_steps == 1
     assert_identical(run.weights(), before)
@@ -174,8 +176,12 @@ def test_a_found_inf_on_one_rank_skips_on_all(layout):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_grad_scaler_on_dtensors(fused):
-    scaled, plain, scaler = start("fsdp", FP32), start("fsdp", FP32), torch.amp.GradScaler("cpu", 64.0)
-    optimizer, tokens = scaled.optimizer("muon", fused_grad_scaler=fused), torch.arange(8)
+    scaled, plain, scaler = (
+        start("fsdp", FP32),
+        start("fsdp", FP32),
+        torch.amp.GradScaler(device().type, 64.0),
+    )
+    optimizer, tokens = scaled.optimizer("muon", fused_grad_scaler=fused), torch.arange(8, device=device())
     other = plain.optimizer("muon")
     scaler.scale(scaled.model(tokens).sum()).backward()
     scaler.step(optimizer)
@@ -185,7 +191,7 @@ def test_a_grad_scaler_on_dtensors(fused):
 
 
 def test_ranks_that_disagree_on_precision_all_get_an_error():
-    param = nn.Parameter(torch.ones(4, dtype=FP16))
+    param = nn.Parameter(torch.ones(4, dtype=FP16, device=device()))
     param.grad = torch.ones_like(param)
     optimizer = AdamW(
         [param], master_weights="float32" if dist.get_rank() else None, process_group=dist.group.WORLD

@@ -10,13 +10,17 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parameter import is_lazy
 
 from fused_optim import AdamW, Muon, build_optimizer, clip_grad_norm_, describe, torch_private
+from fused_optim.distributed import stage
 from tests.support.layouts import full, mesh, start
+from tests.support.ranks import device
 
 
 def weight(*shape, placement=None, seed=0, on=None):
-    values, grad = torch.randn(2, *shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    values, grad = torch.randn(2, *shape, dtype=torch.float64, generator=generator).to(device())
     if placement:
         values, grad = (
             distribute_tensor(t, on or mesh(dp=-1), [placement], src_data_rank=None) for t in (values, grad)
@@ -27,7 +31,7 @@ def weight(*shape, placement=None, seed=0, on=None):
 
 
 def local_values(optimizer):
-    params = [p.detach() for group in optimizer.param_groups for p in group["params"]]
+    params = [p.detach() for group in optimizer.param_groups for p in group["params"] if not is_lazy(p)]
     return [(p.to_local() if isinstance(p, DTensor) else p).clone() for p in params]
 
 
@@ -90,7 +94,7 @@ def test_state_that_does_not_fit_on_one_rank_is_an_error_on_all():
     param = weight(8, 4, placement=Shard(0))
     optimizer = AdamW([("a", param)], max_grad_norm=1.0)
     if dist.get_rank() == 3:
-        optimizer.state[param]["exp_avg"] = torch.zeros(8, 4)
+        optimizer.state[param]["exp_avg"] = torch.zeros(8, 4, device=device())
     assert_refused(optimizer, "a: exp_avg is not sharded as the parameter is")
 
 
@@ -112,7 +116,7 @@ def test_layouts_that_cannot_be_handled_are_refused_by_name():
     assert_refused(
         Muon([("a", weight(8, 4, placement=Shard(0)))], process_group=too_few), "a: its mesh has rank"
     )
-    flattened = FullyShardedDataParallel(nn.Linear(8, 8), device_id=torch.device("cpu"), use_orig_params=True)
+    flattened = FullyShardedDataParallel(nn.Linear(8, 8), device_id=device(), use_orig_params=True)
     with pytest.raises(ValueError, match="weight: FSDP1 has flattened it"):
         Muon(flattened.named_parameters())
 
@@ -142,8 +146,8 @@ def test_each_ranks_own_experts_count_once_and_stay_its_own(by_name):
 
 def test_a_weight_tied_across_stages_counts_once_and_a_stage_may_be_empty():
     grid = mesh(pp=4, dp=-1)
-    stage = grid["pp"].get_local_rank()
-    held = [{"tied": 0, "first": 1}, {}, {"middle": 2}, {"last": 3, "tied": 0}][stage]
+    index = grid["pp"].get_local_rank()
+    held = [{"tied": 0, "first": 1}, {}, {"middle": 2}, {"last": 3, "tied": 0}][index]
     model = nn.ParameterDict([(name, weight(4, 4, seed=seed)) for name, seed in held.items()])
     groups = {
         "process_group": grid["dp"],
@@ -177,11 +181,11 @@ def test_a_norm_that_leaves_ranks_out_warns():
 
 
 def test_adamw_under_fsdp1_clips_once_its_shards_are_marked():
-    whole, sharded = nn.Linear(8, 8), nn.Linear(8, 8)
+    whole, sharded = (nn.Linear(8, 8, device=device()) for _ in range(2))
     sharded.load_state_dict(whole.state_dict())
-    sharded = FullyShardedDataParallel(sharded, device_id=torch.device("cpu"))
+    sharded = FullyShardedDataParallel(sharded, device_id=device())
     for model in (whole, sharded):
-        model(torch.ones(8)).sum().backward()
+        model(torch.ones(8, device=device())).sum().backward()
     with pytest.warns(UserWarning, match="Under FSDP1"):
         AdamW(sharded.parameters(), max_grad_norm=1.0).step()
     optimizer = AdamW(
@@ -202,10 +206,38 @@ def test_stages_on_two_dimensional_meshes_make_a_group_only_if_they_have_none():
         return optimizer.grad_norm
 
     on = mesh(pp=2, rows=-1, columns=2)["rows", "columns"]
-    assert step(on) == pytest.approx(128**0.5)
+    assert step(on).item() == pytest.approx(128**0.5)
     with mock.patch.object(torch_private, "new_group_of_members") as making:
         step(on)
     assert not making.called
+
+
+CHANGES = {
+    "dtype": lambda a, b: setattr(b, "data", b.data.float()) or setattr(b, "grad", b.grad.float()),
+    "shape": lambda a, b: setattr(b, "data", b.data[:2]) or setattr(b, "grad", b.grad[:2]),
+    "frozen": lambda a, b: b.requires_grad_(False),
+    "placements": lambda a, b: setattr(
+        a, "grad", DTensor.from_local(a.grad.to_local(), a.device_mesh, [Partial()])
+    ),
+    "mesh": lambda a, b: setattr(
+        a, "grad", DTensor.from_local(a.grad.to_local(), mesh(other=-1), [Replicate()])
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_steady_steps_check_nothing_again_until_something_changes(change):
+    a, b = weight(4, 4, placement=Replicate()), weight(4, 4)
+    optimizer, _ = AdamW([("a", a), ("b", b), ("lazy", nn.UninitializedParameter())]), mesh(other=-1)
+    b.grad = None if change == "frozen" else b.grad
+    for _ in range(2):
+        optimizer.step()
+    a.grad = a.grad.clone()
+    with mock.patch.object(stage, "_outline", side_effect=AssertionError):
+        optimizer.step()
+    if dist.get_rank() == 1:
+        CHANGES[change](a, b)
+    assert_refused(optimizer, "(?i)ranks disagree|the gradient is on")
 
 
 def test_parameters_can_be_sharded_and_groups_added_after_a_step():
@@ -238,13 +270,13 @@ def test_grad_scaler_unscales_shards_and_skips_on_all_ranks():
     scaled, plain, scaler = (
         start("ep+fsdp0", torch.float32),
         start("ep+fsdp0", torch.float32),
-        torch.amp.GradScaler("cpu"),
+        torch.amp.GradScaler(device().type),
     )
     optimizer = scaled.optimizer("muon")
     for step in range(3):
         scaled.backward(step)
         for param in scaled.model.parameters():
-            param.grad.to_local().mul_(scaler.scale(torch.ones(())))
+            param.grad.to_local().mul_(scaler.scale(torch.ones((), device=device())))
         if step == 1 and dist.get_rank() == 0:
             scaled.model.head.weight.grad.to_local().fill_(torch.inf)
         scaler.step(optimizer)

@@ -41,7 +41,7 @@ def test_a_resumed_run_is_the_unbroken_run(layout, rule, flat, asynchronous, dty
     fresh.zero_grad()
     with shared_folder() as folder:
         if asynchronous:  # training goes on while it is written, so its collectives need their own group
-            group = dist.new_group()
+            group = dist.new_group(backend="gloo")
             saving = dcp.async_save(
                 read(unbroken, optimizer, flat), checkpoint_id=folder, process_group=group
             )

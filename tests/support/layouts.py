@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 from fused_optim import MuP, build_optimizer
+from tests.support.ranks import device
 
 WIDTH, EXPERTS, VOCABULARY, BATCH = 8, 4, 11, 16
 MAX_NORM = 0.1  # low enough to clip every step
@@ -26,11 +27,12 @@ MAX_NORM = 0.1  # low enough to clip every step
 def mesh(**sizes):
     """A size of -1 takes the remaining ranks."""
     shape = torch.empty(dist.get_world_size()).view(*sizes.values()).shape
-    return init_device_mesh("cpu", tuple(shape), mesh_dim_names=tuple(sizes))
+    return init_device_mesh(device().type, tuple(shape), mesh_dim_names=tuple(sizes))
 
 
 def full(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+    tensor = tensor.detach().to(device())  # NCCL cannot gather what has been offloaded
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 class Experts(nn.Module):
@@ -74,7 +76,7 @@ class Net(nn.Module):
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.layers = nn.ModuleDict({"0": Block(), "1": Block()})
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
-        self.to(dtype)
+        self.to(device(), dtype)
 
     def forward(self, x):
         for module in (self.embed, *self.layers.values(), self.head):
@@ -103,12 +105,12 @@ class Run:
 
     def backward(self, step):
         tokens = torch.randint(VOCABULARY, (2, BATCH), generator=torch.Generator().manual_seed(step))
-        inputs, targets = tokens.chunk(self._share[1], 1)[self._share[0]]
+        inputs, targets = tokens.to(device()).chunk(self._share[1], 1)[self._share[0]]
         if self._pipeline is None:
             nn.functional.cross_entropy(self.model(inputs), targets).backward()
             return
         stage, group = self._pipeline.get_local_rank(), self._pipeline.get_group()
-        message = torch.empty(len(inputs), WIDTH, dtype=next(self.model.parameters()).dtype)
+        message = torch.empty(len(inputs), WIDTH, dtype=next(self.model.parameters()).dtype, device=device())
         if stage == 0:
             hidden = self.model(inputs)
             dist.send(hidden.detach(), group=group, group_dst=1)
@@ -125,7 +127,7 @@ class Run:
             self.backward(step)
             optimizer.step()
             optimizer.zero_grad()
-            norms.append(optimizer.grad_norm)
+            norms.append(None if optimizer.grad_norm is None else optimizer.grad_norm.to(device()))
         return norms
 
     def weights(self):
