@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 class Experts(nn.Module):
@@ -55,7 +56,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = rearrange(self.qkv(self.attention_norm(x)), "b t (part h d) -> part b h t d", part=3, d=16)
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        # A GPU's fused kernels add gradients in no fixed order, so a resumed run would drift.
+        with sdpa_kernel(SDPBackend.MATH):
+            attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.attention_out(rearrange(attended, "b h t d -> b t (h d)"))
         result: Tensor = x + self.moe(self.moe_norm(x))
         return result

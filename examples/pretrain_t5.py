@@ -51,8 +51,15 @@ def parse_arguments() -> argparse.Namespace:
 def build_model(preset: str, vocabulary: int) -> T5ForConditionalGeneration:
     width, layers, _ = PRESETS[preset]
     sizes = {"d_model": width, "d_ff": 4 * width, "num_layers": layers, "num_heads": width // 64}
+    # A GPU's fused attention adds gradients in no fixed order. Without it, a resumed run repeats exactly.
+    attention = {"attn_implementation": "eager"} if preset == "tiny" else {}
     config = T5Config(
-        vocab_size=vocabulary, **sizes, dropout_rate=0.0, decoder_start_token_id=0, use_cache=False
+        vocab_size=vocabulary,
+        **sizes,
+        **attention,
+        dropout_rate=0.0,
+        decoder_start_token_id=0,
+        use_cache=False,
     )
     torch.manual_seed(0)
     return T5ForConditionalGeneration(config)
@@ -72,7 +79,7 @@ def join_the_ranks(device: str) -> tuple[int, int, Any]:
         return 0, 1, None
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
     return dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo")
 
 

@@ -40,8 +40,7 @@ def main() -> None:
     arguments, device = parse_arguments(), "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    # With gloo beside NCCL, the step's roll call does not wait for the GPU.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)

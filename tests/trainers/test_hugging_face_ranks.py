@@ -1,4 +1,4 @@
-"""Trainer on two processes, over gloo."""
+"""Trainer on two processes, over gloo. They see no GPU, or FSDP2 would shard onto it."""
 
 import contextlib
 import os
