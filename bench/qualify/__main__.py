@@ -11,18 +11,17 @@ from pathlib import Path
 
 import torch
 
-from bench.qualify import cases, timing
+from bench.qualify import cases, rows, timing
+from bench.qualify.worker import Worker
 
-_TEST_SECONDS, _ALL_SECONDS = 240, 420  # after which nothing new starts
+_TEST_SECONDS = 240  # for each run of pytest
+_ALL_SECONDS = 420  # after which only rows with a target start
 _ON_A_GPU = "triton-cuda or test_graphs or test_check or waits_for_a_gpu"
 _TESTS = ["tests/test_check.py", "tests/kernels", "tests/optimizers", "tests/precision"]
 
 
-def run_tests(toy):
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--hypothesis-profile=brief"]
-    command += ["tests/optimizers/test_graphs.py"] if toy else ["-k", _ON_A_GPU, *_TESTS]
-    if not toy and importlib.util.find_spec("xdist"):  # most of the time is Triton's compiler
-        command += ["-n", str(min(8, os.cpu_count()))]
+def _pytest(*arguments):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--hypothesis-profile=brief", *arguments]
     try:
         failed = subprocess.run(command, cwd=Path(__file__).parents[2], timeout=_TEST_SECONDS).returncode
     except subprocess.TimeoutExpired:
@@ -30,17 +29,27 @@ def run_tests(toy):
     return "failed" if failed else "passed"
 
 
-def is_missed(row):
-    return row["target"] is not None and not (row["ratio"] or 0) >= row["target"]
+def run_tests(toy):
+    if toy:
+        return _pytest("tests/optimizers/test_graphs.py")
+    # Most of the time is Triton's compiler. The tests on NCCL start processes of their own.
+    workers = ["-n", str(min(8, os.cpu_count()))] if importlib.util.find_spec("xdist") else []
+    outcomes = _pytest("-k", _ON_A_GPU, *_TESTS, *workers), _pytest("tests/distributed/test_nccl.py")
+    return next((outcome for outcome in outcomes if outcome != "passed"), "passed")
 
 
 def line(row):
     numbers = "".join(
         f"{row[key]:>11.3g}" if row[key] else " " * 11 for key in ("ours_ms", "theirs_ms", "ratio", "target")
     )
-    return (
-        f"{row['case']:<24}{row['against']:<30}{numbers}  {'MISSED ' * is_missed(row)}{row['note']}".rstrip()
-    )
+    remarks = " ".join(filter(None, (row["verdict"], row["note"])))
+    return f"{row['case']:<24}{row['against']:<30}{numbers}  {remarks}".rstrip()
+
+
+def is_qualified(report):
+    """A target that could not be measured has not been met."""
+    verdicts = {row["verdict"] for row in report["rows"]}
+    return report["tests"] in ("passed", "not run") and verdicts <= {"met", None}
 
 
 def main():
@@ -52,7 +61,11 @@ def main():
         "--toy", action="store_true", help="run this code on the CPU, tiny and without targets"
     )
     parser.add_argument("--no-tests", action="store_true", help="only time")
+    parser.add_argument("--case", default="", help="time only the cases with this in their name")
     arguments = parser.parse_args()
+    chosen = [case for case in cases.all_cases(arguments.toy) if arguments.case.lower() in case.name.lower()]
+    if not chosen:
+        parser.error(f"no case has {arguments.case!r} in its name.")
     if not (arguments.toy or torch.cuda.is_available()):
         parser.error("torch finds no GPU. --toy runs without one.")
     device, start = torch.device("cpu" if arguments.toy else "cuda"), time.monotonic()
@@ -62,20 +75,20 @@ def main():
         "torch": torch.__version__,
         "triton": importlib.util.find_spec("triton") and importlib.import_module("triton").__version__,
         "tests": "not run" if arguments.no_tests else run_tests(arguments.toy),
-        "copy_bytes_per_second": timing.copy_bandwidth(device, 2**20 if arguments.toy else 2**30),
         "rows": [],
     }
-    print(
-        f"\n{report['device']}: {report['copy_bytes_per_second'] / 1e9:.0f} GB/s. Tests: {report['tests']}."
-    )
-    print(f"{'case':<24}{'against':<30}{'ours, ms':>11}{'theirs, ms':>11}{'ratio':>11}{'target':>11}")
-    for case in cases.all_cases(arguments.toy):
-        for row in timing.rows_of(case, device, report["copy_bytes_per_second"], start + _ALL_SECONDS):
-            report["rows"].append(row | {"target": None} if arguments.toy else row)
+    with Worker() as worker:
+        bandwidth = worker.call(timing.copy_bandwidth, device, 2**20 if arguments.toy else 2**30)
+        report["copy_bytes_per_second"] = bandwidth
+        print(f"\n{report['device']}: {bandwidth / 1e9:.0f} GB/s. Tests: {report['tests']}.")
+        print(f"{'case':<24}{'against':<30}{'ours, ms':>11}{'theirs, ms':>11}{'ratio':>11}{'target':>11}")
+        for row in rows.measure(chosen, device, bandwidth, start + _ALL_SECONDS, worker):
+            row["target"] = None if arguments.toy else row["target"]
+            report["rows"].append(row | {"verdict": rows.verdict(row)})
             print(line(report["rows"][-1]), flush=True)
             report["seconds"] = time.monotonic() - start
             arguments.json.write_text(json.dumps(report, indent=1))  # each time, in case the run is cut off
-    sys.exit(report["tests"] not in ("passed", "not run") or any(map(is_missed, report["rows"])))
+    sys.exit(not is_qualified(report))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,10 @@ import torch
 from bench import shapes
 from bench.qualify import contenders
 
+# With clipping, torch moves 40 bytes an element and we move 32, so at equal bandwidth 1.25 is the limit.
+# Our own target is 0.9 of the bandwidth, which leaves 1.125 if torch reaches all of it.
+_OVER_TORCHS_CLIPPING = 1.1
+
 
 class Rival(NamedTuple):
     name: str
@@ -36,17 +40,26 @@ def all_cases(toy):
     adamw, clipped = contenders.our_adamw, partial(contenders.our_adamw, max_grad_norm=1.0)
     lean = partial(adamw, master_weights="remainder", state_dtype=torch.int8)
     fused = Rival("torch fused", contenders.torch_adamw)
-    clipping = Rival("clip_grad_norm_ + torch fused", partial(contenders.torch_adamw, clips=True), 1.25)
+    clipping = Rival(
+        "clip_grad_norm_ + torch fused", partial(contenders.torch_adamw, clips=True), _OVER_TORCHS_CLIPPING
+    )
     flash = Rival("flashoptim", contenders.flashoptim_adamw, package="flashoptim")
 
-    def muons(at_least):
-        compiled = partial(contenders.compiled_muon, backend="aot_eager" if toy else "inductor")
-        return [
-            Rival("torch.optim.Muon", contenders.torch_muon, at_least),
-            Rival("compiled, batched", compiled),
-            Rival("gram-newton-schulz", contenders.gram_newton_schulz_muon, package="gram_newton_schulz"),
+    def muon(name, model, over_torch=None):
+        rivals = [
+            Rival("torch.optim.Muon", contenders.torch_muon, over_torch),
+            Rival("compiled, batched", contenders.compiled_muon),
+            # To be ahead of its best form is to be ahead of both.
+            Rival("gram-newton-schulz, batched", contenders.batched_gram_muon, 1.0, "gram_newton_schulz"),
+            Rival("gram-newton-schulz's Muon", contenders.gram_muon, 1.0, "gram_newton_schulz"),
             Rival("emerging-optimizers", contenders.emerging_muon, package="emerging_optimizers"),
         ]
+        return Case(f"Muon, {name}", model, torch.float32, contenders.our_muon, rivals)
+
+    def lora(rank):
+        return sized(
+            [tuple(rank if size == min(shape) else size for size in shape) for shape in shapes.lora()]
+        )
 
     return [
         Case("AdamW, GPT-2", gpt2, torch.float32, adamw, [fused], 28, 0.9),
@@ -54,13 +67,9 @@ def all_cases(toy):
         Case("AdamW clipped, Llama", llama, torch.float32, clipped, [clipping], 32, 0.9),
         Case("AdamW bfloat16, Llama", llama, torch.bfloat16, adamw, [fused], 14),
         Case("AdamW 8-bit, Llama", llama, torch.bfloat16, lean, [flash], 14),
-        Case("Muon, Llama", llama, torch.float32, contenders.our_muon, muons(2.0)),
-        Case(
-            "Muon, small experts",
-            sized([(512, 256, 512), (512, 512, 256)]),
-            torch.float32,
-            contenders.our_muon,
-            muons(5.0),
-        ),
-        Case("Muon, Qwen3's experts", experts, torch.float32, contenders.our_muon, muons(None)),
+        muon("Llama", llama, 2.0),
+        muon("small experts", sized([(512, 256, 512), (512, 512, 256)]), 5.0),
+        muon("Qwen3's experts", experts),
+        muon("LoRA of rank 16", lora(16)),
+        muon("LoRA of rank 64", lora(64)),
     ]

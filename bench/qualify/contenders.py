@@ -25,7 +25,8 @@ def torch_adamw(params, clips=False):
 def flashoptim_adamw(params):
     import flashoptim
 
-    return flashoptim.FlashAdamW(params, lr=1e-3).step
+    # Its default keeps 24 bits of each weight, and so moves fewer bytes than our remainders do.
+    return flashoptim.FlashAdamW(params, lr=1e-3, master_weight_bits=32).step
 
 
 def our_muon(params):
@@ -50,7 +51,8 @@ def torch_muon(params):
 def emerging_muon(params):
     from emerging_optimizers.orthogonalized_optimizers import Muon
 
-    return Muon(_as_matrices(params), lr=1e-3, momentum=0.95, weight_decay=0.1, nesterov=True).step
+    options = {"lr": 1e-3, "momentum": 0.95, "weight_decay": 0.1, "nesterov": True}
+    return Muon(_as_matrices(params), **options, use_syrk=True).step
 
 
 def _newton_schulz(x):
@@ -63,7 +65,7 @@ def _newton_schulz(x):
     return x.mT if is_tall else x
 
 
-def _batched_muon(params, orthogonalize, wrap=lambda function: function):
+def _batched_muon(params, orthogonalize, wrap):
     """Matrices of one shape are stacked beforehand, so this step pays for no gathering."""
 
     @wrap
@@ -82,12 +84,31 @@ def _batched_muon(params, orthogonalize, wrap=lambda function: function):
     return lambda: [update(*stack) for stack in stacks]
 
 
-def compiled_muon(params, backend):
-    torch.compiler.reset()  # or earlier cases' shapes would count towards its limit on recompiling
-    return _batched_muon(params, _newton_schulz, torch.compile(dynamic=False, backend=backend))
+def _compiled(function):
+    return torch.compile(function, dynamic=False)
 
 
-def gram_newton_schulz_muon(params):
+def compiled_muon(params, wrap=_compiled):
+    return _batched_muon(params, _newton_schulz, wrap)
+
+
+def _has_gram_kernels(params):
+    """They need Hopper or later. There, a missing quack must fail the row, and not time a slower form."""
+    return params[0].is_cuda and torch.cuda.get_device_capability(params[0].device) >= (9, 0)
+
+
+def batched_gram_muon(params, wrap=_compiled):
+    """Its iteration, compiled together with the momentum and the update, on stacks made beforehand."""
     from gram_newton_schulz import GramNewtonSchulz
 
-    return _batched_muon(params, GramNewtonSchulz())
+    iteration = GramNewtonSchulz(ns_use_kernels=_has_gram_kernels(params), compile_kwargs=None)
+    return _batched_muon(params, iteration, wrap)
+
+
+def gram_muon(params):
+    """As it is shipped, with CUDA graphs, and with the one restart that it recommends."""
+    from gram_newton_schulz import Muon
+
+    return Muon(
+        params, ns_use_kernels=_has_gram_kernels(params), gram_newton_schulz_restart_iterations=[2]
+    ).step

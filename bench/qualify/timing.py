@@ -1,7 +1,6 @@
 """Times steps in alternation: by CUDA events on a GPU, and by the clock elsewhere."""
 
-import importlib.util
-import math
+import gc
 import statistics
 import time
 
@@ -27,7 +26,8 @@ def _seconds(step, device, repeats=3):
 
 
 def _medians(steps, device):
-    rounds = [[_seconds(step, device) for step in steps] for _ in range(_WARM_UPS + _ROUNDS)]
+    count = _WARM_UPS + (_ROUNDS if device.type == "cuda" else 1)  # toys only show that the code runs
+    rounds = [[_seconds(step, device) for step in steps] for _ in range(count)]
     return [statistics.median(times) for times in zip(*rounds[_WARM_UPS:])]
 
 
@@ -46,35 +46,13 @@ def _params(case, device):
     return params
 
 
-def rows_of(case, device, bandwidth, deadline):
-    """One for the copy bandwidth, if that is the limit, and one for each rival."""
-    ours = case.ours(_params(case, device))
-
-    def row(against, target, own=None, theirs=None, note=""):
-        times = {"ours_ms": own and 1e3 * own, "theirs_ms": theirs and 1e3 * theirs}
-        return {
-            "case": case.name,
-            "against": against,
-            **times,
-            "ratio": own and theirs / own,
-            "target": target,
-            "note": note,
-        }
-
-    if case.bytes_each:
-        floor = case.bytes_each * sum(map(math.prod, case.shapes)) / bandwidth
-        yield row("copy bandwidth", case.of_bandwidth, *_medians([ours], device), floor)
-    for rival in case.rivals:
-        if rival.package and not importlib.util.find_spec(rival.package):
-            yield row(rival.name, None, note="not installed")
-        elif time.monotonic() > deadline:
-            yield row(rival.name, rival.at_least, note="out of time")
-        else:
-            try:
-                theirs = rival.build(_params(case, device))
-                theirs()
-            except Exception as error:  # a peer may not support this GPU
-                yield row(rival.name, rival.at_least, note=f"failed: {type(error).__name__}: {error}"[:200])
-                continue
-            yield row(rival.name, rival.at_least, *_medians([ours, theirs], device))
-            del theirs  # before the next is built
+def times_of(case, rival, device):
+    """The seconds of our step, and then of the rival's, if there is one."""
+    torch.compiler.reset()  # or earlier cases' shapes would count towards its limit on recompiling
+    if device.type == "cuda":  # the last rival's memory
+        gc.collect()
+        torch.cuda.empty_cache()
+    builds = [case.ours, rival.build] if rival else [case.ours]
+    # Compiling toys for the CPU would take minutes.
+    with torch.compiler.set_stance("default" if device.type == "cuda" else "force_eager"):
+        return _medians([build(_params(case, device)) for build in builds], device)
