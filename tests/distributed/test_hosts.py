@@ -125,6 +125,20 @@ def test_the_current_gpu_is_the_last_choice(params, bound, used, expected):
         assert ranks._accelerator() == torch.device("cuda", expected)
 
 
+def test_a_rank_without_parameters_adds_up_where_the_others_do():
+    """The meta device stands for the GPUs."""
+    group, gpu, reduce = dist.new_group(backend="gloo"), torch.device("meta"), dist.all_reduce
+    with mock.patch.object(dist, "get_backend_config", return_value="cpu:gloo,meta:nccl"):
+        ranks = Team(group)
+    with (
+        mock.patch.object(Team, "_accelerator", return_value=gpu),
+        mock.patch.object(dist, "all_reduce", lambda tensor, *rest: tensor.is_meta or reduce(tensor, *rest)),
+    ):
+        assert ranks.add_up(torch.ones(())).item() == dist.get_world_size()
+        ranks.place([gpu] if dist.get_rank() else [])
+        assert ranks.add_up(torch.ones((), device=gpu if dist.get_rank() else "cpu")).is_meta
+
+
 @contextlib.contextmanager
 def bound_to(index):
     """As `init_process_group(device_id=...)` leaves the default group."""
