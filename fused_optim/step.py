@@ -69,6 +69,7 @@ class Stepper:
             for participant in participants:  # they span the ranks that one optimizer of all would
                 participant.collector.find_teams(groups, reduces)
             if reduces and not self._stages_have_met and (pipeline := _pipeline(participants)):
+                pipeline.start_over()
                 with pipeline.failing_together():
                     collected = _collect(participants)
             else:

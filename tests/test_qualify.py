@@ -56,9 +56,9 @@ def crashing(params):
 def test_a_peer_that_fails_or_is_missing_is_a_row_and_no_deadline_drops_a_target():
     rivals = [
         Rival("optional", contenders.torch_adamw),
+        Rival("sound", contenders.torch_adamw, 1e-9),
         Rival("raises", raising_later, 1.0),
         Rival("crashes", crashing, 1.0),
-        Rival("sound", contenders.torch_adamw, 1e-9),
         Rival("missing", crashing, 1.0, package="no_such_package"),
     ]
     case = Case("toy", [(4, 4)], torch.float32, contenders.our_adamw, rivals)
@@ -68,9 +68,9 @@ def test_a_peer_that_fails_or_is_missing_is_a_row_and_no_deadline_drops_a_target
         with pytest.raises(Failure, match="no answer"):
             worker.call(time.sleep, 60)
     assert [(row["against"], rows.verdict(row), row["note"]) for row in found] == [
+        ("sound", "met", ""),
         ("raises", "unmeasured", "failed: ZeroDivisionError: division by zero"),
         ("crashes", "unmeasured", "failed: the process ended with 7"),
-        ("sound", "met", ""),
         ("missing", "unmeasured", "not installed"),
         ("optional", None, "out of time"),
     ]

@@ -35,12 +35,12 @@ def host_group(group: Any) -> Any:
 
 def _make(group: Any) -> tuple[Any, str | None]:
     rank, size, patience = group.rank(), group.size(), torch_private.timeout_of(group)
-    store = dist.PrefixStore("fused_optim", group.get_group_store())
+    store = _folder("fused_optim", group.get_group_store())
     # A store can outlive its group, and the next group of that name must not find these addresses.
-    store = dist.PrefixStore(str((store.add("arrivals", 1) - 1) // size), store)
+    store = _folder(str((store.add("arrivals", 1) - 1) // size), store)
 
     def on_all_ranks(name: str, attempt: Callable[[], Any]) -> tuple[Any, str | None]:
-        result, ballot = None, dist.PrefixStore(name, store)
+        result, ballot = None, _folder(name, store)
         try:
             result = attempt()
         except Exception as error:  # the first is kept, since later ones may only be waits for that rank
@@ -53,11 +53,18 @@ def _make(group: Any) -> tuple[Any, str | None]:
         verdict = ballot.get("verdict").decode()
         return (result, None) if verdict == _NO_PROBLEM else (None, verdict)
 
+    def connect_alone() -> Any:
+        return _connect(dist.HashStore(), 0, 1, patience)  # type: ignore[attr-defined]
+
     # A rank that cannot even open a socket would leave the others waiting for its address.
-    _, problem = on_all_ranks("alone", lambda: _connect(dist.HashStore(), 0, 1, patience))
+    _, problem = on_all_ranks("alone", connect_alone)
     if problem:
         return None, problem
-    return on_all_ranks("together", lambda: _connect(dist.PrefixStore("gloo", store), rank, size, patience))
+    return on_all_ranks("together", lambda: _connect(_folder("gloo", store), rank, size, patience))
+
+
+def _folder(name: str, store: Any) -> Any:
+    return dist.PrefixStore(name, store)  # type: ignore[attr-defined]
 
 
 def _connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:

@@ -90,7 +90,7 @@ class Parallelism:
         if measures and not team and any(map(torch_private.is_flattened_by_fsdp1, params)):
             warn('Under FSDP1, the gradient norm needs process_group and replicas={".": 1}.')
         for one in filter(None, (team, pipeline)):
-            one.place(shards.local(param).device for param in params)
+            one.devices = devices_of(params)
         return team, pipeline
 
     def _zero_dim(self, param: Tensor, name: str) -> int | None:
@@ -146,6 +146,10 @@ class Parallelism:
                 f"its placements {param.placements} imply a local shape {expected}, but it has {found}."
             )
         return sharding
+
+
+def devices_of(params: Sequence[Any]) -> list[torch.device]:
+    return list(dict.fromkeys(shards.local(param).device for param in params))
 
 
 def _dim_names(mesh: Any) -> Sequence[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import compress
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 from torch import Tensor
@@ -27,12 +27,11 @@ def locals_of(tensors: Sequence[Any]) -> list[Any]:
 
 
 class Snapshot:
-    """All about some tensors but their addresses and values. It keeps none of them alive."""
+    """Some tensors' classes, layouts and placements. It keeps none of them alive."""
 
     def __init__(self, tensors: Sequence[Tensor]):
         self._are_dtensors = _are_dtensors(tensors)
         dtensors = list(compress(tensors, self._are_dtensors))
-        self._trainable = list(map(attrgetter("requires_grad"), tensors))
         self._meshes, self._placements = torch_private.meshes_and_placements(dtensors)
         self._guard = torch_private.metadata_guard([*tensors, *torch_private.local_tensors(dtensors)])
 
@@ -45,6 +44,5 @@ class Snapshot:
         return (
             all(map(is_, meshes, self._meshes))
             and placements == self._placements
-            and list(map(attrgetter("requires_grad"), tensors)) == self._trainable
             and self._guard(*tensors, *torch_private.local_tensors(dtensors))
         )

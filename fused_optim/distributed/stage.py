@@ -11,7 +11,7 @@ from ..gradient import gradient_of
 from ..rule import Group, Rule
 from .agreement import Agreement, Oddity, check_global_gradient, find_held, is_covered, oddity
 from .gradients import local_gradients
-from .parallelism import Parallelism
+from .parallelism import Parallelism, devices_of
 from .snapshot import Snapshot
 from .team import Team
 
@@ -55,8 +55,9 @@ class Stage:
             params = list(chain.from_iterable(group["params"] for group in groups))
             grads = list(map(gradient_of, params))
             present, sizes = [grad is not None for grad in grads], [len(group["params"]) for group in groups]
-            roster = rules, settings, sizes, list(map(id, params)), present
-            tensors = [*params, *compress(grads, present)]
+            active = [has_grad or param.requires_grad for has_grad, param in zip(present, params)]
+            roster = rules, settings, sizes, list(map(id, params)), present, active
+            tensors = [*compress(params, active), *compress(grads, present)]
             if self._steady and self._steady[0] == roster and self._steady[1].shows(tensors):
                 is_changed = False
             else:
@@ -64,7 +65,7 @@ class Stage:
                 is_changed = outline != self._outline or not self._gradients_are_as_agreed()
                 self._steady = None if is_changed else (roster, Snapshot(tensors))
         except Exception as error:
-            failure = error
+            failure, is_changed = error, True
 
         anywhere = None if self.agreement is None else self._roll_call(self.agreement, grads, is_changed)
         if anywhere is None:
@@ -73,7 +74,8 @@ class Stage:
                 if failure:
                     raise failure
                 held = find_held(groups, rules, self._parallelism, self.team)
-            self.team.place(shards.local(p).device for group in groups for p in group["params"])
+            self.team.devices = devices_of(params)
+            self.team.start_over()
             agreement = Agreement(self.team, held, settings, self._oddities)
             if not self._has_checked_replicas:
                 agreement.check_replicas()

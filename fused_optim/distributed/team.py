@@ -42,9 +42,9 @@ class Team:
     def __deepcopy__(self, memo: object) -> "Team":
         return self
 
-    def place(self, devices: Iterable[torch.device]) -> None:
-        """Says where this rank's parameters are now. All ranks must call it at the same point."""
-        self.devices, self._sums_device = list(dict.fromkeys(devices)), None
+    def start_over(self) -> None:
+        """After it, `add_up` asks again where the ranks' parts are. All must call it at the same point."""
+        self._sums_device = None
 
     def _accelerator(self) -> torch.device:
         """This rank's GPU. The current device comes last: without `set_device`, it is the same on all."""

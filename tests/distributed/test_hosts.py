@@ -135,7 +135,7 @@ def test_a_rank_without_parameters_adds_up_where_the_others_do():
         mock.patch.object(dist, "all_reduce", lambda tensor, *rest: tensor.is_meta or reduce(tensor, *rest)),
     ):
         assert ranks.add_up(torch.ones(())).item() == dist.get_world_size()
-        ranks.place([gpu] if dist.get_rank() else [])
+        ranks.start_over()
         assert ranks.add_up(torch.ones((), device=gpu if dist.get_rank() else "cpu")).is_meta
 
 

@@ -13,6 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from fused_optim import AdamW, Muon
 from fused_optim.distributed.team import Team
 from fused_optim_kernels import newton_schulz
+from tests.support.interpreter import patch_the_language_once_a_launch
 from tests.support.layouts import full, mesh
 from tests.support.ranks import counting_collectives, device
 
@@ -99,6 +100,8 @@ def test_any_mix_of_layouts(seed):
 def test_narrower_iterations_and_mixed_dtypes(backend, ns_dtype, tolerance):
     if backend == "cpu" and device().type == "cuda":
         backend = "eager"  # the same iterations, on a GPU
+    if backend == "triton" and device().type == "cpu":
+        patch_the_language_once_a_launch()  # conftest.py does not run in a rank
     cases = [
         (torch.randn(40, 72), {}, mesh(a=2, b=-1), [Shard(0), Shard(1)]),
         (torch.randn(6, 18), {"split": 3, "transposed": True}, mesh(a=2, b=-1), [Replicate(), Shard(1)]),

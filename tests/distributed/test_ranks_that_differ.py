@@ -172,6 +172,17 @@ def test_an_error_in_one_stage_reaches_the_others():
     assert_refused(optimizer, "eps must be at least 0")
 
 
+def test_one_stage_may_plan_again_while_the_others_do_not():
+    optimizer = AdamW([weight(4)], max_grad_norm=1.0, pipeline_group=dist.group.WORLD)
+    optimizer.step()
+    if dist.get_rank() == 1:
+        optimizer.add_param_group({"params": weight(4)})
+    optimizer.step()
+    torch.testing.assert_close(
+        optimizer.grad_norm, weight(4).grad.norm() * (dist.get_world_size() + 1) ** 0.5
+    )
+
+
 def test_a_norm_that_leaves_ranks_out_warns():
     optimizer = AdamW(
         [weight(4, 4, placement=Shard(0), on=mesh(outer=-1, inner=2)["inner"])], max_grad_norm=1.0
