@@ -3,9 +3,12 @@
 No tensor is ever touched, so models far larger than the memory fit. It prints JSON.
 """
 
+import contextlib
+import functools
 import json
 import statistics
 import time
+from collections import Counter
 from unittest import mock
 
 import torch
@@ -24,20 +27,25 @@ MODELS = {
     "qwen3_30b": (shapes.qwen3_30b(), shapes.qwen3_30b_matrices()),
 }
 SIDES = (128, 256, 576, 768, 4096)
+SMALL = [(32, 16, 4096), (32, 4096, 16), (128, 32, 512), (32, 64, 4096), (64, 64)]
+CLIPPED, DEGREE_9 = {"max_grad_norm": 1.0}, {"ns_coefficients": "degree9", "ns_steps": 3}
 
 
 class TorchLaunches(TorchDispatchMode):
-    """Operations that would launch a kernel, and copies from the host."""
+    """Operations that would launch a kernel, copies from the host, and cuBLAS's FLOPs."""
 
-    kernels = uploads = 0
+    kernels = uploads = flops = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation.overloadpacket.__name__
+        name, kwargs = operation.overloadpacket.__name__, kwargs or {}
         if name == "_to_copy":
             self.uploads += 1
         elif operation.namespace == "aten" and not operation.is_view:
             self.kernels += 1
-        return args[0] if operation._schema.is_mutable else operation(*args, **(kwargs or {}))
+        if name == "baddbmm":
+            self.flops += 2 * kwargs["out"].numel() * args[1].shape[2]
+            self.kernels += kwargs.get("beta", 1) != 0  # torch first copies the addend
+        return kwargs.get("out", args[0]) if operation._schema.is_mutable else operation(*args, **kwargs)
 
 
 def untouched(shape):
@@ -67,27 +75,46 @@ def count(optimizer, driver):
         TorchLaunches() as others,
     ):
         optimizer.step()
+    products = [launch for launch in driver.launches if launch.kernel.endswith("_product")]
     return {
         "parameters": sum(p.numel() for group in optimizer.param_groups for p in group["params"]),
         "launches": len(driver.launches) + others.kernels,
         "uploads": others.uploads,
         "bytes": sum(moved),
-        "flops": sum(product_flops(launch) for launch in driver.launches if launch.kernel == "_product"),
+        "flops": sum(map(product_flops, products)) + others.flops,
+        "kernels": Counter(launch.kernel for launch in driver.launches),
     }
 
 
-def host_seconds(optimizer, driver):
+@contextlib.contextmanager
+def on_tiny_tensors():
+    """torch's own launches cost the host their dispatch, and do no work."""
+    a, b, c = torch.ones(3, 1, 1, 1).unbind()
+
+    def shrunk(function, *tiny, **named):
+        return lambda *_, **__: function(*tiny, **named)
+
+    methods = {name: shrunk(getattr(torch.Tensor, name), a, b) for name in ("copy_", "add_", "div_")}
+    with (
+        mock.patch.multiple(torch.Tensor, **methods, zero_=shrunk(torch.Tensor.zero_, a)),
+        mock.patch.object(torch, "baddbmm", shrunk(torch.baddbmm, a, a, b, beta=0.0, alpha=1.0, out=c)),
+        mock.patch.object(torch.linalg, "vector_norm", shrunk(torch.linalg.vector_norm, a, out=c[0, 0, 0])),
+        mock.patch.object(torch, "zeros_like", torch.empty_like),
+    ):
+        yield
+
+
+def host_seconds(make_optimizer, driver):
     """Without the driver's own time for each launch."""
     times = []
-    with mock.patch.multiple(
-        torch.Tensor, **dict.fromkeys(("copy_", "add_", "zero_"), lambda self, *_: self)
-    ):
-        for _ in range(7):
+    with on_tiny_tensors():
+        optimizer = make_optimizer()
+        for _ in range(12):
             driver.launches.clear()
             start = time.perf_counter()
             optimizer.step()
             times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(times[1:])
 
 
 def plain_flops(shape):
@@ -99,16 +126,19 @@ def main():
     report = {}
     with standing_in_for("sm_90") as driver:
         for name, (everything, matrices) in MODELS.items():
-            for case, kind, model, limit in [
-                ("AdamW", AdamW, everything, None),
-                ("AdamW, clipped", AdamW, everything, 1.0),
-                ("Muon, clipped", Muon, matrices, 1.0),
+            for case, kind, model, options in [
+                ("AdamW", AdamW, everything, {}),
+                ("AdamW, clipped", AdamW, everything, CLIPPED),
+                ("Muon, clipped", Muon, matrices, CLIPPED),
+                ("Muon, clipped, degree9", Muon, matrices, CLIPPED | DEGREE_9),
             ]:
-                optimizer = kind(map(untouched, model), max_grad_norm=limit, backend="triton")
-                report[f"{name}: {case}"] = count(optimizer, driver) | {
-                    "host_seconds": host_seconds(optimizer, driver),
+                make = functools.partial(kind, list(map(untouched, model)), **options, backend="triton")
+                report[f"{name}: {case}"] = count(make(), driver) | {
+                    "host_seconds": host_seconds(make, driver),
                     "plain_flops": sum(map(plain_flops, matrices)),
                 }
+        for shape in SMALL:
+            report[f"small {shape}"] = count(Muon([untouched(shape)], backend="triton"), driver)
         for side in SIDES:
             flops = count(Muon([untouched((side, 4 * side))], backend="triton"), driver)["flops"]
             report[f"side {side}"] = flops / plain_flops((side, 4 * side))

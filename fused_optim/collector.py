@@ -18,7 +18,7 @@ from .distributed.parallelism import Parallelism
 from .distributed.sharded_plan import ShardedPlan, sharded_members
 from .distributed.stage import Reading, Stage
 from .distributed.team import Team
-from .gradient import gradient_of
+from .gradient import gradients_of
 from .graphs import GraphGuard
 from .hyperparameters import Hyperparameters
 from .member import Member, check_gradient, check_state
@@ -67,7 +67,7 @@ class Collector:
         if self._stage:
             return self._collect_sharded(self._stage, groups, read)
         request, params = read(), _params(groups)
-        roster, grads = _roster(groups, params, request), list(map(gradient_of, params))
+        roster, grads = _roster(groups, params, request), gradients_of(params)
         if (devices := self._bind(roster, grads)) is None:
             self.graphs.refuse_novelty("a change in its parameters, gradients or state")
             previous, self.plan = self.plan, None

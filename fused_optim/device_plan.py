@@ -93,6 +93,7 @@ class DevicePlan:
         self.coefficients = torch.zeros(
             len(members), len(Coefficient), dtype=wide_dtype(device), device=device
         )
+        self._key_ids: list[int] | None = None
         self._step_views: Sequence[Tensor] = ()
         self._step_addresses: list[int] = []
         self._addresses_on_device, self._groups_on_device = _Mirror(device), _Mirror(device)
@@ -140,7 +141,7 @@ class DevicePlan:
         if self._tuner.is_out_of_date():
             raise OutOfDate
         grads, grad_addresses, present = self._bind_gradients([all_grads[i] for i in self._positions])
-        entries: list[Any] = list(map(state.get, self.params))
+        entries = self._entries(state)
         try:
             written = self._written(entries)
         except (KeyError, TypeError):
@@ -152,6 +153,15 @@ class DevicePlan:
         on_device = self._addresses_on_device.of(addresses)
         operands = Operands(grads + written, on_device, self.coefficients, self.stochastic)
         return BoundPlan(self, operands, self._groups_on_device.of(groups), present)
+
+    def _entries(self, state: Mapping[Tensor, Entry]) -> list[Any]:
+        """Hashing a tensor is a Python call, so they are found by position while the keys stay the same."""
+        key_ids = list(map(id, state))
+        if key_ids != self._key_ids:
+            positions = dict(zip(key_ids, range(len(key_ids))))
+            self._key_ids = key_ids
+            self._entry_positions = [positions.get(id(param), -1) for param in self.params]
+        return list(map([*state.values(), None].__getitem__, self._entry_positions))
 
     def _bind_gradients(self, grads: list[Any]) -> tuple[list[Any], list[int], list[bool]]:
         present = [grad is not None for grad in grads]

@@ -5,7 +5,7 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from .memory import Layout, fits_storage, is_lazy_view, is_plain
 from .torch_private import metadata_guard
@@ -26,7 +26,7 @@ class TensorWatch:
         self._device = device
         self._present: list[bool] | None = None
         self._guards: list[Callable[..., bool]] = []  # one for each block
-        self._placement: tuple[list[int], list[int]] | None = None
+        self._addresses: list[int] | None = None
 
     def locate(
         self,
@@ -39,29 +39,28 @@ class TensorWatch:
         `on_change` is a further check, too slow to run unless a tensor has moved or changed.
         """
         blocks = [tensors[start : start + _BLOCK] for start in range(0, len(tensors), _BLOCK)]
-        known = self._placement is not None and present == self._present
+        known = self._addresses is not None and present == self._present
         layouts = self.layouts if present is None else list(compress(self.layouts, present))
         addresses: list[int] = []
-        storage_sizes: list[int] = []
         for index, block in enumerate(blocks):
             if not (known and self._guards[index](*block)):
                 known = False
                 if not all(map(self._has_layout, block, layouts[index * _BLOCK : (index + 1) * _BLOCK])):
                     raise OutOfDate
             addresses += map(Tensor.data_ptr, block)
-            storage_sizes += map(UntypedStorage.nbytes, map(Tensor.untyped_storage, block))
 
-        placement = addresses, storage_sizes
-        if not known or placement != self._placement:
+        # Resizing a storage moves it, so storages need no look while every address stays.
+        if not known or addresses != self._addresses:
             spans = self._spans if present is None else compress(self._spans, present)
             if not all(map(fits_storage, tensors, spans)):
                 raise OutOfDate
             if on_change:
                 on_change(tensors)
-            self._placement = placement
+            self._addresses = addresses
         if not known:
             self._present, self._guards = present, list(map(metadata_guard, blocks))
-        return addresses
+        assert self._addresses is not None
+        return self._addresses  # the same integers as last time, which compare faster than equal ones
 
     def _has_layout(self, tensor: Any, layout: Layout) -> bool:
         return (

@@ -21,7 +21,8 @@ def test_it_passes_on_every_backend_here(capsys):
     printed = capsys.readouterr().out
     assert "backend 'cpu' with" in printed
     assert ("backend 'triton'" in printed) == HAS_TRITON
-    assert printed.count("  ok  ") == len(CASES) * printed.count(": backend")
+    assert printed.count("  ok  ") == len(CASES) * printed.count(": backend") + printed.count("Schulz by")
+    assert ("ok      Newton-Schulz by gram/blas/blas" in printed) == HAS_TRITON
 
 
 @pytest.mark.parametrize("broken", Pass)

@@ -76,6 +76,7 @@ def main():
         "triton": importlib.util.find_spec("triton") and importlib.import_module("triton").__version__,
         "tests": "not run" if arguments.no_tests else run_tests(arguments.toy),
         "rows": [],
+        "methods": {},
     }
     with Worker() as worker:
         bandwidth = worker.call(timing.copy_bandwidth, device, 2**20 if arguments.toy else 2**30)
@@ -86,8 +87,11 @@ def main():
             row["target"] = None if arguments.toy else row["target"]
             report["rows"].append(row | {"verdict": rows.verdict(row)})
             print(line(report["rows"][-1]), flush=True)
+            report["methods"] |= worker.call(timing.chosen_methods, device)
             report["seconds"] = time.monotonic() - start
             arguments.json.write_text(json.dumps(report, indent=1))  # each time, in case the run is cut off
+    for shape, choice in report["methods"].items():
+        print(f"Newton-Schulz on {shape}: {choice}")
     sys.exit(not is_qualified(report))
 
 

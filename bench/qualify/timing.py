@@ -6,6 +6,8 @@ import time
 
 import torch
 
+from fused_optim import tuning
+
 _WARM_UPS, _ROUNDS = 2, 9
 
 
@@ -56,3 +58,9 @@ def times_of(case, rival, device):
     # Compiling toys for the CPU would take minutes.
     with torch.compiler.set_stance("default" if device.type == "cuda" else "force_eager"):
         return _medians([build(_params(case, device)) for build in builds], device)
+
+
+def chosen_methods(device):
+    """What tuning has chosen in this process, by shape."""
+    indexed = torch.empty(0, device=device).device
+    return dict(line.split(": ", 1) for line in tuning.describe_choices(indexed))

@@ -1,16 +1,21 @@
 """`python -m fused_optim check`: holds each kernel, on this machine's devices, to float64."""
 
+import functools
 import importlib.metadata
 import os
 import platform
 import time
+from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
 from fused_optim_kernels import select_backend
 from fused_optim_kernels.cpu import CpuBackend
 
-from .cases import CASES, Case, error_of
+from .. import tuning
+from .cases import CASES, error_of
+from .methods import error_of_method, methods_to_check
 
 
 def run_check() -> bool:
@@ -18,10 +23,13 @@ def run_check() -> bool:
     start = time.perf_counter()
     print(", ".join(f"{name} {_version(name)}" for name in ("fused-optim", "torch", "triton")))
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    if tuning.read_mode() == "pinned":
+        print("Tuning is pinned. This check's own shapes run untuned.")
+        os.environ[tuning.MODE_VARIABLE] = "off"
     failures = 0
     for device, name in _targets():
         print(f"\n{_describe(device, name)}")
-        failures += sum(not _report(case, device, name) for case in CASES)
+        failures += _check(device, name)
     verdict = f"{failures} FAILED" if failures else "All agree with float64"
     print(f"\n{verdict}, in {time.perf_counter() - start:.0f} s.")
     return not failures
@@ -53,14 +61,26 @@ def _describe(device: torch.device, name: str | None) -> str:
     return f"{label}: backend {backend.name!r}{detail}"
 
 
-def _report(case: Case, device: torch.device, backend: str | None) -> bool:
+def _check(device: torch.device, backend: str | None) -> int:
+    """Returns the number of failures."""
+    verdicts = [_report(case.name, functools.partial(error_of, case, device, backend)) for case in CASES]
+    with suppress(RuntimeError):  # no backend, of which each case has told
+        kernels = select_backend(device, backend)
+        for method in methods_to_check(kernels, device):
+            measure = functools.partial(error_of_method, kernels, device, method)
+            verdicts.append(_report(f"Newton-Schulz by {method}", measure))
+        if kernels.name == "triton":
+            for line in tuning.describe_choices(device, cached=True):
+                print(f"  chosen  {line}")
+    return verdicts.count(False)
+
+
+def _report(name: str, measure: Callable[[], tuple[float, float]]) -> bool:
     try:
-        error, limit = error_of(case, device, backend)
+        error, limit = measure()
     except Exception as failure:  # a kernel that does not compile is a finding too
-        print(f"  FAILED  {case.name}: {type(failure).__name__}: {failure}", flush=True)
+        print(f"  FAILED  {name}: {type(failure).__name__}: {failure}", flush=True)
         return False
     agrees = error <= limit
-    print(
-        f"  {'ok' if agrees else 'FAILED':<8}{case.name:<46}error {error:.1e}, limit {limit:.0e}", flush=True
-    )
+    print(f"  {'ok' if agrees else 'FAILED':<8}{name:<46}error {error:.1e}, limit {limit:.0e}", flush=True)
     return agrees

@@ -19,7 +19,7 @@ from ..precision import MASTER_KEY
 _STEPS, _LR, _DECAY, _MOMENTUM = 2, 0.1, 0.1, 0.9
 _VECTORS = ((9300,), (33, 40), (5,))  # two chunks and a tail; a transposed gradient; a tail alone
 _WIDE, _LARGE = (32, 80), (512, 640)
-_FLOAT16_LIMIT = 2e-2  # of Newton-Schulz
+FLOAT16_LIMIT = 2e-2  # of Newton-Schulz
 
 
 class Case(NamedTuple):
@@ -70,7 +70,7 @@ def error_of(case: Case, device: torch.device, backend: str | None) -> tuple[flo
         found = state[index].get(MASTER_KEY, params[index]).detach().cpu().double()
         errors.append((found - expected).abs().max() / (expected - start[index].double()).abs().max())
     is_half = case.kind is Muon and select_backend(device, backend).matrix_dtype == torch.float16
-    return torch.stack(errors).max().item(), max(case.limit, _FLOAT16_LIMIT * is_half)
+    return torch.stack(errors).max().item(), max(case.limit, FLOAT16_LIMIT * is_half)
 
 
 def _laid_out(grad: Tensor, device: torch.device, awkwardly: bool) -> Tensor:
@@ -79,6 +79,15 @@ def _laid_out(grad: Tensor, device: torch.device, awkwardly: bool) -> Tensor:
     memory = torch.empty(grad.numel() + 1, dtype=grad.dtype, device=device)[1:]  # misaligned, as in FSDP2
     is_transposed = grad.shape == _VECTORS[1]
     return (memory.view(grad.shape[::-1]).mT if is_transposed else memory.view(grad.shape)).copy_(grad)
+
+
+def iterated(x: Tensor, steps: int) -> Tensor:
+    """Newton-Schulz as it is defined."""
+    x = x / x.norm(dim=(-2, -1), keepdim=True)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+    return x
 
 
 @torch.no_grad()
@@ -96,9 +105,6 @@ def _in_float64(case: Case, start: Sequence[Tensor], gradients: Sequence[Sequenc
         for weight, momentum in zip(weights, momenta):
             assert weight.grad is not None
             x = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
-            x /= x.norm(dim=(-2, -1), keepdim=True)
-            for _ in range(case.options.get("ns_steps", 5)):
-                gram = x @ x.mT
-                x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+            x = iterated(x, case.options.get("ns_steps", 5))
             weight.mul_(1 - _LR * _DECAY).sub_(_LR * math.sqrt(max(1, x.shape[-2] / x.shape[-1])) * x)
     return weights

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import shards
-from ..gradient import gradient_of
+from ..gradient import gradient_of, gradients_of
 from ..rule import Group, Rule
 from .agreement import Agreement, Oddity, check_global_gradient, find_held, is_covered, oddity
 from .gradients import local_gradients
@@ -53,7 +53,7 @@ class Stage:
         try:
             rules, settings = read()
             params = list(chain.from_iterable(group["params"] for group in groups))
-            grads = list(map(gradient_of, params))
+            grads = gradients_of(params)
             present, sizes = [grad is not None for grad in grads], [len(group["params"]) for group in groups]
             active = [has_grad or param.requires_grad for has_grad, param in zip(present, params)]
             roster = rules, settings, sizes, list(map(id, params)), present, active

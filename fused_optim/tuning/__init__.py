@@ -20,7 +20,7 @@ from .cache import Cache, Choice, ShapeClass
 MODE_VARIABLE = "FUSED_OPTIM_TUNING"
 CLASS_SECONDS, PLAN_SECONDS = 20.0, 120.0  # after which no further method is tried. Compiling counts.
 
-_SPELLINGS = {"": "on", "1": "on", "true": "on", "0": "off", "false": "off"}
+_SPELLINGS = dict.fromkeys(("", "1", "true", "yes"), "on") | dict.fromkeys(("0", "false", "no"), "off")
 _REPEATS = 3
 _MARGIN = 0.97  # a method must beat the best so far by more than the timer's noise
 
@@ -47,27 +47,31 @@ class Decision(NamedTuple):
 _decisions: dict[tuple[torch.device, ShapeClass], Decision] = {}
 
 
-def describe_decisions() -> list[str]:
-    """A line for each shape class that this process has had a choice for."""
+def describe_choices(device: torch.device, cached: bool = False) -> list[str]:
+    """A line for each choice that this process has made, and if asked for the others in the cache."""
+    found = [(shape.label, *made) for (own, shape), made in _decisions.items() if own == device]
+    if cached and device.type in TIMERS:
+        others = Cache(device).others(shape for own, shape in _decisions if own == device)
+        found += [(label, choice, "cached") for label, choice in others]
     lines = []
-    for (device, shape), ((method, seconds), source) in _decisions.items():
+    for label, (method, seconds), source in found:
         timing = ""
         if method in seconds:
             first, its_seconds = next(iter(seconds.items()))
             timing = f", {1e3 * seconds[method]:.3g} ms"
             timing += f" against {1e3 * its_seconds:.3g} for {first}" * (first != method)
-        lines.append(f"{device}, {shape.label}: {method} ({source}{timing})")
+        lines.append(f"{label}: {method} ({source}{timing})")
     return lines
 
 
-def _read_mode() -> str:
+def read_mode() -> str:
     written = os.environ.get(MODE_VARIABLE, "").strip().lower()
     mode: str = options.choice(MODE_VARIABLE, _SPELLINGS.get(written, written), ("on", "off", "pinned"))
     return mode
 
 
 def _current_mode() -> str:
-    mode = _read_mode()
+    mode = read_mode()
     return "off" if mode == "on" and torch.are_deterministic_algorithms_enabled() else mode
 
 
@@ -170,7 +174,7 @@ class Tuner:
 
 
 def _ranks_can_agree() -> bool:
-    mode = _read_mode()
+    mode = read_mode()
     if (first := _first_proposed("mode", mode)) not in (mode, None):
         raise RuntimeError(
             f"{MODE_VARIABLE} is {mode!r} here, but was {first!r} on a rank of this process group, so "

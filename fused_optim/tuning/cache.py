@@ -5,11 +5,10 @@ A file is replaced whole, so any number of processes can share the folder.
 
 import hashlib
 import json
-import math
 import os
 import re
 import uuid
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +23,7 @@ FOLDER_VARIABLE = "FUSED_OPTIM_TUNING_DIR"
 
 _KERNELS = 1  # raise it when a method's speed or bits change
 _LARGEST_FILE = 2**16
+_UNREADABLE = (OSError, ValueError, RecursionError)
 
 
 class ShapeClass(NamedTuple):
@@ -90,10 +90,11 @@ class Cache:
         if path in _in_memory:
             return _in_memory[path]
         try:
-            with path.open("rb") as file:
-                saved = json.loads(file.read(_LARGEST_FILE))
-            _in_memory[path] = _checked(saved, self._heading(shape), methods)
-        except (OSError, ValueError, RecursionError) as error:
+            _, choice = _read(path, self._heading(shape))
+            if choice.method not in methods:
+                raise ValueError(f"{choice.method!r} is not a method for this shape")
+            _in_memory[path] = choice
+        except _UNREADABLE as error:
             if must_exist:
                 raise RuntimeError(
                     f"Tuning is pinned, but there is no choice for {shape.label} on {self._platform} in "
@@ -102,6 +103,12 @@ class Cache:
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
                 self._warn_once("read", f"Ignoring {path} and any like it, and timing again: {error}.")
         return _in_memory.get(path)
+
+    def others(self, shapes: Iterable[ShapeClass]) -> Iterator[tuple[str, Choice]]:
+        """The choices for all but these shapes, with their labels."""
+        for path in sorted(set(self.folder.glob("*.json")) - set(map(self._path, shapes))):
+            with suppress(*_UNREADABLE):  # the step that needs it will warn
+                yield _read(path, {"platform": self._platform})
 
     def save(self, shape: ShapeClass, choice: Choice) -> None:
         path = self._path(shape)
@@ -126,17 +133,16 @@ class Cache:
             warn(message)
 
 
-def _checked(saved: Any, heading: dict[str, Any], methods: Container[str]) -> Choice:
-    if not isinstance(saved, dict) or not heading.keys() <= saved.keys():
+def _read(path: Path, heading: dict[str, Any]) -> tuple[str, Choice]:
+    """A file's label and choice. It must have this heading."""
+    with path.open("rb") as file:
+        saved = json.loads(file.read(_LARGEST_FILE))
+    if not isinstance(saved, dict) or not {*heading, "shape", "method"} <= saved.keys():
         raise ValueError("it is not a tuning file")
     for key, value in heading.items():
         if saved[key] != value:
-            raise ValueError(f"it was made for another {key!r}")
-    method, seconds = saved.get("method"), saved.get("seconds", {})
-    if not isinstance(method, str) or method not in methods:
-        raise ValueError(f"{method!r} is not a method for this shape")
-    if not isinstance(seconds, dict) or not all(
-        type(s) is float and 0 <= s < math.inf for s in seconds.values()
-    ):
+            raise ValueError(f"it has another {key!r}")
+    seconds = saved.get("seconds", {})
+    if not isinstance(seconds, dict) or not all(isinstance(one, float) for one in seconds.values()):
         raise ValueError("its timings are not seconds")
-    return Choice(method, seconds)
+    return str(saved["shape"]), Choice(str(saved["method"]), seconds)

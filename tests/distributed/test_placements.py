@@ -12,7 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from fused_optim import AdamW, Muon
 from fused_optim.distributed.team import Team
-from fused_optim_kernels import newton_schulz
+from fused_optim.tuning import Tuner
 from tests.support.interpreter import patch_the_language_once_a_launch
 from tests.support.layouts import full, mesh
 from tests.support.ranks import counting_collectives, device
@@ -212,12 +212,22 @@ def test_collectives_grow_with_rounds_and_not_with_matrices():
     assert collectives(Shard(1), 8, max_workspace_bytes=0)["all_to_all_single"] == 2 * rounds
 
 
+def before_each_iteration(note):
+    """Calls `note` with the batch's number of matrices."""
+
+    def iteration(self, buffers, steps, bind=Tuner.iteration):
+        bound = bind(self, buffers, steps)
+        return bound._replace(run=lambda: (note(len(buffers[0])), bound.run()))
+
+    return mock.patch.object(Tuner, "iteration", iteration)
+
+
 @pytest.mark.parametrize("placement", [None, Shard(1)])
 def test_each_matrix_is_orthogonalised_once_and_the_ranks_share_the_work(placement):
-    with mock.patch.object(newton_schulz, "orthogonalize", wraps=newton_schulz.orthogonalize) as spy:
+    counts = []
+    with before_each_iteration(counts.append):
         collectives(placement, 4)
-    matrices = sum(len(call.args[0][0]) for call in spy.call_args_list)
-    assert matrices == 2 * 4 * 8 // dist.get_world_size()  # in two steps
+    assert sum(counts) == 2 * 4 * 8 // dist.get_world_size()  # in two steps
 
 
 def test_the_next_round_travels_while_this_one_is_computed():
@@ -230,10 +240,10 @@ def test_the_next_round_travels_while_this_one_is_computed():
         events.append("send")
         return noting("wait", swap(*args))
 
-    swap, compute = Team.start_swap, noting("compute", newton_schulz.orthogonalize)
+    swap = Team.start_swap
     with (
         mock.patch.object(Team, "start_swap", start_swap),
-        mock.patch.object(newton_schulz, "orthogonalize", compute),
+        before_each_iteration(lambda _: events.append("compute")),
     ):
         collectives(Shard(1), 2 * dist.get_world_size(), max_workspace_bytes=0)
     in_flight = [
