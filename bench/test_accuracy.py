@@ -1,10 +1,11 @@
-"""Newton-Schulz's relative error against the same iteration in float64."""
+"""Newton-Schulz's error against the same iteration in float64, and its worst overshoot."""
 
 import pytest
 import torch
 
 from fused_optim import Muon
 from tests.support import reference
+from tests.support.iterations import TensorCores, iterate, largest_singular_value, low_rank
 from tests.support.spectra import SPECTRA, matrix_with, orthogonalized
 from tests.support.targets import HAS_GPU, HAS_TRITON
 
@@ -21,3 +22,45 @@ def test_newton_schulz_error(report, spectrum):
     report({name: f"{error:.2g}" for name, error in errors.items()})
     torchs = errors.pop("torch")
     assert max(errors.values()) <= torchs / 2
+
+
+@pytest.mark.parametrize(
+    ("schedule", "count"),
+    [*((name, count) for name in ("default", "polar_express") for count in range(5, 21)), ("degree9", 3)],
+)
+def test_low_rank_input_stays_bounded_in_the_float16_gram_form(report, schedule, count):
+    """Each count has 100,000 draws. Zero rows change nothing, so these stand for larger matrices too."""
+    steps = {"default": [reference.JORDAN] * count, "polar_express": reference.POLAR_EXPRESS[:count]}
+    steps = steps.get(schedule, reference.DEGREE_9)
+    generator, largest = torch.Generator().manual_seed(count), 0
+    for draws, *shape in [
+        (30_000, 2, 16),
+        (30_000, 4, 64),
+        (20_000, 16, 4),
+        (19_000, 8, 24),
+        (1000, 64, 128),
+    ]:
+        result = iterate(TensorCores(), low_rank(draws, *shape, generator), steps, torch.float16)
+        largest = max(largest, largest_singular_value(result))
+    report({"largest singular value": f"{largest:.3f}"})
+    assert largest < (1.4 if schedule == "degree9" else 1.3)
+
+
+@pytest.mark.parametrize("schedule", reference.SCHEDULES)
+@pytest.mark.parametrize(
+    "shape", [(96, 384), (383, 768), (384, 768), (3072, 768), (1536, 1536), (4096, 6144)], ids=str
+)
+def test_float32_error_on_low_rank_input(report, schedule, shape):
+    options, steps = reference.SCHEDULES[schedule]
+    torch.manual_seed(0)
+    errors = {}
+    for rank in (1, 4):
+        # The iteration acts on the small core alone, which spares float64 the full size.
+        left, right = (torch.linalg.qr(torch.randn(side, rank, dtype=torch.float64)).Q for side in shape)
+        core = torch.randn(rank, rank, dtype=torch.float64)
+        result = orthogonalized(Muon, (left @ core @ right.T).float(), **options)
+        errors[f"rank {rank}"] = reference.relative_error(
+            result, left @ reference.newton_schulz(core, steps) @ right.T
+        )
+    report({name: f"{error:.2g}" for name, error in errors.items()})
+    assert max(errors.values()) < 2e-3

@@ -1,14 +1,46 @@
 """A GPU step's launches, bytes and FLOPs, in float32. They are counted, and need no GPU."""
 
+import shutil
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from bench.count_gpu_work import MODELS, SIDES, SMALL
 from tests.support.stand_in import report_of
 
+BASELINE = "6b9f649"
+
 
 @pytest.fixture(scope="module")
 def counts():
     return report_of("bench.count_gpu_work")
+
+
+@pytest.fixture(scope="module")
+def baseline_counts(tmp_path_factory):
+    """Those of the release that sent every launch through Triton's dispatch, with today's stand-in."""
+    root, tree = Path(__file__).parents[1], tmp_path_factory.mktemp("baseline")
+    archive = subprocess.run(["git", "archive", BASELINE], cwd=root, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs a clone that has {BASELINE}")
+    subprocess.run(["tar", "-x"], cwd=tree, input=archive.stdout, check=True)
+    shutil.copy(root / "tests/support/stand_in.py", tree / "tests/support")
+    return report_of("bench.count_gpu_work", root=tree)
+
+
+@pytest.mark.parametrize("model", ["llama3_8b", "qwen3_30b"])
+def test_muons_host_time_is_at_most_half_of_the_baselines(report, counts, baseline_counts, model):
+    ours, theirs = (found[f"{model}: Muon, clipped"] for found in (counts, baseline_counts))
+    ratio = theirs["host_seconds"] / ours["host_seconds"]
+    report(
+        {
+            "launches": f"{ours['launches']} from {theirs['launches']}",
+            "host, ms": f"{1e3 * ours['host_seconds']:.1f} from {1e3 * theirs['host_seconds']:.1f}",
+            "ratio": f"{ratio:.2f}",
+        }
+    )
+    assert ratio >= 2
 
 
 @pytest.mark.parametrize("case", ["AdamW", "AdamW, clipped", "Muon, clipped", "Muon, clipped, degree9"])

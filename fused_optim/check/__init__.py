@@ -23,13 +23,11 @@ def run_check() -> bool:
     start = time.perf_counter()
     print(", ".join(f"{name} {_version(name)}" for name in ("fused-optim", "torch", "triton")))
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    if tuning.read_mode() == "pinned":
-        print("Tuning is pinned. This check's own shapes run untuned.")
-        os.environ[tuning.MODE_VARIABLE] = "off"
     failures = 0
     for device, name in _targets():
         print(f"\n{_describe(device, name)}")
-        failures += _check(device, name)
+        with tuning.unpinned():  # nobody has pinned the shapes of this check
+            failures += _check(device, name)
     verdict = f"{failures} FAILED" if failures else "All agree with float64"
     print(f"\n{verdict}, in {time.perf_counter() - start:.0f} s.")
     return not failures

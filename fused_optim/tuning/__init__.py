@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ MODE_VARIABLE = "FUSED_OPTIM_TUNING"
 CLASS_SECONDS, PLAN_SECONDS = 20.0, 120.0  # after which no further method is tried. Compiling counts.
 
 _SPELLINGS = dict.fromkeys(("", "1", "true", "yes"), "on") | dict.fromkeys(("0", "false", "no"), "off")
+_STORE_PREFIX = "fused_optim/tuning/"
 _REPEATS = 3
 _MARGIN = 0.97  # a method must beat the best so far by more than the timer's noise
 
@@ -64,14 +66,27 @@ def describe_choices(device: torch.device, cached: bool = False) -> list[str]:
     return lines
 
 
-def read_mode() -> str:
+def _read_mode() -> str:
     written = os.environ.get(MODE_VARIABLE, "").strip().lower()
     mode: str = options.choice(MODE_VARIABLE, _SPELLINGS.get(written, written), ("on", "off", "pinned"))
     return mode
 
 
+@contextmanager
+def unpinned() -> Iterator[None]:
+    """Inside it, pinned tuning is off."""
+    written = os.environ.get(MODE_VARIABLE)
+    if written and _read_mode() == "pinned":
+        os.environ[MODE_VARIABLE] = "off"
+    try:
+        yield
+    finally:
+        if written:
+            os.environ[MODE_VARIABLE] = written
+
+
 def _current_mode() -> str:
-    mode = read_mode()
+    mode = _read_mode()
     return "off" if mode == "on" and torch.are_deterministic_algorithms_enabled() else mode
 
 
@@ -86,7 +101,7 @@ def _first_proposed(key: str, proposal: str) -> str | None:
     if dist.get_backend() in ("mpi", "fake"):
         return None
     assert dist.group.WORLD
-    return dist.group.WORLD.get_group_store().compare_set(f"fused_optim/tuning/{key}", "", proposal).decode()
+    return dist.group.WORLD.get_group_store().compare_set(_STORE_PREFIX + key, "", proposal).decode()
 
 
 class Tuner:
@@ -174,7 +189,7 @@ class Tuner:
 
 
 def _ranks_can_agree() -> bool:
-    mode = read_mode()
+    mode = _read_mode()
     if (first := _first_proposed("mode", mode)) not in (mode, None):
         raise RuntimeError(
             f"{MODE_VARIABLE} is {mode!r} here, but was {first!r} on a rank of this process group, so "

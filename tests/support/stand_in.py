@@ -32,7 +32,14 @@ class StandInDriver:
         self.launches = []
         self._target = GPUTarget("cuda", int(gpu[3:]), 32) if gpu[:3] == "sm_" else GPUTarget("hip", gpu, 64)
         self.utils = SimpleNamespace(
-            load_binary=lambda *_: (None, None, 0, 0, 1024),
+            load_binary=lambda *_: (
+                "module",
+                None,
+                0,
+                0,
+                1024,
+            ),  # or each launch would load it again
+            unload_module=lambda _: None,
             get_device_properties=lambda _: {"max_shared_mem": GPUS[gpu] * 1024},
         )
 
@@ -61,10 +68,11 @@ def standing_in_for(gpu):
         yield driver
 
 
-def report_of(module, *arguments):
-    """Runs a module outside the interpreter, and returns the JSON that it prints."""
+def report_of(module, *arguments, root=Path(__file__).parents[2]):
+    """Runs a module of the tree at `root` outside the interpreter, and returns the JSON that it prints."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command, root = [sys.executable, "-m", module, *arguments], Path(__file__).parents[2]
+    environment["PYTHONPATH"] = os.pathsep.join([str(root), str(root / "kernels"), *sys.path])
+    command = [sys.executable, "-m", module, *arguments]
     return json.loads(
         subprocess.run(command, cwd=root, env=environment, stdout=subprocess.PIPE, check=True).stdout
     )

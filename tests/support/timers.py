@@ -1,0 +1,44 @@
+"""Tuning on any device, by an injected timer."""
+
+import contextlib
+import os
+from unittest import mock
+
+from fused_optim import tuning
+from fused_optim.tuning import cache
+from fused_optim_kernels.triton import TritonBackend
+
+
+@contextlib.contextmanager
+def new_process(folder, seconds_of, mode="on"):
+    """Tuning as a new process finds it. Yields the methods that are timed, and those that run."""
+    timed, used = [], []
+
+    class Named:
+        def __init__(self, run, name):
+            self.run, self.name = run, name
+
+        def __call__(self):
+            used.append(self.name)
+            self.run()
+
+    def iteration(buffers, steps, method, bind=TritonBackend.iteration):
+        bound = bind(buffers, steps, method)
+        return bound._replace(run=Named(bound.run, str(method)))
+
+    def timer(run, device):
+        timed.append(run.name)
+        return seconds_of(run.name)
+
+    with (
+        mock.patch.dict(os.environ, FUSED_OPTIM_TUNING=mode, FUSED_OPTIM_TUNING_DIR=str(folder)),
+        mock.patch.dict(tuning.TIMERS, cpu=timer, cuda=timer),
+        mock.patch.object(TritonBackend, "iteration", staticmethod(iteration)),
+        mock.patch.object(tuning, "_decisions", {}),
+        mock.patch.multiple(cache, _in_memory={}, _warned=set()),
+    ):
+        yield timed, used
+
+
+def favouring(winner):
+    return lambda method: 0.001 if method == winner else 0.002
