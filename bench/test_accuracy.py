@@ -22,6 +22,7 @@ def test_newton_schulz_error(report, spectrum):
     report({name: f"{error:.2g}" for name, error in errors.items()})
     torchs = errors.pop("torch")
     assert max(errors.values()) <= torchs / 2
+    assert spectrum != "Gaussian" or max(errors.values()) <= 0.0017
 
 
 @pytest.mark.parametrize(

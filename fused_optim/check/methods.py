@@ -8,7 +8,7 @@ from fused_optim_kernels.interface import Backend, Method, matrix_scale
 from ..coefficients import DEFAULT
 from .cases import FLOAT16_LIMIT, iterated
 
-_SHAPE = (144, 208)  # more than one large tile, with ragged edges
+_SHAPE = (144, 240)  # more than one large tile, with ragged edges
 _STEPS = 3  # which is one run of the Gram form
 
 

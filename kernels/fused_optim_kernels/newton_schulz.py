@@ -9,6 +9,7 @@ small negative eigenvalues that grow with each step, so a run is cut short and r
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -37,8 +38,15 @@ def forms(batch: Tensor) -> tuple[str, ...]:
     return ("gram", "plain") if _has_gram_form(batch.shape[1], batch.shape[2], batch.dtype) else ("plain",)
 
 
-def _runs(steps: tuple[Step, ...], dtype: torch.dtype, form: str) -> tuple[Run, ...]:
-    return restarts.longest_runs(steps, torch.finfo(dtype).eps) if form == "gram" else tuple(zip(steps))
+def runs_of(
+    steps: tuple[Step, ...], rows: int, columns: int, dtype: torch.dtype, form: str = "gram"
+) -> tuple[Run, ...]:
+    """A run of one step is the plain form."""
+    if form == "plain" or not _has_gram_form(rows, columns, dtype):
+        return tuple(zip(steps))
+    # A nearly square matrix has tiny singular values, which a long run blurs. And its restarts are cheap.
+    is_blurred = dtype == torch.float16 and max(rows, columns) <= 1.5 * min(rows, columns)
+    return restarts.longest_runs(steps, torch.finfo(dtype).eps, 2 if is_blurred else math.inf)
 
 
 def _square_buffers(rows: int, columns: int, dtype: torch.dtype) -> int:
@@ -54,7 +62,7 @@ def workspace_bytes(rows: int, columns: int, dtype: torch.dtype) -> int:
 def flops(rows: int, columns: int, dtype: torch.dtype, steps: tuple[Step, ...]) -> int:
     """For one matrix in its cheapest form, counting half of each symmetric product."""
     side, squares = min(rows, columns), 0
-    runs = _runs(steps, dtype, "gram" if _has_gram_form(rows, columns, dtype) else "plain")
+    runs = runs_of(steps, rows, columns, dtype)
     for run in runs:
         squares += 4 * len(run) - 3 + (2 * len(run) - 1) * is_degree_9(run)
     return 3 * len(runs) * side * rows * columns + squares * side**3
@@ -79,7 +87,7 @@ def bind(
     """Does all the host's work that need not be repeated. The launches then run inside `context`."""
     x, next_x, r, *squares = buffers
     device, launches = x.device, list[Launch]()
-    for index, run in enumerate(_runs(steps, x.dtype, form)):
+    for index, run in enumerate(runs_of(steps, x.shape[1], x.shape[2], x.dtype, form)):
         launches += bind_product(_gram_matrix(x, r, run))
         if index == 0 and is_degree_9(steps):
             launches.append(_rescaling(x, r))

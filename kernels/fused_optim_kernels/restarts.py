@@ -63,7 +63,7 @@ def _limits(steps: Run) -> list[float]:
 
 
 @functools.lru_cache(maxsize=256)
-def longest_runs(steps: Run, eps: float) -> tuple[Run, ...]:
+def longest_runs(steps: Run, eps: float, most_steps: float = math.inf) -> tuple[Run, ...]:
     """Cuts steps that are bounded singly into the longest runs that stay so."""
     plain, limits = list(_peaks(steps, 1.0, eps / 2)), _limits(steps)
     # Q's largest eigenvalue is the product of the steps' slopes at 0, and multiplies its rounding error.
@@ -82,7 +82,9 @@ def longest_runs(steps: Run, eps: float) -> tuple[Run, ...]:
     runs, start, top = [], 0, 1.0
     while start < len(steps):
         end, peak = start + 1, _step_peak(steps[start], top, eps / 2)
-        while end < len(steps) and math.prod(abs(step[0]) for step in steps[start : end + 1]) <= most_growth:
+        while end < min(len(steps), start + most_steps):
+            if math.prod(abs(step[0]) for step in steps[start : end + 1]) > most_growth:
+                break
             # Mirroring adds errors that the model lacks. They can compound only if more steps follow.
             longer = _run_peak(steps[start : end + 1], top, eps / 2 if end + 1 == len(steps) else eps)
             if not is_safe(longer, end):

@@ -34,13 +34,13 @@ BUGS = {
     ),
     "a batch's offset has 32 bits": (
         f"{TRITON}/product.py",
-        "(tl.program_id(0) // tiles).to(tl.int64)",
-        "tl.program_id(0) // tiles",
+        "item = item.to(tl.int64)",
+        "pass",
     ),
     "a diagonal tile is left unsymmetric": (
-        f"{TRITON}/product.py",
-        "tl.where(rows[:, None] >= columns[None, :], result, mirrored)",
-        "result",
+        f"{TRITON}/tiles.py",
+        "tl.where(along[:, None] >= along[None, :], tile, mirrored)",
+        "tile",
     ),
     "bfloat16's ties do not go to even": (
         f"{TRITON}/codecs.py",

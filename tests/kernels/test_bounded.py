@@ -70,9 +70,9 @@ def test_any_stable_schedule_stays_near_its_exact_peak(seed, count, dtype, mirro
 )
 def test_every_backend_stays_bounded(target, dtype, coefficients, count, limit):
     is_interpreted = target == ("triton", "cpu")
-    counts = {(4, 64): 200, (80, 64): 50}
+    counts = {(4, 64): 200, (112, 64): 50}
     if is_interpreted:  # where only the kernel that stays on chip is quick
-        counts = {(4, 64): 8, (80, 64): 4} if dtype == torch.float16 else {(4, 16): 1}
+        counts = {(4, 64): 8, (112, 64): 4} if dtype == torch.float16 else {(4, 16): 1}
     for shape, matrices in counts.items():
         batch = draws(matrices, *shape)
         update = update_of(target, batch, ns_coefficients=coefficients, ns_steps=count, ns_dtype=dtype)

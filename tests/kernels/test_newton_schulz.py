@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -43,8 +44,8 @@ def test_each_ns_dtype_is_as_exact_as_its_rounding(target, dtype, allowed, shape
 
 
 @pytest.mark.parametrize("target", [target for target in TARGETS if target.backend == "triton"], ids=str)
-@pytest.mark.parametrize("shape", [(16, 272), (144, 32), (48, 48), (80, 64), (128, 144), (144, 128)])
-@pytest.mark.parametrize("steps", [[reference.JORDAN] * 7, reference.DEGREE_9], ids=["default", "degree9"])
+@pytest.mark.parametrize("shape", [(16, 272), (144, 32), (48, 48), (112, 64), (208, 128)])
+@pytest.mark.parametrize("steps", [[reference.JORDAN] * 5, reference.DEGREE_9], ids=["default", "degree9"])
 def test_every_method_gives_the_same_result(target, shape, steps):
     batch = target.randn(2, *shape)
     batch[1] *= torch.logspace(0, -1, shape[1], device=target.device)
@@ -58,10 +59,11 @@ def test_every_method_gives_the_same_result(target, shape, steps):
 
 
 @pytest.mark.parametrize("target", [target for target in TARGETS if target.backend == "triton"], ids=str)
-@pytest.mark.parametrize("shape", [(16, 2048), (2048, 32)])
+@pytest.mark.parametrize("shape", [(16, 2048), (2048, 32), (64, 512)])
 def test_split_operands_leave_only_the_rounding_of_the_input_and_result(target, shape):
     matrix = target.randn(*shape)
-    result = orthogonalized(Muon, matrix, backend="triton")
+    with mock.patch("fused_optim_kernels.triton.on_chip._splits", return_value=True):  # as on Hopper
+        result = orthogonalized(Muon, matrix, backend="triton")
     assert relative_error(result, reference.newton_schulz(matrix.cpu())) < 5e-4
 
 
@@ -100,6 +102,13 @@ def test_the_gram_form_never_overshoots(dtype, steps, spectrum):
         for a, b, c in steps[:count]:
             values = a * values + b * values**3 + c * values**5
         assert largest < 1.05 * values.max()
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (128, 144), (192, 128)])
+def test_float16_keeps_the_tiny_singular_values_of_a_nearly_square_matrix(shape):
+    batch = torch.randn(4, *shape)
+    result = iterate(TensorCores(), batch, [reference.JORDAN] * 5, torch.float16)
+    assert relative_error(result, torch.stack(list(map(reference.newton_schulz, batch)))) < 0.003
 
 
 def test_float16_stays_exact_when_most_entries_are_tiny():

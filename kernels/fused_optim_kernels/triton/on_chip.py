@@ -77,17 +77,18 @@ def _run_factor(
     """Q, the product of the factors of `count` steps. R is scaled as X is."""
     along = tl.arange(0, SIDE)
     q = (along[:, None] == along[None, :]).to(tl.float32)
+    if not SPLIT:
+        q, r = q.to(tl.float16), r.to(tl.float16)  # large terms cancel only if all have the same R
     for _ in tl.range(count, num_stages=1, disable_licm=True):
-        if not SPLIT:
-            r = r.to(tl.float16).to(tl.float32)  # large terms cancel only if all have the same R
-        square = _times(r, r, SPLIT) * (1 / _SCALE)
-        factor = (tl.load(steps + 1) * r + tl.load(steps + 2) * square) * (1 / _SCALE)
+        root = r
         if DEGREE_9:
-            y = square + tl.load(steps + 3) * r
-            factor += tl.load(steps + 4) * (1 / (_SCALE * _SCALE)) * _times(y, y, SPLIT)
+            root = _times(r, r, SPLIT) * (1 / _SCALE) + tl.load(steps + 3) * r
+            root += tl.where(along[:, None] == along[None, :], _SCALE * tl.load(steps + 4), 0.0)
+        factor = _times(root, root, SPLIT) * (tl.load(steps + 2) * (1 / (_SCALE * _SCALE)))
+        factor += r * (tl.load(steps + 1) * (1 / _SCALE))
         factor += tl.where(along[:, None] == along[None, :], tl.load(steps), 0.0)
-        q = _times(factor, q, SPLIT)
-        r = _times(_times(factor, r, SPLIT), tl.trans(factor), SPLIT)
+        q = _times(factor, q, SPLIT).to(q.dtype)
+        r = _times(_times(factor, r, SPLIT), tl.trans(factor), SPLIT).to(r.dtype)
         steps += _STEP_WORDS
     return q
 
@@ -138,11 +139,11 @@ def _iterate(
 
 
 def _step_words(step: Step) -> tuple[float, ...]:
-    """The (a, b, u, p, e) for which the step's factor is aI + bR + uR² + e(R² + pR)²."""
+    """The (a, b, c, p, h) for which the factor is aI + bR + cY². Y is R, or in degree 9 is R² + pR + hI."""
     if len(step) == 3:
         return (*step, 0, 0)
-    (a, b, *_, e), (p, h, *_) = step, restarts.completed_square(step)
-    return a, b, 2 * e * h, p, e
+    p, h, v, k = restarts.completed_square(step)
+    return step[0] + k, v, step[4], p, h
 
 
 def _splits(tile: int, device: torch.device) -> bool:
@@ -155,8 +156,10 @@ def iteration(x: Tensor, steps: tuple[Step, ...]) -> Iteration:
     side, length = sorted((rows, columns))
     tile = triton.next_power_of_2(side)
     splits = _splits(tile, x.device)
-    eps = _SPLIT_EPS if splits else torch.finfo(x.dtype).eps
-    runs = restarts.longest_runs(steps, eps)
+    if splits:
+        eps, runs = _SPLIT_EPS, restarts.longest_runs(steps, _SPLIT_EPS)
+    else:
+        eps, runs = torch.finfo(x.dtype).eps, newton_schulz.runs_of(steps, rows, columns, x.dtype)
     words = array("f")
     for run in runs:
         words.extend([len(run), newton_schulz.shrinkage(run, eps)])
