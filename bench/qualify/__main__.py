@@ -16,7 +16,7 @@ from bench.qualify.worker import Worker
 
 _TEST_SECONDS = 240  # for each run of pytest
 _ALL_SECONDS = 420  # after which only rows with a target start
-_ON_A_GPU = "triton-cuda or test_graphs or test_check or waits_for_a_gpu"
+_ON_A_GPU = "triton-cuda or test_graphs or test_check or test_tuning or waits_for_a_gpu"
 _TESTS = ["tests/test_check.py", "tests/kernels", "tests/optimizers", "tests/precision"]
 
 

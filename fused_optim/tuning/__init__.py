@@ -28,12 +28,12 @@ _MARGIN = 0.97  # a method must beat the best so far by more than the timer's no
 
 
 def _seconds_on_gpu(run: Launch, device: torch.device) -> float:
-    stream = torch.cuda.current_stream(device)
-    start, end = torch.Event(device, enable_timing=True), torch.Event(device, enable_timing=True)
-    start.record(stream)
-    run()
-    end.record(stream)
-    end.synchronize()
+    with torch.cuda.device(device):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
     return start.elapsed_time(end) / 1e3
 
 

@@ -239,7 +239,7 @@ def test_check_shows_its_own_choices_and_the_cached_ones(tmp_path, cached, capsy
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-def test_the_real_timer_times_every_method_on_triton_cuda(tmp_path):
+def test_the_real_timer_times_the_methods(tmp_path):
     real = tuning.TIMERS["cuda"]
     with new_process(tmp_path, None), mock.patch.dict(tuning.TIMERS, cuda=real):
         stepped((4, 256, 512))
