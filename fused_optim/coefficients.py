@@ -76,7 +76,9 @@ def _stable(steps: tuple[Step, ...]) -> tuple[Step, ...]:
 def bounded_in(dtype: torch.dtype, steps: tuple[Step, ...]) -> tuple[Step, ...]:
     """The steps, with a safety factor if this dtype's rounding could make them diverge."""
     safety = restarts.least_safety(steps, torch.finfo(dtype).eps)
-    if safety is None:
+    # R would underflow, and the step that scales X back up would overflow.
+    vanishes = dtype == torch.float16 and any(0 < peak < 2**-8 for peak in restarts.exact_peaks(steps)[:-1])
+    if safety is None or vanishes:
         raise ValueError(f"ns_coefficients diverge under the rounding of {dtype}. Pass a wider ns_dtype.")
     if safety != 1:
         warn(
@@ -91,4 +93,5 @@ def _triple(value: Any) -> Step:
         a, b, c = (options.real("each of ns_coefficients", number) for number in value)
         if math.isfinite(a + b + c):
             return a, b, c
-    raise ValueError(f"ns_coefficients must be three finite numbers (a, b, c), but is {value!r}.")
+    hint = " Call .tolist() on it." * hasattr(value, "tolist")
+    raise ValueError(f"ns_coefficients must be three finite numbers (a, b, c), but is {value!r}.{hint}")

@@ -133,7 +133,8 @@ def sizes(name: str, value: Any) -> int | tuple[int, ...]:
 
 
 def coefficients(name: str, value: Any) -> Any:
-    value = _as_sequence(value)
+    triples = re.findall(r"[(\[]([^()\[\]]*)[)\]]", value) if isinstance(value, str) else []
+    value = triples if len(triples) > 1 else _as_sequence(value)
     if isinstance(value, str):
         return one_of(*PRESETS)(name, value)
 

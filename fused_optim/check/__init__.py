@@ -14,6 +14,7 @@ from fused_optim_kernels import select_backend
 from fused_optim_kernels.cpu import CpuBackend
 
 from .. import tuning
+from ..tuning.cache import Cache
 from .cases import CASES, error_of
 from .methods import error_of_method, methods_to_check
 
@@ -23,6 +24,11 @@ def run_check() -> bool:
     start = time.perf_counter()
     print(", ".join(f"{name} {_version(name)}" for name in ("fused-optim", "torch", "triton")))
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    try:
+        print(f"Tuning on GPUs is {tuning.current_mode()}")
+    except ValueError as error:
+        print(f"FAILED: {error}")
+        return False
     failures = 0
     for device, name in _targets():
         print(f"\n{_describe(device, name)}")
@@ -67,7 +73,8 @@ def _check(device: torch.device, backend: str | None) -> int:
         for method in methods_to_check(kernels, device):
             measure = functools.partial(error_of_method, kernels, device, method)
             verdicts.append(_report(f"Newton-Schulz by {method}", measure))
-        if kernels.name == "triton":
+        if kernels.name == "triton" and device.type in tuning.TIMERS:
+            print(f"  Tuning's cache is {Cache(device).folder}")
             for line in tuning.describe_choices(device, cached=True):
                 print(f"  chosen  {line}")
     return verdicts.count(False)

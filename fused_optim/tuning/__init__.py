@@ -23,6 +23,7 @@ CLASS_SECONDS, PLAN_SECONDS = 20.0, 120.0  # after which no further method is tr
 
 _SPELLINGS = dict.fromkeys(("", "1", "true", "yes"), "on") | dict.fromkeys(("0", "false", "no"), "off")
 _STORE_PREFIX = "fused_optim/tuning/"
+_OFF = "tuning is off"
 _REPEATS = 3
 _MARGIN = 0.97  # a method must beat the best so far by more than the timer's noise
 
@@ -47,17 +48,18 @@ class Decision(NamedTuple):
 
 
 _decisions: dict[tuple[torch.device, ShapeClass], Decision] = {}
+_modes: list[str] = []  # those that this process has planned in, in turn
 
 
 def describe_choices(device: torch.device, cached: bool = False) -> list[str]:
     """A line for each choice that this process has made, and if asked for the others in the cache."""
     found = [(shape.label, *made) for (own, shape), made in _decisions.items() if own == device]
+    lines: list[str] = []
     if cached and device.type in TIMERS:
-        others = Cache(device).others(shape for own, shape in _decisions if own == device)
+        others, lines = Cache(device).others(shape for own, shape in _decisions if own == device)
         found += [(label, choice, "cached") for label, choice in others]
-    lines = []
     for label, (method, seconds), source in found:
-        timing = ""
+        timing = ", untimed" * (source != _OFF)
         if method in seconds:
             first, its_seconds = next(iter(seconds.items()))
             timing = f", {1e3 * seconds[method]:.3g} ms"
@@ -85,7 +87,7 @@ def unpinned() -> Iterator[None]:
             os.environ[MODE_VARIABLE] = written
 
 
-def _current_mode() -> str:
+def current_mode() -> str:
     mode = _read_mode()
     return "off" if mode == "on" and torch.are_deterministic_algorithms_enabled() else mode
 
@@ -109,13 +111,16 @@ class Tuner:
 
     def __init__(self, backend: Backend, device: torch.device):
         self._backend, self._device = backend, device
-        self._mode: str | None = None  # read once there is a choice
+        self._mode = current_mode()
+        if _modes[-1:] != [self._mode]:
+            _modes.append(self._mode)
+        self._is_tuning: bool | None = None  # known once there is a choice
         self._deadline = time.monotonic() + PLAN_SECONDS
         self._methods: dict[ShapeClass, Method] = {}
         self._iterations: dict[tuple[ShapeClass, int, int], Iteration] = {}
 
     def is_out_of_date(self) -> bool:
-        return self._mode is not None and self._mode != _current_mode()
+        return self._is_tuning is not None and self._mode != current_mode()
 
     def iteration(self, buffers: Sequence[Tensor], steps: tuple[Step, ...]) -> Iteration:
         """It may overwrite the buffers."""
@@ -133,20 +138,19 @@ class Tuner:
         default = next(iter(methods))
         if len(methods) == 1 or not shape.steps or self._device.type not in TIMERS:
             return methods[default]
-        if self._mode is None:
-            self._mode = _current_mode()
-            self._is_tuning = (_ranks_can_agree() and self._mode == "on") or self._mode == "pinned"
+        if self._is_tuning is None:
+            self._is_tuning = (_ranks_can_agree(self._mode) and self._mode == "on") or self._mode == "pinned"
         if self._is_tuning:
             decision = self._decide(shape, buffers, methods)
         else:
-            decision = Decision(Choice(default, {}), "tuning is off")
+            decision = Decision(Choice(default, {}), _OFF)
         _decisions[self._device, shape] = decision
         return methods[decision.choice.method]
 
     def _decide(self, shape: ShapeClass, buffers: Sequence[Tensor], methods: dict[str, Method]) -> Decision:
         cache, is_pinned = Cache(self._device), self._mode == "pinned"
         cached = cache.load(shape, methods, must_exist=is_pinned)
-        own = cached or self._measure(shape, buffers, methods)
+        own = cached or self._measure(shape, buffers, methods, cache)
         agreed = _first_proposed(cache.key(shape), own.method) or own.method
         if agreed not in methods or (agreed != own.method and is_pinned):
             raise RuntimeError(
@@ -159,11 +163,18 @@ class Tuner:
         source = "pinned" if is_pinned else "cached" if cached else "measured"
         return Decision(choice, source if agreed == own.method else "another rank's choice")
 
-    def _measure(self, shape: ShapeClass, buffers: Sequence[Tensor], methods: dict[str, Method]) -> Choice:
+    def _measure(
+        self, shape: ShapeClass, buffers: Sequence[Tensor], methods: dict[str, Method], cache: Cache
+    ) -> Choice:
         deadline = min(self._deadline, time.monotonic() + CLASS_SECONDS)
         best, seconds = next(iter(methods)), dict[str, float]()
         for name, method in methods.items():
             if time.monotonic() >= deadline:
+                cache.warn_once(
+                    "time",
+                    f"Tuning ran out of time at {shape.label}, and keeps the best method so far. To tune "
+                    f"again, now that more kernels are compiled, delete {cache.folder} before the next run.",
+                )
                 break
             try:
                 iteration = self._backend.iteration(buffers, shape.steps, method)
@@ -188,11 +199,11 @@ class Tuner:
         return min(times[1:])
 
 
-def _ranks_can_agree() -> bool:
-    mode = _read_mode()
-    if (first := _first_proposed("mode", mode)) not in (mode, None):
+def _ranks_can_agree(mode: str) -> bool:
+    """Ranks may change their mode during a run, if all make the same changes."""
+    if (first := _first_proposed(f"mode/{len(_modes)}", mode)) not in (mode, None):
         raise RuntimeError(
-            f"{MODE_VARIABLE} is {mode!r} here, but was {first!r} on a rank of this process group, so "
-            "replicas would drift apart. Set it alike on every rank, before the first step."
+            f"Tuning is {mode!r} here, but {first!r} on another rank, so replicas would drift apart. "
+            f"Set {MODE_VARIABLE} and torch.use_deterministic_algorithms alike on every rank."
         )
     return first is not None

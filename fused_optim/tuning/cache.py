@@ -8,7 +8,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,14 +85,14 @@ class Cache:
     def _heading(self, shape: ShapeClass) -> dict[str, Any]:
         return {"platform": self._platform, "shape": shape.label, "steps": list(map(list, shape.steps))}
 
-    def load(self, shape: ShapeClass, methods: Container[str], must_exist: bool) -> Choice | None:
+    def load(self, shape: ShapeClass, methods: Collection[str], must_exist: bool) -> Choice | None:
         path = self._path(shape)
         if path in _in_memory:
             return _in_memory[path]
         try:
             _, choice = _read(path, self._heading(shape))
             if choice.method not in methods:
-                raise ValueError(f"{choice.method!r} is not a method for this shape")
+                raise ValueError(f"{choice.method!r} is none of this shape's methods, {', '.join(methods)}")
             _in_memory[path] = choice
         except _UNREADABLE as error:
             if must_exist:
@@ -101,14 +101,18 @@ class Cache:
                     f"{path}: {error}. Take one step with FUSED_OPTIM_TUNING=on to make it."
                 ) from None
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
-                self._warn_once("read", f"Ignoring {path} and any like it, and timing again: {error}.")
+                self.warn_once("read", f"Ignoring {path} and any like it, and timing again: {error}.")
         return _in_memory.get(path)
 
-    def others(self, shapes: Iterable[ShapeClass]) -> Iterator[tuple[str, Choice]]:
-        """The choices for all but these shapes, with their labels."""
+    def others(self, shapes: Iterable[ShapeClass]) -> tuple[list[tuple[str, Choice]], list[str]]:
+        """The labels and choices of all but these shapes, and what is wrong with any file."""
+        choices, problems = [], []
         for path in sorted(set(self.folder.glob("*.json")) - set(map(self._path, shapes))):
-            with suppress(*_UNREADABLE):  # the step that needs it will warn
-                yield _read(path, {"platform": self._platform})
+            try:
+                choices.append(_read(path, {"platform": self._platform}))
+            except _UNREADABLE as error:
+                problems.append(f"{path.name}: unusable ({error})")
+        return choices, problems
 
     def save(self, shape: ShapeClass, choice: Choice) -> None:
         path = self._path(shape)
@@ -121,13 +125,13 @@ class Cache:
         except OSError as error:
             with suppress(OSError):
                 draft.unlink()
-            self._warn_once(
+            self.warn_once(
                 "write",
                 f"The tuning cache cannot be written ({error}). Training goes on, but the next run will time "
                 f"the kernels again, and may choose others. Set {FOLDER_VARIABLE} to a writable folder.",
             )
 
-    def _warn_once(self, kind: str, message: str) -> None:
+    def warn_once(self, kind: str, message: str) -> None:
         if (self.folder, kind) not in _warned:
             _warned.add((self.folder, kind))
             warn(message)

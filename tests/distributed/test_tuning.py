@@ -1,6 +1,7 @@
 """Ranks whose timers disagree must still choose one method."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -57,12 +58,27 @@ def test_a_rank_waits_for_no_other():
     assert used == [METHODS[2]] * (dist.get_rank() in (1, 2))
 
 
-def test_ranks_in_different_modes_are_refused():
-    with tempfile.TemporaryDirectory() as folder:
-        with new_process(folder, own_favourite()):
-            step(80)
-        with (
-            new_process(folder, None, "off"),
-            pytest.raises(RuntimeError, match="FUSED_OPTIM_TUNING is 'off' here, but was 'on' on a rank"),
-        ):
-            step(80)
+def test_all_ranks_may_pin_what_they_have_chosen():
+    with tempfile.TemporaryDirectory() as folder, new_process(folder, own_favourite()) as (_, used):
+        step(80)
+        os.environ["FUSED_OPTIM_TUNING"] = "pinned"
+        step(80)
+    assert used[0] == used[1]
+
+
+@pytest.mark.parametrize(("mode", "columns"), [("off", 96), ("deterministic", 112)])
+def test_a_rank_in_another_mode_is_refused(mode, columns):
+    is_odd = dist.get_rank() == 1
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        new_process(folder, own_favourite(), "off" if is_odd and mode == "off" else "on"),
+        mock.patch.object(
+            torch, "are_deterministic_algorithms_enabled", return_value=is_odd and mode != "off"
+        ),
+    ):
+        if not is_odd:
+            step(columns)
+        dist.barrier()
+        if is_odd:
+            with pytest.raises(RuntimeError, match="Tuning is 'off' here, but 'on' on another rank"):
+                step(columns)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fused_optim import Muon
+from fused_optim import Muon, written
 from fused_optim.coefficients import bounded_in
 from fused_optim_kernels import restarts
 from tests.support import reference
@@ -130,3 +130,23 @@ def test_a_safety_factor_is_announced_once_and_only_where_it_is_needed():
     with pytest.warns(UserWarning, match=r"float16 could make .* divides its input by 1\.005") as warnings:
         Muon(groups, ns_coefficients=UNGUARDED)
     assert len(warnings) == 1
+
+
+def test_a_schedule_that_leaves_float16s_range_is_refused_for_that_dtype_alone(target):
+    options = {"ns_coefficients": [(1e-5, 0, 0), (1e5, 0, 0), reference.JORDAN], "ns_steps": 3}
+    with pytest.raises(ValueError, match=r"rounding of torch\.float16\. Pass a wider ns_dtype"):
+        update_of(target, torch.ones(1, 16, 48), **options, ns_dtype=torch.float16)
+    update = update_of(target, torch.ones(1, 16, 48), **options, ns_dtype=torch.float32)
+    assert largest_singular_value(update) == pytest.approx(sum(reference.JORDAN), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("Degree9", "degree9"),
+        ("[(2,-1.5,.5), [3, -4, 2]]", ((2, -1.5, 0.5), (3, -4, 2))),
+        ("(2, -1.5, .5)", (2, -1.5, 0.5)),
+    ],
+)
+def test_coefficients_are_read_as_people_type_them(typed, meant):
+    assert written.coefficients("ns_coefficients", typed) == meant

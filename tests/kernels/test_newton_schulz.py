@@ -79,6 +79,16 @@ def test_the_preset_of_degree_9_follows_its_formula(target, shape, norm):
     assert (result.cpu() - expected).norm() <= allowed * expected.norm()
 
 
+@pytest.mark.parametrize(("dtype", "allowed"), [(torch.bfloat16, 0.03), (torch.float16, 0.004)])
+@pytest.mark.parametrize("step", [(1.5, -0.5, 0), (1.2, 0, -0.2), (0, 1, 0), (1, 0, 0)])
+def test_a_coefficient_may_be_zero(target, dtype, allowed, step):
+    matrix = target.randn(64, 80)  # large enough for the CPU's 16-bit library
+    matrix += 0.5  # so that one singular value is large
+    options = {"ns_coefficients": step, "ns_steps": 2, "ns_dtype": dtype, "backend": target.backend}
+    result = orthogonalized(Muon, matrix, **options)
+    assert relative_error(result, reference.newton_schulz(matrix.cpu(), [step] * 2)) < allowed
+
+
 @pytest.mark.parametrize("backend", ["cpu", "eager"])
 @pytest.mark.parametrize("shape", [(383, 768), (384, 768), (900, 530)])
 @pytest.mark.parametrize("schedule", reference.SCHEDULES)

@@ -150,11 +150,12 @@ def test_timing_stops_at_the_limits_for_a_class_and_a_plan(tmp_path, each, count
     with (
         new_process(tmp_path, favouring(WINNER)) as (timed, used),
         mock.patch.object(tuning, "time", mock.Mock(monotonic=lambda: each * len(timed))),
+        pytest.warns(UserWarning, match="ran out of time at 16x32") as warnings,
     ):
         stepped((16, 32), (16, 48), (16, 64))
     files = sorted(tmp_path.glob("*/*"))
     assert [len(json.loads(file.read_text())["seconds"]) for file in files] == counts
-    assert used == [DEFAULT] * 3
+    assert (used, len(warnings)) == ([DEFAULT] * 3, 1)
 
 
 def test_a_method_that_cannot_be_built_is_left_out_with_a_warning(tmp_path):
@@ -222,6 +223,7 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path):
 
 @pytest.mark.parametrize("mode", ["on", "pinned"])
 def test_check_shows_its_own_choices_and_the_cached_ones(tmp_path, cached, capsys, mode):
+    cached.with_name("damaged.json").write_text("{")
     device = torch.empty(0, device=TRITON.device).device
     with (
         new_process(tmp_path, favouring(OTHER), mode),
@@ -234,6 +236,7 @@ def test_check_shows_its_own_choices_and_the_cached_ones(tmp_path, cached, capsy
         assert os.environ["FUSED_OPTIM_TUNING"] == mode
     printed = capsys.readouterr().out
     assert f"16x48 float16 with ns_steps=5: {WINNER} (cached, 1 ms against 2 for on-chip)" in printed
+    assert all(text in printed for text in (f"GPUs is {mode}", str(cached.parent), "damaged.json: unusable"))
     own = f"{OTHER} (measured, 1 ms" if mode == "on" else "on-chip (tuning is off)"
     assert f"32x80 float16 with ns_steps=5: {own}" in printed
 

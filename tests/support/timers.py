@@ -34,7 +34,7 @@ def new_process(folder, seconds_of, mode="on"):
         mock.patch.dict(os.environ, FUSED_OPTIM_TUNING=mode, FUSED_OPTIM_TUNING_DIR=str(folder)),
         mock.patch.dict(tuning.TIMERS, cpu=timer, cuda=timer),
         mock.patch.object(TritonBackend, "iteration", staticmethod(iteration)),
-        mock.patch.object(tuning, "_decisions", {}),
+        mock.patch.multiple(tuning, _decisions={}, _modes=[]),
         mock.patch.multiple(cache, _in_memory={}, _warned=set()),
     ):
         yield timed, used

@@ -54,6 +54,8 @@ def _whole(product: Product) -> Launch:
     left, right, out, alpha, addend, beta, *_ = product
     if addend is None:
         addend, beta = out, 0.0  # BLAS then ignores its values, NaN included
+    elif alpha == 0:  # as in a cubic step. In bfloat16 on a CPU, torch's baddbmm then gives garbage.
+        return partial(torch.mul, addend, beta, out=out)
     return partial(torch.baddbmm, addend, left, right, beta=beta, alpha=alpha, out=out)
 
 
