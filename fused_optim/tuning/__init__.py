@@ -35,7 +35,7 @@ def _seconds_on_gpu(run: Launch, device: torch.device) -> float:
         run()
         end.record()
         end.synchronize()
-    return start.elapsed_time(end) / 1e3
+    return float(start.elapsed_time(end)) / 1e3
 
 
 TIMERS: dict[str, Callable[[Launch, torch.device], float]] = {"cuda": _seconds_on_gpu}

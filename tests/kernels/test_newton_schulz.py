@@ -19,16 +19,17 @@ from tests.support.targets import TARGETS
 
 
 @functools.cache
-def torchs_error(spectrum):
-    matrix = matrix_with(spectrum)
+def torchs_error(spectrum, shape):
+    matrix = matrix_with(spectrum, *shape)
     return relative_error(orthogonalized(torch.optim.Muon, matrix), reference.newton_schulz(matrix))
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)
 def test_the_error_is_at_most_half_of_torchs(target, spectrum):
-    matrix = matrix_with(spectrum)
+    shape = (128, 512) if target == ("triton", "cpu") else (256, 1024)  # bench/ interprets the larger too
+    matrix = matrix_with(spectrum, *shape)
     result = orthogonalized(Muon, matrix.to(target.device), backend=target.backend)
-    assert relative_error(result, reference.newton_schulz(matrix)) <= torchs_error(spectrum) / 2
+    assert relative_error(result, reference.newton_schulz(matrix)) <= torchs_error(spectrum, shape) / 2
 
 
 @pytest.mark.parametrize(
