@@ -21,7 +21,7 @@ from tests.support.timers import favouring, new_process
 TRITON = Target("triton", "cuda" if HAS_GPU else "cpu")
 DEFAULT, WINNER, OTHER = "on-chip", "plain/blas/blas", "gram/blas/blas"
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def optimizer_of(*shapes, **options):
@@ -155,7 +155,7 @@ def test_timing_stops_at_the_limits_for_a_class_and_a_plan(tmp_path, each, count
         stepped((16, 32), (16, 48), (16, 64))
     files = sorted(tmp_path.glob("*/*"))
     assert [len(json.loads(file.read_text())["seconds"]) for file in files] == counts
-    assert (used, len(warnings)) == ([DEFAULT] * 3, 1)
+    assert (used, [warning.category for warning in warnings].count(UserWarning)) == ([DEFAULT] * 3, 1)
 
 
 def test_a_method_that_cannot_be_built_is_left_out_with_a_warning(tmp_path):

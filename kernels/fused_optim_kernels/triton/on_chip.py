@@ -147,8 +147,8 @@ def _step_words(step: Step) -> tuple[float, ...]:
 
 
 def _splits(tile: int, device: torch.device) -> bool:
-    """At 64, the halves fit only where tensor cores read an operand from shared memory."""
-    return tile < LARGEST_SIDE or target_of(device).is_hopper_or_later
+    """At 64, the halves overflow sm_80's registers, and on Triton 3.6 also sm_100's tensor memory."""
+    return tile < LARGEST_SIDE or target_of(device).capability == 90
 
 
 def iteration(x: Tensor, steps: tuple[Step, ...]) -> Iteration:
