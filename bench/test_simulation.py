@@ -21,6 +21,7 @@ from fused_optim.distributed.jobs import Jobs
 from fused_optim.distributed.parallelism import Parallelism
 from fused_optim.distributed.sharded_plan import ShardedPlan, sharded_members
 from fused_optim.distributed.team import Team
+from fused_optim.precision import Precision
 from fused_optim_kernels.eager import EagerBackend
 
 CAP = 2**30
@@ -137,6 +138,7 @@ def test_planning(report, build, count, matrices):
                 "shardings": {h.position: h.sharding for h in agreement.held},
                 "jobs": jobs,
                 "team": team,
+                "precision": Precision.read(None, None),
             }
             plan = ShardedPlan(
                 sharded_members(agreement), [None] * len(params), state, LikeTriton(), CAP, **layout

@@ -19,7 +19,7 @@ from ..names import warn
 from .cache import Cache, Choice, ShapeClass
 
 MODE_VARIABLE = "FUSED_OPTIM_TUNING"
-CLASS_SECONDS, PLAN_SECONDS = 20.0, 120.0  # after which no further method is tried. Compiling counts.
+CLASS_SECONDS, PLAN_SECONDS = 60.0, 180.0  # after which no further method is tried. Compiling counts.
 
 _SPELLINGS = dict.fromkeys(("", "1", "true", "yes"), "on") | dict.fromkeys(("0", "false", "no"), "off")
 _STORE_PREFIX = "fused_optim/tuning/"

@@ -145,7 +145,7 @@ def test_without_a_choice_nothing_is_timed_or_written(tmp_path):
     assert timed == list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.parametrize(("each", "counts"), [(3, [2, 2, 2]), (20, [1, 1, 0])])
+@pytest.mark.parametrize(("each", "counts"), [(10, [2, 2, 1]), (30, [1, 1, 0])])
 def test_timing_stops_at_the_limits_for_a_class_and_a_plan(tmp_path, each, counts):
     with (
         new_process(tmp_path, favouring(WINNER)) as (timed, used),
