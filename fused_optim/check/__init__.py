@@ -6,7 +6,6 @@ import os
 import platform
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import torch
 
@@ -68,15 +67,17 @@ def _describe(device: torch.device, name: str | None) -> str:
 def _check(device: torch.device, backend: str | None) -> int:
     """Returns the number of failures."""
     verdicts = [_report(case.name, functools.partial(error_of, case, device, backend)) for case in CASES]
-    with suppress(RuntimeError):  # no backend, of which each case has told
+    try:
         kernels = select_backend(device, backend)
-        for method in methods_to_check(kernels, device):
-            measure = functools.partial(error_of_method, kernels, device, method)
-            verdicts.append(_report(f"Newton-Schulz by {method}", measure))
-        if kernels.name == "triton" and device.type in tuning.TIMERS:
-            print(f"  Tuning's cache is {Cache(device).folder}")
-            for line in tuning.describe_choices(device, cached=True):
-                print(f"  chosen  {line}")
+    except RuntimeError:
+        return verdicts.count(False)  # each case has said why
+    for method in methods_to_check(kernels, device):
+        measure = functools.partial(error_of_method, kernels, device, method)
+        verdicts.append(_report(f"Newton-Schulz by {method}", measure))
+    if kernels.name == "triton" and device.type in tuning.TIMERS:
+        print(f"  Tuning's cache is {Cache(device).folder}")
+        for line in tuning.describe_choices(device, cached=True):
+            print(f"  chosen  {line}")
     return verdicts.count(False)
 
 

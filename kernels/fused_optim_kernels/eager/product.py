@@ -15,6 +15,12 @@ from ..interface import Launch, Product
 _NARROWEST_PANEL = 128
 _MOST_PANELS = 8
 
+_NARROW_SUMS = (
+    "allow_fp16_accumulation",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+)
+
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
@@ -25,9 +31,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
         if settings.fp32_precision not in ("none", "ieee"):
             before["fp32_precision"], settings.fp32_precision = settings.fp32_precision, "ieee"
         if device.type == "cuda":
-            if settings.allow_fp16_accumulation:
-                before["allow_fp16_accumulation"], settings.allow_fp16_accumulation = True, False
-            for name in ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction"):
+            for name in _NARROW_SUMS:
                 if getattr(settings, name):
                     before[name] = True
                     setattr(settings, name, False)

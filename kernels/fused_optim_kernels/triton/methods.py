@@ -53,13 +53,14 @@ def methods(batch: Tensor) -> list[Method]:
     target, side = target_of(batch.device), min(batch.shape[1:])
     if _lacks_tensor_cores(target):
         _warn_of_old_gpu(target.capability)
-    pairs = [("blas", "blas")]
     if batch.dtype == torch.float64 or _lacks_tensor_cores(target):  # not every target has a float64 `tl.dot`
-        return [Method(form, *pairs[0]) for form in newton_schulz.forms(batch)]
-    for kernel in reversed(_own_kernels(side, batch.dtype, target)):
+        return [Method(form, "blas", "blas") for form in newton_schulz.forms(batch)]
+    pairs = []
+    for kernel in _own_kernels(side, batch.dtype, target):
         mixed, alone = (kernel, "blas"), (kernel, kernel)
-        # Where there is no triangle to skip, cuBLAS's warp specialisation wins on Hopper.
-        pairs[:0] = [mixed, alone] if target.is_hopper_or_later else [alone, mixed]
+        # Where there is no triangle to skip, cuBLAS's warp specialisation should win on Hopper.
+        pairs += [mixed, alone] if target.is_hopper_or_later else [alone, mixed]
+    pairs.append(("blas", "blas"))
     found = [Method(form, *pair) for pair in pairs for form in newton_schulz.forms(batch)]
     fits = side <= on_chip.LARGEST_SIDE and max(batch.shape[1:]) <= on_chip.LONGEST_SIDE
     return [ON_CHIP, *found] if fits and batch.dtype == torch.float16 else found
