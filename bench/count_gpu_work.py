@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import shapes
 from fused_optim import AdamW, Muon
-from fused_optim_kernels.triton import TritonBackend, elementwise
+from fused_optim_kernels.triton import TritonBackend, walk
 from tests.support.stand_in import standing_in_for
 from tests.support.traffic import bytes_moved
 
@@ -64,13 +64,13 @@ def count(optimizer, driver):
         optimizer.step()
     moved = []
 
-    def update(kind, table, *arguments, run=elementwise.update):
+    def update(kind, table, *arguments, run=walk.update):
         moved.append(bytes_moved(kind, table))
         run(kind, table, *arguments)
 
     driver.launches.clear()
     with (
-        mock.patch.object(elementwise, "update", update),
+        mock.patch.object(walk, "update", update),
         mock.patch.object(TritonBackend, "update", staticmethod(update)),
         TorchLaunches() as others,
     ):

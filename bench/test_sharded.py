@@ -8,7 +8,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from bench import shapes
 from fused_optim import Muon
-from fused_optim.shards import local
+from fused_optim.tensors.dtensor import local
 from tests.support.layouts import mesh
 from tests.support.ranks import Ranks, counting_collectives
 

@@ -15,13 +15,14 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from bench import shapes
-from fused_optim import Muon, shards
+from fused_optim import Muon
 from fused_optim.distributed.agreement import Agreement, Held
-from fused_optim.distributed.jobs import Jobs
+from fused_optim.distributed.matrices.ownership import Jobs
 from fused_optim.distributed.parallelism import Parallelism
-from fused_optim.distributed.sharded_plan import ShardedPlan, sharded_members
-from fused_optim.distributed.team import Team
-from fused_optim.precision import Precision
+from fused_optim.distributed.planner import ShardedPlan, sharded_members
+from fused_optim.distributed.rank_group import Team
+from fused_optim.state.precision import Precision
+from fused_optim.tensors import dtensor
 from fused_optim_kernels.eager import EagerBackend
 
 CAP = 2**30
@@ -45,8 +46,8 @@ def new_mesh(*shape):
 
 
 def weight(shape, mesh, placements):
-    cuts = [shards.Cut(p.dim, getattr(p, "split_factor", 1)) for p in placements]
-    spans = shards.spans_at(shape, cuts, mesh.shape, mesh.get_coordinate())
+    cuts = [dtensor.Cut(p.dim, getattr(p, "split_factor", 1)) for p in placements]
+    spans = dtensor.spans_at(shape, cuts, mesh.shape, mesh.get_coordinate())
     own = torch.empty([sum(span.length for span in dim) for dim in spans], device="meta")
     strides = torch.empty(shape, device="meta").stride()
     return torch.nn.Parameter(

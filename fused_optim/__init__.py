@@ -1,18 +1,19 @@
 """Fused AdamW and Muon for PyTorch. The names exported here are the whole public interface."""
 
+from . import _old_paths  # noqa: F401
 from .adamw import AdamW
 from .build import build_optimizer
 from .config import OptimizerConfig
-from .coordinates import coordinate_check
-from .description import describe
+from .diagnostics.coordinate_check import coordinate_check
+from .diagnostics.describe import describe
 from .distributed.clipping import clip_grad_norm_
-from .distributed.multi import MultiOptimizer
 from .groups.mup import MuP
-from .groups.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters
+from .integrations.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters
+from .integrations.transformers import use_in_trainer
 from .loss_scaler import DynamicLossScaler
+from .multi import MultiOptimizer
 from .muon import Muon
 from .schedule import OptimizerParamScheduler
-from .trainer import use_in_trainer
 
 __all__ = [
     "AdamW",

@@ -16,12 +16,13 @@ from torch.optim.optimizer import ParamsT
 from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Operand, Row, Table
 
-from . import options
+from .algorithms.base import Bucket, Dtypes, Numbers, OnePass, Settings, Update, flag_if_on, is_cautious
+from .common import validate
+from .common.param_groups import Group
+from .common.validate import Scalar
 from .distributed.parallelism import Parallelism, Replicas
 from .optimizer import FusedOptimizer
-from .options import Scalar
-from .precision import Precision
-from .rule import Bucket, Dtypes, Group, Numbers, OnePass, Settings, Update, flag_if_on, is_cautious
+from .state.precision import Precision
 
 
 class AdamW(FusedOptimizer):
@@ -117,15 +118,15 @@ class AdamW(FusedOptimizer):
         if group.get("decoupled_weight_decay") is False:
             raise ValueError("decoupled_weight_decay=False is not supported: that is Adam, not AdamW.")
         numbers = Numbers(
-            options.scalar("weight_decay", group["weight_decay"]),
-            *options.betas("betas", group["betas"]),
-            eps=options.scalar("eps", group["eps"]),
-            sign=-1 if options.flag("maximize", group["maximize"]) else 1,
+            validate.scalar("weight_decay", group["weight_decay"]),
+            *validate.betas("betas", group["betas"]),
+            eps=validate.scalar("eps", group["eps"]),
+            sign=-1 if validate.flag("maximize", group["maximize"]) else 1,
             debias=True,
             nesterov=False,
             cautious=is_cautious(group),
         )
-        return Settings(_AdamWRule(options.flag("amsgrad", group["amsgrad"])), numbers)
+        return Settings(_AdamWRule(validate.flag("amsgrad", group["amsgrad"])), numbers)
 
     @staticmethod
     def _moment_keys(group: Group) -> Collection[str]:

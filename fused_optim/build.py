@@ -8,47 +8,48 @@ from torch.optim import Optimizer
 
 from fused_optim_kernels import BACKEND_NAMES
 
-from . import options, scales, written
 from .adamw import AdamW
-from .distributed.multi import MultiOptimizer
+from .algorithms import shape_scale
+from .common import parse, validate
+from .common.param_groups import Group
+from .common.validate import Scalar
 from .distributed.parallelism import EXPERT_DIMS, is_expert
 from .groups.assemble import Recipe, make_groups
 from .groups.assign import Assignment
+from .groups.model_tree import Model, ddp_group
 from .groups.mup import MuP, read_mup
-from .groups.rules import READERS, VIEW_READERS, read_no_decay, read_plan, read_rules
-from .groups.tree import Model, ddp_group
+from .groups.name_rules import READERS, VIEW_READERS, read_no_decay, read_plan, read_rules
+from .multi import MultiOptimizer
 from .muon import Muon
 from .optimizer import FusedOptimizer
-from .options import Scalar
-from .precision import MASTER_WEIGHTS, read_state_dtype
-from .rule import Group
+from .state.precision import MASTER_WEIGHTS, read_state_dtype
 
-read_optimizer_type = written.one_of("adamw", "adam", "muon")
+read_optimizer_type = parse.one_of("adamw", "adam", "muon")
 
 
 def _read_replicas(name: str, value: Any) -> dict[Any, int]:
-    read = written.integer(least=1)
-    return {key: read(f"each count in {name}", count) for key, count in written.fields(name, value).items()}
+    read = parse.integer(least=1)
+    return {key: read(f"each count in {name}", count) for key, count in parse.fields(name, value).items()}
 
 
-_SHARED_READERS: dict[str, written.Reader] = {
-    "max_grad_norm": written.norm_limit,
-    "skip_nonfinite": written.flag,
-    "cautious_weight_decay": written.flag,
-    "master_weights": written.one_of(*MASTER_WEIGHTS),
+_SHARED_READERS: dict[str, parse.Parser] = {
+    "max_grad_norm": parse.norm_limit,
+    "skip_nonfinite": parse.flag,
+    "cautious_weight_decay": parse.flag,
+    "master_weights": parse.one_of(*MASTER_WEIGHTS),
     "state_dtype": read_state_dtype,
-    "fused_grad_scaler": written.flag,
-    "backend": written.one_of(*BACKEND_NAMES),
-    "maximize": written.flag,
-    "capturable": written.flag,
-    "use_distributed_optimizer": written.flag,
+    "fused_grad_scaler": parse.flag,
+    "backend": parse.one_of(*BACKEND_NAMES),
+    "maximize": parse.flag,
+    "capturable": parse.flag,
+    "use_distributed_optimizer": parse.flag,
     "replicas": _read_replicas,
     **dict.fromkeys(("process_group", "pipeline_group"), lambda name, group: group),
 }
-_ADAMW_READERS = dict.fromkeys(("amsgrad", "foreach", "differentiable"), written.flag)
+_ADAMW_READERS = dict.fromkeys(("amsgrad", "foreach", "differentiable"), parse.flag)
 _MUON_READERS = {
     **{key: READERS[key] for key in ("nesterov", "ns_coefficients", "ns_dtype", "adjust_lr_fn")},
-    "max_workspace_bytes": written.integer(least=0),
+    "max_workspace_bytes": parse.integer(least=0),
 }
 
 
@@ -63,7 +64,7 @@ def build_optimizer(
     param_groups: Iterable[Mapping[str, Any]] | None = None,
     no_decay_modules: Iterable[str | type] | None = None,
     no_decay_params: Iterable[str] | None = None,
-    matched_adamw_rms: float = scales.ADAMW_RMS,
+    matched_adamw_rms: float = shape_scale.ADAMW_RMS,
     muon_momentum: float = 0.95,
     ns_steps: int = 5,
     lr_scaling_plan: Iterable[Any] | None = None,
@@ -97,7 +98,7 @@ def build_optimizer(
         expert_mesh_dims: A DTensor whose mesh has a dimension of one of these names is an expert.
         optimizer_options: The optimizer's other keyword arguments, such as `max_grad_norm`.
     """
-    given = {key: value for key, value in locals().items() if not written.is_none(value)}
+    given = {key: value for key, value in locals().items() if not parse.is_none(value)}
     given = {name: argument.default for name, argument in _ARGUMENTS.items()} | given
     is_muon = read_optimizer_type("optimizer_type", given["optimizer_type"]) == "muon"
     mup = read_mup("mup", mup)
@@ -117,18 +118,18 @@ def build_optimizer(
         muon=is_muon,
         defaults=kind([{"params": []}], **arguments).defaults,
         adamw_defaults=adamw | {"amsgrad": False} if is_muon else {},
-        given_groups=None if written.is_none(param_groups) else param_groups,
+        given_groups=None if parse.is_none(param_groups) else param_groups,
         rules=[
             *read_rules(rules),
             *read_plan(lr_scaling_plan),
             *read_no_decay(no_decay_modules, no_decay_params),
         ],
-        decay_vectors=written.flag("decay_vectors", given["decay_vectors"]),
-        split_fused=written.flag("split_fused", given["split_fused"]),
+        decay_vectors=parse.flag("decay_vectors", given["decay_vectors"]),
+        split_fused=parse.flag("split_fused", given["split_fused"]),
         mup=mup,
     )
     groups, frozen = make_groups(model, recipe)
-    experts, others = _split_off_experts(groups, written.items("expert_mesh_dims", given["expert_mesh_dims"]))
+    experts, others = _split_off_experts(groups, parse.items("expert_mesh_dims", given["expert_mesh_dims"]))
     optimizer: FusedOptimizer | MultiOptimizer = kind(others or [{"params": []}], **arguments)
     if experts:
         optimizer = MultiOptimizer(model, {"ep": kind(experts, **arguments), "non_ep": optimizer})
@@ -149,21 +150,24 @@ def _read_optimizer_options(given: Group, is_muon: bool) -> Group:
         if key in VIEW_READERS:
             raise TypeError(f"{key} describes one weight. Set it in a rule or a group.")
         if key not in KEYWORDS:
-            raise TypeError(f"build_optimizer has no argument {key!r}.{options.suggestion(key, KEYWORDS)}")
-        if key not in readers and not written.is_none(value):
+            raise TypeError(f"build_optimizer has no argument {key!r}.{validate.suggestion(key, KEYWORDS)}")
+        if key not in readers and not parse.is_none(value):
             raise ValueError(f'{key} contradicts optimizer_type="{"muon" if is_muon else "adamw"}".')
-    return {key: readers[key](key, value) for key, value in given.items() if not written.is_none(value)}
+    return {key: readers[key](key, value) for key, value in given.items() if not parse.is_none(value)}
 
 
 def _muon_arguments(given: Group, scale: str | None, mup: MuP | None) -> Group:
-    rms = written.positive("matched_adamw_rms", given["matched_adamw_rms"])
+    rms = parse.positive("matched_adamw_rms", given["matched_adamw_rms"])
     if mup and mup._is_spectral and scale is None:
-        if rms != scales.ADAMW_RMS:
+        if rms != shape_scale.ADAMW_RMS:
             raise ValueError("matched_adamw_rms contradicts spectral μP. Use the base-width form.")
-        scale = scales.SPECTRAL
-    is_default_beside_another_scale = rms == scales.ADAMW_RMS and scale not in (None, scales.MATCH_RMS)
+        scale = shape_scale.SPECTRAL
+    is_default_beside_another_scale = rms == shape_scale.ADAMW_RMS and scale not in (
+        None,
+        shape_scale.MATCH_RMS,
+    )
     return {
-        "momentum": written.fraction("muon_momentum", given["muon_momentum"]),
+        "momentum": parse.fraction("muon_momentum", given["muon_momentum"]),
         "ns_steps": READERS["ns_steps"]("ns_steps", given["ns_steps"]),
         "adjust_lr_fn": scale,
         "matched_adamw_rms": None if is_default_beside_another_scale else rms,

@@ -10,22 +10,22 @@ from torch import Tensor
 
 from fused_optim_kernels import select_backend
 
-from . import graphs
-from .device_plan import BoundPlan, DevicePlan
+from .common.param_groups import Group
 from .distributed.agreement import Agreement
-from .distributed.jobs import Jobs
+from .distributed.matrices.ownership import Jobs
 from .distributed.parallelism import Parallelism
-from .distributed.sharded_plan import ShardedPlan, sharded_members
-from .distributed.stage import Reading, Stage
-from .distributed.team import Team
-from .gradient import gradients_of
-from .graphs import GraphGuard
-from .hyperparameters import Hyperparameters
-from .member import Member, check_gradient, check_state
-from .plan import Plan, Roster, choose_members
-from .rule import Group
-from .state import StateStore
-from .watch import OutOfDate
+from .distributed.planner import ShardedPlan, sharded_members
+from .distributed.rank_group import Team
+from .distributed.step_sync import Reading, Stage
+from .planning import cuda_graphs
+from .planning.cuda_graphs import GraphGuard
+from .planning.device_plan import BoundPlan, DevicePlan
+from .planning.hyperparameters import Hyperparameters
+from .planning.planner import Plan, Roster, choose_members
+from .state.checks import Member, check_gradient, check_state
+from .state.store import StateStore
+from .tensors.gradients import gradients_of
+from .tensors.layout_guard import OutOfDate
 
 
 class Request(NamedTuple):
@@ -60,7 +60,7 @@ class Collector:
 
     def check_capture(self, groups: Sequence[Group], device: torch.device) -> None:
         if self._stage or self.pipeline:
-            raise graphs.refuse_capture("it spans several ranks, whose answers the host must read.")
+            raise cuda_graphs.refuse_capture("it spans several ranks, whose answers the host must read.")
         self.graphs.check_capture(groups, device)
 
     def collect(self, groups: Sequence[Group], read: Callable[[], Request]) -> Collected:

@@ -8,34 +8,37 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from . import build, curves, options, written
-from .distributed.multi import MultiOptimizer
+from fused_optim_kernels.warning import warn
+
+from . import build, schedule
+from .common import parse, validate
+from .common.errors import blaming
+from .groups.model_tree import Model, ddp_group
 from .groups.mup import MuP, read_mup
-from .groups.rules import read_rules
-from .groups.tree import Model, ddp_group
+from .groups.name_rules import read_rules
 from .loss_scaler import DynamicLossScaler
-from .names import blaming, warn
+from .multi import MultiOptimizer
 from .optimizer import FusedOptimizer
 from .schedule import OptimizerParamScheduler
 
-_steps = written.integer(least=-math.inf)  # verl writes -1 for "not set"
-_READERS: dict[str, written.Reader] = {
+_steps = parse.integer(least=-math.inf)  # verl writes -1 for "not set"
+_READERS: dict[str, parse.Parser] = {
     "optimizer": build.read_optimizer_type,
-    "betas": written.betas,
-    "clip_grad": written.norm_limit,
-    "lr_decay_style": curves.READERS["lr_decay_style"],
-    "lr_wsd_decay_style": curves.READERS["lr_wsd_decay_style"],
-    "weight_decay_incr_style": curves.READERS["wd_incr_style"],
-    "params_dtype": written.dtype,
-    **dict.fromkeys(("lr", "min_lr", "eps", "weight_decay", "start_weight_decay"), written.real),
-    **dict.fromkeys(("lr_warmup_init", "lr_warmup_steps_ratio"), written.real),
-    **dict.fromkeys(("initial_loss_scale", "min_loss_scale"), written.positive),
+    "betas": parse.betas,
+    "clip_grad": parse.norm_limit,
+    "lr_decay_style": schedule.PARSERS["lr_decay_style"],
+    "lr_wsd_decay_style": schedule.PARSERS["lr_wsd_decay_style"],
+    "weight_decay_incr_style": schedule.PARSERS["wd_incr_style"],
+    "params_dtype": parse.dtype,
+    **dict.fromkeys(("lr", "min_lr", "eps", "weight_decay", "start_weight_decay"), parse.real),
+    **dict.fromkeys(("lr_warmup_init", "lr_warmup_steps_ratio"), parse.real),
+    **dict.fromkeys(("initial_loss_scale", "min_loss_scale"), parse.positive),
     **dict.fromkeys(
         ("total_training_steps", "lr_decay_steps", "lr_warmup_steps", "lr_wsd_decay_steps"), _steps
     ),
-    **dict.fromkeys(("decay_vectors", "use_checkpoint_opt_param_scheduler"), written.flag),
-    **dict.fromkeys(("use_distributed_optimizer", "bf16", "fp16"), written.flag),
-    **dict.fromkeys(("use_precision_aware_optimizer", "store_param_remainders"), written.flag),
+    **dict.fromkeys(("decay_vectors", "use_checkpoint_opt_param_scheduler"), parse.flag),
+    **dict.fromkeys(("use_distributed_optimizer", "bf16", "fp16"), parse.flag),
+    **dict.fromkeys(("use_precision_aware_optimizer", "store_param_remainders"), parse.flag),
 }
 # The names by which Megatron and `build_optimizer` know the same things.
 _ALIASES = {"adam_eps": "eps", "optimizer_type": "optimizer", "max_grad_norm": "clip_grad"}
@@ -87,7 +90,7 @@ class OptimizerConfig:
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> "OptimizerConfig":
         """Takes any mapping, such as OmegaConf's. Hydra's `_target_` is ignored."""
-        given = written.fields("The config", mapping)
+        given = parse.fields("The config", mapping)
         given.pop("_target_", None)
         names = [field.name for field in fields(cls)]
         for key in given:
@@ -96,7 +99,7 @@ class OptimizerConfig:
                     f"Call it {_ALIASES[key]}" if key in _ALIASES else "Put it in override_optimizer_config"
                 )
                 raise ValueError(f"{key!r} is not a config key. {place}.")
-        options.known_keys("a config key", given, names)
+        validate.known_keys("a config key", given, names)
         return cls(**given)
 
     def __post_init__(self) -> None:
@@ -104,24 +107,24 @@ class OptimizerConfig:
             overrides = self._overrides()
         for field in fields(self):
             value = overrides.get(field.name, getattr(self, field.name))
-            if written.is_none(value):
+            if parse.is_none(value):
                 value = 0.0 if field.name == "clip_grad" else field.default
             elif field.name in _READERS:
                 value = _READERS[field.name](field.name, value)
             setattr(self, field.name, value)
-        self.betas = written.betas("betas", list(map(overrides.get, _BETA_ALIASES, self.betas)))  # type: ignore[assignment]
+        self.betas = parse.betas("betas", list(map(overrides.get, _BETA_ALIASES, self.betas)))  # type: ignore[assignment]
         read_rules(self.rules)
         read_mup("mup", self.mup)
         self._check_schedule()
         self._settle_precision()
 
     def _overrides(self) -> dict[str, Any]:
-        if written.is_none(self.override_optimizer_config):
+        if parse.is_none(self.override_optimizer_config):
             return {}
-        given = written.fields("it", self.override_optimizer_config)
+        given = parse.fields("it", self.override_optimizer_config)
         known = [field.name for field in fields(self) if field.name != "override_optimizer_config"]
         known += [*_ALIASES, *_BETA_ALIASES, *build.KEYWORDS]
-        options.known_keys("a config key or an argument of build_optimizer", given, known)
+        validate.known_keys("a config key or an argument of build_optimizer", given, known)
         return {_ALIASES.get(key, key): value for key, value in given.items()}
 
     def _check_schedule(self) -> None:

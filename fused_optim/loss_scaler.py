@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import graphs, options
-from .distributed.multi import MultiOptimizer
-from .names import blaming
+from .common import validate
+from .common.errors import blaming
+from .multi import MultiOptimizer
 from .optimizer import FusedOptimizer
+from .planning import cuda_graphs
 
 _FORMAT_VERSION = 1
 _COUNTERS = ("growth_tracker", "hysteresis_tracker", "overflows_at_floor")
@@ -48,17 +49,17 @@ class DynamicLossScaler:
         self._min_scale = _as_scale("min_scale", min_scale)
         if (initial_scale := _as_scale("initial_scale", initial_scale)) < self._min_scale:
             raise ValueError(f"min_scale={min_scale} must not be above initial_scale={initial_scale}.")
-        self._growth = options.positive("growth_factor", growth_factor)
-        self._backoff = options.positive("backoff_factor", backoff_factor)
+        self._growth = validate.positive("growth_factor", growth_factor)
+        self._backoff = validate.positive("backoff_factor", backoff_factor)
         if not self._backoff < 1 <= self._growth:
             raise ValueError(
                 f"backoff_factor must be below 1 and growth_factor at least 1, but they are {backoff_factor} "
                 f"and {growth_factor}."
             )
-        self._interval = options.integer("growth_interval", growth_interval, least=1)
-        self._hysteresis = options.integer("hysteresis", hysteresis, least=1)
-        self._patience = options.integer("patience", patience, least=1)
-        self._enabled = options.flag("enabled", enabled)
+        self._interval = validate.integer("growth_interval", growth_interval, least=1)
+        self._hysteresis = validate.integer("hysteresis", hysteresis, least=1)
+        self._patience = validate.integer("patience", patience, least=1)
+        self._enabled = validate.flag("enabled", enabled)
         self._start_at(initial_scale, [0, self._hysteresis, 0])
 
     def _start_at(self, scale: float, counters: list[int]) -> None:
@@ -84,8 +85,8 @@ class DynamicLossScaler:
                 f"DynamicLossScaler needs an optimizer of fused_optim, but got {type(optimizer).__name__}. "
                 "Unwrap it, or use torch.amp.GradScaler."
             )
-        if graphs.capturing_device():
-            raise graphs.refuse_capture("DynamicLossScaler's scale is a new tensor after every update.")
+        if cuda_graphs.capturing_device():
+            raise cuda_graphs.refuse_capture("DynamicLossScaler's scale is a new tensor after every update.")
         if id(optimizer) in self._norms:
             raise RuntimeError("This optimizer has already stepped. Call update() after each iteration.")
         attributes = vars(optimizer)
@@ -153,12 +154,12 @@ class DynamicLossScaler:
             if missing := [key for key in ("scale", *_COUNTERS) if key not in saved]:
                 raise ValueError(f"it has no {missing[0]}.")
             scale = max(_as_scale("scale", saved["scale"]), self._min_scale)
-            counters = [options.integer(key, saved[key], least=-math.inf) for key in _COUNTERS]
+            counters = [validate.integer(key, saved[key], least=-math.inf) for key in _COUNTERS]
         self._start_at(scale, counters)
 
 
 def _as_scale(name: str, value: Any) -> float:
     """As float32 holds it."""
-    if not 1 / _LARGEST_SCALE <= options.positive(name, value) <= _LARGEST_SCALE:
+    if not 1 / _LARGEST_SCALE <= validate.positive(name, value) <= _LARGEST_SCALE:
         raise ValueError(f"{name} must be between 2**-127 and 2**127, but is {value}.")
     return torch.tensor(value, dtype=torch.float32, device="cpu").item()

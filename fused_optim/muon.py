@@ -16,17 +16,20 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim_kernels.restarts import Step
 
-from . import checkpoint, coefficients, options, scales, torch_private, written
 from .adamw import AdamW
+from .algorithms import ns_coefficients, shape_scale
+from .algorithms.base import Numbers, Settings, flag_if_on, is_cautious
+from .algorithms.matrix_view import MatrixView
+from .algorithms.muon import STATE, MuonRule
+from .common import parse, torch_private, validate
+from .common.param_groups import Group
+from .common.validate import Scalar
 from .distributed.parallelism import Parallelism, Replicas
 from .groups.assemble import Recipe, make_groups
-from .groups.tree import Model, is_model
-from .matrix_view import MatrixView
-from .muon_rule import STATE, MuonRule
+from .groups.model_tree import Model, is_model
 from .optimizer import DEFAULT_WORKSPACE_BYTES, FusedOptimizer
-from .options import Scalar
-from .precision import Precision
-from .rule import Group, Numbers, Settings, flag_if_on, is_cautious
+from .state import checkpoint
+from .state.precision import Precision
 
 _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -70,7 +73,7 @@ class Muon(FusedOptimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Step | Sequence[Step] | str = coefficients.DEFAULT,
+        ns_coefficients: Step | Sequence[Step] | str = ns_coefficients.DEFAULT,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -95,11 +98,11 @@ class Muon(FusedOptimizer):
         replicas: Replicas | None = None,
         use_distributed_optimizer: bool = False,
     ):
-        if options.flag("route", route) and not is_model(params):
+        if validate.flag("route", route) and not is_model(params):
             params = _model_behind(params)
         self._is_routed = is_model(params) and not isinstance(params, nn.ParameterList)
         if self._is_routed and adjust_lr_fn is None and matched_adamw_rms is None:
-            matched_adamw_rms = scales.ADAMW_RMS
+            matched_adamw_rms = shape_scale.ADAMW_RMS
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
@@ -110,14 +113,14 @@ class Muon(FusedOptimizer):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
             "matched_adamw_rms": matched_adamw_rms,
-            "ns_dtype": written.dtype("ns_dtype", ns_dtype) if isinstance(ns_dtype, str) else ns_dtype,
+            "ns_dtype": parse.dtype("ns_dtype", ns_dtype) if isinstance(ns_dtype, str) else ns_dtype,
             "maximize": maximize,
             "use_muon": True,
             **asdict(MatrixView()),
             **flag_if_on("cautious_weight_decay", cautious_weight_decay),
             **flag_if_on("capturable", capturable),
         }
-        scales.select(defaults)
+        shape_scale.select(defaults)
         # Not in `defaults`: a scheduler that finds betas there cycles them instead of the momentum.
         self.adamw_betas, self.adamw_eps = adamw_betas, adamw_eps
         self.max_workspace_bytes = max_workspace_bytes
@@ -139,9 +142,9 @@ class Muon(FusedOptimizer):
 
     def _check_attributes(self) -> None:
         super()._check_attributes()
-        options.integer("max_workspace_bytes", self.max_workspace_bytes, least=0)
-        options.betas("adamw_betas", self.adamw_betas)
-        options.scalar("adamw_eps", self.adamw_eps)
+        validate.integer("max_workspace_bytes", self.max_workspace_bytes, least=0)
+        validate.betas("adamw_betas", self.adamw_betas)
+        validate.scalar("adamw_eps", self.adamw_eps)
 
     def _workspace_cap(self) -> int:
         return self.max_workspace_bytes
@@ -154,7 +157,7 @@ class Muon(FusedOptimizer):
         return regrouped or self.param_groups
 
     def _fill_in(self, group: Group) -> None:
-        scales.select(group)
+        shape_scale.select(group)
         if not group.get("use_muon", True):
             group.setdefault("betas", group.pop("adamw_betas", self.adamw_betas))
             group.setdefault("eps", group.pop("adamw_eps", self.adamw_eps))
@@ -162,7 +165,7 @@ class Muon(FusedOptimizer):
 
     @staticmethod
     def _parse(group: Group) -> Settings:
-        if not options.flag("use_muon", group["use_muon"]):
+        if not validate.flag("use_muon", group["use_muon"]):
             if "amsgrad" not in group:
                 raise ValueError("use_muon=False must be set before the group is added.")
             return AdamW._parse(group)
@@ -170,20 +173,20 @@ class Muon(FusedOptimizer):
             raise ValueError("amsgrad=True needs use_muon=False.")
         rule = MuonRule(
             MatrixView.parse(group),
-            coefficients.schedule(group["ns_coefficients"], group["ns_steps"]),
-            options.choice("ns_dtype", group["ns_dtype"], _NS_DTYPES),
-            scales.Scale.parse(group),
+            ns_coefficients.schedule(group["ns_coefficients"], group["ns_steps"]),
+            validate.choice("ns_dtype", group["ns_dtype"], _NS_DTYPES),
+            shape_scale.Scale.parse(group),
         )
         if rule.ns_dtype:
-            coefficients.bounded_in(rule.ns_dtype, rule.steps)
+            ns_coefficients.bounded_in(rule.ns_dtype, rule.steps)
         numbers = Numbers(
-            weight_decay=options.scalar("weight_decay", group["weight_decay"]),
-            beta1=options.scalar("momentum", group["momentum"], below=1),
+            weight_decay=validate.scalar("weight_decay", group["weight_decay"]),
+            beta1=validate.scalar("momentum", group["momentum"], below=1),
             beta2=0,
-            eps=options.scalar("eps", group["eps"]),
-            sign=-1 if options.flag("maximize", group["maximize"]) else 1,
+            eps=validate.scalar("eps", group["eps"]),
+            sign=-1 if validate.flag("maximize", group["maximize"]) else 1,
             debias=False,
-            nesterov=options.flag("nesterov", group["nesterov"]),
+            nesterov=validate.flag("nesterov", group["nesterov"]),
             cautious=is_cautious(group),
         )
         return Settings(rule, numbers)

@@ -13,18 +13,20 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim_kernels import BACKEND_NAMES
 
-from . import checkpoint, options, torch_private
+from .algorithms.base import Rule, Settings
 from .collector import Collector, Request
+from .common import torch_private, validate
+from .common.errors import blaming
+from .common.param_groups import Group, group_label, list_params
 from .distributed.parallelism import Parallelism
-from .gradient import zero_main_grads
-from .graphs import GraphGuard
-from .hyperparameters import GroupReader
-from .named_params import StageGroups, as_torch_group
-from .names import blaming, group_label, list_params
-from .precision import Precision
-from .rule import Group, Rule, Settings
-from .state import Entry, StateStore
+from .groups.named_params import StageGroups, as_torch_group
+from .planning.cuda_graphs import GraphGuard
+from .planning.hyperparameters import GroupReader
+from .state import checkpoint
+from .state.precision import Precision
+from .state.store import Entry, StateStore
 from .step import Measurement, Participant, Scaling, Stepper
+from .tensors.gradients import zero_main_grads
 
 Loss = TypeVar("Loss")
 
@@ -93,7 +95,7 @@ class FusedOptimizer(Optimizer):
         self._constructing = True
         if isinstance(params, StageGroups) and not params:
             params = [{"params": []}]
-        super().__init__(params, {key: options.as_tuples(value) for key, value in defaults.items()})
+        super().__init__(params, {key: validate.as_tuples(value) for key, value in defaults.items()})
         self._constructing = False
         self._check_groups(self.param_groups)
 
@@ -129,7 +131,7 @@ class FusedOptimizer(Optimizer):
 
     @fused_grad_scaler.setter
     def fused_grad_scaler(self, value: bool) -> None:
-        torch_private.set_takes_grad_scale(self, options.flag("fused_grad_scaler", value))
+        torch_private.set_takes_grad_scale(self, validate.flag("fused_grad_scaler", value))
 
     # The step
 
@@ -196,9 +198,9 @@ class FusedOptimizer(Optimizer):
 
     def _check_attributes(self) -> None:
         if self.max_grad_norm is not None:
-            options.positive("max_grad_norm (None turns clipping off)", self.max_grad_norm, finite=False)
-        options.flag("skip_nonfinite", self.skip_nonfinite)
-        options.choice("backend", self.backend, (None, *BACKEND_NAMES))
+            validate.positive("max_grad_norm (None turns clipping off)", self.max_grad_norm, finite=False)
+        validate.flag("skip_nonfinite", self.skip_nonfinite)
+        validate.choice("backend", self.backend, (None, *BACKEND_NAMES))
 
     # Groups
 
@@ -216,7 +218,7 @@ class FusedOptimizer(Optimizer):
             raise ValueError(f"{label} has no 'params'.")
         with blaming(label):
             self._fill_in(group)
-        group.update({key: options.as_tuples(group[key]) for key in self._OPTION_KEYS if key in group})
+        group.update({key: validate.as_tuples(group[key]) for key in self._OPTION_KEYS if key in group})
         checkpoint.stamp([group], skipped_steps=0, state={})
 
         # torch sees the group alone, since it compares each with all before it in quadratic time.

@@ -1,20 +1,113 @@
 """Megatron's scheduler of learning rate and weight decay, as a torch `LRScheduler`."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import written
-from .curves import READERS, Curves
-from .names import blaming, group_label
-from .rule import Group
+from .common import parse
+from .common.errors import blaming
+from .common.param_groups import Group, group_label
 
 FORMAT_VERSION = 1
+
+# Each falls from 1 to 0 as its argument goes from 0 to 1.
+_FALLS: dict[str, Callable[[float], float]] = {
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "exponential": lambda done: 2 * 0.5**done - 1,
+    "minus_sqrt": lambda done: 1 - math.sqrt(done),
+}
+PARSERS: dict[str, parse.Parser] = {
+    "init_lr": parse.real,
+    "max_lr": parse.real,
+    "min_lr": parse.real,
+    "lr_warmup_steps": parse.integer(least=0),
+    "lr_decay_steps": parse.integer(least=1),
+    "lr_decay_style": parse.one_of("constant", "linear", "cosine", "inverse-square-root", "WSD"),
+    "start_wd": parse.real,
+    "end_wd": parse.real,
+    "wd_incr_steps": parse.optional(parse.integer(least=0)),
+    "wd_incr_style": parse.one_of("constant", "linear", "cosine"),
+    "wsd_decay_steps": parse.optional(parse.integer(least=0)),
+    "lr_wsd_decay_style": parse.one_of(None, *_FALLS),
+}
+
+
+@dataclass
+class Curves:
+    """The learning rate and weight decay after a number of steps. The formulas are Megatron-LM's."""
+
+    init_lr: float
+    max_lr: float
+    min_lr: float
+    lr_warmup_steps: int
+    lr_decay_steps: int
+    lr_decay_style: str
+    start_wd: float
+    end_wd: float
+    wd_incr_steps: int | None
+    wd_incr_style: str
+    wsd_decay_steps: int | None
+    lr_wsd_decay_style: str | None
+
+    def __post_init__(self) -> None:
+        for name, read in PARSERS.items():
+            setattr(self, name, read(name, getattr(self, name)))
+        self.lr_wsd_decay_style = self.lr_wsd_decay_style or "exponential"
+
+        for low, high in (("min_lr", "max_lr"), ("init_lr", "max_lr"), ("start_wd", "end_wd")):
+            if getattr(self, low) > getattr(self, high):
+                raise ValueError(f"{self._show(low)} must not be above {self._show(high)}.")
+        if self.lr_warmup_steps >= self.lr_decay_steps:
+            raise ValueError(
+                f"{self._show('lr_warmup_steps')} must be below {self._show('lr_decay_steps')}, "
+                "which includes the warm-up."
+            )
+        room = self.lr_decay_steps - self.lr_warmup_steps
+        if self.lr_decay_style == "WSD" and not 0 < (self.wsd_decay_steps or 0) <= room:
+            raise ValueError(
+                f"WSD needs wsd_decay_steps from 1 to the {room} steps after the warm-up, "
+                f"but it is {self.wsd_decay_steps}."
+            )
+        if self.wd_incr_style == "constant" and self.start_wd != self.end_wd:
+            raise ValueError(
+                f"wd_incr_style='constant' contradicts {self._show('start_wd')} and {self._show('end_wd')}."
+            )
+        if self.wd_incr_style != "constant" and not self.wd_incr_steps:
+            raise ValueError(f"{self._show('wd_incr_style')} needs wd_incr_steps above 0.")
+
+    def _show(self, name: str) -> str:
+        return f"{name}={getattr(self, name)!r}"
+
+    def lr(self, steps: int) -> float:
+        warmup, end, style = self.lr_warmup_steps, self.lr_decay_steps, self.lr_decay_style
+        if steps < warmup:
+            return self.init_lr + (self.max_lr - self.init_lr) * steps / warmup
+        if style == "constant" or steps == warmup:
+            return self.max_lr
+        if steps > end:
+            return self.min_lr
+        if style == "inverse-square-root":
+            return max(self.min_lr, self.max_lr * math.sqrt(max(warmup, 1) / steps))
+        length = end - warmup
+        if style == "WSD":
+            assert self.wsd_decay_steps
+            assert self.lr_wsd_decay_style
+            length, style = self.wsd_decay_steps, self.lr_wsd_decay_style
+            if steps <= end - length:
+                return self.max_lr
+        return self.min_lr + _FALLS[style](1 - (end - steps) / length) * (self.max_lr - self.min_lr)
+
+    def weight_decay(self, steps: int) -> float:
+        if self.wd_incr_style == "constant" or not self.wd_incr_steps or steps >= self.wd_incr_steps:
+            return self.end_wd
+        risen = _FALLS[self.wd_incr_style](1 - steps / self.wd_incr_steps)
+        return self.start_wd + risen * (self.end_wd - self.start_wd)
 
 
 class OptimizerParamScheduler(LRScheduler):
@@ -52,10 +145,10 @@ class OptimizerParamScheduler(LRScheduler):
         wsd_decay_steps: int | None = None,
         lr_wsd_decay_style: str | None = None,
     ):
-        given, flag = locals(), written.optional(written.flag)
+        given, flag = locals(), parse.optional(parse.flag)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be an Optimizer, but is {type(optimizer).__name__}.")
-        self._curves = curves = Curves(**{name: given[name] for name in READERS})
+        self._curves = curves = Curves(**{name: given[name] for name in PARSERS})
         self._takes_saved = flag("use_checkpoint_opt_param_scheduler", use_checkpoint_opt_param_scheduler)
         self._keeps_own = flag("override_opt_param_scheduler", override_opt_param_scheduler)
         if self._takes_saved and self._keeps_own:
@@ -71,7 +164,7 @@ class OptimizerParamScheduler(LRScheduler):
 
     def step(self, increment: int = 1) -> None:  # type: ignore[override]
         """Advances by `increment`, which may count samples or tokens if the schedule's lengths do."""
-        self.last_epoch += written.integer(least=0)("increment", increment)
+        self.last_epoch += parse.integer(least=0)("increment", increment)
         self._write()
 
     def get_lr(self) -> list[float | Tensor]:
@@ -104,10 +197,10 @@ class OptimizerParamScheduler(LRScheduler):
         if "num_steps" not in state_dict:
             raise ValueError("This is not an OptimizerParamScheduler's state dict: it has no num_steps.")
         with blaming("The scheduler's checkpoint"):
-            steps = written.integer(least=-1)("num_steps", state_dict["num_steps"])
+            steps = parse.integer(least=-1)("num_steps", state_dict["num_steps"])
             if not self._keeps_own:
                 saved = replace(
-                    self._curves, **{key: state_dict[key] for key in READERS if key in state_dict}
+                    self._curves, **{key: state_dict[key] for key in PARSERS if key in state_dict}
                 )
                 self._curves = saved if self._takes_saved else self._matching(saved)
         self.last_epoch = steps

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from fused_optim_kernels.table import wide_dtype
 
-from . import graphs, shards, torch_private
 from .collector import Collected, Collector, Request
-from .distributed.team import Team
-from .rule import Group
+from .common import torch_private
+from .common.param_groups import Group
+from .distributed.rank_group import Team
+from .planning import cuda_graphs
+from .tensors import dtensor
 
 
 class Participant(NamedTuple):
@@ -35,7 +37,7 @@ class Scaling(NamedTuple):
         values = [getattr(optimizer, name, None) for name in cls._fields]
         if all(value is None for value in values):
             return None
-        return cls(*(v if v is None else torch.as_tensor(shards.local(v)).reshape(()) for v in values))
+        return cls(*(v if v is None else torch.as_tensor(dtensor.local(v)).reshape(()) for v in values))
 
 
 class Measurement(NamedTuple):
@@ -63,7 +65,7 @@ class Stepper:
         reduces, scaling = measures or scaling is not None, scaling or Scaling(None, None)
         with torch.inference_mode(False), torch.no_grad():
             groups = [group for participant in participants for group in participant.groups]
-            if graph_device := graphs.capturing_device():
+            if graph_device := cuda_graphs.capturing_device():
                 for collector, own_groups, _ in participants:
                     collector.check_capture(own_groups, graph_device)
             for participant in participants:  # they span the ranks that one optimizer of all would

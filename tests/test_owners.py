@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fused_optim.distributed.owners import Cost, choose_owners
+from fused_optim.distributed.matrices.balance import Cost, choose_owners
 
 COSTS = st.lists(st.integers(1, 12).map(lambda side: Cost(side**3, side**2, 4 * side**2)), max_size=30)
 

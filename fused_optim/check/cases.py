@@ -14,7 +14,7 @@ from fused_optim_kernels import select_backend
 
 from ..adamw import AdamW
 from ..muon import Muon
-from ..precision import MASTER_KEY
+from ..state.precision import MASTER_KEY
 
 _STEPS, _LR, _DECAY, _MOMENTUM = 2, 0.1, 0.1, 0.9
 _VECTORS = ((9300,), (33, 40), (5,))  # two chunks and a tail; a transposed gradient; a tail alone

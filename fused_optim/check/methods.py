@@ -5,7 +5,7 @@ import torch
 from fused_optim_kernels import newton_schulz
 from fused_optim_kernels.interface import Backend, Method, matrix_scale
 
-from ..coefficients import DEFAULT
+from ..algorithms.ns_coefficients import DEFAULT
 from .cases import FLOAT16_LIMIT, iterated
 
 _SHAPE = (144, 240)  # more than one large tile, with ragged edges

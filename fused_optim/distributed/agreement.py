@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from .. import shards
-from ..gradient import gradient_of
-from ..memory import check_addressable, check_writable
-from ..names import blaming, list_params
-from ..rule import Group, Rule
+from ..algorithms.base import Rule
+from ..common.errors import blaming
+from ..common.param_groups import Group, list_params
+from ..tensors import dtensor
+from ..tensors.gradients import gradient_of
+from ..tensors.memory import check_addressable, check_writable
+from ..tensors.sharding import Grid, Sharding
 from .parallelism import Parallelism
-from .sharding import Grid, Sharding
-from .team import Team
+from .rank_group import Team
 
 Oddity = tuple[tuple[Any, ...], torch.dtype]  # the placements and dtype of a gradient unlike its parameter
 
@@ -41,23 +42,23 @@ class Held(NamedTuple):
 
 
 def is_covered(param: Any) -> bool:
-    if is_lazy(param) or (shards.is_dtensor(param) and param.device_mesh.get_coordinate() is None):
+    if is_lazy(param) or (dtensor.is_dtensor(param) and param.device_mesh.get_coordinate() is None):
         return False
     return bool(param.requires_grad or gradient_of(param) is not None)
 
 
 def oddity(param: Any) -> Oddity | None:
     grad = gradient_of(param)
-    if shards.is_dtensor(grad) and shards.is_dtensor(param) and grad.placements != param.placements:
+    if dtensor.is_dtensor(grad) and dtensor.is_dtensor(param) and grad.placements != param.placements:
         return tuple(grad.placements), grad.dtype
     return None
 
 
 def check_global_gradient(param: Any, name: str) -> None:
     grad = gradient_of(param)
-    if shards.is_dtensor(grad) != shards.is_dtensor(param):
+    if dtensor.is_dtensor(grad) != dtensor.is_dtensor(param):
         raise RuntimeError(f"{name}: one of the parameter and its gradient is a DTensor, but not the other.")
-    if shards.is_dtensor(grad) and grad.device_mesh != param.device_mesh:
+    if dtensor.is_dtensor(grad) and grad.device_mesh != param.device_mesh:
         raise RuntimeError(
             f"{name}: the gradient is on {grad.device_mesh}, but the parameter on {param.device_mesh}."
         )
@@ -65,7 +66,7 @@ def check_global_gradient(param: Any, name: str) -> None:
         raise RuntimeError(
             f"{name}: the gradient has shape {tuple(grad.shape)}, but the parameter has {tuple(param.shape)}."
         )
-    check_addressable(f"{name}: the gradient", shards.local(grad), shards.local(param).device)
+    check_addressable(f"{name}: the gradient", dtensor.local(grad), dtensor.local(param).device)
 
 
 def find_held(
@@ -74,7 +75,7 @@ def find_held(
     held, grids = [], dict[Any, Grid]()
     for position, (param, name, group) in enumerate(list_params(groups)):
         if is_covered(param):
-            values = shards.local(param)
+            values = dtensor.local(param)
             check_writable(f"{name}: the parameter", values, values.device)
             with blaming(name):
                 if rule := rules[group]:
@@ -143,10 +144,10 @@ class Agreement:
         orders = {
             grid: hash(tuple(grid.place_of)) if len(grid) == self._team.size else None for grid in grids
         }
-        devices = list(dict.fromkeys(shards.local(one.param).device for one in self.common))
+        devices = list(dict.fromkeys(dtensor.local(one.param).device for one in self.common))
         lines = [settings]
         for one in self.common:
-            sharding, device = one.sharding, shards.local(one.param).device
+            sharding, device = one.sharding, dtensor.local(one.param).device
             name = "a marked parameter" if sharding.is_marked else one.name
             placements = getattr(one.param, "placements", "ZeRO-1" if sharding.is_zero else "plain")
             lines.append(
@@ -176,15 +177,15 @@ class Agreement:
         presumed = [
             one
             for one in self.common
-            if not one.sharding.is_marked and (one.sharding.copies > 1 or not shards.is_dtensor(one.param))
+            if not one.sharding.is_marked and (one.sharding.copies > 1 or not dtensor.is_dtensor(one.param))
         ]
         if not presumed or self._team.size == 1:
             return
         tables = []
         for one in presumed:
-            grid, is_plain = one.sharding.grid, not shards.is_dtensor(one.param)
+            grid, is_plain = one.sharding.grid, not dtensor.is_dtensor(one.param)
             table = torch.full((1 if is_plain else len(grid), 2, _SAMPLES), -torch.inf, device="cpu")
-            sample = _sample(shards.local(one.param))
+            sample = _sample(dtensor.local(one.param))
             table[0 if is_plain else list(grid.rank_at).index(grid.place)] = torch.stack([sample, -sample])
             tables.append(table)
         extremes = self._team.reduce(torch.cat(tables), "MAX").split([len(table) for table in tables])

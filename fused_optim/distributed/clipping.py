@@ -12,15 +12,15 @@ from fused_optim_kernels.interface import CLIP_EPS
 from fused_optim_kernels.norms import sum_squares
 from fused_optim_kernels.table import wide_dtype
 
-from .. import options, shards, torch_private
-from ..gradient import gradient_of
-from ..memory import check_addressable
-from ..names import list_params
-from ..rule import Group
+from ..common import torch_private, validate
+from ..common.param_groups import Group, list_params
+from ..tensors import dtensor
+from ..tensors.gradients import gradient_of
+from ..tensors.memory import check_addressable
 from .agreement import find_held, oddity
 from .parallelism import Parallelism, Replicas
-from .stage import Stage
-from .team import Team
+from .rank_group import Team
+from .step_sync import Stage
 
 
 @torch.no_grad()
@@ -40,7 +40,7 @@ def clip_grad_norm_(
     Returns the norm before clipping, as a plain tensor. The keyword arguments are the optimizers'. Their
     `max_grad_norm` is faster, since it rewrites no gradient, and it also checks that the ranks agree.
     """
-    max_norm = options.positive("max_norm", max_norm, finite=False)
+    max_norm = validate.positive("max_norm", max_norm, finite=False)
     if norm_type != 2:
         raise ValueError(f"norm_type must be 2, but is {norm_type!r}.")
     listed: list[Any] = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -59,7 +59,7 @@ def clip_grad_norm_(
                 check_addressable(f"{name}: the gradient", grad, grad.device)
                 counted.append((grad, 1))
 
-    home = shards.local(params[0]).device if params else torch.device("cpu")
+    home = dtensor.local(params[0]).device if params else torch.device("cpu")
     total = torch.zeros((), dtype=wide_dtype(home), device=home)
     alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
     for grad, copies in counted:
@@ -82,7 +82,7 @@ def clip_grad_norm_(
     if max_norm < math.inf:
         factor = (max_norm / (norm + CLIP_EPS)).clamp(max=1).to(dtype)
         own: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        for grad in (shards.local(grad) for grad in map(gradient_of, params) if grad is not None):
+        for grad in (dtensor.local(grad) for grad in map(gradient_of, params) if grad is not None):
             own[grad.device, grad.dtype].append(grad)
         for (device, _), tensors in own.items():
             torch_private.multiply_all(tensors, factor.to(device))
@@ -94,7 +94,7 @@ def _local_gradients(group: Group, parallelism: Parallelism, team: Team) -> list
     with team.failing_together():
         held = find_held([group], [None], parallelism, team)
     given = {one.position: one for one in held if gradient_of(one.param) is not None}
-    grads = {position: shards.local(gradient_of(one.param)) for position, one in given.items()}
+    grads = {position: dtensor.local(gradient_of(one.param)) for position, one in given.items()}
     if team.any_of([any(oddity(one.param) for one in given.values())])[0]:
         grads = Stage(team, parallelism).gather_gradients([group], lambda: ([None], "clip_grad_norm_"))
     return [(grads[one.position], one.sharding.replicas) for one in held if one.position in grads]

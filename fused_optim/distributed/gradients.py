@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import shards
-from ..gradient import gradient_of
+from ..tensors import dtensor
+from ..tensors.gradients import gradient_of
+from ..tensors.snapshot import locals_of
 from .agreement import Agreement, Held, Oddity
-from .snapshot import locals_of
 
 
 def local_gradients(
@@ -48,12 +48,12 @@ def _redistribute(common: Sequence[Held], oddities: Mapping[int, Oddity]) -> dic
             had == want or (had.is_partial() and want.is_replicate()) for had, want in zip(placements, wanted)
         ):
             partial = tuple(placement if placement.is_partial() else Replicate() for placement in placements)
-            buckets[mesh, partial, dtype].append((position, shards.local(grad)))
+            buckets[mesh, partial, dtype].append((position, dtensor.local(grad)))
         else:
-            grads[position] = shards.local(grad.redistribute(mesh, wanted)).to(shards.local(param).device)
+            grads[position] = dtensor.local(grad.redistribute(mesh, wanted)).to(dtensor.local(param).device)
     for (mesh, partial, _), parts in buckets.items():
         flat = DTensor.from_local(torch.cat([part.flatten() for _, part in parts]), mesh, partial)
-        reduced = shards.local(flat.redistribute(mesh, [Replicate()] * mesh.ndim))
+        reduced = dtensor.local(flat.redistribute(mesh, [Replicate()] * mesh.ndim))
         for (position, part), values in zip(parts, reduced.split([part.numel() for _, part in parts])):
             grads[position] = values.view(part.shape).to(part.device)
     return grads

@@ -8,8 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from .. import torch_private
-from ..names import warn
+from fused_optim_kernels.warning import warn
+
+from ..common import torch_private
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)  # it starts once all ranks have arrived
 _NO_PROBLEM = "none"

@@ -10,11 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from .. import options, shards, torch_private
-from ..names import warn
-from ..shards import Cut
-from .sharding import Grid, Sharding, zero_slice
-from .team import Team
+from fused_optim_kernels.warning import warn
+
+from ..common import torch_private, validate
+from ..tensors import dtensor
+from ..tensors.dtensor import Cut
+from ..tensors.sharding import Grid, Sharding, zero_slice
+from .rank_group import Team
 
 EXPERT_DIMS = ("ep", "efsdp", "ep_fsdp")
 _PIPELINE_DIM, _EXPERT_DIM = "pp", "ep"
@@ -45,7 +47,7 @@ class Parallelism:
             _team("process_group", process_group),
             _team("pipeline_group", pipeline_group),
         )
-        self._shards_state = options.flag("use_distributed_optimizer", use_distributed_optimizer)
+        self._shards_state = validate.flag("use_distributed_optimizer", use_distributed_optimizer)
         if self._shards_state and not self.team:
             raise ValueError("use_distributed_optimizer=True needs a process_group, such as DDP's.")
         if self.team and self.pipeline and len({*self.team.global_ranks} & {*self.pipeline.global_ranks}) > 1:
@@ -55,11 +57,11 @@ class Parallelism:
         if not isinstance(replicas, Mapping | None):
             raise ValueError(f"replicas must map patterns or parameters to counts, but is {replicas!r}.")
         for key, count in (replicas or {}).items():
-            count = options.integer("each count in replicas", count, least=1)
+            count = validate.integer("each count in replicas", count, least=1)
             if isinstance(key, Tensor):
                 self._marked[key] = count
             else:
-                self._patterns.append((options.pattern(key), count))
+                self._patterns.append((validate.pattern(key), count))
         self._zero_meshes: dict[str, Any] = {}
 
     def mark(self, param: Tensor, name: str) -> int | None:
@@ -73,7 +75,7 @@ class Parallelism:
 
     def find_teams(self, params: Sequence[Any], measures: bool) -> tuple[Team | None, Team | None]:
         """The ranks of this stage, and those along the pipeline."""
-        found = {id(param.device_mesh): param.device_mesh for param in params if shards.is_dtensor(param)}
+        found = {id(param.device_mesh): param.device_mesh for param in params if dtensor.is_dtensor(param)}
         meshes = [mesh for mesh in found.values() if mesh.get_coordinate() is not None]
         team = self.team or (_team_of(meshes) if meshes else None)
         if team is None and (found or self._marked or self._patterns) and dist.is_initialized():
@@ -97,7 +99,7 @@ class Parallelism:
         """The dimension along which ZeRO-1 divides a parameter's state: the first that divides evenly."""
         if not self._shards_state or not self.team or self.team.size == 1:
             return None
-        if shards.is_dtensor(param) or is_lazy(param) or param.numel() < 2 or self.mark(param, name):
+        if dtensor.is_dtensor(param) or is_lazy(param) or param.numel() < 2 or self.mark(param, name):
             return None
         waste = [-(-size // self.team.size) * self.team.size / size for size in param.shape]
         return min(range(param.ndim), key=lambda dim: max(waste[dim], _EVEN_ENOUGH))
@@ -121,9 +123,9 @@ class Parallelism:
     def sharding(self, param: Any, name: str, team: Team, grids: dict[Any, Grid]) -> Sharding:
         """`grids` is a cache."""
         mark, shape = self.mark(param, name), tuple(param.shape)
-        key = param.device_mesh if shards.is_dtensor(param) else "alone" if mark else "team"
+        key = param.device_mesh if dtensor.is_dtensor(param) else "alone" if mark else "team"
         if key not in grids:
-            if shards.is_dtensor(param):
+            if dtensor.is_dtensor(param):
                 grids[key] = Grid.of_mesh(key, team)
             elif mark:
                 grids[key] = Grid((), [team.rank], team.rank, ())
@@ -131,7 +133,7 @@ class Parallelism:
                 grids[key] = Grid([team.size], range(team.size), team.rank, [team.group])
         grid = grids[key]
 
-        if not shards.is_dtensor(param):
+        if not dtensor.is_dtensor(param):
             if mark:
                 return Sharding(shape, grid, (), mark, is_marked=True)
             dim = self._zero_dim(param, name)
@@ -139,9 +141,11 @@ class Parallelism:
         others = team.size // len(grid)
         if mark is None and _is_stripped_of_ep(key):
             mark = max(1, others // (_root_size(key, _EXPERT_DIM) or others))
-        sharding = Sharding(shape, grid, shards.cuts_of(param), mark or others, is_marked=mark is not None)
+        sharding = Sharding(shape, grid, dtensor.cuts_of(param), mark or others, is_marked=mark is not None)
         expected = tuple(sum(span.length for span in spans) for spans in sharding.spans())
-        if (found := tuple(shards.local(param).shape)) != expected and math.prod(found) + math.prod(expected):
+        if (found := tuple(dtensor.local(param).shape)) != expected and math.prod(found) + math.prod(
+            expected
+        ):
             raise ValueError(
                 f"its placements {param.placements} imply a local shape {expected}, but it has {found}."
             )
@@ -149,7 +153,7 @@ class Parallelism:
 
 
 def devices_of(params: Sequence[Any]) -> list[torch.device]:
-    return list(dict.fromkeys(shards.local(param).device for param in params))
+    return list(dict.fromkeys(dtensor.local(param).device for param in params))
 
 
 def _dim_names(mesh: Any) -> Sequence[str]:
@@ -157,7 +161,7 @@ def _dim_names(mesh: Any) -> Sequence[str]:
 
 
 def is_expert(param: Any, dims: Sequence[str]) -> bool:
-    return shards.is_dtensor(param) and not set(dims).isdisjoint(_dim_names(param.device_mesh))
+    return dtensor.is_dtensor(param) and not set(dims).isdisjoint(_dim_names(param.device_mesh))
 
 
 def _is_stripped_of_ep(mesh: Any) -> bool:

@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .. import options
-from ..names import warn
-from ..options import Scalar
-from ..rule import Group
+from fused_optim_kernels.warning import warn
+
+from ..common import validate
+from ..common.param_groups import Group
+from ..common.validate import Scalar
 from .assign import Assigner, Assignment, Member
-from .given import read_groups
+from .model_tree import Model, Tree
 from .mup import Factors, MuP, warn_of_gaps
+from .name_rules import PLAN_SCALE, NameRule
 from .routing import Routing
-from .rules import PLAN_SCALE, NameRule
-from .tree import Model, Tree
+from .user_groups import read_groups
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +137,7 @@ def _comparable(item: tuple[str, Any]) -> Hashable:
         return key, float(f"{value:.12g}")  # the same factor, reached from other shapes
     if isinstance(value, Tensor) and key in ("lr", "weight_decay"):
         return key, "tensor", float(value)  # scaling has made a tensor for each parameter
-    value = options.as_tuples(value)
+    value = validate.as_tuples(value)
     try:
         hash(value)
     except TypeError:  # a user's own label

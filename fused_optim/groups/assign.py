@@ -6,15 +6,17 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from .. import torch_private
-from ..matrix_view import MatrixView
-from ..named_params import SHARDED_BY_HAND
-from ..names import blaming, warn
-from ..rule import Group
+from fused_optim_kernels.warning import warn
+
+from ..algorithms.matrix_view import MatrixView
+from ..common import torch_private
+from ..common.errors import blaming
+from ..common.param_groups import Group
 from .layers import Role, Use
+from .model_tree import Weight
+from .name_rules import ADAMW_READERS, MUON_EPS, MUON_READERS, VIEW_READERS, NameRule, warn_of_no_match
+from .named_params import SHARDED_BY_HAND
 from .routing import Routing
-from .rules import ADAMW_READERS, MUON_EPS, MUON_READERS, VIEW_READERS, NameRule, warn_of_no_match
-from .tree import Weight
 
 _NOT_FOR_ADAMW = {*MUON_READERS, MUON_EPS} - VIEW_READERS.keys()
 _NOT_FOR_MUON = {*ADAMW_READERS, "eps"}

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .layers import Use, expert_counts
-from .tree import Node, Site, Tree, unwrap
+from .model_tree import Node, Site, Tree, unwrap
 
 _HEADS = {"head", "lm_head", "classifier", "score"}
 # Inside a block, these name hidden layers.

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
-from ..rule import Group
-from .tree import Node, Site, class_names
+from ..common.param_groups import Group
+from .model_tree import Node, Site, class_names
 
 Role = Literal["embedding", "vector", "unknown", "output", "input", "hidden"]
 MATRIX_ROLES = ("input", "hidden", "output")

@@ -13,14 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import options, scales, shards, written
-from ..names import blaming, first_of, warn
-from ..rule import Group
+from fused_optim_kernels.warning import warn
+
+from ..algorithms import shape_scale
+from ..common import parse, validate
+from ..common.errors import blaming, first_of
+from ..common.param_groups import Group
+from ..tensors import dtensor
 from .assign import Assigner, Assignment, Member
 from .layers import MATRIX_ROLES
+from .model_tree import Model, Node, Tree, Weight
+from .name_rules import read_rules
 from .routing import Routing
-from .rules import read_rules
-from .tree import Model, Node, Tree, Weight
 
 _BASE_STD = 0.02
 _LOGIT_SCALE = "_fused_optim_logit_scale"
@@ -48,7 +52,7 @@ class MuP:
     def __init__(
         self, *, width: int | None = None, base_width: int | None = None, base_model: Model | None = None
     ):
-        read = written.optional(written.integer(least=1))
+        read = parse.optional(parse.integer(least=1))
         width, base_width = read("width", width), read("base_width", base_width)
         if (width is None) != (base_width is None):
             raise ValueError("width and base_width go together. Give neither for the spectral form.")
@@ -68,7 +72,7 @@ class MuP:
         """
         if self._is_spectral and std is not None:
             raise ValueError("std is for the base-width form. The spectral form sets its own.")
-        std = _BASE_STD if std is None else written.positive("std", std)
+        std = _BASE_STD if std is None else parse.positive("std", std)
         tree, name_rules = Tree(model), read_rules(rules)
         for rule in name_rules:
             rule.options.pop("use_muon", None)  # both optimizers start from the same weights
@@ -123,27 +127,27 @@ class MuP:
             return Factors(lr=1 / in_growth)
 
         with blaming(assignment.weight.name):
-            scale = scales.Scale.parse(scale_options)
-            if self._is_spectral and scale.name != scales.SPECTRAL:
+            scale = shape_scale.Scale.parse(scale_options)
+            if self._is_spectral and scale.name != shape_scale.SPECTRAL:
                 raise ValueError(
                     f"spectral μP contradicts adjust_lr_fn={scale.name!r}. Use the base-width form."
                 )
         lr = 1.0
-        if scale.name != scales.SPECTRAL:
+        if scale.name != shape_scale.SPECTRAL:
             growth_of_s = scale(fan_out, fan_in) / scale(fan_out / out_growth, fan_in / in_growth)
             lr = math.sqrt(out_growth / in_growth) / growth_of_s
         return Factors(lr, 1 / (in_growth * lr))
 
 
 def _draw(weight: Weight, std: float) -> None:
-    param, own = weight.param, shards.local(weight.param)
-    if shards.is_dtensor(param) and own.is_cpu:  # where torch would give all shards the same values
-        own.copy_(shards.part_for(param, own.new_empty(param.shape).normal_(std=std)))
+    param, own = weight.param, dtensor.local(weight.param)
+    if dtensor.is_dtensor(param) and own.is_cpu:  # where torch would give all shards the same values
+        own.copy_(dtensor.part_for(param, own.new_empty(param.shape).normal_(std=std)))
     else:
         nn.init.normal_(param, std=std)
     for node, _ in weight.sites:
         if isinstance(node.module, nn.Embedding) and node.module.padding_idx is not None:
-            rows = shards.indices(shards.held_spans(param)[0])
+            rows = dtensor.indices(dtensor.held_spans(param)[0])
             if node.module.padding_idx in rows:
                 own[rows.index(node.module.padding_idx)] = 0
 
@@ -176,7 +180,7 @@ class _BaseShapes:
                 return self._exact[name]
         shapes = self._any_layer.get(_without_layer_number(names[-1]), set())
         if len(shapes) != 1:
-            hint = options.suggestion(names[0], self._exact)
+            hint = validate.suggestion(names[0], self._exact)
             raise ValueError(f"{names[0]}: base_model has no one counterpart of this parameter.{hint}")
         return torch.empty(*shapes, device="meta")
 
@@ -190,12 +194,12 @@ def read_mup(name: str, value: Any) -> MuP | None:
     if isinstance(value, MuP):
         return value
     if isinstance(value, str | None):
-        return MuP() if written.one_of(None, "spectral")(name, value) else None
+        return MuP() if parse.one_of(None, "spectral")(name, value) else None
     if not hasattr(value, "keys"):
         raise ValueError(
             f'{name} must be a MuP, its arguments as a mapping, or "spectral", but is {value!r}.'
         )
-    options.known_keys(f"a key of {name}", value, ["width", "base_width", "base_model"])
+    validate.known_keys(f"a key of {name}", value, ["width", "base_width", "base_model"])
     return MuP(**value)
 
 

@@ -6,7 +6,7 @@ from torch import Size, nn
 
 from .heads import Heads
 from .layers import Role, Use, classify
-from .tree import Node, Site, Tree, Weight
+from .model_tree import Node, Site, Tree, Weight
 
 _PRECEDENCE = get_args(Role)  # of a tied weight's roles
 

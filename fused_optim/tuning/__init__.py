@@ -13,9 +13,9 @@ from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, Iteration, Launch, Method, matrix_scale
 from fused_optim_kernels.restarts import Step
+from fused_optim_kernels.warning import warn
 
-from .. import options
-from ..names import warn
+from ..common import validate
 from .cache import Cache, Choice, ShapeClass
 
 MODE_VARIABLE = "FUSED_OPTIM_TUNING"
@@ -70,7 +70,7 @@ def describe_choices(device: torch.device, cached: bool = False) -> list[str]:
 
 def _read_mode() -> str:
     written = os.environ.get(MODE_VARIABLE, "").strip().lower()
-    mode: str = options.choice(MODE_VARIABLE, _SPELLINGS.get(written, written), ("on", "off", "pinned"))
+    mode: str = validate.choice(MODE_VARIABLE, _SPELLINGS.get(written, written), ("on", "off", "pinned"))
     return mode
 
 

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fused_optim_kernels.restarts import Step
-
-from ..names import warn
+from fused_optim_kernels.warning import warn
 
 FOLDER_VARIABLE = "FUSED_OPTIM_TUNING_DIR"
 

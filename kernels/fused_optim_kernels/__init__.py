@@ -2,13 +2,13 @@
 
 import functools
 import importlib.util
-import warnings
 
 import torch
 
 from .cpu import CpuBackend, library
 from .eager import EagerBackend
 from .interface import Backend
+from .warning import warn
 
 BACKEND_NAMES = ("triton", "cpu", "eager")
 
@@ -53,8 +53,7 @@ def _default_name(device: torch.device) -> str:
 
 @functools.cache  # so that it comes once
 def _warn_of_eager(device_type: str, reason: str) -> None:
-    warnings.warn(
+    warn(
         f"fused_optim is using its slower eager backend on {device_type}: {reason}. "
-        "Pass backend='eager' to accept that without this warning.",
-        stacklevel=2,
+        "Pass backend='eager' to accept that without this warning."
     )

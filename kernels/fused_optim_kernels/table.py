@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import codes
+from . import int8_formats
 
 CHUNK = 8192
 """Elements in one unit of work: enough to hide a GPU program's table look-ups."""
@@ -78,11 +78,11 @@ class Operands(NamedTuple):
     stochastic: bool = False  # how 16-bit parameters without a master are rounded
 
 
-def code_of(operand: Operand, operands: Container[Operand]) -> codes.Code:
+def code_of(operand: Operand, operands: Container[Operand]) -> int8_formats.Code:
     """The format of an 8-bit moment, in a rule that has these operands."""
     if operand != Operand.FIRST:
-        return codes.ADAM_SECOND
-    return codes.ADAM_FIRST if Operand.SECOND in operands else codes.MOMENTUM
+        return int8_formats.ADAM_SECOND
+    return int8_formats.ADAM_FIRST if Operand.SECOND in operands else int8_formats.MOMENTUM
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:

@@ -16,8 +16,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fused_optim import AdamW, clip_grad_norm_
-from fused_optim.distributed import host_group, team
-from fused_optim.distributed.team import Team
+from fused_optim.distributed import host_group, rank_group
+from fused_optim.distributed.rank_group import Team
 from tests.support.layouts import start
 from tests.support.ranks import device
 
@@ -103,7 +103,7 @@ def test_if_one_rank_cannot_join_gloo_all_do_without_and_warn_once(fault):
 def test_without_gloo_the_hosts_messages_go_by_the_ranks_device():
     with (
         mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
-        mock.patch.object(team, "host_group", return_value=None),
+        mock.patch.object(rank_group, "host_group", return_value=None),
         mock.patch.object(Team, "_accelerator", return_value=device()) as asked,
     ):
         assert_clips_and_fails_together(dist.group.WORLD)

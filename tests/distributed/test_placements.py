@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from fused_optim import AdamW, Muon
-from fused_optim.distributed.team import Team
+from fused_optim.distributed.rank_group import Team
 from fused_optim.tuning import Tuner
 from tests.support.interpreter import patch_the_language_once_a_launch
 from tests.support.layouts import full, mesh

@@ -8,7 +8,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from fused_optim import AdamW, DynamicLossScaler, Muon, shards
+from fused_optim import AdamW, DynamicLossScaler, Muon
+from fused_optim.tensors import dtensor
 from tests.support.checkpoints import load, read, shared_folder
 from tests.support.layouts import full, mesh, start
 from tests.support.modes import BF16, FP16, FP32, INT8, MODES, saved
@@ -88,7 +89,7 @@ def test_sharded_8_bit_state_moves_the_weights_as_float32_does(layout, use_muon)
     assert relative_error(found, wanted) < 2**-4  # half of the spacing of three mantissa bits
     for entry in runs[1].state.values():
         for key in entry.keys() & {"exp_avg", "momentum_buffer"}:
-            assert entry[f"{key}_scales"].numel() == math.ceil(shards.local(entry[key]).numel() / 32)
+            assert entry[f"{key}_scales"].numel() == math.ceil(dtensor.local(entry[key]).numel() / 32)
 
 
 def exported(run, optimizer):
@@ -152,9 +153,9 @@ def test_one_ranks_overflow_gives_every_rank_and_stage_the_same_scale(layout, cl
     for step, overflows in enumerate((False, True, False)):
         scaled.backward(step)
         for param in params_of(optimizer):
-            shards.local(param.grad).mul_(scaler.get_scale())
+            dtensor.local(param.grad).mul_(scaler.get_scale())
             if overflows and dist.get_rank() == 1:
-                shards.local(param.grad).fill_(math.inf)
+                dtensor.local(param.grad).fill_(math.inf)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()

@@ -12,8 +12,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parameter import is_lazy
 
-from fused_optim import AdamW, Muon, build_optimizer, clip_grad_norm_, describe, torch_private
-from fused_optim.distributed import stage
+from fused_optim import AdamW, Muon, build_optimizer, clip_grad_norm_, describe
+from fused_optim.common import torch_private
+from fused_optim.distributed import step_sync
 from tests.support.layouts import full, mesh, start
 from tests.support.ranks import device
 
@@ -244,7 +245,7 @@ def test_steady_steps_check_nothing_again_until_something_changes(change):
     for _ in range(2):
         optimizer.step()
     a.grad = a.grad.clone()
-    with mock.patch.object(stage, "_outline", side_effect=AssertionError):
+    with mock.patch.object(step_sync, "_outline", side_effect=AssertionError):
         optimizer.step()
     if dist.get_rank() == 1:
         CHANGES[change](a, b)

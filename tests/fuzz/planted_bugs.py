@@ -18,17 +18,17 @@ TRITON = "kernels/fused_optim_kernels/triton"
 # The file, the right code, and the wrong code.
 BUGS = {
     "a tail's mask is one too long": (
-        f"{TRITON}/elementwise.py",
+        f"{TRITON}/walk.py",
         "position, position < end, constants",
         "position, position <= end, constants",
     ),
     "a misaligned gradient gets an alignment hint": (
-        f"{TRITON}/elementwise.py",
+        f"{TRITON}/walk.py",
         "if bases[c.GRAD] % FORMAT.alignments[c.GRAD] == 0:",
         "if bases[c.GRAD] % 2 == 0:",
     ),
     "a large matrix's norm misses chunks": (
-        f"{TRITON}/elementwise.py",
+        f"{TRITON}/walk.py",
         "chunk += BLOCK",
         "chunk += 2 * BLOCK",
     ),
@@ -43,7 +43,7 @@ BUGS = {
         "tile",
     ),
     "bfloat16's ties do not go to even": (
-        f"{TRITON}/codecs.py",
+        f"{TRITON}/floats.py",
         "((as_bits(value) >> 16) & 1) + 0x7FFF",
         "0x8000",
     ),

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from fused_optim import AdamW, Muon, MuP, build_optimizer
-from fused_optim.groups.rules import READERS
+from fused_optim.groups.name_rules import READERS
 from tests.support.models import Moe, by_name, train
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -30,14 +30,14 @@ def test_adamw_moves_each_byte_once(max_grad_norm, each):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_count_from_the_tables_is_the_interpreters(kind, dtype):
-    from fused_optim_kernels.triton import TritonBackend, elementwise
+    from fused_optim_kernels.triton import TritonBackend, walk
 
     passes = set()
 
     def outside_the_tables():
         return sum(traffic[start] for start, end in fences.extents() if end - start > 4096)
 
-    def update(kind, table, *arguments, run=elementwise.update):
+    def update(kind, table, *arguments, run=walk.update):
         before = outside_the_tables()
         run(kind, table, *arguments)
         assert outside_the_tables() - before == bytes_moved(kind, table)
@@ -46,7 +46,7 @@ def test_the_count_from_the_tables_is_the_interpreters(kind, dtype):
     with (
         Fences() as fences,
         checked_accesses(fences) as traffic,
-        mock.patch.object(elementwise, "update", update),
+        mock.patch.object(walk, "update", update),
         mock.patch.object(TritonBackend, "update", staticmethod(update)),
     ):
         param = INTERPRETER.param(48, 100, dtype=dtype)
@@ -131,13 +131,13 @@ def test_no_alignment_hint_is_false(kind, dtype):
 
 
 def test_the_norm_of_a_matrix_of_many_chunks_has_them_all():
-    from fused_optim_kernels.triton import elementwise
+    from fused_optim_kernels.triton import walk
 
     region, chunks = Region(0, 0, (1,)), [1300, 3]
     rows = [Row(0, (count * CHUNK - 5,), {Operand.PARAM: region}, 0) for count in chunks]
     table = Table(rows, {Operand.PARAM: torch.float32, Operand.GRAD: torch.float32}, torch.device("cpu"))
     table.chunk_sums.copy_(torch.arange(sum(chunks)))
     # The chunks' own kernel would take the interpreter minutes.
-    with mock.patch.object(elementwise, "_chunk_kernel", return_value=(mock.MagicMock(), ())):
-        elementwise.update(Pass.MOMENTUM, table, mock.Mock(stochastic=False))
+    with mock.patch.object(walk, "_chunk_kernel", return_value=(mock.MagicMock(), ())):
+        walk.update(Pass.MOMENTUM, table, mock.Mock(stochastic=False))
     assert table.row_sums.tolist() == [part.sum() for part in table.chunk_sums.split(chunks)]

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fused_optim import Muon, written
-from fused_optim.coefficients import bounded_in
+from fused_optim import Muon
+from fused_optim.algorithms.ns_coefficients import bounded_in, parse_coefficients
 from fused_optim_kernels import restarts
 from tests.support import reference
 from tests.support.iterations import TensorCores, iterate, largest_singular_value, low_rank, random_schedule
@@ -149,4 +149,4 @@ def test_a_schedule_that_leaves_float16s_range_is_refused_for_that_dtype_alone(t
     ],
 )
 def test_coefficients_are_read_as_people_type_them(typed, meant):
-    assert written.coefficients("ns_coefficients", typed) == meant
+    assert parse_coefficients("ns_coefficients", typed) == meant

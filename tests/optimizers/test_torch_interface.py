@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 
 import fused_optim
 from fused_optim import AdamW, Muon
-from fused_optim.hyperparameters import Hyperparameters
+from fused_optim.planning.hyperparameters import Hyperparameters
 from tests.support.models import mixed_optimizer, mlp, model_optimizer
 from tests.support.targets import CPU
 from tests.support.tensors import assert_identical, params_of, snapshot, take_steps, twin

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fused_optim import AdamW, Muon, describe
-from fused_optim_kernels import codes
-from fused_optim_kernels.eager import blocks, passes
+from fused_optim_kernels import int8_formats
+from fused_optim_kernels.eager import int8, passes
 from tests.support import reference
 from tests.support.models import mixed_optimizer
 from tests.support.modes import BF16, FP16, FP32, INT8, every_mode, saved
@@ -121,16 +121,16 @@ def test_eagers_pieces_keep_to_whole_blocks(kind):
         torch.testing.assert_close(run(), whole)
 
 
-@pytest.mark.parametrize("code", [codes.ADAM_FIRST, codes.ADAM_SECOND, codes.MOMENTUM])
+@pytest.mark.parametrize("code", [int8_formats.ADAM_FIRST, int8_formats.ADAM_SECOND, int8_formats.MOMENTUM])
 def test_every_8_bit_value_is_a_bfloat16_and_encodes_to_itself(code):
     every = torch.arange(256).to(torch.int8)
     every = every[: 256 if code.signed else code.binades << code.mantissa_bits]
-    for scale in range(codes.SMALLEST_SCALE, (code.limit >> 23) + 16 - code.binades):
-        values = blocks.decode(every, torch.tensor([scale]), code)
+    for scale in range(int8_formats.SMALLEST_SCALE, (code.limit >> 23) + 16 - code.binades):
+        values = int8.decode(every, torch.tensor([scale]), code)
         assert_identical(values.bfloat16().float(), values)
         values = values[torch.randperm(len(values))]
-        again, scales = blocks.encode(values, torch.randint(-(2**31), 2**31, values.shape).int(), code)
-        assert_identical(blocks.decode(again, scales.repeat_interleave(32)[: len(values)], code), values)
+        again, scales = int8.encode(values, torch.randint(-(2**31), 2**31, values.shape).int(), code)
+        assert_identical(int8.decode(again, scales.repeat_interleave(32)[: len(values)], code), values)
 
 
 @pytest.mark.parametrize("state_dtype", [BF16, INT8])

@@ -14,7 +14,7 @@ import torch
 import triton
 
 from fused_optim import AdamW, Muon
-from fused_optim.coefficients import DEFAULT
+from fused_optim.algorithms.ns_coefficients import DEFAULT
 from fused_optim_kernels.interface import Pass
 from fused_optim_kernels.table import Operand
 from fused_optim_kernels.triton import TritonBackend, launch

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fused_optim import graphs
+from fused_optim.planning import cuda_graphs
 from fused_optim_kernels.cpu import library
 
 
@@ -64,7 +64,9 @@ def capturing(device):
         return
     graph = _Recording()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(graphs, "capturing_device", return_value=torch.device("cpu")))
+        stack.enter_context(
+            mock.patch.object(cuda_graphs, "capturing_device", return_value=torch.device("cpu"))
+        )
         for name in ("fused_optim_prepare", "fused_optim_run"):  # their arguments are raw addresses
             kernel = getattr(library.load(), name)
             stack.enter_context(

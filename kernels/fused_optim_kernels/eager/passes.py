@@ -8,11 +8,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..codes import BLOCK
+from ..int8_formats import BLOCK
 from ..interface import Coefficient as C
 from ..interface import Pass, matrix_scale
 from ..table import Operand, Operands, Row, Table, code_of
-from . import blocks, masters
+from . import int8, masters
 from .noise import random_bits, round_stochastically
 
 PARAM, GRAD, FIRST, SECOND, PEAK, MATRIX, MASTER = Operand
@@ -43,7 +43,7 @@ class _Piece:
             offsets = torch.full((), region.offset + self.start * region.strides[0], device=view.device)
             for size, stride in zip(view.shape, region.strides):
                 offsets = offsets[..., None] + torch.arange(size, device=view.device) * stride
-            view = blocks.decode(view, self._scales(operand)[offsets // BLOCK], code_of(operand, self.views))
+            view = int8.decode(view, self._scales(operand)[offsets // BLOCK], code_of(operand, self.views))
         return view.to(self.dtype)
 
     def _write(self, view: Tensor, value: Tensor) -> None:
@@ -53,7 +53,7 @@ class _Piece:
         """A narrow moment is rounded stochastically: to nearest, one times 0.999 would never change."""
         view = self.views[operand]
         if view.dtype == torch.int8:
-            codes, scales = blocks.encode(value.flatten(), self.noise.flatten(), code_of(operand, self.views))
+            codes, scales = int8.encode(value.flatten(), self.noise.flatten(), code_of(operand, self.views))
             self._write(self._scales(operand).narrow(0, self.position // BLOCK, len(scales)), scales)
             value = codes.view(view.shape)
         elif view.dtype == torch.bfloat16:

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from . import elementwise, methods
-from .codecs import INTERPRETED
+from . import methods, walk
+from .floats import INTERPRETED
 from .prepare import prepare
 from .tiles import ALIGNMENT
 
@@ -15,9 +15,9 @@ class TritonBackend:
     matrix_dtype = torch.float16  # as fast as bfloat16 on tensor cores, with three more bits
     matrix_alignment = ALIGNMENT
 
-    sum_squares = staticmethod(elementwise.sum_squares)
+    sum_squares = staticmethod(walk.sum_squares)
     prepare = staticmethod(prepare)
-    update = staticmethod(elementwise.update)
+    update = staticmethod(walk.update)
     iteration = staticmethod(methods.iteration)
     methods = staticmethod(methods.methods)
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ..interface import Launch
-from .codecs import INTERPRETED
+from .floats import INTERPRETED
 
 # Without fused multiply-adds, a GPU rounds as the interpreter and the other backends do.
 COMPILE_OPTIONS = {"enable_fp_fusion": False}

@@ -1,7 +1,6 @@
 """Which kernels can run Newton-Schulz on a batch, and which to use where nothing has been timed."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,6 +11,7 @@ from .. import newton_schulz
 from ..eager import product as blas
 from ..interface import Iteration, Launch, Method, Product
 from ..restarts import Step
+from ..warning import warn
 from . import on_chip, product, tma_product
 from .launch import Target, launching_on, target_of
 
@@ -31,10 +31,9 @@ def _lacks_tensor_cores(target: Target) -> bool:
 
 @functools.cache  # so that it comes once
 def _warn_of_old_gpu(capability: int) -> None:
-    warnings.warn(
+    warn(
         f"fused_optim's matrix kernels need compute capability 8.0, and this GPU has {capability / 10}. "
-        "Muon's products will run through cuBLAS, which takes up to twice the arithmetic.",
-        stacklevel=2,
+        "Muon's products will run through cuBLAS, which takes up to twice the arithmetic."
     )
 
 

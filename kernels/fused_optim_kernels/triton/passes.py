@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from . import columns as c
-from .blocks import load_coded, store_coded
-from .codecs import decode, load, mix, random_bits, round_stochastically, store
-from .weights import load_weight, store_weight
+from . import constants as c
+from .floats import decode, load, mix, random_bits, round_stochastically, store
+from .int8 import load_coded, store_coded
+from .masters import load_weight, store_weight
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Control
-from . import columns as c
+from . import constants as c
 from .launch import COMPILE_OPTIONS, launching_on
 
 _BLOCK = 128

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from ..interface import Launch, Product
 from . import tiles
-from .codecs import decode, encode
+from .floats import decode, encode
 from .launch import bound, target_of
 from .tiles import UNIT, dot_operand, lower_half, own_tile, tile_offsets, with_diagonal
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Product
-from .codecs import INTERPRETED, decode
+from .floats import INTERPRETED, decode
 
 ALIGNMENT = 16
 """Loads are only pipelined when dimensions are multiples of this, so batches are padded with zeros.

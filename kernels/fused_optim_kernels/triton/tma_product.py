@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..interface import Launch, Product
 from . import tiles
-from .codecs import decode, encode
+from .floats import decode, encode
 from .launch import bound
 from .tiles import UNIT, dot_operand, lower_half, own_tile, with_diagonal
 

@@ -1,0 +1,1 @@
+"""What is computed. Nothing here knows of ranks or checkpoints."""

@@ -1,0 +1,116 @@
+"""The coefficients of each Newton-Schulz step."""
+
+import functools
+import math
+import re
+from typing import Any
+
+import torch
+
+from fused_optim_kernels import restarts
+from fused_optim_kernels.restarts import Step
+from fused_optim_kernels.warning import warn
+
+from ..common import parse, validate
+
+PRESETS = ("polar_express", "degree9")
+
+DEFAULT: Step = (3.4445, -4.7750, 2.0315)
+"""Keller Jordan's, for every step."""
+
+# Amsel, Persson, Musco and Gower, "The Polar Express", arXiv 2505.16932.
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+)
+_CLASSICAL: Step = (1.875, -1.25, 0.375)
+# Rounding can push a singular value past the range that a step was fitted to. The margin is the same
+# in every dtype, so that backends agree.
+_SAFETY = 1.05
+
+# They flatten the spectrum as far as five default steps do, once X has been divided by √‖XXᵀ‖.
+_DEGREE_9 = (
+    (14.42498, -132.0339, 418.8313, -515.3876, 215.0192),
+    (6.668484, -15.52774, 12.63268, -3.994021, 0.4284265),
+    (4.224816, -8.647057, 7.524504, -2.680527, 0.3309248),
+)
+
+
+def schedule(coefficients: Any, ns_steps: Any) -> tuple[Step, ...]:
+    """`coefficients` is one triple, a triple for each step, or the name of a preset."""
+    count = validate.integer("ns_steps", ns_steps, least=0, below=100)
+    if isinstance(coefficients, str):
+        return _preset(validate.choice("a named ns_coefficients", coefficients, PRESETS), count)
+    if validate.is_sequence(coefficients) and coefficients and validate.is_sequence(coefficients[0]):
+        if len(coefficients) != count:
+            raise ValueError(f"ns_coefficients has {len(coefficients)} triples, but ns_steps is {count}.")
+        return _stable(tuple(map(_triple, coefficients)))
+    return _stable((_triple(coefficients),) * count)
+
+
+def _preset(name: str, count: int) -> tuple[Step, ...]:
+    if name == "polar_express":
+        return (restarts.with_safety(_POLAR_EXPRESS, _SAFETY) + (_CLASSICAL,) * count)[:count]
+    if count != len(_DEGREE_9):
+        raise ValueError(
+            f"ns_coefficients={name!r} is three steps, but ns_steps is {count}. Pass ns_steps=3."
+        )
+    return _DEGREE_9
+
+
+@functools.lru_cache(maxsize=256)
+def _stable(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    for number, peak in enumerate(restarts.exact_peaks(steps), 1):
+        if peak > restarts.DIVERGED:
+            raise ValueError(
+                f"ns_coefficients diverge, even in float64: step {number}, {steps[number - 1]}, can take a "
+                f"singular value to {peak:.3g}, and the limit is {restarts.DIVERGED:g}. "
+                "A step (a, b, c) maps x to ax + bx³ + cx⁵, and x starts anywhere in [0, 1]."
+            )
+    return steps
+
+
+@functools.lru_cache(maxsize=256)  # so that the warning comes once
+def bounded_in(dtype: torch.dtype, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """The steps, with a safety factor if this dtype's rounding could make them diverge."""
+    safety = restarts.least_safety(steps, torch.finfo(dtype).eps)
+    # R would underflow, and the step that scales X back up would overflow.
+    vanishes = dtype == torch.float16 and any(0 < peak < 2**-8 for peak in restarts.exact_peaks(steps)[:-1])
+    if safety is None or vanishes:
+        raise ValueError(f"ns_coefficients diverge under the rounding of {dtype}. Pass a wider ns_dtype.")
+    if safety != 1:
+        warn(
+            f"The rounding of {dtype} could make these ns_coefficients diverge, so each step divides its "
+            f"input by {safety}. A wider ns_dtype needs less of that, or none."
+        )
+    return restarts.with_safety(steps, safety)
+
+
+def _triple(value: Any) -> Step:
+    if validate.is_sequence(value) and len(value) == 3:
+        a, b, c = (validate.real("each of ns_coefficients", number) for number in value)
+        if math.isfinite(a + b + c):
+            return a, b, c
+    hint = " Call .tolist() on it." * hasattr(value, "tolist")
+    raise ValueError(f"ns_coefficients must be three finite numbers (a, b, c), but is {value!r}.{hint}")
+
+
+def parse_coefficients(name: str, value: Any) -> Any:
+    """A preset's name, a triple or several, as a config has them."""
+    triples = re.findall(r"[(\[]([^()\[\]]*)[)\]]", value) if isinstance(value, str) else []
+    value = triples if len(triples) > 1 else parse.as_sequence(value)
+    if isinstance(value, str):
+        return parse.one_of(*PRESETS)(name, value)
+
+    def nested(item: Any) -> Any:
+        item = parse.as_sequence(item)
+        return (
+            tuple(map(nested, item))
+            if validate.is_sequence(item)
+            else validate.real(name, parse.as_number(item))
+        )
+
+    return nested(value)

@@ -1,0 +1,40 @@
+"""The factor s by which Muon multiplies an orthogonalised update, from the matrix's shape."""
+
+import math
+from typing import NamedTuple
+
+from ..common import validate
+from ..common.param_groups import Group
+
+MATCH_RMS, SPECTRAL = "match_rms_adamw", "spectral_unclamped"
+NAMES = (None, "original", MATCH_RMS, SPECTRAL)
+ADAMW_RMS = 0.2  # the typical size of an AdamW update (Liu et al., arXiv 2502.16982)
+
+
+class Scale(NamedTuple):
+    name: str | None
+    adamw_rms: float
+
+    @classmethod
+    def parse(cls, group: Group) -> "Scale":
+        name, rms = validate.choice("adjust_lr_fn", group["adjust_lr_fn"], NAMES), group["matched_adamw_rms"]
+        if rms is None:
+            return cls(name, ADAMW_RMS)
+        return cls(name or MATCH_RMS, validate.positive("matched_adamw_rms", rms))
+
+    def __call__(self, fan_out: float, fan_in: float) -> float:
+        if self.name == MATCH_RMS:
+            return self.adamw_rms * math.sqrt(max(fan_out, fan_in))
+        if self.name == SPECTRAL:
+            return math.sqrt(fan_out / fan_in)
+        return math.sqrt(max(1, fan_out / fan_in))
+
+
+def select(given: Group) -> None:
+    """Giving `matched_adamw_rms` selects its scale, in a way that torch's Muon also reads."""
+    if given.get("matched_adamw_rms") is not None:
+        if given.get("adjust_lr_fn") not in (None, MATCH_RMS):
+            raise ValueError(f"matched_adamw_rms contradicts adjust_lr_fn={given['adjust_lr_fn']!r}.")
+        given["adjust_lr_fn"] = MATCH_RMS
+    elif given.get("adjust_lr_fn", MATCH_RMS) != MATCH_RMS:
+        given["matched_adamw_rms"] = None  # or the constructor's would stand beside another scale

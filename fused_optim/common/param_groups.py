@@ -1,0 +1,37 @@
+"""torch's parameter groups, and how messages name them and their parameters."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .errors import first_of
+
+Group = dict[str, Any]
+
+
+def param_name(group: Group, group_index: int, index: int) -> str:
+    names = group.get("param_names", ())
+    if len(names) == len(group["params"]):
+        return str(names[index])
+    return f"param_groups[{group_index}]['params'][{index}]"
+
+
+def group_label(group: Group, index: int) -> str:
+    names = group.get("param_names")
+    return f"param_groups[{index}] ({first_of(names)})" if names else f"param_groups[{index}]"
+
+
+def list_params(groups: Sequence[Group]) -> Iterator[tuple[Tensor, str, int]]:
+    """Yields each parameter, its name and its group's index, and refuses one that comes twice."""
+    seen: dict[int, str] = {}
+    for group_index, group in enumerate(groups):
+        for index, param in enumerate(group["params"]):
+            name = param_name(group, group_index, index)
+            if id(param) in seen:
+                raise ValueError(
+                    f"{name}: the same parameter is already listed as {seen[id(param)]}, so it would be "
+                    "updated twice. List each parameter once, tied weights too."
+                )
+            seen[id(param)] = name
+            yield param, name, group_index

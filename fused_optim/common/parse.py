@@ -1,0 +1,155 @@
+"""Reads values as people write them in configs and on command lines.
+
+YAML reads `1e-4`, `None` and `(0.9, 0.95)` as strings, and config libraries have lists of their own. Each
+reader takes an option's name and its value, and returns the clean value or raises a `ValueError`.
+"""
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import validate
+
+Parser = Callable[[str, Any], Any]
+
+_FLAGS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+_DTYPES = {
+    torch.bfloat16: ("bfloat16", "bf16"),
+    torch.float16: ("float16", "fp16", "half"),
+    torch.float32: ("float32", "fp32", "float"),
+    torch.float64: ("float64", "fp64", "double"),
+    torch.int8: ("int8",),
+}
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def is_none(value: object) -> bool:
+    """An empty string is not: it is more likely a shell variable that was never set."""
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
+
+
+def optional(read: Parser) -> Parser:
+    return lambda name, value: None if is_none(value) else read(name, value)
+
+
+def as_number(value: Any) -> Any:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return float(value)
+    return value
+
+
+def real(name: str, value: Any) -> float:
+    """Finite, and at least 0."""
+    return float(validate.scalar(name, as_number(value)))
+
+
+def scalar(name: str, value: Any) -> validate.Scalar:
+    """As `real`, but a tensor stays one."""
+    checked = validate.scalar(name, as_number(value))
+    return value if isinstance(value, torch.Tensor) else checked
+
+
+def fraction(name: str, value: Any) -> validate.Scalar:
+    return validate.scalar(name, scalar(name, value), below=1)
+
+
+def positive(name: str, value: Any) -> float:
+    return validate.positive(name, as_number(value))
+
+
+def norm_limit(name: str, value: Any) -> float:
+    return math.inf if as_number(value) == math.inf else real(name, value)
+
+
+def integer(least: float) -> Parser:
+    def read(name: str, value: Any) -> int:
+        number = as_number(value)
+        if isinstance(number, float) and number.is_integer():
+            number = int(number)
+        return validate.integer(name, number, least)
+
+    return read
+
+
+def flag(name: str, value: Any) -> bool:
+    return validate.flag(name, _FLAGS.get(value.strip().lower(), value) if isinstance(value, str) else value)
+
+
+def _spelling(text: str) -> str:
+    return re.sub(r"[-_\s]+", "_", text.strip().lower())
+
+
+def one_of(*choices: str | None) -> Parser:
+    """In any letter case, and with `-` and `_` alike."""
+    by_spelling = {_spelling(choice): choice for choice in choices if choice}
+
+    def read(name: str, value: Any) -> Any:
+        if isinstance(value, str):
+            value = None if is_none(value) else by_spelling.get(_spelling(value), value)
+        return validate.choice(name, value, choices)
+
+    return read
+
+
+def dtype(name: str, value: Any, choices: Sequence[torch.dtype] = _FLOATS) -> torch.dtype:
+    spelt = str(value).strip().lower().removeprefix("torch.")
+    for choice in choices:
+        if spelt in _DTYPES[choice]:
+            return choice
+    *others, last = (_DTYPES[choice][0] for choice in choices)
+    raise ValueError(f"{name} must be {', '.join(others)} or {last}, but is {value!r}.")
+
+
+def as_sequence(value: Any) -> Any:
+    if isinstance(value, str) and "," in value:
+        return [part.strip() for part in value.strip().strip("()[]").split(",") if part.strip()]
+    return value
+
+
+def betas(name: str, value: Any) -> tuple[validate.Scalar, validate.Scalar]:
+    value = as_sequence(value)
+    return validate.betas(name, tuple(map(as_number, value)) if validate.is_sequence(value) else value)
+
+
+def sizes(name: str, value: Any) -> int | tuple[int, ...]:
+    value, read = as_sequence(value), integer(least=1)
+    return (
+        tuple(read(name, size) for size in value) if validate.is_sequence(value) else int(read(name, value))
+    )
+
+
+def items(name: str, value: Any) -> list[Any]:
+    """A list. `None` is an empty one, and a lone item stands for a list of one."""
+    if is_none(value):
+        return []
+    if isinstance(value, set | frozenset):
+        raise ValueError(f"{name} must be a list, since a set has no order.")
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+
+
+def fields(name: str, value: Any) -> dict[str, Any]:
+    """The keys of a mapping, or the attributes of a dataclass, named tuple or namespace."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Sequence) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if hasattr(value, "__dict__") and not isinstance(value, Iterable):
+        return dict(vars(value))
+    raise ValueError(f"{name} must be a mapping, but is {value!r}.")

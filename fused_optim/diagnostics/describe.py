@@ -1,0 +1,103 @@
+"""A table of what an optimizer will do to each parameter."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from ..algorithms.matrix_view import MatrixView
+from ..common.param_groups import Group, param_name
+from ..multi import MultiOptimizer
+from ..optimizer import FusedOptimizer
+from ..tensors import dtensor
+
+_COLUMNS = ("group", "rule", "lr", "decay", "tensors", "elements", "state bytes", "parameters")
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def describe(optimizer: Optimizer) -> str:
+    """Returns a table, to print, of each group's rule, lr, decay, size, state and parameters.
+
+    For our optimizers, state that is not made yet counts at the size that it will have, and is not made.
+    """
+    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):  # Accelerate's wrapper
+        optimizer = inner
+    rows: list[Sequence[str]] = [_COLUMNS]
+    totals = [0, 0, 0]
+    children = optimizer.optimizers_dict.values() if isinstance(optimizer, MultiOptimizer) else [optimizer]
+    owners = {id(group): child for child in children for group in child.param_groups}
+    for index, group in enumerate(optimizer.param_groups):
+        owner = owners[id(group)]
+        params = [param for param in group["params"] if not is_lazy(param)]
+        counts = len(group["params"]), sum(map(Tensor.numel, params)), _state_bytes(owner, group, index)
+        totals = [total + count for total, count in zip(totals, counts)]
+        numbers = (
+            f"{float(group[key]):.4g}" if group.get(key) is not None else "" for key in ("lr", "weight_decay")
+        )
+        first, *others = _names(group) or [""]
+        rows.append((str(index), _rule(owner, group), *numbers, *map("{:,}".format, counts), first))
+        rows += [(*[""] * (len(_COLUMNS) - 1), name) for name in others]
+    rows.append(("total", "", "", "", *map("{:,}".format, totals), ""))
+
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = (
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>><", widths))
+        for row in rows
+    )
+    return "\n".join(map(str.rstrip, lines))
+
+
+def _rule(optimizer: Optimizer, group: Group) -> str:
+    if not group.get("use_muon"):
+        return "AdamW" if "use_muon" in group else type(optimizer).__name__
+    view = [
+        f"{key}={group[key]}"
+        for key, default in vars(MatrixView()).items()
+        if group.get(key, default) != default
+    ]
+    return " ".join(["Muon", group.get("adjust_lr_fn") or "original", *view]).replace("=True", "")
+
+
+def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:
+    if isinstance(optimizer, FusedOptimizer):
+        named = ((param, param_name(group, index, place)) for place, param in enumerate(group["params"]))
+        entries = [
+            optimizer._store.preview(param, name, group) for param, name in named if not is_lazy(param)
+        ]
+    else:
+        entries = [optimizer.state.get(param, {}) for param in group["params"]]
+    values = (dtensor.local(value) for entry in entries for value in entry.values())
+    return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+def _names(group: Group) -> list[str]:
+    """Names that differ only in a layer's or an expert's number share a line. Unnamed ones show shapes."""
+    if "param_names" not in group:
+        shapes = ["uninitialised" if is_lazy(param) else str(tuple(param.shape)) for param in group["params"]]
+        return [f"{shapes.count(shape)} × {shape}" for shape in dict.fromkeys(shapes)]
+    names = list(map(str, group["param_names"]))
+    for nth in reversed(range(max((len(_NUMBER.findall(name)) for name in names), default=0))):
+        names = list(_join_numbers(names, nth))
+    return names
+
+
+def _join_numbers(names: Sequence[str], nth: int) -> Iterator[str]:
+    numbers: dict[tuple[str, str], list[int]] = {}
+    for name in names:
+        found = list(_NUMBER.finditer(name))
+        if nth < len(found):
+            numbers.setdefault((name[: found[nth].start()], name[found[nth].end() :]), []).append(
+                int(found[nth][0])
+            )
+        else:
+            numbers[name, ""] = []
+    for (before, after), listed in numbers.items():
+        runs = [
+            [n for _, n in run]
+            for _, run in groupby(enumerate(sorted(listed)), lambda pair: pair[1] - pair[0])
+        ]
+        text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+        yield f"{before}{{{text}}}{after}" if len(listed) > 1 else f"{before}{text}{after}"

@@ -1,0 +1,1 @@
+"""Brings each whole matrix to one rank, and its result back."""

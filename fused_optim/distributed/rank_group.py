@@ -1,0 +1,150 @@
+"""A process group, and the few collectives that a step needs of it."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..common import torch_private
+from .host_group import host_group
+
+
+class Team:
+    """Ranks that step together.
+
+    What their hosts must read travels over gloo, so that none waits for its GPU. The bulk of CPU offload
+    travels by this rank's GPU if the group has no backend for the CPU.
+    """
+
+    # A release's pickle lacks these.
+    devices: Sequence[torch.device] = ()
+    _sums_device: torch.device | None = None
+
+    def __init__(self, group: Any, devices: Iterable[torch.device] = ()):
+        """With `None`, it is this rank alone. `devices` are those of this rank's parameters."""
+        self.group, self.devices = group, list(devices)
+        self.global_ranks: list[int] = dist.get_process_group_ranks(group) if group else [dist.get_rank()]
+        self.size, self.rank = len(self.global_ranks), dist.get_rank(group) if group else 0
+        self._device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+
+    @classmethod
+    def of_ranks(cls, ranks: Sequence[int]) -> "Team":
+        """Only these ranks need to call it. A group that exists is preferred, since each costs memory."""
+        if len(ranks) == 1:
+            return cls(None)
+        for group in torch_private.process_groups():  # the default one first
+            is_alike = dist.get_backend_config(group) == dist.get_backend_config()
+            if is_alike and sorted(dist.get_process_group_ranks(group)) == sorted(ranks):
+                return cls(group)
+        return cls(torch_private.new_group_of_members(sorted(ranks)))
+
+    def __deepcopy__(self, memo: object) -> "Team":
+        return self
+
+    def start_over(self) -> None:
+        """After it, `add_up` asks again where the ranks' parts are. All must call it at the same point."""
+        self._sums_device = None
+
+    def _accelerator(self) -> torch.device:
+        """This rank's GPU. The current device comes last: without `set_device`, it is the same on all."""
+        kinds = [kind for kind in self._device_types if kind != "cpu"]
+        bound = [group.bound_device_id for group in (self.group, dist.group.WORLD) if group]
+        for device in (*self.devices, *bound):
+            if device is not None and device.type in kinds:
+                return device
+        module = torch.get_device_module(kinds[0])
+        current = module.current_device()
+        # A stage without parameters still has had its activations somewhere.
+        used = [index for index in (current, *range(module.device_count())) if module.memory_reserved(index)]
+        return torch.device(kinds[0], used[0] if used else current)
+
+    def _carried(self, tensor: Tensor) -> Tensor:
+        if tensor.device.type in self._device_types:
+            return tensor
+        return tensor.to("cpu" if "cpu" in self._device_types else self._accelerator())
+
+    def _route(self, tensor: Tensor) -> tuple[Tensor, Any]:
+        """A small tensor as it travels, and the group that takes it."""
+        if tensor.is_cpu and "cpu" not in self._device_types and (hosts := host_group(self.group)):
+            return tensor, hosts
+        return self._carried(tensor), self.group
+
+    def reduce(self, tensor: Tensor, operation: str = "SUM") -> Tensor:
+        """In place, on every rank. The tensor is on the CPU on all ranks, or on none."""
+        if self.size > 1:
+            carried, group = self._route(tensor)
+            dist.all_reduce(carried, getattr(dist.ReduceOp, operation), group)
+            tensor.copy_(carried)
+        return tensor
+
+    def add_up(self, part: Tensor) -> Tensor:
+        """The sum over the ranks. One without parameters has only the CPU, and joins the others' GPUs."""
+        if self.size == 1:
+            return part
+        if self._sums_device is None:
+            is_on_gpu = not part.is_cpu and part.device.type in self._device_types
+            is_astray = self.any_of([is_on_gpu])[0] and not is_on_gpu
+            self._sums_device = self._accelerator() if is_astray else part.device
+        if part.is_cpu and self._sums_device.type == "cuda":
+            return self.reduce(part.pin_memory().to(self._sums_device, non_blocking=True))
+        return self.reduce(part.to(self._sums_device))
+
+    def any_of(self, flags: Sequence[bool]) -> list[bool]:
+        votes = torch.frombuffer(bytearray(flags), dtype=torch.uint8)
+        return list(map(bool, self.reduce(votes, "MAX").tolist()))
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """`all_gather_object` would send them by the current device."""
+        if self.size == 1:
+            return [value]
+        data = pickle.dumps(value)
+        size = int(self.reduce(torch.tensor([len(data)], device="cpu"), "MAX"))
+        received = bytearray(size * self.size)
+        own, group = self._route(torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8))
+        everyones = own.new_empty(self.size, size)
+        dist.all_gather(list(everyones), own, group)
+        torch.frombuffer(received, dtype=torch.uint8).copy_(everyones.flatten())
+        # pickle stops at its own end, before the padding.
+        return [pickle.loads(received[start : start + size]) for start in range(0, len(received), size)]
+
+    def gather(self, everyones: Tensor, own: Tensor) -> None:
+        carried = self._carried(everyones)
+        all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its older name
+        all_gather(carried, self._carried(own), self.group)
+        everyones.copy_(carried)
+
+    def start_swap(
+        self, received: Tensor, received_sizes: list[int], sent: Tensor, sent_sizes: list[int]
+    ) -> Callable[[], None]:
+        """An all-to-all. Returns the function that waits for it."""
+        carried = self._carried(received)
+        work = dist.all_to_all_single(
+            carried, self._carried(sent), received_sizes, sent_sizes, self.group, async_op=True
+        )
+
+        assert work
+
+        def wait() -> None:
+            work.wait()
+            received.copy_(carried)
+
+        return wait
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all, so that none is left in a collective."""
+        try:
+            yield
+        except Exception as error:
+            self.any_of([True])
+            self.gather_objects(f"{type(error).__name__}: {error}")
+            raise
+        if self.any_of([False])[0]:
+            rank, problem = next(
+                pair for pair in zip(self.global_ranks, self.gather_objects(None)) if pair[1]
+            )
+            raise RuntimeError(f"The step failed on rank {rank}, and changed nothing. {problem}")

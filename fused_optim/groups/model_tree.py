@@ -1,0 +1,124 @@
+"""A model's modules and parameters, named as if no wrapper were there."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..common.torch_private import WRAPPED_MODULE_NAMES
+
+Model = nn.Module | Sequence[nn.Module]
+
+# These keep the model in `module`, a name that a model may also use for a part of itself.
+_MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "Float16Module", "DeepSpeedEngine"}
+
+
+def class_names(module: nn.Module) -> set[str]:
+    """The bases count, because FSDP2 and parametrizations give a module a new subclass."""
+    return {base.__name__ for base in type(module).__mro__}
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    module: nn.Module
+    path: tuple[str, ...]
+    parent: "Node | None"
+    chunk: int
+    under_ddp: bool
+    params: list[tuple[str, nn.Parameter]]  # its own
+    children: list["Node"] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return self.path[-1] if self.path else ""
+
+    @property
+    def in_numbered_block(self) -> bool:
+        return any(map(str.isdigit, self.path[:-1]))
+
+    def lineage(self) -> Iterator["Node"]:
+        node: Node | None = self
+        while node:
+            yield node
+            node = node.parent
+
+
+class Site(NamedTuple):
+    """A place where a parameter is registered."""
+
+    node: Node
+    attribute: str
+
+
+@dataclass(eq=False, slots=True)
+class Weight:
+    param: Tensor
+    names: list[str]  # all that a rule can match; the first is unique, and is the one that groups keep
+    sites: list[Site]  # more than one if it is tied
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def is_model(value: object) -> bool:
+    chunks = value if isinstance(value, list | tuple) else [value]
+    return bool(chunks) and all(isinstance(chunk, nn.Module) for chunk in chunks)
+
+
+def unwrap(module: nn.Module) -> tuple[nn.Module, bool]:
+    """The module inside all wrappers, and whether one of them is DDP."""
+    under_ddp = False
+    while len(children := list(module.named_children())) == 1:
+        label, child = children[0]
+        is_wrapper = label == "module" and class_names(module) & _MODULE_WRAPPERS
+        if not is_wrapper and label not in WRAPPED_MODULE_NAMES:
+            break
+        under_ddp |= "DistributedDataParallel" in class_names(module)
+        module = child
+    return module, under_ddp
+
+
+def ddp_group(model: Model) -> Any:
+    """The process group of torch's DDP, if it wraps the whole model, or each chunk with the same one."""
+    groups = set()
+    for module in model if isinstance(model, list | tuple) else [model]:
+        while isinstance(module, nn.Module) and not isinstance(module, DistributedDataParallel):
+            module = next((c for label, c in module.named_children() if label in WRAPPED_MODULE_NAMES), None)
+        groups.add(module.process_group if isinstance(module, DistributedDataParallel) else None)
+    return groups.pop() if len(groups) == 1 else None
+
+
+class Tree:
+    """Lists modules and parameters in torch's order, and each parameter once."""
+
+    def __init__(self, model: Model):
+        if not is_model(model):
+            raise TypeError(f"model must be an nn.Module or a list of them, but is {type(model).__name__}.")
+        self.nodes: list[Node] = []
+        chunks = [model] if isinstance(model, nn.Module) else model
+        for index, chunk in enumerate(chunks):
+            self._visit(chunk, (), None, index)
+
+        self.weights: dict[int, Weight] = {}  # by the parameter's id
+        for node in self.nodes:
+            for attribute, param in node.params:
+                weight = self.weights.setdefault(id(param), Weight(param, [], []))
+                weight.names.append(".".join((*node.path, attribute)))
+                weight.sites.append(Site(node, attribute))
+        # Chunks that each count their layers from 0 repeat names.
+        if len({weight.name for weight in self.weights.values()}) < len(self.weights):
+            for weight in self.weights.values():
+                weight.names.insert(0, f"chunk{weight.sites[0].node.chunk}.{weight.name}")
+
+    def _visit(self, wrapped: nn.Module, path: tuple[str, ...], parent: Node | None, chunk: int) -> Node:
+        module, under_ddp = unwrap(wrapped)
+        params = list(module.named_parameters(recurse=False, remove_duplicate=False))
+        node = Node(module, path, parent, chunk, under_ddp or bool(parent and parent.under_ddp), params)
+        self.nodes.append(node)
+        for label, child in module.named_children():
+            if not any(child is above.module for above in node.lineage()):  # a module may refer to its owner
+                node.children.append(self._visit(child, (*path, label), node, chunk))
+        return node

@@ -1,0 +1,176 @@
+"""Ordered rules that set parameters' options. For each option, the first matching rule that sets it wins."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fused_optim_kernels.warning import warn
+
+from ..algorithms import shape_scale
+from ..algorithms.ns_coefficients import parse_coefficients
+from ..common import parse, validate
+from ..common.errors import blaming
+from ..common.param_groups import Group
+from .model_tree import Weight, class_names
+
+ADAMW_READERS: dict[str, parse.Parser] = {"betas": parse.betas, "amsgrad": parse.flag}
+VIEW_READERS: dict[str, parse.Parser] = {
+    "batch_dims": parse.optional(parse.integer(least=0)),
+    "transposed": parse.flag,
+    "split": parse.optional(parse.sizes),
+    "interleaved": parse.flag,
+}
+MUON_READERS: dict[str, parse.Parser] = {
+    "momentum": parse.fraction,
+    "nesterov": parse.flag,
+    "ns_coefficients": parse_coefficients,
+    "ns_steps": parse.integer(least=0),
+    "ns_dtype": parse.optional(parse.dtype),
+    "adjust_lr_fn": parse.one_of(*shape_scale.NAMES),
+    "matched_adamw_rms": parse.optional(parse.positive),
+    **VIEW_READERS,
+}
+READERS: dict[str, parse.Parser] = {
+    "lr": parse.scalar,
+    "lr_scale": parse.real,
+    "weight_decay": parse.scalar,
+    "eps": parse.scalar,
+    "maximize": parse.flag,
+    "cautious_weight_decay": parse.flag,
+    "frozen": parse.flag,
+    "role": parse.one_of("embedding", "input", "hidden", "output", "vector"),
+    "use_muon": parse.flag,
+    **ADAMW_READERS,
+    **MUON_READERS,
+}
+MUON_EPS, PLAN_SCALE = "Muon's eps", "the plan's scale"  # keys that no user can write
+_NULLABLE = ("batch_dims", "split", "ns_dtype")
+
+
+@dataclass(eq=False)
+class NameRule:
+    label: str
+    text: str  # what it looks for
+    matches: Callable[[Weight], bool]
+    options: Group
+    is_about_classes: bool = False
+
+
+def read_options(given: Mapping[str, Any]) -> Group:
+    """Cleans the options of one rule or group. `None` leaves one unset, unless it is a value of it."""
+    found = {
+        key: READERS[key](key, value)
+        for key, value in given.items()
+        if key in _NULLABLE or not parse.is_none(value)
+    }
+    use_muon = found.get("use_muon")
+    excluded: Collection[str] = () if use_muon is None else ADAMW_READERS if use_muon else MUON_READERS
+    for key in found:
+        if key in excluded and found[key]:
+            raise ValueError(f"{key} contradicts use_muon={use_muon}.")
+        if found.get("frozen") and key != "frozen":
+            raise ValueError(f"{key} contradicts frozen=True.")
+    shape_scale.select(found)
+    if "adjust_lr_fn" in found:  # the two travel together, so that two rules cannot mix them
+        is_matched = found["adjust_lr_fn"] == shape_scale.MATCH_RMS
+        found["matched_adamw_rms"] = found.get("matched_adamw_rms") or (
+            shape_scale.ADAMW_RMS if is_matched else None
+        )
+    if use_muon and "eps" in found:
+        found[MUON_EPS] = found.pop("eps")
+    return found
+
+
+def _on_names(test: Callable[[str], object]) -> Callable[[Weight], bool]:
+    return lambda weight: any(map(test, weight.names))
+
+
+def read_rules(rules: Any) -> list[NameRule]:
+    found = []
+    for index, rule in enumerate(parse.items("rules", rules)):
+        label = f"rules[{index}]"
+        with blaming(label):
+            given = parse.fields("a rule", rule)
+            if "match" in given:
+                raise ValueError("a rule's regular expression is called 'pattern', not 'match'.")
+            validate.known_keys("an option of a rule", given, ["pattern", *READERS])
+            if "pattern" not in given:
+                raise ValueError("it has no 'pattern'.")
+            pattern, settings = validate.pattern(given.pop("pattern")), read_options(given)
+            if not settings:
+                raise ValueError("it sets no option.")
+            if {"lr", "lr_scale"} <= settings.keys():
+                raise ValueError("lr contradicts lr_scale. Give one of them.")
+        found.append(NameRule(label, pattern.pattern, _on_names(pattern.search), settings))
+    return found
+
+
+def read_plan(plan: Any) -> list[NameRule]:
+    found = []
+    for index, item in enumerate(parse.items("lr_scaling_plan", plan)):
+        label = f"lr_scaling_plan[{index}]"
+        with blaming(label):
+            if isinstance(item, Mapping):
+                validate.known_keys("a key of a plan", item, ["match", "scale"])
+            match, scale = (
+                item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
+                for key in ("match", "scale")
+            )
+            if match is None or scale is None:
+                raise ValueError(f"it needs a 'match' and a 'scale', but is {item!r}.")
+            pattern, settings = validate.pattern(match), {PLAN_SCALE: parse.real("scale", scale)}
+        found.append(NameRule(label, pattern.pattern, _on_names(pattern.match), settings))
+    return found
+
+
+def read_no_decay(modules: Any, params: Any) -> list[NameRule]:
+    def beneath(kind: str) -> Callable[[Weight], bool]:
+        return lambda weight: kind in _classes_above(weight)
+
+    def containing(part: str) -> Callable[[Weight], bool]:
+        return _on_names(lambda name: part.lower() in name.lower())
+
+    no_decay = {"weight_decay": 0.0}
+    return [
+        *(NameRule(label, text, beneath(text), no_decay, True) for label, text in _texts("modules", modules)),
+        *(NameRule(label, text, containing(text), no_decay) for label, text in _texts("params", params)),
+    ]
+
+
+def _texts(what: str, given: Any) -> list[tuple[str, str]]:
+    label = f"no_decay_{what}"
+    listed = given if isinstance(given, set | frozenset) else parse.items(label, given)
+    texts = [item.__name__ if isinstance(item, type) else item for item in listed]
+    for text in texts:
+        if not isinstance(text, str) or not text:
+            raise ValueError(f"{label} must hold names, but holds {text!r}.")
+    return [(label, text) for text in texts]
+
+
+def _classes_above(weight: Weight) -> set[str]:
+    nodes = (node for site in weight.sites for node in site.node.lineage())
+    return {name for node in nodes for name in class_names(node.module)}
+
+
+def warn_of_no_match(rule: NameRule, weights: Sequence[Weight]) -> None:
+    if rule.is_about_classes:
+        names: Iterable[str] = sorted(set().union(*map(_classes_above, weights)) - {"object"})
+    else:
+        # One of each kind, since a model repeats its names in every layer.
+        names = {re.sub(r"\d+", "", name): name for w in reversed(weights) for name in w.names}.values()
+    wanted = re.sub(r"\\[a-zA-Z]|[^\w.]", "", rule.text.replace(".*", "")).strip(".").lower()
+    near = sorted(names, key=lambda name: (-_likeness(wanted, name.lower()), name))[:3]
+    hint = f" The nearest are {', '.join(near)}." if near else ""
+    if rule.label.startswith("lr_scaling_plan") and any(re.search(rule.text, name) for name in near):
+        hint += " A plan matches from the start of a name, so begin the pattern with .* to match further in."
+    what = "module class" if rule.is_about_classes else "parameter"
+    warn(f"{rule.label}: '{rule.text}' matches no {what}.{hint}")
+
+
+def _likeness(wanted: str, name: str) -> float:
+    """Against the best run of as many dotted parts, because a pattern names only a part."""
+    parts, length = name.split("."), wanted.count(".") + 1
+    runs = (".".join(parts[start : start + length]) for start in range(max(1, len(parts) - length + 1)))
+    return max(difflib.SequenceMatcher(None, wanted, run).ratio() for run in runs)

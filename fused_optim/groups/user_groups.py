@@ -1,0 +1,66 @@
+"""Reads the groups that a user gives to `build_optimizer`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fused_optim_kernels.warning import warn
+
+from ..common import parse, validate
+from ..common.errors import blaming, first_of
+from ..common.param_groups import Group
+from .assign import Member
+from .model_tree import Tree, Weight
+from .name_rules import READERS, read_options
+from .named_params import as_torch_group, has_mup_lr
+
+_REPLACED = ("params", "param_names", "initial_lr")
+_MULTIPLIERS = ("lr_mult", "wd_mult")  # Megatron's
+_NEAR_ENOUGH_FOR_A_TYPO = 0.8  # any other key is the user's own label, as in torch
+
+
+def read_groups(groups: Any, tree: Tree, *, muon: bool, mup: bool) -> list[Member]:
+    members: dict[int, Member] = {}
+    for index, given in enumerate(parse.items("param_groups", groups)):
+        with blaming(f"param_groups[{index}]"):
+            if not isinstance(given, Mapping):
+                raise ValueError(f"it must be a dict with 'params', but is {type(given).__name__}.")
+            if mup and has_mup_lr(given):
+                raise ValueError("its lr is already nanotron's μP one, which mup= would scale again.")
+            group = as_torch_group(dict(given), muon=muon)
+            own = _read_own_options(group)
+            for place, (name, param) in enumerate(_named(group)):
+                outsider = Weight(param, [name or f"param_groups.{index}.{place}"], [])
+                member = Member(tree.weights.get(id(param), outsider), own, index)
+                first = members.setdefault(id(param), member)
+                if first.options != own:
+                    raise ValueError(
+                        f"{first.weight.name} is also in param_groups[{first.source}], with other options."
+                    )
+    if missing := [w.name for key, w in tree.weights.items() if key not in members and w.param.requires_grad]:
+        warn(f"param_groups leaves out {first_of(missing)}, which will get gradients but no updates.")
+    return list(members.values())
+
+
+def _read_own_options(group: Group) -> Group:
+    own = read_options({key: value for key, value in group.items() if key in READERS})
+    for key, value in group.items():
+        if key in _MULTIPLIERS:
+            own[key] = parse.real(key, value)
+        elif key not in READERS and key not in _REPLACED:
+            if hint := validate.suggestion(key, [*READERS, "params"], _NEAR_ENOUGH_FOR_A_TYPO):
+                raise ValueError(f"{key!r} is not an option.{hint}")
+            own[key] = value
+    return own
+
+
+def _named(group: Group) -> Iterator[tuple[str | None, Tensor]]:
+    if "params" not in group:
+        raise ValueError("it has no 'params'.")
+    params = group["params"]
+    for item in [params] if isinstance(params, Tensor) else parse.items("params", params):
+        name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+        if not isinstance(param, Tensor):
+            raise ValueError(f"params must hold tensors, but holds {type(param).__name__}.")
+        yield name, param

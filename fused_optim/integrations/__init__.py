@@ -1,0 +1,1 @@
+"""The fronts for other frameworks. Importing one does not import its framework."""

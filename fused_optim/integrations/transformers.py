@@ -1,0 +1,124 @@
+"""Hugging Face's `Trainer`. Nothing here imports transformers."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..build import build_optimizer, read_optimizer_type
+from ..common import parse
+from ..groups.model_tree import Tree
+from ..tensors import dtensor
+
+_THE_TRAINERS = {
+    "lr": "learning_rate",
+    "betas": "adam_beta1 and adam_beta2",
+    "eps": "adam_epsilon",
+    "weight_decay": "weight_decay",
+    "max_grad_norm": "max_grad_norm",
+}
+
+
+def use_in_trainer(trainer: Any, **options: Any) -> None:
+    """Has a `transformers.Trainer` build its optimizer with `build_optimizer`, and clip inside the step.
+
+    The learning rate, betas, eps, weight decay, clipping and schedule stay those of its `TrainingArguments`.
+    The parameters that it exempts from decay stay exempt, unless `decay_vectors` is given.
+
+    Args:
+        options: `build_optimizer`'s other arguments, such as `optimizer_type`, `rules` and `mup`.
+    """
+    if not hasattr(trainer, "optimizer_cls_and_kwargs"):
+        raise TypeError(f"trainer must be a transformers.Trainer, but is {type(trainer).__name__}.")
+    for name in _THE_TRAINERS.keys() & options.keys():
+        raise ValueError(f"{name} comes from the Trainer. Set {_THE_TRAINERS[name]} in TrainingArguments.")
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+        raise ValueError("This Trainer has already been given an optimizer.")
+    if trainer.is_deepspeed_enabled:
+        raise ValueError("DeepSpeed flattens and wraps the optimizer's parameters, which is not supported.")
+    if parse.optional(parse.flag)("use_distributed_optimizer", options.get("use_distributed_optimizer")):
+        raise ValueError("use_distributed_optimizer shards the state, of which Trainer saves only rank 0's.")
+    clipping = _ClippingInTheStep(trainer.accelerator)
+    trainer.optimizer_cls_and_kwargs = (
+        _Factory,
+        {"trainer": trainer, "options": options, "clipping": clipping},
+    )
+
+
+class _Factory:
+    """Trainer calls `_Factory()(model, **keywords)`."""
+
+    def __call__(
+        self, model: nn.Module, trainer: Any, options: dict[str, Any], clipping: "_ClippingInTheStep"
+    ) -> Optimizer:
+        args = trainer.args
+        # Trainer cannot save a MultiOptimizer, and one optimizer takes any mix of meshes.
+        options = {"expert_mesh_dims": (), **options}
+        if "decay_vectors" not in options and args.weight_decay:
+            exempt = _no_decay_rules(model, trainer.get_decay_parameter_names(model))
+            options["rules"] = [*parse.items("rules", options.get("rules")), *exempt]
+        is_muon = read_optimizer_type("optimizer_type", options.get("optimizer_type", "adamw")) == "muon"
+        if is_muon and _will_be_replicated(model, trainer.accelerator):
+            options.setdefault("process_group", torch.distributed.group.WORLD)  # which splits Muon's work
+        betas = args.adam_beta1, args.adam_beta2
+        optimizer = build_optimizer(
+            model, args.learning_rate, betas, args.adam_epsilon, args.weight_decay, **options
+        )
+        clipping.serve(optimizer)
+        return optimizer
+
+
+def _no_decay_rules(model: nn.Module, decayed_names: Iterable[str]) -> list[dict[str, Any]]:
+    decayed, weights = set(decayed_names), Tree(model).weights
+    exempt = [
+        weights[id(p)].name for n, p in model.named_parameters() if p.requires_grad and n not in decayed
+    ]
+    return [{"pattern": f"^({'|'.join(map(re.escape, exempt))})$", "weight_decay": 0.0}] if exempt else []
+
+
+def _will_be_replicated(model: nn.Module, accelerator: Any) -> bool:
+    is_data_parallel = (
+        accelerator.distributed_type.name.startswith("MULTI_") and accelerator.num_processes > 1
+    )
+    return is_data_parallel and not any(map(dtensor.is_dtensor, model.parameters()))
+
+
+class _ClippingInTheStep:
+    """Stands in for `accelerator.clip_grad_norm_`, and leaves the work to the optimizer's next step.
+
+    Trainer reads the norm only when it logs, after the step, which has filled it in by then. Where Trainer
+    clips without the accelerator, the step does not, so gradients are clipped once either way.
+    """
+
+    def __init__(self, accelerator: Any):
+        self._accelerator, self._clip_now = accelerator, accelerator.clip_grad_norm_
+        self._optimizer: Any = None
+        self._norm: Tensor | None = None
+
+    def serve(self, optimizer: Optimizer) -> None:
+        if self._accelerator.distributed_type.name == "FSDP" and not self._accelerator.is_fsdp2:
+            return  # only FSDP1 knows the norm of its flat shards
+        self._optimizer = optimizer
+        optimizer.register_step_post_hook(self._finish)
+        self._accelerator.clip_grad_norm_ = self
+
+    def __call__(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
+        parameters = list(parameters)
+        updated = {id(param) for group in self._optimizer.param_groups for param in group["params"]}
+        if norm_type != 2 or not updated.issubset(map(id, parameters)):
+            return self._clip_now(parameters, max_norm, norm_type)  # a subclass's own clipping
+        if self._norm is None:
+            self._norm = torch.full((), math.nan, device=self._accelerator.device)  # until a step runs
+        else:  # clipping twice is clipping by the lower limit
+            max_norm = min(max_norm, self._optimizer.max_grad_norm)
+        self._optimizer.max_grad_norm = max_norm
+        return self._norm
+
+    def _finish(self, optimizer: Any, *_: object) -> None:
+        if self._norm is not None:
+            self._norm.copy_(optimizer.grad_norm)
+            self._norm = optimizer.max_grad_norm = None

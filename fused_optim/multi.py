@@ -1,0 +1,231 @@
+"""Several optimizers that act as one, with VeOmni's interface."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .common import torch_private
+from .common.param_groups import Group, list_params
+from .groups.model_tree import Model, Tree
+from .optimizer import FusedOptimizer
+from .state import flat_checkpoint
+from .step import Scaling, Stepper
+
+
+class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
+    """Steps its children together, so that they clip by one norm and skip the same steps.
+
+    Its `state_dict` is flat, and keyed by the names in `root_model`. Pass it to `dcp.save` and `dcp.load`
+    as it is, since `get_optimizer_state_dict` cannot take it.
+
+    Args:
+        root_model: The model, or its chunks, that holds all the children's parameters.
+        optimizers: The children. One of torch's can be among them if nothing is clipped or skipped.
+        key_names: The order in which they step.
+    """
+
+    def __init__(
+        self, root_model: Model, optimizers: Mapping[str, Optimizer], key_names: Iterable[str] | None = None
+    ):
+        key_names = list(optimizers if key_names is None else key_names)
+        if not optimizers or sorted(key_names) != sorted(optimizers):
+            raise ValueError(
+                f"key_names must list each of the optimizers {list(optimizers)}, but is {key_names}."
+            )
+        for key, child in optimizers.items():
+            if not isinstance(child, Optimizer) or isinstance(child, MultiOptimizer):
+                raise TypeError(f"optimizers[{key!r}] must be one Optimizer, but is {type(child).__name__}.")
+        # Loggers show the first group's lr.
+        order = sorted(key_names, key=lambda key: optimizers[key].param_groups[0].get("lr_mult", 1) != 1)
+        self.__setstate__(
+            {
+                "model": root_model,
+                "optimizers_dict": {key: optimizers[key] for key in key_names},
+                "key_names": key_names,
+                "defaults": dict(optimizers[order[0]].defaults),
+                "_group_order": order,
+            }
+        )
+        self._measures()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            k: vars(self)[k] for k in ("model", "optimizers_dict", "key_names", "defaults", "_group_order")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.model: Model
+        self.optimizers_dict: dict[str, Optimizer]
+        self._group_order: list[str]
+        super().__setstate__(state)
+        self._stepper = Stepper()
+
+    def __len__(self) -> int:
+        return len(self.optimizers_dict)
+
+    @property
+    def _ours(self) -> list[FusedOptimizer]:
+        return [child for child in self.optimizers_dict.values() if isinstance(child, FusedOptimizer)]
+
+    @property
+    def param_groups(self) -> list[Group]:  # type: ignore[override]
+        """The children's own groups."""
+        return [group for key in self._group_order for group in self.optimizers_dict[key].param_groups]
+
+    @property
+    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
+        """The children's own entries."""
+        return {
+            param: entry for child in self.optimizers_dict.values() for param, entry in child.state.items()
+        }
+
+    def add_param_group(self, param_group: Group) -> None:
+        raise ValueError("Add the group to one of this MultiOptimizer's optimizers_dict.")
+
+    # Clipping and skipping
+
+    def _shared(self, name: str, default: Any) -> Any:
+        values = {key: getattr(child, name, default) for key, child in self.optimizers_dict.items()}
+        if len(set(values.values())) > 1:
+            raise ValueError(
+                f"The children of a MultiOptimizer must be ours, with one {name}, but have {values}."
+            )
+        return next(iter(values.values()))
+
+    def _require_ours(self, feature: str) -> None:
+        if len(self._ours) < len(self):
+            raise ValueError(
+                f"{feature} needs every child of the MultiOptimizer to be an AdamW or Muon of ours."
+            )
+
+    def _share(self, name: str, value: Any) -> None:
+        if value:
+            self._require_ours(name)
+        for child in self._ours:
+            setattr(child, name, value)
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        limit: float | None = self._shared("max_grad_norm", None)
+        return limit
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        self._share("max_grad_norm", value)
+
+    @property
+    def skip_nonfinite(self) -> bool:
+        return bool(self._shared("skip_nonfinite", False))
+
+    @skip_nonfinite.setter
+    def skip_nonfinite(self, value: bool) -> None:
+        self._share("skip_nonfinite", value)
+
+    @property
+    def fused_grad_scaler(self) -> bool:
+        return bool(self._shared("fused_grad_scaler", False))
+
+    @fused_grad_scaler.setter
+    def fused_grad_scaler(self, value: bool) -> None:
+        self._share("fused_grad_scaler", value)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        return self._ours[0].grad_norm if self._ours else None
+
+    @property
+    def skipped_steps(self) -> int:
+        return max((child.skipped_steps for child in self._ours), default=0)
+
+    def _measures(self) -> bool:
+        return any([self.max_grad_norm is not None, self.skip_nonfinite])
+
+    # The step
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """The closure runs once. The children's own step hooks run too."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        groups, ours = self.param_groups, self._ours
+        if len({id(p) for group in groups for p in group["params"]}) < sum(len(g["params"]) for g in groups):
+            list(list_params(groups))  # names the one that comes twice
+        if scaling := Scaling.left_on(self):
+            self._require_ours("Unscaling in the step")
+        with ExitStack() as stack:
+            for child in ours:
+                stack.enter_context(torch_private.stepping(child))
+            measured = self._stepper.step([child._participant() for child in ours], self._measures(), scaling)
+            for child in ours:
+                child._record(measured)
+        for other in self.optimizers_dict.values():
+            if not isinstance(other, FusedOptimizer):
+                other.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for child in self.optimizers_dict.values():
+            child.zero_grad(set_to_none)
+
+    # Checkpoints
+
+    def _names(self) -> dict[str, list[str]]:
+        weights, names = Tree(self.model).weights, {}
+        for key, child in self.optimizers_dict.items():
+            listed = list(list_params(child.param_groups))
+            for param, name, group in listed:
+                if id(param) not in weights and "param_names" not in child.param_groups[group]:
+                    raise ValueError(f"{name} of optimizers[{key!r}] has no name, and is not in root_model.")
+            names[key] = [weights[id(p)].name if id(p) in weights else name for p, name, _ in listed]
+        return names
+
+    def state_dict(self) -> dict[str, Any]:
+        """Has the keys of `get_optimizer_state_dict` with `flatten_optimizer_state_dict=True`."""
+        return torch_private.run_save_hooks(self, self._flat_state_dict)
+
+    def _flat_state_dict(self) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        for key, names in self._names().items():
+            child = self.optimizers_dict[key]
+            if isinstance(child, FusedOptimizer):
+                own = flat_checkpoint.flatten(child.state_dict(), names)
+            else:
+                own = _torch_dcp().get_optimizer_state_dict(self.model, child, options=_flattened())
+            if clashing := own.keys() & merged.keys():
+                raise KeyError(f"{min(clashing)} is in optimizers[{key!r}] and in another child.")
+            merged |= own
+        return merged
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """One that does not fit any child of ours is refused with nothing changed."""
+        state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
+        owners, children = flat_checkpoint.by_owner(state_dict), self.optimizers_dict
+        nested = {
+            key: flat_checkpoint.unflatten(owners, children[key].param_groups, n)
+            for key, n in self._names().items()
+        }
+        commits = [
+            c._prepare_load(nested[key]) for key, c in children.items() if isinstance(c, FusedOptimizer)
+        ]
+        for key, child in children.items():
+            if not isinstance(child, FusedOptimizer):
+                child.load_state_dict(nested[key])
+        for commit in commits:
+            commit()
+        torch_private.run_load_post_hooks(self)
+
+
+def _torch_dcp() -> Any:
+    """torch makes its own optimizers' lazy state, by a dummy step. Importing this takes a second."""
+    from torch.distributed.checkpoint import state_dict
+
+    return state_dict
+
+
+def _flattened() -> Any:
+    return _torch_dcp().StateDictOptions(flatten_optimizer_state_dict=True)

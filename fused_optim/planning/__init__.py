@@ -1,0 +1,1 @@
+"""One process's launches, and the checks that they still fit its tensors. Nothing here communicates."""

@@ -1,0 +1,114 @@
+"""CUDA graphs. A replay runs no Python, so what it would miss is refused at the moment it is changed."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..common import validate
+from ..common.param_groups import Group, group_label, list_params
+from ..tensors import dtensor
+
+_RELEASE = "If no graph will be replayed again, set capturable=False in a parameter group first."
+
+
+def capturing_device() -> torch.device | None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return torch.device("cuda", torch.cuda.current_device())
+    return None
+
+
+def refuse_capture(reason: str) -> RuntimeError:
+    return RuntimeError(f"This step cannot be captured in a CUDA graph: {reason}")
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if validate.is_sequence(value):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    olds, news = list(_leaves(old)), list(_leaves(new))
+    return len(olds) == len(news) and all(
+        a is b or (not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b)
+        for a, b in zip(olds, news)
+    )
+
+
+class GraphGuard:
+    """One optimizer's side of its graphs."""
+
+    def __init__(self, option_keys: Collection[str]):
+        self._keys = {"params", "lr", *option_keys}
+        self.is_captured = False
+        self._last_kind: object = None
+
+    def check_capture(self, groups: Sequence[Group], device: torch.device) -> None:
+        for index, group in enumerate(groups):
+            label = group_label(group, index)
+            if not group.get("capturable"):
+                raise refuse_capture(f"{label} needs capturable=True.")
+            for key in self._keys - {"params"}:
+                if any(isinstance(value, Tensor) and value.is_cpu for value in _leaves(group.get(key))):
+                    raise refuse_capture(f"{key} of {label} is a tensor on the CPU. Put it on {device}.")
+        for param, name, _ in list_params(groups):
+            if param.requires_grad and (found := dtensor.local(param).device) != device:
+                raise refuse_capture(f"{name} is on {found}, but the graph is on {device}.")
+
+    def begin_step(self, kind: object) -> None:
+        """Steps of one kind keep their norm and their skip count in the same tensors."""
+        if kind != self._last_kind:
+            self.refuse_novelty("a change in what it measures")
+            self._last_kind = kind
+
+    def refuse_novelty(self, change: str) -> None:
+        self.refuse(change)
+        if capturing_device():
+            raise refuse_capture("take one step like it first, which makes its state, tables and kernels.")
+
+    def freeze(self, groups: list[Group]) -> None:
+        self.is_captured = True
+        groups[:] = [group if isinstance(group, _Watched) else _Watched(group, self) for group in groups]
+
+    def refuse(self, change: str) -> None:
+        if self.is_captured:
+            raise RuntimeError(
+                f"A CUDA graph holds this optimizer's step, and would miss {change}. {_RELEASE}"
+            )
+
+    def check_attribute(self, name: str, old: Any, new: Any) -> None:
+        if self.is_captured and not _is_same(old, new):
+            self.refuse(f"a new {name}")
+
+    def check_option(self, key: str, old: Any, new: Any) -> None:
+        if key == "capturable" and not new:
+            self.is_captured = False
+        elif self.is_captured and key in self._keys and not _is_same(old, new):
+            self.refuse(f"a new {key}. To vary a number, give it as a tensor on the GPU, and fill that")
+
+
+class _Watched(Group):
+    """A group whose options a graph has read."""
+
+    def __init__(self, group: Group, guard: GraphGuard):
+        super().__init__(group)
+        self._guard = guard
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._guard.check_option(key, self.get(key), value)
+        super().__setitem__(key, value)
+
+    def update(self, *given: Any, **named: Any) -> None:
+        for key, value in dict(*given, **named).items():
+            self[key] = value
+
+    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # no graph holds a copy

@@ -1,0 +1,1 @@
+"""What is remembered: each parameter's entry, its formats, and checkpoints."""

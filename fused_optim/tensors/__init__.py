@@ -1,0 +1,1 @@
+"""Facts about one tensor: its memory, its gradient, and how it lies on the ranks."""

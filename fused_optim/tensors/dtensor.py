@@ -1,0 +1,133 @@
+"""Which elements of a tensor a rank holds, from a DTensor's placements."""
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..common import torch_private
+
+
+class Span(NamedTuple):
+    start: int
+    length: int
+
+
+Spans = tuple[Span, ...]  # along one dimension, in the order in which the local tensor stores them
+
+
+class Cut(NamedTuple):
+    """How one axis of a mesh shards a tensor. An axis that replicates it has no cut."""
+
+    dim: int
+    stripes: int = 1  # the dimension is first divided into these, and a rank holds a chunk of each
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # importing it takes a second
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    """A DTensor's own memory. Any other value is returned as it is."""
+    return torch_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
+
+
+def cuts_of(dtensor: Any) -> tuple[Cut | None, ...]:
+    cuts: list[Cut | None] = []
+    for placement in dtensor.placements:
+        stripes = torch_private.stripes_of(placement)
+        if stripes is None and not placement.is_replicate():
+            raise ValueError(
+                f"it has the placement {placement!r}, but only shards and replicas are supported."
+            )
+        cuts.append(None if stripes is None else Cut(placement.dim % dtensor.ndim, stripes))
+    return tuple(cuts)
+
+
+def spans_at(
+    shape: Sequence[int], cuts: Sequence[Cut | None], sizes: Sequence[int], place: Sequence[int]
+) -> tuple[Spans, ...]:
+    """For each dimension, what the rank at `place` in a mesh of `sizes` holds."""
+    axes = [(cut, size, index) for cut, size, index in zip(cuts, sizes, place) if cut]
+    return tuple(
+        _apply(
+            (Span(0, length),),
+            tuple((cut.stripes, size, index) for cut, size, index in axes if cut.dim == dim),
+        )
+        for dim, length in enumerate(shape)
+    )
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _apply(spans: Spans, cuts: tuple[tuple[int, int, int], ...]) -> Spans:
+    if not cuts:
+        return _joined(spans)
+    (stripes, count, index), later = cuts[0], cuts[1:]
+    if later and stripes == math.prod(size for _, size, _ in later):
+        # This is how FSDP2 says that it sharded last, and only that order gives its uneven sizes.
+        return _joined(_chunk(_apply(spans, later), count, index))
+    held = (_chunk(_chunk(spans, stripes, stripe), count, index) for stripe in range(stripes))
+    return _apply(sum(held, ()), later)
+
+
+def _chunk(spans: Spans, count: int, index: int) -> Spans:
+    """As `torch.chunk` would divide their concatenation, with empty chunks at the end."""
+    size = -(-sum(span.length for span in spans) // count)
+    start, end, found = index * size, (index + 1) * size, []
+    for span in spans:
+        first, last = max(start, 0), min(end, span.length)
+        if first < last:
+            found.append(Span(span.start + first, last - first))
+        start, end = start - span.length, end - span.length
+    return tuple(found)
+
+
+def _joined(spans: Spans) -> Spans:
+    joined: list[Span] = []
+    for span in spans:
+        if joined and sum(joined[-1]) == span.start:
+            joined[-1] = Span(joined[-1].start, joined[-1].length + span.length)
+        elif span.length:
+            joined.append(span)
+    return tuple(joined)
+
+
+def held_spans(tensor: Any) -> tuple[Spans, ...]:
+    """A DTensor that came through pickle still knows the rank that saved it."""
+    if not is_dtensor(tensor):
+        return spans_at(tensor.shape, (), (), ())
+    mesh = tensor.device_mesh
+    if (place := mesh.get_coordinate()) is None:
+        return tuple(() for _ in tensor.shape)
+    return spans_at(tensor.shape, cuts_of(tensor), mesh.shape, place)
+
+
+def indices(spans: Spans) -> list[int]:
+    return [index for start, length in spans for index in range(start, start + length)]
+
+
+def is_whole(tensor: Tensor) -> bool:
+    return bool(local(tensor).shape == tensor.shape)
+
+
+def same_elements(first: Tensor, second: Tensor) -> bool:
+    """Whether this rank's parts of two tensors of one shape correspond."""
+    return not (is_dtensor(first) or is_dtensor(second)) or held_spans(first) == held_spans(second)
+
+
+def part_for(template: Tensor, source: Tensor) -> Tensor:
+    """The elements of `source` that this rank holds of `template`. It must have them, or all."""
+    values: Tensor = local(source).detach()
+    if same_elements(source, template):
+        return values
+    if not local(template).numel():
+        return values.new_empty(local(template).shape)
+    for dim, spans in enumerate(held_spans(template)):
+        parts = [values.narrow(dim, *span) for span in spans]
+        values = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+    return values

@@ -1,0 +1,154 @@
+"""Checks that tensors are plain memory, which a kernel can address without leaving it."""
+
+from collections.abc import Container, Sequence
+from math import gcd
+from operator import itemgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from ..common.torch_private import has_own_dispatch
+
+Named = tuple[str, Tensor]
+
+DTYPES = {
+    *(torch.float64, torch.float32, torch.bfloat16, torch.float16),
+    *(torch.complex128, torch.complex64, torch.complex32),
+}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    def as_real(self) -> "Layout":
+        """Complex numbers are pairs of reals."""
+        if not self.dtype.is_complex:
+            return self
+        return Layout((*self.shape, 2), (*(2 * stride for stride in self.strides), 1), self.dtype.to_real())
+
+    def span(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return (last + 1) * self.dtype.itemsize
+
+
+def is_plain(value: object) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.layout == torch.strided
+        and not value.is_nested
+        and not has_own_dispatch(type(value))
+    )
+
+
+def is_lazy_view(tensor: Tensor) -> bool:
+    """Whether it is a conjugate or negation that its memory does not show."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def fits_storage(tensor: Tensor, span: int) -> bool:
+    end = int(tensor.storage_offset()) * tensor.itemsize + span
+    return span == 0 or (end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0)
+
+
+def check_addressable(
+    name: str, tensor: Tensor, device: torch.device, dtypes: Container[object] = DTYPES
+) -> None:
+    if problem := _why_not_addressable(tensor, device, dtypes):
+        raise RuntimeError(f"{name} {problem}")
+
+
+def check_writable(
+    name: str, tensor: Tensor, device: torch.device, dtypes: Container[object] = DTYPES
+) -> None:
+    check_addressable(name, tensor, device, dtypes)
+    if is_lazy_view(tensor):
+        raise RuntimeError(f"{name} is a lazily conjugated or negated view. Clone it first.")
+
+
+def _why_not_addressable(tensor: Tensor, device: torch.device, dtypes: Container[object]) -> str | None:
+    if is_lazy(tensor):
+        return "is not initialised yet. Run a forward pass first."
+    if tensor.layout != torch.strided:
+        return f"is sparse ({tensor.layout}), which is not supported. An embedding needs sparse=False."
+    if not is_plain(tensor):
+        kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
+        return f"is a {kind}, and only plain tensors are supported."
+    if tensor.is_meta:
+        return "is on the meta device, and so has no values. Materialise the model before step()."
+    if tensor.device != device:
+        return f"is on {tensor.device}, but the parameter is on {device}."
+    if tensor.dtype not in dtypes:
+        return f"has dtype {tensor.dtype}. Use float64, float32, bfloat16, float16 or a complex dtype."
+    if not fits_storage(tensor, Layout.of(tensor).span()):
+        return "reaches past the end of its storage. Was the storage freed or resized?"
+    return None
+
+
+def check_disjoint(tensors: Sequence[Named]) -> None:
+    """Refuses a tensor that shares an element with itself or another. All are on one device."""
+    extents = []
+    for name, tensor in tensors:
+        if tensor.numel():
+            span = tensor.nbytes if tensor.is_contiguous() else Layout.of(tensor).span()
+            extents.append((tensor.data_ptr(), span, (name, tensor)))
+    extents.sort(key=itemgetter(0))
+
+    cluster: list[Named] = []
+    cluster_end = 0
+    for start, span, named in extents:
+        if start >= cluster_end:
+            _check_cluster(cluster, cluster_end)
+            cluster = []
+        cluster.append(named)
+        cluster_end = max(cluster_end, start + span)
+    _check_cluster(cluster, cluster_end)
+
+
+def _plainly_has_no_repeats(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride <= reach:
+            return False
+        reach += (size - 1) * stride
+    return True
+
+
+def _check_cluster(cluster: Sequence[Named], end: int) -> None:
+    """Tensors whose extents meet may still interleave, as a matrix's columns do. So mark each element."""
+    if not cluster or (len(cluster) == 1 and _plainly_has_no_repeats(cluster[0][1])):
+        return
+    start = cluster[0][1].data_ptr()
+    unit = gcd(*(n for _, tensor in cluster for n in (tensor.itemsize, tensor.data_ptr() - start)))
+    marks = torch.zeros((end - start) // unit, dtype=torch.bool, device="cpu")
+
+    def cells(tensor: Tensor) -> Tensor:
+        width = tensor.itemsize // unit
+        strides = (*(stride * width for stride in tensor.stride()), 1)
+        return marks.as_strided((*tensor.shape, width), strides, (tensor.data_ptr() - start) // unit)
+
+    for index, (name, tensor) in enumerate(cluster):
+        if cells(tensor).any():
+            marks.zero_()
+            cells(tensor).fill_(True)
+            other = next(earlier for earlier, values in cluster[:index] if cells(values).any())
+            raise RuntimeError(
+                f"{name} shares memory with {other}, so their updates would race. "
+                "To tie weights, use one Parameter in both places."
+            )
+        marked = None if _plainly_has_no_repeats(tensor) else marks.count_nonzero()
+        cells(tensor).fill_(True)
+        if marked is not None and marks.count_nonzero() - marked != cells(tensor).numel():
+            raise RuntimeError(f"{name} overlaps itself (strides {tensor.stride()}). Clone it first.")
