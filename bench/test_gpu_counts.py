@@ -77,5 +77,5 @@ def test_the_preset_of_degree_9_saves_15_percent_on_llama(report, counts):
 @pytest.mark.parametrize("shape", SMALL, ids=str)
 def test_small_matrices_iterate_in_one_launch(counts, shape):
     found = counts[f"small {shape}"]
-    assert found["kernels"] == {"_prepare": 1, "_run_chunk": 3, "_sum_rows": 1, "_iterate": 1}
+    assert found["kernels"] == {"_prepare": 1, "_run_chunk": 3, "_sum_segments": 1, "_iterate": 1}
     assert found["launches"] == 6

@@ -1,4 +1,4 @@
-"""Held-out loss in each precision mode."""
+"""ParamInfo-out loss in each precision mode."""
 
 import functools
 import statistics

@@ -67,7 +67,7 @@ def count_collectives(sizes):
     optimizer.step()
     with counting_collectives() as counts:
         optimizer.step()
-    (exchange,) = optimizer._collector.plan._devices[0].collectives
+    exchange = optimizer._engine.planner.plan.devices[0].tasks[-1]
     return len(exchange.rounds), counts.total()
 
 
@@ -76,7 +76,7 @@ def test_collectives_in_a_step(start, report, case):
     sizes = shapes.gpt2_matrices() if case == "gpt2" else shapes.small_tensors(int(case.split()[0]))
     rounds, collectives = start(2).run(count_collectives, sizes=sizes)[0]
     report({"matrices": len(sizes), "rounds": rounds, "collectives": collectives})
-    assert collectives == 3 + 2 * rounds  # the roll call, the gradients' norm and the matrices' norms
+    assert collectives == 3 + 2 * rounds  # the opening flags, the gradients' norm and the matrices' norms
 
 
 def state_bytes(layout):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import time
 from collections import Counter, defaultdict
@@ -16,12 +17,16 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from bench import shapes
 from fused_optim import Muon
-from fused_optim.distributed.agreement import Agreement, Held
-from fused_optim.distributed.matrices.ownership import Jobs
+from fused_optim.algorithms.selection import ALGORITHMS, read_group
+from fused_optim.distributed.agreement import Agreement
+from fused_optim.distributed.matrices.ownership import Ownership
 from fused_optim.distributed.parallelism import Parallelism
-from fused_optim.distributed.planner import ShardedPlan, sharded_members
-from fused_optim.distributed.rank_group import Team
+from fused_optim.distributed.planner import sharded_tasks
+from fused_optim.distributed.rank_group import RankGroup
+from fused_optim.planning.device_plan import DevicePlan
+from fused_optim.planning.operands import DeviceOperands, ParamInfo
 from fused_optim.state.precision import Precision
+from fused_optim.state.store import StateStore
 from fused_optim.tensors import dtensor
 from fused_optim_kernels.eager import EagerBackend
 
@@ -33,10 +38,10 @@ class LikeTriton(EagerBackend):
     matrix_dtype, matrix_alignment = torch.float16, 16
 
 
-class SilentTeam(Team):
+class SilentGroup(RankGroup):
     """The fake group moves no data, so every rank is taken to say what this one does."""
 
-    def gather_objects(self, value):
+    def all_gather_objects(self, value):
         return [value] * self.size
 
 
@@ -77,21 +82,26 @@ def deepseek_fsdp_ep():
 def as_rank(rank, count):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
     try:
-        yield SilentTeam(dist.group.WORLD)
+        yield SilentGroup(dist.group.WORLD)
     finally:
         dist.destroy_process_group()
 
 
-def agree(params, team):
-    rule, how, grids = Muon._parse(Muon(params).param_groups[0]).rule, Parallelism(), {}
-    held = [Held(p, str(i), i, 0, rule, how.sharding(p, str(i), team, grids)) for i, p in enumerate(params)]
-    return Agreement(team, held, "", {})
+def agree(params, stage):
+    group = Muon(params).param_groups[0]
+    algorithm, _ = read_group(group, ALGORITHMS, {"orthogonalize_fn": None})
+    how, grids = Parallelism(), {}
+    infos = [
+        ParamInfo(p, str(i), i, 0, algorithm, how.sharding(p, str(i), stage, grids), i)
+        for i, p in enumerate(params)
+    ]
+    return Agreement(stage, infos, "", {})
 
 
 def seen_from(agreement, rank):
     moved, grids = copy.copy(agreement), {}
     for grid in {one.sharding.grid for one in agreement.common}:
-        grids[grid] = type(grid)(grid.sizes, list(grid.place_of), rank, grid.groups)
+        grids[grid] = type(grid)(grid.sizes, list(grid.coordinate_of), rank, grid.groups)
     moved.common = [
         one._replace(sharding=one.sharding._replace(grid=grids[one.sharding.grid]))
         for one in agreement.common
@@ -100,15 +110,15 @@ def seen_from(agreement, rank):
     return moved
 
 
-def all_turns(agreement, ranks):
+def all_choices(agreement, ranks):
     """Each matrix's round, owner and FLOPs, from the own plans of ranks that between them hold all."""
-    turns = {}
+    choices = {}
     for rank in ranks:
-        for shared in Jobs(seen_from(agreement, rank), lambda _: LikeTriton(), CAP).shared.values():
-            for job in shared.jobs:
-                turn = job.round, shared.sharding.grid.rank_at[job.owner], job.part.cost.flops
-                assert turns.setdefault(job.norm_slot, turn) == turn
-    return list(turns.values())
+        for weight in Ownership(seen_from(agreement, rank), lambda _: LikeTriton(), CAP).weights.values():
+            for job in weight.jobs:
+                choice = job.round, weight.sharding.grid.rank_at[job.owner], job.part.cost.flops
+                assert choices.setdefault(job.norm_slot, choice) == choice
+    return list(choices.values())
 
 
 @pytest.mark.parametrize(
@@ -116,36 +126,30 @@ def all_turns(agreement, ranks):
     [(llama_fsdp, 512, 560), (llama_fsdp_tp, 512, 560), (deepseek_fsdp_ep, 2048, 45032)],
 )
 def test_planning(report, build, count, matrices):
-    with as_rank(0, count) as team:
-        turns = all_turns(agree(build(), team), range(64))
-    assert len(turns) == matrices
+    with as_rank(0, count) as stage:
+        choices = all_choices(agree(build(), stage), range(64))
+    assert len(choices) == matrices
     loads, totals = defaultdict(Counter), Counter()
-    for number, owner, flops in turns:
+    for number, owner, flops in choices:
         loads[number][owner] += flops
         totals[owner] += flops
     achieved = sum(max(load.values()) for load in loads.values())
-    bound = max(totals.total() / count, *(flops for _, _, flops in turns))  # no schedule can beat either
+    bound = max(totals.total() / count, *(flops for _, _, flops in choices))  # no schedule can beat either
 
-    owned = Counter(owner for _, owner, _ in turns)
+    owned = Counter(owner for _, owner, _ in choices)
     seconds, sent, workspace = [], [], []
     for rank in {totals.most_common(1)[0][0], owned.most_common(1)[0][0]}:  # most FLOPs, and most matrices
-        with as_rank(rank, count) as team:
+        with as_rank(rank, count) as stage:
             params = build()
-            state = {param: {"momentum_buffer": param.detach()} for param in params}
+            store = StateStore(ALGORITHMS, lambda param, name: param, Precision())
+            store.entries = {param: {"momentum_buffer": param.detach()} for param in params}
             start = time.perf_counter()
-            agreement = agree(params, team)
-            jobs = Jobs(agreement, lambda _: LikeTriton(), CAP)
-            layout = {
-                "shardings": {h.position: h.sharding for h in agreement.held},
-                "jobs": jobs,
-                "team": team,
-                "precision": Precision.read(None, None),
-            }
-            plan = ShardedPlan(
-                sharded_members(agreement), [None] * len(params), state, LikeTriton(), CAP, **layout
-            )
+            agreement = agree(params, stage)
+            jobs = Ownership(agreement, lambda _: LikeTriton(), CAP)
+            operands = DeviceOperands(agreement.params, [None] * len(params), store)
+            plan = DevicePlan(operands, LikeTriton(), CAP, functools.partial(sharded_tasks, jobs, stage, CAP))
             seconds.append(time.perf_counter() - start)
-        (exchange,) = plan.collectives
+        exchange = plan.tasks[-1]
         sent.append(sum(2 * sum(one.outbox_sizes + one.inbox_sizes) for one in exchange.rounds))
         workspace.append(plan.workspace.nbytes)
     report(

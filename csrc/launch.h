@@ -12,17 +12,25 @@
 namespace fused_optim {
 
 // Raise it with any change to this file, here and in cpu/library.py, so that a stale build is refused.
-constexpr int kAbiVersion = 2;
+constexpr int kAbiVersion = 3;
 constexpr int64_t kChunk = 8192;
 constexpr double kClipEps = 1e-6;
 constexpr double kSmallestEps = 0x1p-110;
 
-enum Operand { kParam, kGrad, kFirst, kSecond, kPeak, kMatrix, kMaster, kOperands };
-enum Pass : int32_t { kSumSquares, kAdamW, kMomentum, kPack, kApply, kAverage };
-enum Format : int32_t { kAbsent, kFloat32, kBFloat16, kFloat16, kFloat64, kRemainder, kCoded };
+enum Operand { kParam, kGrad, kState0, kState1, kState2, kMatrix, kMaster, kOperands };
+enum Pass : int32_t { kSumSquares, kAdamW, kMomentumAndNorm, kPack, kApply, kMomentum, kPasses };
+enum Format : int32_t {
+  kAbsent, kFloat32, kBFloat16, kFloat16, kFloat64, kRemainder, kInt8AdamFirst, kInt8AdamSecond, kInt8Momentum
+};
 
-struct Row {
-  int64_t owner, numel, first_chunk, ndim, first_dim, dense, noise_id;
+constexpr bool is_int8(Format format) { return format >= kInt8AdamFirst; }
+
+// A pass's loops are compiled for one 8-bit format of each moment. A launch with another is refused.
+constexpr Format int8_format_of(Pass pass) { return pass == kAdamW ? kInt8AdamFirst : kInt8Momentum; }
+constexpr Format later_moments_beside(Format first) { return is_int8(first) ? kInt8AdamSecond : first; }
+
+struct Segment {
+  int64_t param_index, numel, first_chunk, ndim, first_dim, dense, noise_id;
   double gain;
   int64_t tensor[kOperands];
   int64_t byte_offset[kOperands];
@@ -33,41 +41,41 @@ struct Dim {
   int64_t stride[kOperands];
 };
 
-struct Options {
+struct GroupScalars {
   double lr, weight_decay, beta1, beta2, eps, grad_factor, debias, nesterov, cautious;
 };
 
 struct Control {
-  const Options* options;
+  const GroupScalars* group_scalars;
   const int64_t* groups;
   float* steps;
   const double* sum_squares;  // null if it was not measured
   double max_norm;
-  int64_t owners, skip_nonfinite;
+  int64_t param_count, skip_nonfinite;
 };
 
-struct Coefficients {
+struct StepScalars {
   double active, step, grad_scale, decay, step_size;
   double beta1, one_minus_beta1, beta2, one_minus_beta2, root_debias2, eps, nesterov, cautious;
 };
 
 struct Launch {
-  const Row* rows;
+  const Segment* segments;
   const Dim* dims;
-  const int32_t* chunk_rows;
+  const int32_t* chunk_segments;
   char* const* addresses;
-  const Coefficients* coefficients;
+  const StepScalars* step_scalars;
   double* chunk_sums;
-  double* row_sums;
+  double* segment_sums;
   char* matrices;
   double matrix_scale;
-  int64_t row_count, chunk_count;
+  int64_t segment_count, chunk_count;
   Format formats[kOperands];
   Pass pass;
   int32_t stochastic;
 };
 
-void prepare(const Control& control, Coefficients* coefficients);
+void prepare(const Control& control, StepScalars* step_scalars);
 
 // Runs chunks [begin, end) of a launch. There is one for each instruction set.
 using Kernel = void(const Launch& launch, int64_t begin, int64_t end);

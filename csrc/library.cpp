@@ -48,11 +48,21 @@ void run_chunks(Kernel* kernel, const Launch& launch, int threads) {
   });
 }
 
+bool has_loop_for(const Launch& launch) {
+  if (launch.pass < 0 || launch.pass >= kPasses) return false;
+  if (launch.pass == kSumSquares) return true;
+  const Format* formats = launch.formats;
+  const Format first = formats[kState0];
+  if (!is_int8(first)) return launch.pass != kMomentum && std::none_of(formats, formats + kOperands, is_int8);
+  const auto fits = [&](int op) { return formats[op] == kAbsent || formats[op] == later_moments_beside(first); };
+  return first == int8_format_of(launch.pass) && fits(kState1) && fits(kState2);
+}
+
 // In chunk order, so that the sums do not depend on the number of threads.
-void sum_rows(const Launch& launch) {
-  std::fill_n(launch.row_sums, launch.row_count, 0.0);
+void sum_segments(const Launch& launch) {
+  std::fill_n(launch.segment_sums, launch.segment_count, 0.0);
   for (int64_t chunk = 0; chunk < launch.chunk_count; ++chunk) {
-    launch.row_sums[launch.chunk_rows[chunk]] += launch.chunk_sums[chunk];
+    launch.segment_sums[launch.chunk_segments[chunk]] += launch.chunk_sums[chunk];
   }
 }
 
@@ -66,15 +76,18 @@ int fused_optim_abi_version() { return kAbiVersion; }
 // Null if this CPU cannot run the named instruction set.
 Kernel* fused_optim_find_kernel(const char* name) { return find_kernel(name); }
 
-void fused_optim_prepare(const Control* control, Coefficients* coefficients) {
-  prepare(*control, coefficients);
+void fused_optim_prepare(const Control* control, StepScalars* step_scalars) {
+  prepare(*control, step_scalars);
 }
 
-void fused_optim_run(Kernel* kernel, const Launch* launch, int threads) {
+// False, with nothing written, for a pass or an 8-bit format that has no loop.
+bool fused_optim_run(Kernel* kernel, const Launch* launch, int threads) {
+  if (!has_loop_for(*launch)) return false;
   const Format* formats = launch->formats;
   if (std::count(formats, formats + kOperands, kFloat64)) kernel = run_float64;
   run_chunks(kernel, *launch, threads);
-  if (launch->pass == kSumSquares || launch->pass == kMomentum) sum_rows(*launch);
+  if (launch->pass == kSumSquares || launch->pass == kMomentumAndNorm) sum_segments(*launch);
+  return true;
 }
 
 }  // extern "C"

@@ -1,14 +1,14 @@
 // The arithmetic of each pass. eager/passes.py is its specification.
-// Included inside an instruction set's namespace, after codecs.h.
+// Included inside an instruction set's namespace, after access.h.
 
 constexpr unsigned bit(int operand) { return 1u << operand; }
-constexpr unsigned kWeights = bit(kParam) | bit(kMaster), kMoments = bit(kFirst) | bit(kSecond) | bit(kPeak);
+constexpr unsigned kWeights = bit(kParam) | bit(kMaster), kMoments = bit(kState0) | bit(kState1) | bit(kState2);
 
 constexpr unsigned written_by(Pass pass) {
   switch (pass) {
     case kAdamW: return kWeights | kMoments;
-    case kMomentum:
-    case kAverage: return bit(kFirst);
+    case kMomentumAndNorm:
+    case kMomentum: return bit(kState0);
     case kPack: return bit(kMatrix);
     case kApply: return kWeights;
     default: return 0;
@@ -17,45 +17,45 @@ constexpr unsigned written_by(Pass pass) {
 
 constexpr unsigned used_by(Pass pass) {
   if (pass == kApply) return kWeights | bit(kMatrix);
-  return written_by(pass) | bit(kGrad) | (pass == kPack ? bit(kFirst) : 0);
+  return written_by(pass) | bit(kGrad) | (pass == kPack ? bit(kState0) : 0);
 }
 
-// What stays the same along a row.
+// What stays the same along a segment.
 template <class Real>
 struct Constants {
   Real grad_scale, decay, step_size, beta1, one_minus_beta1, beta2, one_minus_beta2;
   Real root_debias2, eps, matrix_scale;
-  bool active, nesterov, amsgrad, cautious, stochastic, coded;
+  bool active, nesterov, amsgrad, cautious, stochastic, int8;
   uint32_t noise_key;
 };
 
 template <class Real>
-Constants<Real> constants_of(const Launch& launch, int64_t row_index) {
+Constants<Real> constants_of(const Launch& launch, int64_t segment_index) {
   Constants<Real> k{};
-  const Row& row = launch.rows[row_index];
+  const Segment& segment = launch.segments[segment_index];
   if (launch.pass == kSumSquares) {
-    k.active = launch.addresses[row.tensor[kGrad]] != nullptr;
+    k.active = launch.addresses[segment.tensor[kGrad]] != nullptr;
     return k;
   }
-  const Coefficients& c = launch.coefficients[row.owner];
+  const StepScalars& c = launch.step_scalars[segment.param_index];
   k.active = c.active != 0;
   k.nesterov = c.nesterov != 0;
-  k.amsgrad = launch.formats[kPeak] != kAbsent;
+  k.amsgrad = launch.formats[kState2] != kAbsent;
   k.cautious = c.cautious != 0;
   k.stochastic = launch.stochastic;
-  k.coded = launch.formats[kFirst] == kCoded;
+  k.int8 = is_int8(launch.formats[kState0]);
   k.grad_scale = c.grad_scale;
   k.decay = c.decay;
-  k.step_size = c.step_size * row.gain / launch.matrix_scale;
+  k.step_size = c.step_size * segment.gain / launch.matrix_scale;
   k.beta1 = c.beta1;
   k.one_minus_beta1 = c.one_minus_beta1;
   k.beta2 = c.beta2;
   k.one_minus_beta2 = c.one_minus_beta2;
   k.root_debias2 = c.root_debias2;
   k.eps = c.eps;
-  k.noise_key = mix(mix(uint32_t(row.noise_id)) + uint32_t(int64_t(c.step)));
+  k.noise_key = mix(mix(uint32_t(segment.noise_id)) + uint32_t(int64_t(c.step)));
   if (launch.pass == kPack) {
-    const double norm = std::sqrt(launch.row_sums[row_index]);
+    const double norm = std::sqrt(launch.segment_sums[segment_index]);
     k.matrix_scale = launch.matrix_scale / (norm < c.eps ? c.eps : norm);
   }
   return k;
@@ -71,7 +71,7 @@ inline void descend(const Io& io, const Constants<typename L::Real>& k, typename
 
 template <class L, class Io>
 inline typename L::Vec averaged(const Io& io, const Constants<typename L::Real>& k, typename L::Vec grad) {
-  return io.load(kFirst) * k.beta1 + grad * k.one_minus_beta1;
+  return io.load(kState0) * k.beta1 + grad * k.one_minus_beta1;
 }
 
 // A few vectors, each of whose operands one of `ios` loads and stores. They take each stage together, so that
@@ -91,27 +91,28 @@ inline void run_lanes(const Io (&ios)[kCount], const Constants<typename L::Real>
     each([&](const Io& io, int n) {
       const Vec g = io.load(kGrad) * k.grad_scale;
       m[n] = averaged<L>(io, k, g);
-      v[n] = io.load(kSecond) * k.beta2 + g * k.one_minus_beta2 * g;
-      io.store_moment(kFirst, m[n]);
-      io.store_moment(kSecond, v[n]);
+      v[n] = io.load(kState1) * k.beta2 + g * k.one_minus_beta2 * g;
+      io.store_moment(kState0, m[n]);
+      io.store_moment(kState1, v[n]);
     });
-    if (k.amsgrad) each([&](const Io& io, int n) { io.store_moment(kPeak, v[n] = larger(io.load(kPeak), v[n])); });
+    if (k.amsgrad) each([&](const Io& io, int n) { io.store_moment(kState2, v[n] = larger(io.load(kState2), v[n])); });
     each([&](const Io&, int n) { v[n] = L::sqrt(v[n]); });
     each([&](const Io&, int n) { m[n] /= v[n] * k.root_debias2 + k.eps; });
     moments_done();
     each([&](const Io& io, int n) { descend<L>(io, k, m[n]); });
   } else if constexpr (kPass == kApply) {
     each([&](const Io& io, int) { descend<L>(io, k, io.load(kMatrix)); });
-  } else if constexpr (kPass == kAverage) {
-    each([&](const Io& io, int) { io.store_moment(kFirst, averaged<L>(io, k, io.load(kGrad) * k.grad_scale)); });
+  } else if constexpr (kPass == kMomentum) {
+    each([&](const Io& io, int) { io.store_moment(kState0, averaged<L>(io, k, io.load(kGrad) * k.grad_scale)); });
     moments_done();
   } else {
+    static_assert(kPass == kMomentumAndNorm || kPass == kPack, "a new pass needs a branch here");
     each([&](const Io& io, int) {
       const Vec g = io.load(kGrad) * k.grad_scale;
-      if (kPass == kMomentum && !k.coded) io.store_moment(kFirst, averaged<L>(io, k, g));
+      if (kPass == kMomentumAndNorm && !k.int8) io.store_moment(kState0, averaged<L>(io, k, g));
       // Both passes read the momentum as stored, so that the norm is that of the packed matrix.
-      const Vec u = k.nesterov ? averaged<L>(io, k, g) : io.load(kFirst);
-      if constexpr (kPass == kMomentum) L::add_squares(sums, u);
+      const Vec u = k.nesterov ? averaged<L>(io, k, g) : io.load(kState0);
+      if constexpr (kPass == kMomentumAndNorm) L::add_squares(sums, u);
       if constexpr (kPass == kPack) io.store(kMatrix, u * k.matrix_scale);
     });
   }

@@ -3,34 +3,34 @@
 
 namespace fused_optim {
 
-void prepare(const Control& control, Coefficients* coefficients) {
+void prepare(const Control& control, StepScalars* step_scalars) {
   double clip = 1;
   bool skip = false;
   if (control.sum_squares) {
     const double norm = std::sqrt(*control.sum_squares);
-    // A NaN gets no payload, which `Alternate` in codecs.h relies on.
+    // A NaN gets no payload, which `Alternate` in access.h relies on.
     if (control.max_norm < INFINITY) {
       clip = std::isnan(norm) ? NAN : std::min(control.max_norm / (norm + kClipEps), 1.0);
     }
     skip = control.skip_nonfinite && !std::isfinite(norm);
   }
-  for (int64_t owner = 0; owner < control.owners; ++owner) {
-    Coefficients& c = coefficients[owner] = {};
-    if (skip || control.groups[owner] < 0) continue;
-    const Options& options = control.options[control.groups[owner]];
+  for (int64_t param_index = 0; param_index < control.param_count; ++param_index) {
+    StepScalars& c = step_scalars[param_index] = {};
+    if (skip || control.groups[param_index] < 0) continue;
+    const GroupScalars& group = control.group_scalars[control.groups[param_index]];
     c.active = 1;
-    c.step = control.steps[owner] += 1;
-    c.grad_scale = options.grad_factor * clip;
-    c.decay = 1 - options.lr * options.weight_decay;
-    c.step_size = options.lr / (1 - options.debias * std::pow(options.beta1, c.step));
-    c.beta1 = options.beta1;
-    c.one_minus_beta1 = 1 - options.beta1;
-    c.beta2 = options.beta2;
-    c.one_minus_beta2 = 1 - options.beta2;
-    c.root_debias2 = 1 / std::sqrt(1 - options.debias * std::pow(options.beta2, c.step));
-    c.eps = std::max(options.eps, kSmallestEps);
-    c.nesterov = options.nesterov;
-    c.cautious = options.cautious;
+    c.step = control.steps[param_index] += 1;
+    c.grad_scale = group.grad_factor * clip;
+    c.decay = 1 - group.lr * group.weight_decay;
+    c.step_size = group.lr / (1 - group.debias * std::pow(group.beta1, c.step));
+    c.beta1 = group.beta1;
+    c.one_minus_beta1 = 1 - group.beta1;
+    c.beta2 = group.beta2;
+    c.one_minus_beta2 = 1 - group.beta2;
+    c.root_debias2 = 1 / std::sqrt(1 - group.debias * std::pow(group.beta2, c.step));
+    c.eps = std::max(group.eps, kSmallestEps);
+    c.nesterov = group.nesterov;
+    c.cautious = group.cautious;
   }
 }
 

@@ -1,6 +1,5 @@
 // The inner loop, over contiguous memory. Included inside an instruction set's namespace.
-#include "codecs.h"
-#include "blocks.h"
+#include "access.h"
 #include "passes.h"
 
 // Where each operand's next element is.
@@ -11,23 +10,24 @@ struct Pointers {
 
 constexpr int64_t kPrefetchBytes = 256;  // worth about 5% of a clipped step; further gains nothing
 
-// Formats that a loop is compiled for. With `Unknown`, it picks its codecs as it goes.
+// Formats that a loop is compiled for. With `Unknown`, it picks its loads and stores as it goes.
 template <Format kOfParam, Format kOfGrad = kOfParam, Format kOfMoments = kOfParam, Format kOfMaster = kAbsent>
 struct Known {
-  static constexpr Format kFormats[kOperands] = {kOfParam,   kOfGrad,  kOfMoments, kOfMoments,
-                                                 kOfMoments, kOfParam, kOfMaster};
+  static constexpr Format kLater = later_moments_beside(kOfMoments);
+  static constexpr Format kFormats[kOperands] = {kOfParam, kOfGrad, kOfMoments, kLater, kLater, kOfParam, kOfMaster};
 };
 using Unknown = Known<kAbsent>;
-using UnknownButCoded = Known<kAbsent, kAbsent, kCoded>;
+template <Pass kPass>
+using UnknownButInt8 = Known<kAbsent, kAbsent, int8_format_of(kPass)>;
 
-// Runs `count` elements, a multiple of kStride, of which the first is number `position` in its row.
+// Runs `count` elements, a multiple of kStride, of which the first is number `position` in its segment.
 // Returns the pass's sum of squares, if it has one.
 template <class L, Pass kPass, class Formats>
 __attribute__((flatten)) double sweep(const Format* formats, const Constants<typename L::Real> k,
                                       const Pointers pointers, int64_t position, int64_t count) {
   using Bits = typename L::Bits;
   constexpr bool kInPairs = std::is_same_v<Formats, Known<kBFloat16>>;
-  constexpr bool kInBlocks = Formats::kFormats[kFirst] == kCoded;
+  constexpr bool kInBlocks = is_int8(Formats::kFormats[kState0]);
   constexpr int64_t kStride = kInBlocks ? kBlock : 2 * L::kWidth;
   const auto& at = pointers.at;
   Format format[kOperands];
@@ -37,7 +37,7 @@ __attribute__((flatten)) double sweep(const Format* formats, const Constants<typ
   const auto for_each = [&](unsigned operands, auto action) {
 #pragma GCC unroll 8
     for (int op = 0; op < kOperands; ++op) {
-      if (operands & bit(op) && (op == kPeak ? k.amsgrad : op != kMaster || format[op] != kAbsent)) action(op);
+      if (operands & bit(op) && (op == kState2 ? k.amsgrad : op != kMaster || format[op] != kAbsent)) action(op);
     }
   };
 
@@ -55,9 +55,8 @@ __attribute__((flatten)) double sweep(const Format* formats, const Constants<typ
       run_lanes<L, kPass>(ios, k, sums, [] {});
       for_each(written_by(kPass), [&](int op) { write(at[op] + 2 * i, pairs[op]); });
     } else {
-      using FirstCode = std::conditional_t<kPass == kAdamW, AdamFirst, Momentum>;
       constexpr int kVectors = kStride / L::kWidth;
-      std::conditional_t<kInBlocks, InBlock<L, FirstCode>, Consecutive<L>> ios[kVectors];
+      std::conditional_t<kInBlocks, InBlock<L, Formats>, Consecutive<L>> ios[kVectors];
       [[maybe_unused]] Bits waiting[kVectors][kOperands];
 #pragma GCC unroll 8
       for (int n = 0; n < kVectors; ++n) {
@@ -70,8 +69,9 @@ __attribute__((flatten)) double sweep(const Format* formats, const Constants<typ
       }
       run_lanes<L, kPass>(ios, k, sums, [&] {
         if constexpr (kInBlocks) {
-          encode<L, FirstCode>(ios, kFirst);
-          for_each(written_by(kPass) & (bit(kSecond) | bit(kPeak)), [&](int op) { encode<L, AdamSecond>(ios, op); });
+          encode<L, Int8<Formats::kFormats[kState0]>>(ios, kState0);
+          for_each(written_by(kPass) & (bit(kState1) | bit(kState2)),
+                   [&](int op) { encode<L, Int8<Formats::kFormats[kState1]>>(ios, op); });
         }
       });
     }

@@ -1,30 +1,30 @@
-// Walks a chunk of a row, whatever its strides, and feeds it to `sweep` as contiguous memory.
+// Walks a chunk of a segment, whatever its strides, and feeds it to `sweep` as contiguous memory.
 // Included inside an instruction set's namespace.
-#include "mixes.h"
+#include "variant.h"
 
 constexpr int64_t kTile = 256;     // a tile of doubles for each operand stays well inside L1
 constexpr int64_t kShortRun = 64;  // below this, finding each run costs more than gathering it
 
 template <class L, Pass kPass>
-class RowWalker {
+class SegmentWalker {
  public:
-  RowWalker(const Launch& launch, int64_t row_index, const Mix<L, kPass>& mix)
+  SegmentWalker(const Launch& launch, int64_t segment_index, const Variant<L, kPass>& variant)
       : launch_(launch),
-        row_(launch.rows[row_index]),
-        dims_(launch.dims + row_.first_dim),
-        k_(constants_of<typename L::Real>(launch, row_index)),
-        mix_(mix) {}
+        segment_(launch.segments[segment_index]),
+        dims_(launch.dims + segment_.first_dim),
+        k_(constants_of<typename L::Real>(launch, segment_index)),
+        variant_(variant) {}
 
   double run(int64_t chunk) const {
     // An idle matrix is still multiplied with its batch, so it is packed as zeros.
     if (!k_.active && kPass != kPack) return 0;
-    bool in_runs = k_.active && (row_.ndim == 1 || dims_[0].size >= kShortRun);
-    for (int op = 0; op < kOperands; ++op) in_runs &= !(mix_.used & bit(op)) || dims_[0].stride[op] == 1;
-    if (k_.coded) in_runs &= !mix_.is_decoded && (row_.ndim == 1 || dims_[0].size % kBlock == 0);
+    bool in_runs = k_.active && (segment_.ndim == 1 || dims_[0].size >= kShortRun);
+    for (int op = 0; op < kOperands; ++op) in_runs &= !(variant_.used & bit(op)) || dims_[0].stride[op] == 1;
+    if (k_.int8) in_runs &= !variant_.is_decoded && (segment_.ndim == 1 || dims_[0].size % kBlock == 0);
 
     double sum = 0;
-    int64_t position = (chunk - row_.first_chunk) * kChunk;
-    const int64_t end = std::min(position + kChunk, row_.numel);
+    int64_t position = (chunk - segment_.first_chunk) * kChunk;
+    const int64_t end = std::min(position + kChunk, segment_.numel);
     while (position < end) {
       int64_t count = std::min(end - position, in_runs ? left_in_run(position) : kTile);
       if (in_runs && count >= unit_) {
@@ -41,30 +41,30 @@ class RowWalker {
  private:
   int64_t left_in_run(int64_t position) const { return dims_[0].size - position % dims_[0].size; }
 
-  char* base_of(int op) const { return op == kMatrix ? launch_.matrices : launch_.addresses[row_.tensor[op]]; }
-  uint8_t* scales_of(int op) const { return reinterpret_cast<uint8_t*>(launch_.addresses[row_.tensor[op] + 1]); }
+  char* base_of(int op) const { return op == kMatrix ? launch_.matrices : launch_.addresses[segment_.tensor[op]]; }
+  uint8_t* scales_of(int op) const { return reinterpret_cast<uint8_t*>(launch_.addresses[segment_.tensor[op] + 1]); }
 
   char* locate(int op, int64_t position) const {
     int64_t offset = 0;
-    for (int64_t d = 0; d < row_.ndim - 1; ++d) {
+    for (int64_t d = 0; d < segment_.ndim - 1; ++d) {
       offset += position % dims_[d].size * dims_[d].stride[op];
       position /= dims_[d].size;
     }
-    offset += position * dims_[row_.ndim - 1].stride[op];
-    return base_of(op) + row_.byte_offset[op] + offset * size_of(launch_.formats[op]);
+    offset += position * dims_[segment_.ndim - 1].stride[op];
+    return base_of(op) + segment_.byte_offset[op] + offset * size_of(launch_.formats[op]);
   }
 
   double sweep_over(Pointers& pointers, int64_t position, int64_t count) const {
     for (int op = 0; op < kOperands; ++op) {
-      if (mix_.formats[op] == kCoded) pointers.scales[op] = scales_of(op) + position / kBlock;
+      if (is_int8(variant_.formats[op])) pointers.scales[op] = scales_of(op) + position / kBlock;
     }
-    return mix_.loop(mix_.formats, k_, pointers, position, count);
+    return variant_.loop(variant_.formats, k_, pointers, position, count);
   }
 
   double in_place(int64_t position, int64_t count) const {
     Pointers pointers{};
     for (int op = 0; op < kOperands; ++op) {
-      if (mix_.used & bit(op)) pointers.at[op] = locate(op, position);
+      if (variant_.used & bit(op)) pointers.at[op] = locate(op, position);
     }
     return sweep_over(pointers, position, count);
   }
@@ -75,14 +75,14 @@ class RowWalker {
     const int64_t padded = (count + unit_ - 1) / unit_ * unit_;
     Pointers pointers{};
     for (int op = 0; op < kOperands; ++op) {
-      if (!(mix_.used & bit(op))) continue;
+      if (!(variant_.used & bit(op))) continue;
       pointers.at[op] = tiles[op];
-      std::memset(tiles[op], 0, padded * size_of(mix_.formats[op]));
+      std::memset(tiles[op], 0, padded * size_of(variant_.formats[op]));
       if (k_.active) transfer</*kGather=*/true>(op, tiles[op], position, count);
     }
     const double sum = k_.active ? sweep_over(pointers, position, padded) : 0;
     for (int op = 0; op < kOperands; ++op) {
-      const bool is_written = mix_.used & written_by(kPass) & bit(op) && !(op == kFirst && mix_.is_decoded);
+      const bool is_written = variant_.used & written_by(kPass) & bit(op) && !(op == kState0 && variant_.is_decoded);
       if (is_written) transfer</*kGather=*/false>(op, tiles[op], position, count);
     }
     return sum;
@@ -90,12 +90,12 @@ class RowWalker {
 
   template <bool kGather>
   void transfer(int op, char* tile, int64_t position, int64_t count) const {
-    const int64_t size = size_of(mix_.formats[op]), stride = dims_[0].stride[op];
+    const int64_t size = size_of(variant_.formats[op]), stride = dims_[0].stride[op];
     for (int64_t run; count > 0; tile += run * size, position += run, count -= run) {
       run = std::min(count, left_in_run(position));
       char* first = locate(op, position);
-      if (op == kFirst && mix_.is_decoded) {
-        decode<L, Momentum>(base_of(op), scales_of(op), first - base_of(op), stride, run, tile);
+      if (op == kState0 && variant_.is_decoded) {
+        decode<L, Int8<int8_format_of(kPass)>>(base_of(op), scales_of(op), first - base_of(op), stride, run, tile);
       } else if (stride == 1 && run >= kShortRun) {
         std::memcpy(kGather ? tile : first, kGather ? first : tile, run * size);
       } else {
@@ -116,29 +116,23 @@ class RowWalker {
   }
 
   const Launch& launch_;
-  const Row& row_;
+  const Segment& segment_;
   const Dim* dims_;
   const Constants<typename L::Real> k_;
-  const Mix<L, kPass>& mix_;
-  const int64_t unit_ = k_.coded ? kBlock : 2 * L::kWidth;  // the elements in one turn of the loop
+  const Variant<L, kPass>& variant_;
+  const int64_t unit_ = k_.int8 ? kBlock : 2 * L::kWidth;  // the elements in one turn of the loop
 };
 
 template <class L, Pass kPass>
 void run_pass(const Launch& launch, int64_t begin, int64_t end) {
-  const Mix<L, kPass> mix(launch);
+  const Variant<L, kPass> variant(launch);
   for (int64_t chunk = begin; chunk < end; ++chunk) {
-    launch.chunk_sums[chunk] = RowWalker<L, kPass>(launch, launch.chunk_rows[chunk], mix).run(chunk);
+    launch.chunk_sums[chunk] = SegmentWalker<L, kPass>(launch, launch.chunk_segments[chunk], variant).run(chunk);
   }
 }
 
-template <class L>
+template <class L, int kPass = 0>
 void run(const Launch& launch, int64_t begin, int64_t end) {
-  switch (launch.pass) {
-    case kSumSquares: return run_pass<L, kSumSquares>(launch, begin, end);
-    case kAdamW: return run_pass<L, kAdamW>(launch, begin, end);
-    case kMomentum: return run_pass<L, kMomentum>(launch, begin, end);
-    case kPack: return run_pass<L, kPack>(launch, begin, end);
-    case kApply: return run_pass<L, kApply>(launch, begin, end);
-    case kAverage: return run_pass<L, kAverage>(launch, begin, end);
-  }
+  if (launch.pass == kPass) return run_pass<L, Pass(kPass)>(launch, begin, end);
+  if constexpr (kPass + 1 < kPasses) run<L, kPass + 1>(launch, begin, end);
 }

@@ -15,6 +15,8 @@ from .multi import MultiOptimizer
 from .muon import Muon
 from .schedule import OptimizerParamScheduler
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AdamW",
     "DynamicLossScaler",

@@ -5,12 +5,12 @@ from types import ModuleType
 
 from . import multi, schedule
 from .diagnostics import coordinate_check, describe
-from .distributed.rank_group import Team
+from .distributed.rank_group import RankGroup
 from .groups import named_params
 from .integrations import nanotron, transformers
 
 _team = ModuleType("team")
-vars(_team)["Team"] = Team
+vars(_team)["Team"] = RankGroup
 
 _MOVED = {
     "coordinates": coordinate_check,

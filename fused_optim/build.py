@@ -6,23 +6,22 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fused_optim_kernels import BACKEND_NAMES
-
 from .adamw import AdamW
 from .algorithms import shape_scale
 from .common import parse, validate
+from .common.option import parsers_of
 from .common.param_groups import Group
 from .common.validate import Scalar
 from .distributed.parallelism import EXPERT_DIMS, is_expert
-from .groups.assemble import Recipe, make_groups
+from .groups.assemble import GroupingOptions, make_groups
 from .groups.assign import Assignment
 from .groups.model_tree import Model, ddp_group
 from .groups.mup import MuP, read_mup
-from .groups.name_rules import READERS, VIEW_READERS, read_no_decay, read_plan, read_rules
+from .groups.name_rules import PARSERS, VIEW_KEYS, read_no_decay, read_plan, read_rules
 from .multi import MultiOptimizer
 from .muon import Muon
 from .optimizer import FusedOptimizer
-from .state.precision import MASTER_WEIGHTS, read_state_dtype
+from .state.precision import MASTER_WEIGHTS, parse_state_dtype
 
 read_optimizer_type = parse.one_of("adamw", "adam", "muon")
 
@@ -32,24 +31,14 @@ def _read_replicas(name: str, value: Any) -> dict[Any, int]:
     return {key: read(f"each count in {name}", count) for key, count in parse.fields(name, value).items()}
 
 
-_SHARED_READERS: dict[str, parse.Parser] = {
-    "max_grad_norm": parse.norm_limit,
-    "skip_nonfinite": parse.flag,
-    "cautious_weight_decay": parse.flag,
+# An argument without a parser, such as a process group, is passed as it is.
+_PARSERS: dict[str, parse.Parser] = {
+    **PARSERS,
+    **parsers_of(Muon._ATTRIBUTES),
+    **dict.fromkeys(("capturable", "foreach", "differentiable", "use_distributed_optimizer"), parse.flag),
     "master_weights": parse.one_of(*MASTER_WEIGHTS),
-    "state_dtype": read_state_dtype,
-    "fused_grad_scaler": parse.flag,
-    "backend": parse.one_of(*BACKEND_NAMES),
-    "maximize": parse.flag,
-    "capturable": parse.flag,
-    "use_distributed_optimizer": parse.flag,
+    "state_dtype": parse_state_dtype,
     "replicas": _read_replicas,
-    **dict.fromkeys(("process_group", "pipeline_group"), lambda name, group: group),
-}
-_ADAMW_READERS = dict.fromkeys(("amsgrad", "foreach", "differentiable"), parse.flag)
-_MUON_READERS = {
-    **{key: READERS[key] for key in ("nesterov", "ns_coefficients", "ns_dtype", "adjust_lr_fn")},
-    "max_workspace_bytes": parse.integer(least=0),
 }
 
 
@@ -80,16 +69,20 @@ def build_optimizer(
 
     A given group's own options come first, then the rules', the no-decay lists' and the arguments'. The
     scales of rules, the plan and μP multiply. `describe` shows the result. With expert parallelism, it
-    returns a `MultiOptimizer` of two, `"ep"` and `"non_ep"`.
+    returns a `MultiOptimizer` of two, `"ep"` and `"non_ep"`. The first fourteen arguments are VeOmni's.
 
     Args:
+        model: A model, or a list of its chunks. Parameters that need no gradient are left out.
         betas: AdamW's, as is `eps`, under either `optimizer_type`.
         fused: Changes nothing: the step is always fused.
         optimizer_type: `"adamw"`, or `"muon"` for Muon on the hidden matrices and AdamW on the rest.
-        param_groups: Only these parameters are updated, and the other arguments still apply to them.
-        no_decay_modules: Class names. Nothing beneath such a module decays.
+        param_groups: Your own groups. The other arguments still apply to them. A parameter that they leave
+            out is not updated, with a warning.
+        no_decay_modules: Class names, or classes. Nothing beneath such a module or a subclass decays.
         no_decay_params: Parts of names, in any letter case.
-        lr_scaling_plan: Items with a `match` and a `scale`. The first `re.match` wins.
+        matched_adamw_rms: Muon's, as are `muon_momentum` and `ns_steps`.
+        lr_scaling_plan: Items with a `match` and a `scale`, as keys or attributes. The first `re.match`
+            wins.
         rules: Mappings of a `"pattern"`, for `re.search`, and any of `lr_scale`, `frozen`, `role` and
             the group options. For each option, the first matching rule that sets it wins.
         decay_vectors: Whether norms and biases decay.
@@ -102,11 +95,11 @@ def build_optimizer(
     given = {name: argument.default for name, argument in _ARGUMENTS.items()} | given
     is_muon = read_optimizer_type("optimizer_type", given["optimizer_type"]) == "muon"
     mup = read_mup("mup", mup)
-    arguments = {key: READERS[key](key, given[key]) for key in ("lr", "weight_decay")}
+    arguments = {key: PARSERS[key](key, given[key]) for key in ("lr", "weight_decay")}
     arguments |= _read_optimizer_options(optimizer_options, is_muon)
     if is_muon or arguments.get("use_distributed_optimizer"):  # otherwise, replicas have nothing to say
         arguments.setdefault("process_group", ddp_group(model))
-    adamw = {key: READERS[key](key, given[key]) for key in ("betas", "eps")}
+    adamw = {key: PARSERS[key](key, given[key]) for key in ("betas", "eps")}
     if is_muon:
         arguments |= {f"adamw_{key}": value for key, value in adamw.items()}
         arguments |= _muon_arguments(given, arguments.get("adjust_lr_fn"), mup)
@@ -114,7 +107,7 @@ def build_optimizer(
         arguments |= adamw
     kind = Muon if is_muon else AdamW
 
-    recipe = Recipe(
+    grouping = GroupingOptions(
         muon=is_muon,
         defaults=kind([{"params": []}], **arguments).defaults,
         adamw_defaults=adamw | {"amsgrad": False} if is_muon else {},
@@ -128,7 +121,7 @@ def build_optimizer(
         split_fused=parse.flag("split_fused", given["split_fused"]),
         mup=mup,
     )
-    groups, frozen = make_groups(model, recipe)
+    groups, frozen = make_groups(model, grouping)
     experts, others = _split_off_experts(groups, parse.items("expert_mesh_dims", given["expert_mesh_dims"]))
     optimizer: FusedOptimizer | MultiOptimizer = kind(others or [{"params": []}], **arguments)
     if experts:
@@ -138,22 +131,27 @@ def build_optimizer(
 
 
 _ARGUMENTS = inspect.signature(build_optimizer).parameters
+_SET_HERE = ("params", "route", "momentum", "adamw_betas", "adamw_eps", *_ARGUMENTS)
+_PASSED_ON = {
+    kind: [name for name in inspect.signature(kind).parameters if name not in _SET_HERE]
+    for kind in (AdamW, Muon)
+}
 KEYWORDS = (
     *(name for name in _ARGUMENTS if name not in ("model", "optimizer_options")),
-    *(_SHARED_READERS | _ADAMW_READERS | _MUON_READERS),
+    *dict.fromkeys(_PASSED_ON[AdamW] + _PASSED_ON[Muon]),
 )
 
 
 def _read_optimizer_options(given: Group, is_muon: bool) -> Group:
-    readers = _SHARED_READERS | (_MUON_READERS if is_muon else _ADAMW_READERS)
     for key, value in given.items():
-        if key in VIEW_READERS:
+        if key in VIEW_KEYS:
             raise TypeError(f"{key} describes one weight. Set it in a rule or a group.")
         if key not in KEYWORDS:
             raise TypeError(f"build_optimizer has no argument {key!r}.{validate.suggestion(key, KEYWORDS)}")
-        if key not in readers and not parse.is_none(value):
+        if key not in _PASSED_ON[Muon if is_muon else AdamW] and not parse.is_none(value):
             raise ValueError(f'{key} contradicts optimizer_type="{"muon" if is_muon else "adamw"}".')
-    return {key: readers[key](key, value) for key, value in given.items() if not parse.is_none(value)}
+    given = {key: value for key, value in given.items() if not parse.is_none(value)}
+    return {key: _PARSERS[key](key, value) if key in _PARSERS else value for key, value in given.items()}
 
 
 def _muon_arguments(given: Group, scale: str | None, mup: MuP | None) -> Group:
@@ -168,7 +166,7 @@ def _muon_arguments(given: Group, scale: str | None, mup: MuP | None) -> Group:
     )
     return {
         "momentum": parse.fraction("muon_momentum", given["muon_momentum"]),
-        "ns_steps": READERS["ns_steps"]("ns_steps", given["ns_steps"]),
+        "ns_steps": PARSERS["ns_steps"]("ns_steps", given["ns_steps"]),
         "adjust_lr_fn": scale,
         "matched_adamw_rms": None if is_default_beside_another_scale else rms,
     }

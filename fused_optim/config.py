@@ -22,7 +22,7 @@ from .optimizer import FusedOptimizer
 from .schedule import OptimizerParamScheduler
 
 _steps = parse.integer(least=-math.inf)  # verl writes -1 for "not set"
-_READERS: dict[str, parse.Parser] = {
+_PARSERS: dict[str, parse.Parser] = {
     "optimizer": build.read_optimizer_type,
     "betas": parse.betas,
     "clip_grad": parse.norm_limit,
@@ -47,7 +47,7 @@ _BETA_ALIASES = ("adam_beta1", "adam_beta2")
 
 @dataclass(kw_only=True)
 class OptimizerConfig:
-    """Builds an optimizer, its scheduler and its loss scaler. docs/schedules.md lists the fields.
+    """The settings of an optimizer, its scheduler and its loss scaler. docs/schedules.md lists the fields.
 
     Values are checked and cleaned when the config is made, and again when it builds, so a field such as
     `total_training_steps` can be set in between. `None` means a field's default, but turns `clip_grad` off.
@@ -109,8 +109,8 @@ class OptimizerConfig:
             value = overrides.get(field.name, getattr(self, field.name))
             if parse.is_none(value):
                 value = 0.0 if field.name == "clip_grad" else field.default
-            elif field.name in _READERS:
-                value = _READERS[field.name](field.name, value)
+            elif field.name in _PARSERS:
+                value = _PARSERS[field.name](field.name, value)
             setattr(self, field.name, value)
         self.betas = parse.betas("betas", list(map(overrides.get, _BETA_ALIASES, self.betas)))  # type: ignore[assignment]
         read_rules(self.rules)
@@ -172,7 +172,7 @@ class OptimizerConfig:
             )
 
     def build_optimizer(self, model: Model, **arguments: Any) -> FusedOptimizer | MultiOptimizer:
-        """`arguments` go to `build_optimizer`, for what a config cannot hold, such as `param_groups`."""
+        """Calls `build_optimizer`. `arguments` are for what a config cannot hold, such as `param_groups`."""
         config = replace(self)
         names = {field.name for field in fields(config)}
         own = {key: getattr(config, key) for key in build.KEYWORDS if key in names}
@@ -191,13 +191,14 @@ class OptimizerConfig:
         return optimizer
 
     def build_loss_scaler(self, **arguments: Any) -> DynamicLossScaler:
-        """Without `fp16` it is one that changes nothing. `arguments` go to `DynamicLossScaler`."""
+        """A `DynamicLossScaler` with these further `arguments`. Without `fp16` it changes nothing."""
         config = replace(self)
         scales = {"initial_scale": config.initial_loss_scale, "min_scale": config.min_loss_scale}
         own: dict[str, Any] = scales if config.fp16 else {"enabled": False}
         return DynamicLossScaler(**(own | arguments))
 
     def build_scheduler(self, optimizer: Optimizer) -> OptimizerParamScheduler:
+        """The schedule, which needs `total_training_steps` or `lr_decay_steps`."""
         config = replace(self)
         total, decay_steps = (
             max(0, steps or 0) for steps in (config.total_training_steps, config.lr_decay_steps)

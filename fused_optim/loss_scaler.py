@@ -20,17 +20,19 @@ _LARGEST_SCALE = 2.0**127  # float32's; with gradients of zero, nothing else wou
 
 
 class DynamicLossScaler:
-    """Used as `torch.amp.GradScaler` is: `scale(loss).backward()`, `step(optimizer)`, and `update()`.
+    """A loss scaler for float16, with Megatron-LM's floor and hysteresis.
 
+    It is used as `torch.amp.GradScaler` is: `scale(loss).backward()`, `step(optimizer)`, and `update()`.
     The optimizer's own measuring pass finds an overflow, and its kernels unscale before they clip, so
     gradients are neither scanned twice nor rewritten. All the ranks and stages that share a gradient norm
     skip the same steps, and so keep the same scale.
 
     Args:
         min_scale: The scale never falls below this.
+        growth_factor: What the scale is multiplied by when it grows, as `backoff_factor` when it backs off.
         growth_interval: The clean steps in a row after which the scale grows.
         hysteresis: The scale backs off at this overflow since it last grew, and at each later one.
-        patience: After this many overflows in a row at `min_scale`, `update` raises.
+        patience: After this many overflows in a row at `min_scale`, `update` raises. The weights are intact.
         enabled: If false, nothing is scaled or skipped, so that one loop serves every precision.
     """
 
@@ -69,10 +71,11 @@ class DynamicLossScaler:
         self._updates_until_check = self._updates_until_stuck(scale, counters[-1])
 
     def get_scale(self) -> float:
-        """Reading it waits for the device."""
+        """The current scale. Reading it waits for the device."""
         return self._scale.item() if self._enabled else 1.0
 
     def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the scale."""
         return loss * self._scale.to(loss.device) if self._enabled else loss
 
     def step(self, optimizer: Optimizer) -> None:
@@ -138,11 +141,12 @@ class DynamicLossScaler:
         return self._patience - at_floor + int(math.log(self._min_scale / scale, self._backoff))
 
     def state_dict(self) -> dict[str, Any]:
+        """The scale and three counters."""
         counters = dict(zip(_COUNTERS, self._counters.tolist()))
         return {"format_version": _FORMAT_VERSION, "scale": self._scale.item(), **counters}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Megatron's opens too. One that does not fit is refused with nothing changed."""
+        """Takes ours or Megatron's. One that does not fit is refused with nothing changed."""
         saved = {"format_version": _FORMAT_VERSION, "overflows_at_floor": 0, **state_dict}
         saved = {key: value.item() if isinstance(value, Tensor) else value for key, value in saved.items()}
         with blaming("The loss scaler's checkpoint"):

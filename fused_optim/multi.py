@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 
 from .common import torch_private
 from .common.param_groups import Group, list_params
-from .groups.model_tree import Model, Tree
+from .groups.model_tree import Model, ModelTree
 from .optimizer import FusedOptimizer
 from .state import flat_checkpoint
-from .step import Scaling, Stepper
+from .step import LossScale, step
 
 
 class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
-    """Steps its children together, so that they clip by one norm and skip the same steps.
+    """Several optimizers that step together, so that they clip by one norm and skip the same steps.
 
     Its `state_dict` is flat, and keyed by the names in `root_model`. Pass it to `dcp.save` and `dcp.load`
     as it is, since `get_optimizer_state_dict` cannot take it.
@@ -50,7 +50,7 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
                 "_group_order": order,
             }
         )
-        self._measures()
+        self._check_alike()
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -62,7 +62,6 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
         self.optimizers_dict: dict[str, Optimizer]
         self._group_order: list[str]
         super().__setstate__(state)
-        self._stepper = Stepper()
 
     def __len__(self) -> int:
         return len(self.optimizers_dict)
@@ -73,7 +72,7 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
 
     @property
     def param_groups(self) -> list[Group]:  # type: ignore[override]
-        """The children's own groups."""
+        """The children's own groups. Add a group to a child, in `optimizers_dict`."""
         return [group for key in self._group_order for group in self.optimizers_dict[key].param_groups]
 
     @property
@@ -110,6 +109,7 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
 
     @property
     def max_grad_norm(self) -> float | None:
+        """The children's, which must be equal. Setting it sets them all."""
         limit: float | None = self._shared("max_grad_norm", None)
         return limit
 
@@ -119,6 +119,7 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
 
     @property
     def skip_nonfinite(self) -> bool:
+        """As `max_grad_norm`."""
         return bool(self._shared("skip_nonfinite", False))
 
     @skip_nonfinite.setter
@@ -127,6 +128,7 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
 
     @property
     def fused_grad_scaler(self) -> bool:
+        """As `max_grad_norm`."""
         return bool(self._shared("fused_grad_scaler", False))
 
     @fused_grad_scaler.setter
@@ -135,19 +137,22 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
 
     @property
     def grad_norm(self) -> Tensor | None:
+        """The one norm of all the children's gradients."""
         return self._ours[0].grad_norm if self._ours else None
 
     @property
     def skipped_steps(self) -> int:
+        """As in `AdamW`."""
         return max((child.skipped_steps for child in self._ours), default=0)
 
-    def _measures(self) -> bool:
-        return any([self.max_grad_norm is not None, self.skip_nonfinite])
+    def _check_alike(self) -> None:
+        self._shared("max_grad_norm", None)
+        self._shared("skip_nonfinite", False)
 
     # The step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """The closure runs once. The children's own step hooks run too."""
+        """Steps every child. The closure runs once. The children's own step hooks run too."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -155,14 +160,13 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
         groups, ours = self.param_groups, self._ours
         if len({id(p) for group in groups for p in group["params"]}) < sum(len(g["params"]) for g in groups):
             list(list_params(groups))  # names the one that comes twice
-        if scaling := Scaling.left_on(self):
+        if loss_scale := LossScale.left_on(self):
             self._require_ours("Unscaling in the step")
         with ExitStack() as stack:
             for child in ours:
                 stack.enter_context(torch_private.stepping(child))
-            measured = self._stepper.step([child._participant() for child in ours], self._measures(), scaling)
-            for child in ours:
-                child._record(measured)
+            self._check_alike()  # after the hooks, which may set them
+            step([child._step_input() for child in ours], loss_scale)
         for other in self.optimizers_dict.values():
             if not isinstance(other, FusedOptimizer):
                 other.step()
@@ -175,7 +179,7 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
     # Checkpoints
 
     def _names(self) -> dict[str, list[str]]:
-        weights, names = Tree(self.model).weights, {}
+        weights, names = ModelTree(self.model).weights, {}
         for key, child in self.optimizers_dict.items():
             listed = list(list_params(child.param_groups))
             for param, name, group in listed:
@@ -185,7 +189,10 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
         return names
 
     def state_dict(self) -> dict[str, Any]:
-        """Has the keys of `get_optimizer_state_dict` with `flatten_optimizer_state_dict=True`."""
+        """Has the keys of `get_optimizer_state_dict` with `flatten_optimizer_state_dict=True`.
+
+        A name that is in two children is a `KeyError`.
+        """
         return torch_private.run_save_hooks(self, self._flat_state_dict)
 
     def _flat_state_dict(self) -> dict[str, Any]:
@@ -202,11 +209,11 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
         return merged
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """One that does not fit any child of ours is refused with nothing changed."""
+        """Takes a flat one. If it does not fit a child of ours, it is refused with nothing changed."""
         state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
-        owners, children = flat_checkpoint.by_owner(state_dict), self.optimizers_dict
+        prefixes, children = flat_checkpoint.by_prefix(state_dict), self.optimizers_dict
         nested = {
-            key: flat_checkpoint.unflatten(owners, children[key].param_groups, n)
+            key: flat_checkpoint.unflatten(prefixes, children[key].param_groups, n)
             for key, n in self._names().items()
         }
         commits = [

@@ -1,8 +1,8 @@
-"""The `torch.optim` interface that both rules share."""
+"""The `torch.optim` interface that our optimizers share."""
 
-import math
 import warnings
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -13,24 +13,25 @@ from torch.optim.optimizer import ParamsT
 
 from fused_optim_kernels import BACKEND_NAMES
 
-from .algorithms.base import Rule, Settings
-from .collector import Collector, Request
-from .common import torch_private, validate
+from .algorithms.base import Algorithm
+from .algorithms.muon import MuonAlgorithm
+from .algorithms.selection import Choices, options_of
+from .common import parse, torch_private, validate
 from .common.errors import blaming
-from .common.param_groups import Group, group_label, list_params
+from .common.option import Option, read_options
+from .common.param_groups import Group, group_label, list_params, params_of
 from .distributed.parallelism import Parallelism
 from .groups.named_params import StageGroups, as_torch_group
 from .planning.cuda_graphs import GraphGuard
-from .planning.hyperparameters import GroupReader
+from .planning.hyperparameters import OptionReader
 from .state import checkpoint
+from .state.formats import Entry
 from .state.precision import Precision
-from .state.store import Entry, StateStore
-from .step import Measurement, Participant, Scaling, Stepper
+from .state.store import StateStore
+from .step import Engine, GradNorm, LossScale, StepInput, step
 from .tensors.gradients import zero_main_grads
 
 Loss = TypeVar("Loss")
-
-DEFAULT_WORKSPACE_BYTES = 2**30
 
 
 class _NothingToMake(dict[Tensor, Entry]):
@@ -40,57 +41,35 @@ class _NothingToMake(dict[Tensor, Entry]):
         return True
 
 
-class FusedOptimizer(Optimizer):
-    """Subclasses say how a group's options become a rule. Everything else is here."""
+def _check_limit(name: str, value: Any) -> float:
+    return validate.positive(f"{name} (None turns clipping off)", value, finite=False)
 
-    _OPTION_KEYS: ClassVar[tuple[str, ...]]  # all that `_parse` reads
-    _ATTRIBUTES: ClassVar[tuple[str, ...]] = (
-        "max_grad_norm",
-        "skip_nonfinite",
-        "fused_grad_scaler",
-        "backend",
+
+class FusedOptimizer(Optimizer):
+    """The base of `AdamW` and `Muon`, which add a signature and name their algorithms."""
+
+    _ALGORITHMS: ClassVar[Choices]
+    _ATTRIBUTES: ClassVar[tuple[Option, ...]] = (
+        Option("max_grad_norm", validate.optional(_check_limit), parse.norm_limit),
+        Option("skip_nonfinite", validate.flag, parse.flag),
+        Option("fused_grad_scaler", parse=parse.flag),
+        Option(
+            "backend", partial(validate.choice, choices=(None, *BACKEND_NAMES)), parse.one_of(*BACKEND_NAMES)
+        ),
     )
 
-    @staticmethod
-    def _parse(group: Group) -> Settings:
-        raise NotImplementedError
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+    backend: str | None
 
-    @staticmethod
-    def _moment_keys(group: Group) -> Collection[str]:
-        """The rule's state keys. Unlike `_parse`, this works on a group with a bad option."""
-        raise NotImplementedError
-
-    def _fill_in(self, group: Group) -> None:
-        """Sets the options of a new group that `defaults` cannot give."""
-
-    @staticmethod
-    def _merge_saved(group: Group, saved: Group) -> Group:
-        """Returns the options that `group` takes from a checkpoint, which torch may have written."""
-        raise NotImplementedError
-
-    def _groups_to_load_into(self, state_dict: dict[str, Any]) -> list[Group]:
-        return self.param_groups
-
-    def _workspace_cap(self) -> int:
-        return DEFAULT_WORKSPACE_BYTES
-
-    def __init__(
-        self,
-        params: ParamsT,
-        defaults: Group,
-        max_grad_norm: float | None,
-        skip_nonfinite: bool,
-        fused_grad_scaler: bool,
-        backend: str | None,
-        parallelism: Parallelism,
-        precision: Precision,
-    ):
-        self._parallelism, self._precision = parallelism, precision
-        self.fused_grad_scaler = fused_grad_scaler
-        self.max_grad_norm = max_grad_norm
-        self.skip_nonfinite = skip_nonfinite
-        self.backend = backend
-        self._check_attributes()
+    def __init__(self, params: ParamsT, defaults: Group, arguments: Mapping[str, Any]):
+        """`arguments` are all those of the subclass's constructor."""
+        of_ranks = ("process_group", "pipeline_group", "replicas", "use_distributed_optimizer")
+        self._parallelism = Parallelism(*(arguments[name] for name in of_ranks))
+        self._precision = Precision.read(arguments["master_weights"], arguments["state_dtype"])
+        for option in self._ATTRIBUTES:
+            setattr(self, option.name, arguments[option.name])
+        read_options(self._ATTRIBUTES, arguments)
         self._reset_runtime()
         self._constructing = True
         if isinstance(params, StageGroups) and not params:
@@ -100,20 +79,22 @@ class FusedOptimizer(Optimizer):
         self._check_groups(self.param_groups)
 
     def _reset_runtime(self) -> None:
-        self._norm: Measurement | Tensor | None = None
-        self._skipped: int | Tensor = 0
-        self._constructing = False
-        self._reader = GroupReader(
-            self._parse, self._OPTION_KEYS, (*self._ATTRIBUTES, *vars(self._precision))
-        )
-        self._store = StateStore(self._moment_keys, self._parallelism.state_template, self._precision)
-        self._state_is_complete = False
-        self._graphs = GraphGuard(self._OPTION_KEYS)
-        self._collector, self._stepper = Collector(self._parallelism, self._store, self._graphs), Stepper()
+        self._constructing = self._state_is_complete = False
+        self._group_keys = [option.name for option in options_of(self._ALGORITHMS)]
+        self._store = StateStore(self._ALGORITHMS, self._parallelism.state_template, self._precision)
+        reader = OptionReader(self._ALGORITHMS, self._ATTRIBUTES, self._fixed_options())
+        self._engine = Engine(reader, self._store, self._parallelism, GraphGuard(self._group_keys))
+
+    def _fixed_options(self) -> Group:
+        """Those of the whole optimizer that only its constructor sets."""
+        return vars(self._precision)
+
+    def _attributes(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in self._ATTRIBUTES}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._ATTRIBUTES and "_graphs" in vars(self):
-            self._graphs.check_attribute(name, getattr(self, name), value)
+        if "_engine" in vars(self) and any(name == option.name for option in self._ATTRIBUTES):
+            self._engine.graphs.check_attribute(name, getattr(self, name), value)
         super().__setattr__(name, value)
 
     @property
@@ -145,80 +126,56 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        measures = self.max_grad_norm is not None or bool(self.skip_nonfinite)
-        self._record(self._stepper.step([self._participant()], measures, Scaling.left_on(self)))
+        step([self._step_input()], LossScale.left_on(self))
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch. A `main_grad` is always zeroed in place."""
         super().zero_grad(set_to_none)
-        zero_main_grads(param for group in self.param_groups for param in group["params"])
+        zero_main_grads(params_of(self.param_groups))
 
-    def _participant(self) -> Participant:
-        return Participant(self._collector, self.param_groups, self._read)
-
-    def _read(self) -> Request:
-        self._check_attributes()
-        max_norm = None if self.max_grad_norm is None else float(self.max_grad_norm)
-        hyper = self._reader.read(self.param_groups)
-        return Request(hyper, self.backend, self._workspace_cap(), max_norm, bool(self.skip_nonfinite))
-
-    @torch_private.never_compiled
-    def _record(self, measured: Measurement | None) -> None:
-        # A graph's replays and the steps between them must all write to the same tensors.
-        if self._graphs.is_captured and isinstance(self._norm, Measurement) and measured:
-            self._norm.sum_squares.copy_(measured.sum_squares)
-        else:
-            self._norm = measured
-        if measured and measured.skips:
-            skipped = (measured.sum_squares < math.inf).logical_not()
-            if isinstance(self._skipped, Tensor) and self._skipped.device == skipped.device:
-                self._skipped += skipped
-            else:
-                with torch.inference_mode(False):
-                    self._skipped = skipped.long() + self.skipped_steps
+    def _step_input(self) -> StepInput:
+        return self._engine, self.param_groups, self._attributes()
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The last step's gradient norm before clipping, on the device.
+        """The last step's gradient norm before clipping: a new 0-d tensor on the device.
 
         `None` until a step has run with `max_grad_norm`, `skip_nonfinite` or a `DynamicLossScaler`.
         """
-        return self._norm.norm() if isinstance(self._norm, Measurement) else self._norm
+        norm = self._engine.norm
+        return norm.value() if isinstance(norm, GradNorm) else norm
 
     @grad_norm.setter
     def grad_norm(self, value: Tensor | None) -> None:
-        self._graphs.refuse("a new grad_norm")
-        self._norm = value
+        self._engine.graphs.refuse("a new grad_norm")
+        self._engine.norm = value
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped for an Inf or NaN gradient. Reading it waits for the device."""
-        return int(self._skipped)
-
-    def _check_attributes(self) -> None:
-        if self.max_grad_norm is not None:
-            validate.positive("max_grad_norm (None turns clipping off)", self.max_grad_norm, finite=False)
-        validate.flag("skip_nonfinite", self.skip_nonfinite)
-        validate.choice("backend", self.backend, (None, *BACKEND_NAMES))
+        return int(self._engine.skipped)
 
     # Groups
+
+    def _fill_in(self, group: Group) -> None:
+        """Sets the options of a new group that `defaults` cannot give."""
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, as `torch.optim.Optimizer` does. A bad one is refused with nothing changed."""
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, but is {type(param_group).__name__}.")
-        self._graphs.refuse("a new group")
+        self._engine.graphs.refuse("a new group")
         existing = self.param_groups
         label = group_label(param_group, len(existing))
         with blaming(label):
-            param_group = as_torch_group(param_group, muon="use_muon" in self.defaults)
+            param_group = as_torch_group(param_group, muon=MuonAlgorithm in self._ALGORITHMS)
         group = dict(param_group)
         if "params" not in group:
             raise ValueError(f"{label} has no 'params'.")
         with blaming(label):
             self._fill_in(group)
-        group.update({key: validate.as_tuples(group[key]) for key in self._OPTION_KEYS if key in group})
+        group.update({key: validate.as_tuples(group[key]) for key in self._group_keys if key in group})
         checkpoint.stamp([group], skipped_steps=0, state={})
 
         # torch sees the group alone, since it compares each with all before it in quadratic time.
@@ -237,17 +194,17 @@ class FusedOptimizer(Optimizer):
         existing.append(param_group)
         self._state_is_complete = False
 
-    def _check_groups(self, groups: list[Group]) -> list[Rule]:
+    def _check_groups(self, groups: list[Group]) -> list[Algorithm]:
         if len({"param_names" in group for group in groups if group["params"]}) > 1:
             raise ValueError("Either all parameter groups must have names, or none.")
-        rules = self._reader.read(groups).rules
+        algorithms = self._engine.reader.read(groups, self._attributes()).algorithms
         for param, name, group in list_params(groups):
             if not is_lazy(param):
                 with blaming(name):
-                    rules[group].check(param)
+                    algorithms[group].check(param)
                     if param.requires_grad:
                         self._precision.check(param)
-        return rules
+        return algorithms
 
     # State and checkpoints
 
@@ -283,19 +240,22 @@ class FusedOptimizer(Optimizer):
         """Copies in a checkpoint, ours or torch's. One that does not fit is refused with nothing changed."""
         self._prepare_load(state_dict)()
 
+    def _groups_to_load_into(self, state_dict: dict[str, Any]) -> list[Group]:
+        return self.param_groups
+
     def _prepare_load(self, state_dict: dict[str, Any]) -> Callable[[], None]:
         """Checks a checkpoint, and returns the function that loads it."""
-        self._graphs.refuse("a loaded checkpoint")
+        self._engine.graphs.refuse("a loaded checkpoint")
         state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
         saved = checkpoint.Checkpoint(state_dict, self._groups_to_load_into(state_dict))
-        groups = saved.merge_groups(self._merge_saved)
-        rules = self._check_groups(groups)
-        saved.check_state(rules, self._store)
+        groups = saved.merge_groups(self._ALGORITHMS)
+        algorithms = self._check_groups(groups)
+        saved.check_state(algorithms, self._store)
 
         def load() -> None:
-            saved.restore_state(rules, self._store)
+            saved.restore_state(algorithms, self._store)
             self.param_groups = groups
-            self._skipped = saved.skipped_steps
+            self._engine.skipped = saved.skipped_steps
             self._state_is_complete = False
             torch_private.run_load_post_hooks(self)
 
@@ -310,7 +270,7 @@ class FusedOptimizer(Optimizer):
             "grad_norm": self.grad_norm,
             **vars(self._precision),
             **({} if self._parallelism.is_default else {"_parallelism": self._parallelism}),
-            **{name: getattr(self, name) for name in self._ATTRIBUTES},
+            **self._attributes(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -321,4 +281,4 @@ class FusedOptimizer(Optimizer):
         self._reset_runtime()
         self.state, self.grad_norm = state.pop("state"), state.pop("grad_norm", None)
         super().__setstate__(state)
-        self._skipped = checkpoint.skipped_steps(self.param_groups)
+        self._engine.skipped = checkpoint.skipped_steps(self.param_groups)

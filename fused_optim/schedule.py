@@ -111,7 +111,7 @@ class Curves:
 
 
 class OptimizerParamScheduler(LRScheduler):
-    """Sets each group's `lr` and `weight_decay` to the schedule's, times the group's own multipliers.
+    """A scheduler of each group's `lr` and `weight_decay`: the schedule's, times the group's multipliers.
 
     The multipliers are a group's `lr_mult` and `wd_mult`. A group without them is given them, from the
     ratio of its values to the optimizer's, so that scaled and no-decay groups stay so. Load the optimizer's
@@ -218,7 +218,7 @@ class OptimizerParamScheduler(LRScheduler):
 
 
 class _Multipliers:
-    """Keeps one option's multiplier in each group, where the optimizer's checkpoint saves it."""
+    """One option's multipliers, which stand in the groups, where the optimizer's checkpoint saves them."""
 
     def __init__(self, optimizer: Optimizer, option: str, key: str, peaks: Sequence[float]):
         self._option, self._key = option, key

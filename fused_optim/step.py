@@ -1,130 +1,179 @@
-"""One step, of one optimizer or of several that clip together: collect, measure, and apply."""
+"""One step, of one optimizer or of several that clip together: plan, measure, and apply."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_optim_kernels.table import wide_dtype
 
-from .collector import Collected, Collector, Request
 from .common import torch_private
-from .common.param_groups import Group
-from .distributed.rank_group import Team
+from .common.param_groups import Group, params_of
+from .distributed.parallelism import Parallelism
+from .distributed.planner import ShardedPlanner
+from .distributed.rank_group import RankGroup
 from .planning import cuda_graphs
+from .planning.cuda_graphs import GraphGuard
+from .planning.device_plan import BoundPlan
+from .planning.hyperparameters import Hyperparameters, OptionReader
+from .planning.planner import LocalPlanner
+from .state.store import StateStore
 from .tensors import dtensor
 
 
-class Participant(NamedTuple):
-    collector: Collector
-    groups: list[Group]
-    read: Callable[[], Request]
-
-    def skipping(self) -> "Participant":
-        return self._replace(read=lambda: self.read()._replace(skip_nonfinite=True))
-
-
-class Scaling(NamedTuple):
+class LossScale(NamedTuple):
     """What a loss scaler leaves on an optimizer for one step, which then skips if a gradient overflowed."""
 
-    grad_scale: Tensor | None  # None once the gradients have been unscaled
-    found_inf: Tensor | None  # None if the step must find out
+    grad_scale: Tensor | None = None  # None once the gradients have been unscaled
+    found_inf: Tensor | None = None  # None if the step must find out
 
     @classmethod
-    def left_on(cls, optimizer: object) -> "Scaling | None":
+    def left_on(cls, optimizer: object) -> "LossScale | None":
         values = [getattr(optimizer, name, None) for name in cls._fields]
         if all(value is None for value in values):
             return None
         return cls(*(v if v is None else torch.as_tensor(dtensor.local(v)).reshape(()) for v in values))
 
 
-class Measurement(NamedTuple):
-    sum_squares: Tensor  # of the unscaled gradients. Without `norm_dtype`, it only says if they are finite.
-    norm_dtype: torch.dtype | None
-    skips: bool  # whether a sum that is not finite skips the step
+class GradNorm(NamedTuple):
+    """What a step measured of its gradients, on the device."""
 
-    def norm(self) -> Tensor | None:
+    sum_squares: Tensor  # of the unscaled gradients. Without `dtype`, it only says if they are finite.
+    dtype: torch.dtype | None
+
+    def value(self) -> Tensor | None:
         """Made only when it is read, which saves a step two launches."""
-        return None if self.norm_dtype is None else self.sum_squares.sqrt().to(self.norm_dtype)
+        return None if self.dtype is None else self.sum_squares.sqrt().to(self.dtype)
 
 
-class Stepper:
-    def __init__(self) -> None:
-        self._stages_have_met = False
+class BoundStep(NamedTuple):
+    """One optimizer's step, checked and ready to run."""
 
-    @torch_private.never_compiled
-    def step(
-        self, participants: Sequence[Participant], measures: bool, scaling: Scaling | None
-    ) -> Measurement | None:
-        """All participants have the same `max_grad_norm` and `skip_nonfinite`."""
-        if scaling:
-            participants = list(map(Participant.skipping, participants))
-            measures = measures or scaling.found_inf is None
-        reduces, scaling = measures or scaling is not None, scaling or Scaling(None, None)
-        with torch.inference_mode(False), torch.no_grad():
-            groups = [group for participant in participants for group in participant.groups]
-            if graph_device := cuda_graphs.capturing_device():
-                for collector, own_groups, _ in participants:
-                    collector.check_capture(own_groups, graph_device)
-            for participant in participants:  # they span the ranks that one optimizer of all would
-                participant.collector.find_teams(groups, reduces)
-            if reduces and not self._stages_have_met and (pipeline := _pipeline(participants)):
-                pipeline.start_over()
-                with pipeline.failing_together():
-                    collected = _collect(participants)
+    hyper: Hyperparameters
+    devices: list[BoundPlan]
+    stage: RankGroup | None  # the ranks over which its norm is summed
+
+
+class Engine:
+    """What one optimizer keeps from step to step, beside its state: its plan, its norm and its skips."""
+
+    def __init__(self, reader: OptionReader, store: StateStore, parallelism: Parallelism, graphs: GraphGuard):
+        self.reader, self.graphs, self._store, self._parallelism = reader, graphs, store, parallelism
+        self.planner: LocalPlanner | ShardedPlanner = LocalPlanner(store, graphs)
+        self.pipeline: RankGroup | None = None
+        self.stages_have_met = False
+        self.norm: GradNorm | Tensor | None = None
+        self.skipped: int | Tensor = 0
+
+    def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
+        """Parameters may be sharded after the optimizer is built, so this looks again with each new plan."""
+        if isinstance(self.planner, LocalPlanner) and self.planner.plan is None:
+            stage, self.pipeline = self._parallelism.find_ranks(params_of(groups), measures)
+            if stage:
+                self.planner = ShardedPlanner(stage, self._parallelism, self._store, self.reader)
+
+    def check_capture(self, groups: Sequence[Group], device: torch.device) -> None:
+        if isinstance(self.planner, ShardedPlanner) or self.pipeline:
+            raise cuda_graphs.refuse_capture("it spans several ranks, whose answers the host must read.")
+        self.graphs.check_capture(groups, device)
+
+    def plan(self, groups: Sequence[Group], attributes: Mapping[str, Any]) -> BoundStep:
+        if isinstance(self.planner, LocalPlanner):
+            hyper = self.reader.read(groups, attributes)
+            if (devices := self.planner.reuse(groups, hyper)) is not None:
+                return BoundStep(hyper, devices, None)
+            self.find_ranks(groups, _measures(attributes))
+        if isinstance(self.planner, LocalPlanner):
+            return BoundStep(hyper, self.planner.replan(groups, hyper), None)
+        return BoundStep(*self.planner.prepare(groups, attributes), self.planner.stage)
+
+    def record(self, norm: GradNorm | None, skips: bool) -> None:
+        # A graph's replays and the steps between them must all write to the same tensors.
+        if self.graphs.is_captured and isinstance(self.norm, GradNorm) and norm:
+            self.norm.sum_squares.copy_(norm.sum_squares)
+        else:
+            self.norm = norm
+        if norm and skips:
+            skipped = (norm.sum_squares < math.inf).logical_not()
+            if isinstance(self.skipped, Tensor) and self.skipped.device == skipped.device:
+                self.skipped += skipped
             else:
-                collected = _collect(participants)
-            for participant, one in zip(participants, collected):
-                participant.collector.graphs.begin_step((one.request.skip_nonfinite, measures, reduces))
-            measured = (
-                self._measure(collected, _pipeline(participants), measures, scaling) if reduces else None
-            )
-            for request, devices, _ in collected:
-                max_norm = math.inf if request.max_grad_norm is None else request.max_grad_norm
-                for device in devices:
-                    total = measured and measured.sum_squares
-                    device.apply(request.hyper, total, max_norm, request.skip_nonfinite, scaling.grad_scale)
+                self.skipped = skipped.long() + int(self.skipped)
+
+
+StepInput = tuple[Engine, list[Group], dict[str, Any]]
+"""An optimizer's engine, groups and attributes. They are checked in the step, where ranks fail together."""
+
+
+@torch_private.never_compiled
+def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
+    """All the optimizers have the same `max_grad_norm` and `skip_nonfinite`."""
+    measures = any(_measures(attributes) for _, _, attributes in inputs)
+    if loss_scale:
+        measures = measures or loss_scale.found_inf is None
+        for _, _, attributes in inputs:
+            attributes["skip_nonfinite"] = attributes["skip_nonfinite"] or True
+    reduces, loss_scale = measures or loss_scale is not None, loss_scale or LossScale()
+    engines = [engine for engine, _, _ in inputs]
+    with torch.inference_mode(False), torch.no_grad():
+        if graph_device := cuda_graphs.capturing_device():
+            for engine, groups, _ in inputs:
+                engine.check_capture(groups, graph_device)
+        steps = _plan(inputs, reduces)
+        for engine, one in zip(engines, steps):
+            engine.graphs.begin_step((one.hyper.skip_nonfinite, measures, reduces))
+        norm = _measure(engines, steps, measures, loss_scale) if reduces else None
+        for hyper, devices, _ in steps:
+            for device in devices:
+                device.apply(hyper, norm and norm.sum_squares, loss_scale.grad_scale)
+        for (engine, groups, _), one in zip(inputs, steps):
             if graph_device:
-                for collector, own_groups, _ in participants:
-                    collector.graphs.freeze(own_groups)
-            return measured
-
-    def _measure(
-        self, collected: Sequence[Collected], pipeline: Team | None, measures: bool, scaling: Scaling
-    ) -> Measurement:
-        home = _home(collected)
-        # One rank's overflow travels with the sums, so that all skip.
-        overflow = [] if scaling.found_inf is None else [torch.where(scaling.found_inf != 0, math.inf, 0.0)]
-        by_team: dict[object, tuple[Team | None, list[Tensor]]] = {}
-        for _, devices, team in collected:
-            parts = [part for device in devices for part in device.measure()] if measures else []
-            sums = by_team.setdefault(team and team.group, (team, []))[1]
-            sums += [part.to(home, wide_dtype(home)) for part in parts + overflow]
-        totals = [
-            team.add_up(_sum(sums, home)) if team else _sum(sums, home) for team, sums in by_team.values()
-        ]
-        total = _sum([part.to(totals[0].device) for part in totals], home)
-        if pipeline:
-            total, self._stages_have_met = pipeline.add_up(total), True
-        if scaling.grad_scale is not None:
-            total = total / scaling.grad_scale.to(total).square()
-        is_double = any(device.plan.is_double for one in collected for device in one.devices)
-        norm_dtype = (torch.float64 if is_double else torch.float32) if measures else None
-        return Measurement(total, norm_dtype, skips=collected[0].request.skip_nonfinite)
+                engine.graphs.freeze(groups)
+            engine.record(norm, one.hyper.skip_nonfinite)
 
 
-def _collect(participants: Sequence[Participant]) -> list[Collected]:
-    return [collector.collect(groups, read) for collector, groups, read in participants]
+def _measures(attributes: Mapping[str, Any]) -> bool:
+    return attributes["max_grad_norm"] is not None or bool(attributes["skip_nonfinite"])
 
 
-def _pipeline(participants: Sequence[Participant]) -> Team | None:
-    return next((one.collector.pipeline for one in participants if one.collector.pipeline), None)
+def _with_pipeline(engines: Iterable[Engine]) -> Engine | None:
+    return next((engine for engine in engines if engine.pipeline), None)
 
 
-def _home(collected: Sequence[Collected]) -> torch.device:
-    return next((device.plan.device for one in collected for device in one.devices), torch.device("cpu"))
+def _plan(inputs: Sequence[StepInput], reduces: bool) -> list[BoundStep]:
+    all_groups = [group for _, groups, _ in inputs for group in groups]
+    for engine, _, _ in inputs:  # they span the ranks that one optimizer of all would
+        engine.find_ranks(all_groups, reduces)
+    first = _with_pipeline(engine for engine, _, _ in inputs) if reduces else None
+    if first and first.pipeline and not first.stages_have_met:
+        first.pipeline.start_over()
+        with first.pipeline.failing_together():
+            return [engine.plan(groups, attributes) for engine, groups, attributes in inputs]
+    return [engine.plan(groups, attributes) for engine, groups, attributes in inputs]
+
+
+def _measure(
+    engines: Sequence[Engine], steps: Sequence[BoundStep], measures: bool, loss_scale: LossScale
+) -> GradNorm:
+    plans = [device.plan for one in steps for device in one.devices]
+    home = plans[0].device if plans else torch.device("cpu")
+    # One rank's overflow travels with the sums, so that all skip.
+    overflow = [] if loss_scale.found_inf is None else [torch.where(loss_scale.found_inf != 0, math.inf, 0.0)]
+    by_stage: dict[object, tuple[RankGroup | None, list[Tensor]]] = {}
+    for _, devices, stage in steps:
+        parts = [part for device in devices for part in device.measure()] if measures else []
+        sums = by_stage.setdefault(stage and stage.group, (stage, []))[1]
+        sums += [part.to(home, wide_dtype(home)) for part in parts + overflow]
+    totals = [stage.sum(_sum(sums, home)) if stage else _sum(sums, home) for stage, sums in by_stage.values()]
+    total = _sum([part.to(totals[0].device) for part in totals], home)
+    if (first := _with_pipeline(engines)) and first.pipeline:
+        total, first.stages_have_met = first.pipeline.sum(total), True
+    if loss_scale.grad_scale is not None:
+        total = total / loss_scale.grad_scale.to(total).square()
+    dtype = torch.float64 if any(plan.is_double for plan in plans) else torch.float32
+    return GradNorm(total, dtype if measures else None)
 
 
 def _sum(sums: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -1,3 +1,5 @@
+import gc
+import inspect
 import os
 
 import pytest
@@ -17,6 +19,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from fused_optim import AdamW, Muon  # noqa: E402
 from tests.support.interpreter import patch_the_language_once_a_launch  # noqa: E402
+from tests.support.ranks import Ranks  # noqa: E402
 from tests.support.targets import HAS_GPU, HAS_TRITON, TARGETS  # noqa: E402
 
 if HAS_TRITON and not HAS_GPU:
@@ -31,8 +34,47 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--ranks", type=int, default=4, choices=(4, 8), help="processes in tests/distributed")
+    parser.addoption(
+        "--ranks", type=int, default=4, choices=(4, 8), help="processes for the tests marked ranks"
+    )
     parser.addoption("--all-variants", action="store_true", help="compile the rarer kernels for every GPU")
+
+
+_SLOWER = {"interpreter", "compiles", "ranks", "e2e", "slow", "huge"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """A test is quick unless it has one of the other tiers' markers, or a Triton target or kernel."""
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(getattr(value, "is_triton", False) for value in values):
+            item.add_marker("interpreter")
+        if not _SLOWER & {marker.name for marker in item.iter_markers()}:
+            item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch, transformers and Lightning
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ranks(request):
+    """Its processes start when a test first needs them."""
+    pool = Ranks(request.config.getoption("--ranks"), prefer_gpus=True)
+    yield pool
+    pool.stop()
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that is marked `ranks` runs on every rank, and not in pytest's own process."""
+    if not pyfuncitem.get_closest_marker("ranks"):
+        return None
+    function, fixtures = pyfuncitem.function, pyfuncitem.funcargs
+    fixtures["ranks"].run(
+        function, **{name: fixtures[name] for name in inspect.signature(function).parameters}
+    )
+    return True
 
 
 @pytest.fixture(autouse=True)

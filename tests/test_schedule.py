@@ -1,7 +1,6 @@
 import io
 import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from fused_optim import AdamW, Muon, MuP, OptimizerParamScheduler, build_optimizer
+from tests.support.fixtures import FIXTURES
 from tests.support.models import Moe, by_name, train
 
 SCHEDULE = {
@@ -228,7 +228,7 @@ def test_megatrons_checkpoint_opens_and_torchs_is_refused():
 
 def test_format_version_1_opens_and_carries_on():
     """The fixture is a release's own output. Never write it again."""
-    saved = json.loads(Path(__file__).with_name("scheduler_format_version_1.json").read_text())
+    saved = json.loads((FIXTURES / "scheduler_format_version_1.json").read_text())
     scheduler = schedule(max_lr=1, use_checkpoint_opt_param_scheduler=True)
     scheduler.load_state_dict(saved)
     assert values(scheduler) + values(scheduler, "weight_decay") == pytest.approx([7, 0.2])

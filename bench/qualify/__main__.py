@@ -17,7 +17,11 @@ from bench.qualify.worker import Worker
 _TEST_SECONDS = 240  # for each run of pytest
 _ALL_SECONDS = 420  # after which only rows with a target start
 _ON_A_GPU = "triton-cuda or test_graphs or test_check or test_tuning or waits_for_a_gpu"
-_TESTS = ["tests/test_check.py", "tests/kernels", "tests/optimizers", "tests/precision"]
+_TESTS = [
+    *("tests/project/test_check.py", "tests/kernels", "tests/algorithms", "tests/state", "tests/planning"),
+    *("tests/tuning", "tests/test_bad_input.py", "tests/test_clipping.py", "tests/test_loss_scaler.py"),
+    *("tests/test_torch_interface.py", "tests/test_torchs_cases.py"),
+]
 
 
 def _pytest(*arguments):
@@ -31,7 +35,7 @@ def _pytest(*arguments):
 
 def run_tests(toy):
     if toy:
-        return _pytest("tests/optimizers/test_graphs.py")
+        return _pytest("tests/planning/test_cuda_graphs.py")
     # Most of the time is Triton's compiler. The tests on NCCL start processes of their own.
     workers = ["-n", str(min(8, os.cpu_count()))] if importlib.util.find_spec("xdist") else []
     outcomes = _pytest("-k", _ON_A_GPU, *_TESTS, *workers), _pytest("tests/distributed/test_nccl.py")

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from fused_optim import tuning
+from fused_optim.tuning import tuner
 
 _WARM_UPS, _ROUNDS = 2, 9
 
@@ -63,4 +63,4 @@ def times_of(case, rival, device):
 def chosen_methods(device):
     """What tuning has chosen in this process, by shape."""
     indexed = torch.empty(0, device=device).device
-    return dict(line.split(": ", 1) for line in tuning.describe_choices(indexed))
+    return dict(line.split(": ", 1) for line in tuner.describe_choices(indexed))

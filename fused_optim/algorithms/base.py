@@ -1,81 +1,41 @@
-"""What an update rule gives the step pipeline."""
+"""What an algorithm tells the rest of the library. docs/extending.md says how to add one."""
 
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
+from fused_optim_kernels.int8_formats import Int8Format
 from fused_optim_kernels.interface import Backend, Pass
-from fused_optim_kernels.table import Operand, Operands, Row, Table
+from fused_optim_kernels.table import Formats, Operand, Segment
 
-from ..common import validate
+from ..common import parse, validate
+from ..common.option import Option
 from ..common.param_groups import Group
 from ..common.validate import Scalar
-from ..tuning import Tuner
+from .transforms import MatrixBucket
 
-Dtypes = dict[Operand, torch.dtype]
-
-
-class Work(Protocol):
-    workspace_bytes: int
-
-    def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None: ...
-
-
-@runtime_checkable
-class Iterating(Protocol):
-    """Work that runs Newton-Schulz, whose launches are bound to the workspace once."""
-
-    def bind(self, workspace: Tensor, tuner: Tuner) -> None: ...
+SHARED_OPTIONS = (
+    Option("weight_decay", validate.scalar, parse.scalar),
+    Option("eps", validate.scalar, parse.scalar),
+    Option("maximize", validate.flag, parse.flag),
+    Option("cautious_weight_decay", validate.flag, parse.flag, default=False, is_omitted=True),
+)
 
 
-class Update(Work, Protocol):
-    """A fixed number of launches that update every row of a table."""
+class StateSlot(NamedTuple):
+    """One moment that an algorithm keeps for each parameter, in that parameter's shape."""
 
-    table: Table
-
-
-@dataclass
-class OnePass:
-    """An update of one launch: AdamW's, or a part of Muon's."""
-
-    kind: Pass
-    table: Table
-    workspace_bytes: int = 0
-
-    def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
-        backend.update(self.kind, self.table, operands)
+    key: str  # in `optimizer.state`. Algorithms that share a key share its slot.
+    operand: Operand
+    int8_format: Int8Format
+    only_with: str | None = None  # the flag that turns it on
+    is_debiased: bool = False  # by the step count, which a checkpoint must then have
 
 
-class Bucket(Hashable, Protocol):
-    """Rows with equal buckets and dtypes share launches, whichever groups they come from."""
-
-    def updates(
-        self, rows: list[Row], dtypes: Dtypes, device: torch.device, workspace_cap: int
-    ) -> Iterator[Update]: ...
-
-
-class Rule(Hashable, Protocol):
-    """The options of a group that shape the work. Changing one rebuilds the tables."""
-
-    @property
-    def state(self) -> dict[str, Operand]:
-        """The keys of a parameter's moments."""
-
-    def check(self, param: Tensor) -> None:
-        """Raises a `ValueError` if the rule cannot update this parameter."""
-
-    def prelude(self, dtypes: Dtypes) -> Pass | None:
-        """A pass over all of the parameter, which must run before its rows' updates."""
-
-    def rows(self, whole: Row, dtypes: Dtypes, backend: Backend) -> Iterable[tuple[Bucket, Row]]:
-        """Divides a parameter's work."""
-
-
-class Numbers(NamedTuple):
-    """The options that reach the kernels as data, in the order of `Option` after the learning rate."""
+class GroupScalars(NamedTuple):
+    """The options that reach the kernels as data, in the order of `GroupScalar` after the learning rate."""
 
     weight_decay: Scalar
     beta1: Scalar
@@ -86,16 +46,59 @@ class Numbers(NamedTuple):
     nesterov: bool
     cautious: bool
 
-
-class Settings(NamedTuple):
-    rule: Rule
-    numbers: Numbers
-
-
-def flag_if_on(name: str, value: bool) -> Group:
-    """A default that is left out while off: `dcp.load` fails on a group key that the checkpoint lacks."""
-    return {name: True} if validate.flag(name, value) else {}
+    @classmethod
+    def of(
+        cls, given: Group, beta1: Scalar, beta2: Scalar = 0, *, debias: bool = False, nesterov: bool = False
+    ) -> "GroupScalars":
+        """`given` has the `SHARED_OPTIONS`."""
+        sign, cautious = -1 if given["maximize"] else 1, given["cautious_weight_decay"]
+        return cls(given["weight_decay"], beta1, beta2, given["eps"], sign, debias, nesterov, cautious)
 
 
-def is_cautious(group: Group) -> bool:
-    return validate.flag("cautious_weight_decay", group.get("cautious_weight_decay", False))
+Bucket = Pass | MatrixBucket
+"""Segments with equal buckets and formats share their launches, whichever groups they come from."""
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """An update rule, with those of a group's options that shape its launches. This base updates nothing.
+
+    A plan lasts while the groups' algorithms stay equal. Numbers are `GroupScalars`, and change freely.
+    """
+
+    NAME: ClassVar[str]
+    OPTIONS: ClassVar[tuple[Option, ...]]
+    STATE: ClassVar[tuple[StateSlot, ...]]
+    SAVED_MARK: ClassVar[str]  # an option by which its saved groups are known, as torch's name no algorithm
+
+    slots: tuple[StateSlot, ...] = field(default=(), repr=False, kw_only=True)  # those of `STATE` in use
+
+    @classmethod
+    def from_options(cls, given: Group) -> "tuple[Algorithm, GroupScalars]":
+        """`given` has the checked `OPTIONS`, and the optimizer's fixed ones."""
+        raise NotImplementedError
+
+    @classmethod
+    def slots_for(cls, group: Group) -> tuple[StateSlot, ...]:
+        """It checks nothing, since reading the state must work beside a bad option."""
+        return tuple(slot for slot in cls.STATE if not slot.only_with or group.get(slot.only_with))
+
+    @classmethod
+    def merge_saved(cls, group: Group, saved: Group) -> Group:
+        """The options that `group` takes from a checkpoint, which torch may have written."""
+        return group | saved
+
+    @classmethod
+    def describe(cls, group: Group) -> str:
+        return cls.NAME
+
+    def check(self, param: Tensor) -> None:
+        """Raises a `ValueError` if it cannot update this parameter."""
+
+    def prelude(self, formats: Formats) -> Pass | None:
+        """A pass over all of a parameter, which runs before its segments' own."""
+        return None
+
+    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Iterable[tuple[Bucket, Segment]]:
+        """A parameter's work: segments that between them have each element once."""
+        return ()

@@ -5,26 +5,48 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange
 
-from fused_optim_kernels.table import Operand, Region, Row
+from fused_optim_kernels.table import Operand, Region, Segment
 
-from ..common import validate
+from ..common import parse, validate
+from ..common.option import Option, read_options
 from ..common.param_groups import Group
 
 
-class Matrix(NamedTuple):
-    """One matrix of a weight. The first two dimensions of `row` are its fan-out, and the rest its fan-in."""
+def _check_split(name: str, split: Any) -> int | tuple[int, ...]:
+    if validate.is_sequence(split) and split:
+        return tuple(validate.integer(f"each size in {name}", size, least=1) for size in split)
+    return validate.integer(name, split, least=1)
 
-    row: Row
+
+VIEW_OPTIONS = (
+    Option(
+        "batch_dims",
+        validate.optional(functools.partial(validate.integer, least=0)),
+        parse.optional(parse.integer(least=0)),
+        default=None,
+    ),
+    Option("transposed", validate.flag, parse.flag, default=False),
+    Option("split", validate.optional(_check_split), parse.optional(parse.sizes), default=None),
+    Option("interleaved", validate.flag, parse.flag, default=False),
+)
+
+
+class Matrix(NamedTuple):
+    """One matrix of a weight. Its segment's first two dimensions are the fan-out, and the rest the fan-in."""
+
+    segment: Segment
     fan_out: int
     fan_in: int
 
 
 class _Part(NamedTuple):
+    """Where one part of a split lies in its weight."""
+
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -32,28 +54,22 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixView:
-    """A weight is (*batch, out, *in), or (*batch, in, out, *in) if transposed. `split` divides out."""
+    """How a weight divides into matrices.
 
-    batch_dims: int | None = None  # by default 1 for a 3-D stack of experts, and otherwise 0
-    transposed: bool = False
-    split: int | tuple[int, ...] | None = None  # a number of equal parts, or their sizes
-    interleaved: bool = False  # the sizes are a pattern that repeats, and equal parts take turns
+    It is (*batch, out, *in), or (*batch, in, out, *in) if transposed. `split` divides out.
+    """
+
+    batch_dims: int | None  # by default 1 for a 3-D stack of experts, and otherwise 0
+    transposed: bool
+    split: int | tuple[int, ...] | None  # a number of equal parts, or their sizes
+    interleaved: bool  # the sizes are a pattern that repeats, and equal parts take turns
 
     @classmethod
-    def parse(cls, group: Group) -> "MatrixView":
-        batch_dims, split = group["batch_dims"], group["split"]
-        if validate.is_sequence(split) and split:
-            split = tuple(validate.integer("each size in split", size, least=1) for size in split)
-        elif split is not None:
-            split = validate.integer("split", split, least=1)
-        elif group["interleaved"]:
+    def of(cls, given: Group) -> "MatrixView":
+        view = cls(**read_options(VIEW_OPTIONS, given))
+        if view.interleaved and view.split is None:
             raise ValueError("interleaved=True needs a split.")
-        return cls(
-            None if batch_dims is None else validate.integer("batch_dims", batch_dims, least=0),
-            validate.flag("transposed", group["transposed"]),
-            split,
-            validate.flag("interleaved", group["interleaved"]),
-        )
+        return view
 
     def check(self, shape: tuple[int, ...]) -> None:
         if len(shape) < self.count_batch_dims(shape) + 2:
@@ -69,7 +85,7 @@ class MatrixView:
         out = sides[self.transposed]
         return out * max(sizes) // sum(sizes), math.prod(sides) // out
 
-    def matrices(self, whole: Row) -> Iterator[Matrix]:
+    def matrices(self, whole: Segment) -> Iterator[Matrix]:
         batch_dims = self.count_batch_dims(whole.shape)
         parts = {op: _parts(self, whole.shape, region.strides) for op, region in whole.regions.items()}
         for number, first in enumerate(parts[Operand.PARAM]):
@@ -80,8 +96,8 @@ class MatrixView:
                     offset, _, strides = parts[operand][number]
                     offset += region.offset + sum(i * stride for i, stride in zip(index, strides))
                     regions[operand] = Region(region.tensor, offset, strides[batch_dims:])
-                row = whole._replace(shape=shape, regions=regions)
-                yield Matrix(row, math.prod(shape[:2]), math.prod(shape[2:]))
+                segment = whole._replace(shape=shape, regions=regions)
+                yield Matrix(segment, math.prod(shape[:2]), math.prod(shape[2:]))
 
     def count_batch_dims(self, shape: tuple[int, ...]) -> int:
         return int(len(shape) == 3) if self.batch_dims is None else self.batch_dims

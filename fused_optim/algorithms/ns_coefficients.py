@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from fused_optim_kernels import restarts
-from fused_optim_kernels.restarts import Step
+from fused_optim_kernels.restarts import Polynomial
 from fused_optim_kernels.warning import warn
 
 from ..common import parse, validate
 
 PRESETS = ("polar_express", "degree9")
 
-DEFAULT: Step = (3.4445, -4.7750, 2.0315)
+DEFAULT: Polynomial = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's, for every step."""
 
 # Amsel, Persson, Musco and Gower, "The Polar Express", arXiv 2505.16932.
@@ -26,7 +26,7 @@ _POLAR_EXPRESS = (
     (3.3184196573706015, -2.488488024314874, 0.51004894012372),
     (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
 )
-_CLASSICAL: Step = (1.875, -1.25, 0.375)
+_CLASSICAL: Polynomial = (1.875, -1.25, 0.375)
 # Rounding can push a singular value past the range that a step was fitted to. The margin is the same
 # in every dtype, so that backends agree.
 _SAFETY = 1.05
@@ -39,9 +39,8 @@ _DEGREE_9 = (
 )
 
 
-def schedule(coefficients: Any, ns_steps: Any) -> tuple[Step, ...]:
+def schedule(coefficients: Any, count: int) -> tuple[Polynomial, ...]:
     """`coefficients` is one triple, a triple for each step, or the name of a preset."""
-    count = validate.integer("ns_steps", ns_steps, least=0, below=100)
     if isinstance(coefficients, str):
         return _preset(validate.choice("a named ns_coefficients", coefficients, PRESETS), count)
     if validate.is_sequence(coefficients) and coefficients and validate.is_sequence(coefficients[0]):
@@ -51,7 +50,7 @@ def schedule(coefficients: Any, ns_steps: Any) -> tuple[Step, ...]:
     return _stable((_triple(coefficients),) * count)
 
 
-def _preset(name: str, count: int) -> tuple[Step, ...]:
+def _preset(name: str, count: int) -> tuple[Polynomial, ...]:
     if name == "polar_express":
         return (restarts.with_safety(_POLAR_EXPRESS, _SAFETY) + (_CLASSICAL,) * count)[:count]
     if count != len(_DEGREE_9):
@@ -62,7 +61,7 @@ def _preset(name: str, count: int) -> tuple[Step, ...]:
 
 
 @functools.lru_cache(maxsize=256)
-def _stable(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+def _stable(steps: tuple[Polynomial, ...]) -> tuple[Polynomial, ...]:
     for number, peak in enumerate(restarts.exact_peaks(steps), 1):
         if peak > restarts.DIVERGED:
             raise ValueError(
@@ -74,7 +73,7 @@ def _stable(steps: tuple[Step, ...]) -> tuple[Step, ...]:
 
 
 @functools.lru_cache(maxsize=256)  # so that the warning comes once
-def bounded_in(dtype: torch.dtype, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+def bounded_in(dtype: torch.dtype, steps: tuple[Polynomial, ...]) -> tuple[Polynomial, ...]:
     """The steps, with a safety factor if this dtype's rounding could make them diverge."""
     safety = restarts.least_safety(steps, torch.finfo(dtype).eps)
     # R would underflow, and the step that scales X back up would overflow.
@@ -89,7 +88,7 @@ def bounded_in(dtype: torch.dtype, steps: tuple[Step, ...]) -> tuple[Step, ...]:
     return restarts.with_safety(steps, safety)
 
 
-def _triple(value: Any) -> Step:
+def _triple(value: Any) -> Polynomial:
     if validate.is_sequence(value) and len(value) == 3:
         a, b, c = (validate.real("each of ns_coefficients", number) for number in value)
         if math.isfinite(a + b + c):

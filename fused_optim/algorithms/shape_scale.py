@@ -1,9 +1,11 @@
 """The factor s by which Muon multiplies an orthogonalised update, from the matrix's shape."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
-from ..common import validate
+from ..common import parse, validate
+from ..common.option import Option, read_options
 from ..common.param_groups import Group
 
 MATCH_RMS, SPECTRAL = "match_rms_adamw", "spectral_unclamped"
@@ -11,16 +13,22 @@ NAMES = (None, "original", MATCH_RMS, SPECTRAL)
 ADAMW_RMS = 0.2  # the typical size of an AdamW update (Liu et al., arXiv 2502.16982)
 
 
-class Scale(NamedTuple):
+OPTIONS = (
+    Option("adjust_lr_fn", partial(validate.choice, choices=NAMES), parse.one_of(*NAMES)),
+    Option("matched_adamw_rms", validate.optional(validate.positive), parse.optional(parse.positive)),
+)
+
+
+class ShapeScale(NamedTuple):
+    """One of the functions from a matrix's fan-out and fan-in to s."""
+
     name: str | None
     adamw_rms: float
 
     @classmethod
-    def parse(cls, group: Group) -> "Scale":
-        name, rms = validate.choice("adjust_lr_fn", group["adjust_lr_fn"], NAMES), group["matched_adamw_rms"]
-        if rms is None:
-            return cls(name, ADAMW_RMS)
-        return cls(name or MATCH_RMS, validate.positive("matched_adamw_rms", rms))
+    def of(cls, given: Group) -> "ShapeScale":
+        name, rms = read_options(OPTIONS, given).values()
+        return cls(name, ADAMW_RMS) if rms is None else cls(name or MATCH_RMS, rms)
 
     def __call__(self, fan_out: float, fan_in: float) -> float:
         if self.name == MATCH_RMS:

@@ -12,7 +12,7 @@ import torch
 from fused_optim_kernels import select_backend
 from fused_optim_kernels.cpu import CpuBackend
 
-from .. import tuning
+from ..tuning import modes, tuner
 from ..tuning.cache import Cache
 from .cases import CASES, error_of
 from .methods import error_of_method, methods_to_check
@@ -24,14 +24,14 @@ def run_check() -> bool:
     print(", ".join(f"{name} {_version(name)}" for name in ("fused-optim", "torch", "triton")))
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     try:
-        print(f"Tuning on GPUs is {tuning.current_mode()}")
+        print(f"Tuning on GPUs is {modes.current_mode()}")
     except ValueError as error:
         print(f"FAILED: {error}")
         return False
     failures = 0
     for device, name in _targets():
         print(f"\n{_describe(device, name)}")
-        with tuning.unpinned():  # nobody has pinned the shapes of this check
+        with modes.unpinned():  # nobody has pinned the shapes of this check
             failures += _check(device, name)
     verdict = f"{failures} FAILED" if failures else "All agree with float64"
     print(f"\n{verdict}, in {time.perf_counter() - start:.0f} s.")
@@ -74,9 +74,9 @@ def _check(device: torch.device, backend: str | None) -> int:
     for method in methods_to_check(kernels, device):
         measure = functools.partial(error_of_method, kernels, device, method)
         verdicts.append(_report(f"Newton-Schulz by {method}", measure))
-    if kernels.name == "triton" and device.type in tuning.TIMERS:
+    if kernels.name == "triton" and device.type in tuner.TIMERS:
         print(f"  Tuning's cache is {Cache(device).folder}")
-        for line in tuning.describe_choices(device, cached=True):
+        for line in tuner.describe_choices(device, cached=True):
             print(f"  chosen  {line}")
     return verdicts.count(False)
 

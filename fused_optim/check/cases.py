@@ -14,7 +14,7 @@ from fused_optim_kernels import select_backend
 
 from ..adamw import AdamW
 from ..muon import Muon
-from ..state.precision import MASTER_KEY
+from ..state.formats import MASTER_KEY
 
 _STEPS, _LR, _DECAY, _MOMENTUM = 2, 0.1, 0.1, 0.9
 _VECTORS = ((9300,), (33, 40), (5,))  # two chunks and a tail; a transposed gradient; a tail alone
@@ -23,6 +23,8 @@ FLOAT16_LIMIT = 2e-2  # of Newton-Schulz
 
 
 class Case(NamedTuple):
+    """One short run."""
+
     name: str
     kind: type[AdamW | Muon]
     dtype: torch.dtype

@@ -1,6 +1,7 @@
 """torch's parameter groups, and how messages name them and their parameters."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,10 @@ from torch import Tensor
 from .errors import first_of
 
 Group = dict[str, Any]
+
+
+def params_of(groups: Sequence[Group]) -> list[Tensor]:
+    return list(chain.from_iterable([group["params"] for group in groups]))
 
 
 def param_name(group: Group, group_index: int, index: int) -> str:

@@ -82,7 +82,7 @@ def set_takes_grad_scale(optimizer: Optimizer, value: bool) -> None:
 
 
 class ScalesAsItsChildren:
-    """For an optimizer whose `fused_grad_scaler` is decided elsewhere."""
+    """A base for an optimizer whose `fused_grad_scaler` is decided elsewhere."""
 
     fused_grad_scaler: Any
 

@@ -7,6 +7,8 @@ from torch.nn import functional
 
 
 class Block(nn.Module):
+    """Causal attention and an MLP, each after a norm."""
+
     def __init__(self, width: int, heads: int):
         super().__init__()
         self.heads = heads
@@ -30,6 +32,8 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """A language model of bytes, with learned positions."""
+
     def __init__(self, context: int, width: int = 128, layers: int = 4, heads: int = 4):
         super().__init__()
         self.tokens = nn.Embedding(256, width)

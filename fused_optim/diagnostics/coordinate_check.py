@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..common import validate
-from ..groups.model_tree import Tree
+from ..groups.model_tree import ModelTree
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -132,7 +132,7 @@ def _outputs(model: nn.Module, loss: Loss, batch: Any) -> dict[str, Tensor]:
         return record
 
     # One expert among many sees other tokens after training, so its outputs cannot be compared.
-    layers = [n for n in Tree(model).nodes if n.params and not (n.parent and "experts" in n.parent.path)]
+    layers = [n for n in ModelTree(model).nodes if n.params and not (n.parent and "experts" in n.parent.path)]
     hooks = [node.module.register_forward_hook(recorder(".".join(node.path) or "model")) for node in layers]
     try:
         with torch.random.fork_rng():

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..algorithms.matrix_view import MatrixView
+from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
+from ..algorithms.transforms import UserTransform
 from ..common.param_groups import Group, param_name
 from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
@@ -19,7 +21,7 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def describe(optimizer: Optimizer) -> str:
-    """Returns a table, to print, of each group's rule, lr, decay, size, state and parameters.
+    """Returns a table, to print, of each group's algorithm, lr, decay, size, state and parameters.
 
     For our optimizers, state that is not made yet counts at the size that it will have, and is not made.
     """
@@ -28,17 +30,17 @@ def describe(optimizer: Optimizer) -> str:
     rows: list[Sequence[str]] = [_COLUMNS]
     totals = [0, 0, 0]
     children = optimizer.optimizers_dict.values() if isinstance(optimizer, MultiOptimizer) else [optimizer]
-    owners = {id(group): child for child in children for group in child.param_groups}
+    child_of = {id(group): child for child in children for group in child.param_groups}
     for index, group in enumerate(optimizer.param_groups):
-        owner = owners[id(group)]
+        child = child_of[id(group)]
         params = [param for param in group["params"] if not is_lazy(param)]
-        counts = len(group["params"]), sum(map(Tensor.numel, params)), _state_bytes(owner, group, index)
+        counts = len(group["params"]), sum(map(Tensor.numel, params)), _state_bytes(child, group, index)
         totals = [total + count for total, count in zip(totals, counts)]
         numbers = (
             f"{float(group[key]):.4g}" if group.get(key) is not None else "" for key in ("lr", "weight_decay")
         )
         first, *others = _names(group) or [""]
-        rows.append((str(index), _rule(owner, group), *numbers, *map("{:,}".format, counts), first))
+        rows.append((str(index), _algorithm(child, group), *numbers, *map("{:,}".format, counts), first))
         rows += [(*[""] * (len(_COLUMNS) - 1), name) for name in others]
     rows.append(("total", "", "", "", *map("{:,}".format, totals), ""))
 
@@ -50,15 +52,14 @@ def describe(optimizer: Optimizer) -> str:
     return "\n".join(map(str.rstrip, lines))
 
 
-def _rule(optimizer: Optimizer, group: Group) -> str:
-    if not group.get("use_muon"):
-        return "AdamW" if "use_muon" in group else type(optimizer).__name__
-    view = [
-        f"{key}={group[key]}"
-        for key, default in vars(MatrixView()).items()
-        if group.get(key, default) != default
-    ]
-    return " ".join(["Muon", group.get("adjust_lr_fn") or "original", *view]).replace("=True", "")
+def _algorithm(optimizer: Optimizer, group: Group) -> str:
+    if ALGORITHM_KEY.name not in group:
+        return type(optimizer).__name__
+    algorithm = algorithm_of(group, getattr(optimizer, "_ALGORITHMS", ALGORITHMS))
+    function = (
+        getattr(optimizer, "orthogonalize_fn", None) if issubclass(algorithm, MatrixAlgorithm) else None
+    )
+    return algorithm.describe(group) + ("" if function is None else f" by {UserTransform.of(function).name}")
 
 
 def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:

@@ -2,43 +2,31 @@
 
 import hashlib
 import itertools
+import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..algorithms.base import Rule
+from ..algorithms.base import Algorithm
 from ..common.errors import blaming
 from ..common.param_groups import Group, list_params
+from ..planning.operands import ParamInfo
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable, check_writable
-from ..tensors.sharding import Grid, Sharding
+from ..tensors.sharding import Grid
 from .parallelism import Parallelism
-from .rank_group import Team
+from .rank_group import RankGroup
 
-Oddity = tuple[tuple[Any, ...], torch.dtype]  # the placements and dtype of a gradient unlike its parameter
+GradPlacement = tuple[
+    tuple[Any, ...], torch.dtype
+]  # the placements and dtype of a gradient unlike its parameter
 
 _SAMPLES = 8
 _DRIFT = 0.1  # replicas may have drifted apart by rounding, but unrelated values differ by more
-
-
-class Held(NamedTuple):
-    """A parameter that the step covers on this rank."""
-
-    param: Tensor
-    name: str
-    position: int  # among all the optimizer's parameters
-    group: int
-    rule: Rule | None
-    sharding: Sharding
-
-    @property
-    def is_common(self) -> bool:
-        """Whether every rank of the stage has a counterpart of it."""
-        return bool(self.sharding.cuts)
 
 
 def is_covered(param: Any) -> bool:
@@ -47,7 +35,8 @@ def is_covered(param: Any) -> bool:
     return bool(param.requires_grad or gradient_of(param) is not None)
 
 
-def oddity(param: Any) -> Oddity | None:
+def grad_placement(param: Any) -> GradPlacement | None:
+    """`None` if the gradient lies as its parameter does."""
     grad = gradient_of(param)
     if dtensor.is_dtensor(grad) and dtensor.is_dtensor(param) and grad.placements != param.placements:
         return tuple(grad.placements), grad.dtype
@@ -69,64 +58,76 @@ def check_global_gradient(param: Any, name: str) -> None:
     check_addressable(f"{name}: the gradient", dtensor.local(grad), dtensor.local(param).device)
 
 
-def find_held(
-    groups: Sequence[Group], rules: Sequence[Rule | None], how: Parallelism, team: Team
-) -> list[Held]:
-    held, grids = [], dict[Any, Grid]()
+def find_params(
+    groups: Sequence[Group], algorithms: Sequence[Algorithm], how: Parallelism, stage: RankGroup
+) -> list[ParamInfo]:
+    """Checks those that the step covers on this rank."""
+    infos, grids, common = [], dict[Any, Grid](), 0
     for position, (param, name, group) in enumerate(list_params(groups)):
         if is_covered(param):
             values = dtensor.local(param)
             check_writable(f"{name}: the parameter", values, values.device)
             with blaming(name):
-                if rule := rules[group]:
-                    rule.check(param)
-                held.append(Held(param, name, position, group, rule, how.sharding(param, name, team, grids)))
-    for one in held:
-        if gradient_of(one.param) is not None:
-            check_global_gradient(one.param, one.name)
-    return held
+                algorithms[group].check(param)
+                sharding = how.sharding(param, name, stage, grids)
+            # Replicas must draw the same rounding noise, whatever parameters of their own they have.
+            shard = [index for index, cut in zip(sharding.grid.coordinate, sharding.cuts) if cut]
+            noise_id = zlib.crc32(repr((-1 if sharding.is_marked else common, shard)).encode())
+            infos.append(ParamInfo(param, name, position, group, algorithms[group], sharding, noise_id))
+            common += sharding.is_common
+    for info in infos:
+        if gradient_of(info.param) is not None:
+            check_global_gradient(info.param, info.name)
+    return infos
 
 
 class Agreement:
-    """Building one is a collective. Its numbering is that of `common`, which is the same on every rank.
+    """What the ranks of a stage have found that they have in common. Making one is a collective.
+
+    Its numbering is that of `common`, which is the same on every rank.
 
     Attributes:
-        oddities: The gradients that must be brought to their parameters' placements, by number.
+        grad_placements: Of the gradients that must be brought to their parameters' placements, by number.
     """
 
-    def __init__(self, team: Team, held: list[Held], settings: str, earlier: Mapping[int, Oddity]):
-        """`earlier` has the oddities seen so far, by the parameter's id."""
-        self._team, self.held = team, held
-        self.common = [one for one in held if one.is_common]
-        self.own = [one for one in held if not one.is_common]
+    def __init__(
+        self, stage: RankGroup, params: list[ParamInfo], settings: str, earlier: Mapping[int, GradPlacement]
+    ):
+        """`earlier` has the gradients' placements seen so far, by the parameter's id."""
+        self._stage, self.params = stage, params
+        self.common = [one for one in params if one.sharding.is_common]
+        self.own = [one for one in params if not one.sharding.is_common]
         grids = list(dict.fromkeys(one.sharding.grid for one in self.common))
         lines = self._describe(settings, grids)
         seen = {
-            number: oddity(one.param)
+            number: grad_placement(one.param)
             for number, one in enumerate(self.common)
             if gradient_of(one.param) is not None
         }
         news = {
-            number: odd for number, odd in seen.items() if odd or id(self.common[number].param) in earlier
+            number: placed
+            for number, placed in seen.items()
+            if placed or id(self.common[number].param) in earlier
         }
         digest = hashlib.sha256("\n".join(lines).encode()).digest()
         digests, leaders, reports = zip(
-            *team.gather_objects((digest, [min(g.place_of) for g in grids], news))
+            *stage.all_gather_objects((digest, [min(g.coordinate_of) for g in grids], news))
         )
         if len(set(digests)) > 1:
             raise self._disagreement(lines, digests)
 
         # Where a mesh covers part of the stage, each of its like has a number.
         self._copy_of = {
-            grid: sorted(set(lowest)).index(min(grid.place_of)) for grid, lowest in zip(grids, zip(*leaders))
+            grid: sorted(set(lowest)).index(min(grid.coordinate_of))
+            for grid, lowest in zip(grids, zip(*leaders))
         }
         self.slots, self.slot_count = self.number([1] * len(self.common))
         known = {n: earlier.get(id(one.param)) for n, one in enumerate(self.common)}
-        known |= {number: odd for report in reports for number, odd in report.items()}
-        self.oddities = {number: odd for number, odd in known.items() if odd}
-        with team.failing_together():
-            for number, odd in seen.items():
-                if odd != known[number]:
+        known |= {number: placed for report in reports for number, placed in report.items()}
+        self.grad_placements = {number: placed for number, placed in known.items() if placed}
+        with stage.failing_together():
+            for number, placed in seen.items():
+                if placed != known[number]:
                     raise RuntimeError(
                         f"{self.common[number].name}: ranks disagree on its gradient's placements."
                     )
@@ -137,12 +138,12 @@ class Agreement:
         for one, count in zip(self.common, counts):
             grid = one.sharding.grid
             starts.append(total + self._copy_of[grid] * count)
-            total += self._team.size // len(grid) * count
+            total += self._stage.size // len(grid) * count
         return starts, total
 
     def _describe(self, settings: str, grids: list[Grid]) -> list[str]:
         orders = {
-            grid: hash(tuple(grid.place_of)) if len(grid) == self._team.size else None for grid in grids
+            grid: hash(tuple(grid.coordinate_of)) if len(grid) == self._stage.size else None for grid in grids
         }
         devices = list(dict.fromkeys(dtensor.local(one.param).device for one in self.common))
         lines = [settings]
@@ -153,13 +154,14 @@ class Agreement:
             lines.append(
                 f"{name}: {sharding.shape}, {one.param.dtype}, on {device.type}, {placements}, "
                 f"mesh {sharding.grid.sizes}, {sharding.copies} copies | "
-                f"{one.rule}, device {devices.index(device)}, order {orders[sharding.grid]}"
+                f"{one.algorithm}, {len(one.algorithm.slots)} moments, "
+                f"device {devices.index(device)}, order {orders[sharding.grid]}"
             )
         return lines
 
     def _disagreement(self, lines: list[str], digests: Sequence[bytes]) -> RuntimeError:
-        team, other = self._team, next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-        everyones = team.gather_objects(lines if team.rank in (0, other) else None)
+        stage, other = self._stage, next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+        everyones = stage.all_gather_objects(lines if stage.rank in (0, other) else None)
         pairs = itertools.zip_longest(
             everyones[0], everyones[other], fillvalue="no more trainable parameters"
         )
@@ -167,9 +169,9 @@ class Agreement:
         if (short := (first.partition(" | ")[0], second.partition(" | ")[0]))[0] != short[1]:
             first, second = short
         return RuntimeError(
-            f"Ranks disagree on the optimizer. Rank {team.global_ranks[0]} has {first}, where rank "
-            f"{team.global_ranks[other]} has {second}. If they are pipeline stages, pass pipeline_group, and "
-            "each stage's own process_group. If a parameter is a rank's own, list it in replicas."
+            f"Ranks disagree on the optimizer. Rank {stage.global_ranks[0]} has {first}, where rank "
+            f"{stage.global_ranks[other]} has {second}. If they are pipeline stages, pass pipeline_group, "
+            "and each stage's own process_group. If a parameter is a rank's own, list it in replicas."
         )
 
     def check_replicas(self) -> None:
@@ -179,16 +181,18 @@ class Agreement:
             for one in self.common
             if not one.sharding.is_marked and (one.sharding.copies > 1 or not dtensor.is_dtensor(one.param))
         ]
-        if not presumed or self._team.size == 1:
+        if not presumed or self._stage.size == 1:
             return
         tables = []
         for one in presumed:
             grid, is_plain = one.sharding.grid, not dtensor.is_dtensor(one.param)
             table = torch.full((1 if is_plain else len(grid), 2, _SAMPLES), -torch.inf, device="cpu")
             sample = _sample(dtensor.local(one.param))
-            table[0 if is_plain else list(grid.rank_at).index(grid.place)] = torch.stack([sample, -sample])
+            table[0 if is_plain else list(grid.rank_at).index(grid.coordinate)] = torch.stack(
+                [sample, -sample]
+            )
             tables.append(table)
-        extremes = self._team.reduce(torch.cat(tables), "MAX").split([len(table) for table in tables])
+        extremes = self._stage.all_reduce(torch.cat(tables), "MAX").split([len(table) for table in tables])
         for one, table in zip(presumed, extremes):
             if table.sum(1).norm() > _DRIFT * table.abs().amax(1).norm():
                 raise RuntimeError(

@@ -12,15 +12,16 @@ from fused_optim_kernels.interface import CLIP_EPS
 from fused_optim_kernels.norms import sum_squares
 from fused_optim_kernels.table import wide_dtype
 
+from ..algorithms.base import Algorithm
 from ..common import torch_private, validate
 from ..common.param_groups import Group, list_params
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable
-from .agreement import find_held, oddity
+from .agreement import find_params, grad_placement
 from .parallelism import Parallelism, Replicas
-from .rank_group import Team
-from .step_sync import Stage
+from .rank_group import RankGroup
+from .step_sync import StepSync
 
 
 @torch.no_grad()
@@ -48,10 +49,10 @@ def clip_grad_norm_(
     params = list(dict.fromkeys(item[1] if isinstance(item, tuple) else item for item in listed))
     group = {"params": params, "param_names": [named[id(p)][0] for p in params if id(p) in named]}
     parallelism = Parallelism(process_group, pipeline_group, replicas)
-    team, pipeline = parallelism.find_teams(params, measures=True)
+    stage, pipeline = parallelism.find_ranks(params, measures=True)
 
-    if team:
-        counted = _local_gradients(group, parallelism, team)
+    if stage:
+        counted = _local_gradients(group, parallelism, stage)
     else:
         counted = []
         for param, name, _ in list_params([group]):
@@ -66,10 +67,10 @@ def clip_grad_norm_(
         alike[grad.device, grad.dtype, copies].append(grad)
     for (_, _, copies), tensors in alike.items():
         total += sum_squares(tensors).to(total) / copies
-    if team:
-        total = team.add_up(total)
+    if stage:
+        total = stage.sum(total)
     if pipeline:
-        total = pipeline.add_up(total)
+        total = pipeline.sum(total)
     norm = (total.to(home) if params else total).sqrt()
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError("The gradients' norm is not finite, so they cannot be clipped.")
@@ -89,12 +90,14 @@ def clip_grad_norm_(
     return norm.to(dtype)
 
 
-def _local_gradients(group: Group, parallelism: Parallelism, team: Team) -> list[tuple[Tensor, int]]:
+def _local_gradients(group: Group, parallelism: Parallelism, stage: RankGroup) -> list[tuple[Tensor, int]]:
     """Each with its number of replicas. The ranks need to agree only if a gradient must be redistributed."""
-    with team.failing_together():
-        held = find_held([group], [None], parallelism, team)
-    given = {one.position: one for one in held if gradient_of(one.param) is not None}
+    algorithms = [Algorithm()]
+    with stage.failing_together():
+        infos = find_params([group], algorithms, parallelism, stage)
+    given = {one.position: one for one in infos if gradient_of(one.param) is not None}
     grads = {position: dtensor.local(gradient_of(one.param)) for position, one in given.items()}
-    if team.any_of([any(oddity(one.param) for one in given.values())])[0]:
-        grads = Stage(team, parallelism).gather_gradients([group], lambda: ([None], "clip_grad_norm_"))
-    return [(grads[one.position], one.sharding.replicas) for one in held if one.position in grads]
+    if stage.any_of([any(grad_placement(one.param) for one in given.values())])[0]:
+        sync = StepSync(stage, parallelism)
+        grads = sync.gather_gradients([group], lambda: (algorithms, "clip_grad_norm_"))
+    return [(grads[one.position], one.sharding.replicas) for one in infos if one.position in grads]

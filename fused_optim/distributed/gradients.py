@@ -7,20 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..planning.operands import ParamInfo
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from ..tensors.snapshot import locals_of
-from .agreement import Agreement, Held, Oddity
+from .agreement import Agreement, GradPlacement
 
 
 def local_gradients(
     agreement: Agreement, given: Sequence[Any], anywhere: Sequence[bool]
 ) -> dict[int, Tensor]:
     """By position, as `given`. A common parameter that has one `anywhere` gets zeros where it lacks it."""
-    odd = {number: found for number, found in agreement.oddities.items() if anywhere[number]}
-    grads, values = _redistribute(agreement.common, odd) if odd else {}, locals_of(given)
+    placed = {number: found for number, found in agreement.grad_placements.items() if anywhere[number]}
+    grads, values = _redistribute(agreement.common, placed) if placed else {}, locals_of(given)
     for number, one in enumerate(agreement.common):
-        if anywhere[number] and number not in odd:
+        if anywhere[number] and number not in placed:
             if (grad := values[one.position]) is None:
                 grad = _zeros(one)
             elif one.sharding.is_zero:
@@ -29,16 +30,18 @@ def local_gradients(
     return grads | {one.position: grad for one in agreement.own if (grad := values[one.position]) is not None}
 
 
-def _zeros(one: Held) -> Tensor:
+def _zeros(one: ParamInfo) -> Tensor:
     return torch.zeros_like(one.sharding.local(one.param), dtype=one.param.grad_dtype or one.param.dtype)
 
 
-def _redistribute(common: Sequence[Held], oddities: Mapping[int, Oddity]) -> dict[int, Tensor]:
+def _redistribute(
+    common: Sequence[ParamInfo], grad_placements: Mapping[int, GradPlacement]
+) -> dict[int, Tensor]:
     """Partial gradients of replicated dimensions, as of sequence-parallel norms, are reduced together."""
     from torch.distributed.tensor import DTensor, Replicate, zeros
 
     grads, buckets = {}, defaultdict[Any, list[tuple[int, Tensor]]](list)
-    for number, (placements, dtype) in oddities.items():
+    for number, (placements, dtype) in grad_placements.items():
         position, param = common[number].position, common[number].param
         mesh, wanted = param.device_mesh, param.placements  # type: ignore[attr-defined]
         grad: Any = gradient_of(param)

@@ -1,122 +1,158 @@
-"""One device's share of a step, where other ranks hold shards or replicas of its parameters."""
+"""Plans a step where other ranks hold shards or replicas of the parameters."""
 
-import zlib
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fused_optim_kernels.interface import Backend
-from fused_optim_kernels.table import Operand, Row
+from fused_optim_kernels import select_backend
+from fused_optim_kernels.interface import Backend, Pass
+from fused_optim_kernels.table import Operand, Segment
 
-from ..algorithms.base import Bucket, Dtypes
-from ..algorithms.matrix_batches import MOMENTUM_ONLY
-from ..planning.device_plan import DevicePlan
-from ..state.checks import Member
-from ..state.precision import Precision
-from ..state.store import Entry
-from ..tensors.sharding import Sharding
-from ..tensors.snapshot import locals_of
+from ..algorithms.base import Bucket
+from ..common.param_groups import Group, params_of
+from ..planning.device_plan import BoundPlan
+from ..planning.hyperparameters import Hyperparameters, OptionReader
+from ..planning.operands import LocalParam
+from ..planning.planner import Plan, PlanKey
+from ..planning.tasks import Task, local_tasks
+from ..state.store import StateStore
+from ..tensors.gradients import check_gradient
 from .agreement import Agreement
-from .matrices.exchange import Exchange, Traveller
-from .matrices.ownership import Jobs, Shared
-from .rank_group import Team
-from .weight_gather import Portion, Sharing, zero_portions
+from .matrices.exchange import Exchange
+from .matrices.ownership import DistributedWeight, Ownership
+from .parallelism import Parallelism
+from .rank_group import RankGroup
+from .step_sync import StepSync
+from .weight_gather import GatherSlice, WeightGather, zero_slices
 
-_SHARING_BUCKETS_IN_THE_WORKSPACE = 4
+_GATHER_BUCKETS_IN_THE_WORKSPACE = 4
 _CPU_BUCKET_BYTES = 2**24  # gloo allocates a copy of each, and takes twice as long over larger ones
 
 
-def sharded_members(agreement: Agreement) -> list[Member]:
-    """Replicas must draw the same rounding noise, though the ranks' own parameters may differ in number."""
-    numbers = {one.position: number for number, one in enumerate(agreement.common)}
-    members = []
-    for param, name, position, group, rule, sharding in agreement.held:
-        assert rule
-        shard = [index for index, cut in zip(sharding.grid.place, sharding.cuts) if cut]
-        noise_id = zlib.crc32(repr((-1 if sharding.is_marked else numbers[position], shard)).encode())
-        members.append(Member(param, name, position, group, rule, noise_id, sharding.replicas))
-    return members
+class ShardedPlanner:
+    """The planner of an optimizer on the ranks of a stage. Each of them plans for itself."""
+
+    def __init__(self, stage: RankGroup, parallelism: Parallelism, store: StateStore, reader: OptionReader):
+        self.stage, self._store, self._reader = stage, store, reader
+        self._sync = StepSync(stage, parallelism)
+        self.plan: Plan | None = None
+        self._planned_for: Agreement | None = None
+
+    def prepare(
+        self, groups: Sequence[Group], attributes: Mapping[str, Any]
+    ) -> tuple[Hyperparameters, list[BoundPlan]]:
+        """A collective. It reads the options too, so that a bad one on any rank raises on all."""
+        read = functools.cache(lambda: self._reader.read(groups, attributes))
+        local_grads = self._sync.gather_gradients(groups, lambda: (read().algorithms, self._settings(read())))
+        agreement, hyper, params = self._sync.agreement, read(), params_of(groups)
+        assert agreement
+        key, grads = PlanKey.of(groups, params, hyper), list(map(local_grads.get, range(len(params))))
+
+        def replan() -> list[BoundPlan]:
+            self.plan = None
+            for info in agreement.params:
+                own, grad = info.sharding.local(info.param), grads[info.position]
+                if grad is not None and (grad.numel() or own.numel()):  # an empty shard may have any shape
+                    check_gradient(info.name, own, grad)
+            tasks = functools.partial(sharded_tasks, self._ownership, self.stage, key.workspace_cap)
+            self.plan = Plan(key, groups, agreement.params, grads, self._store, tasks)
+            return self.plan.bind(grads)
+
+        if agreement is self._planned_for:
+            devices = self.plan.reuse(key, grads) if self.plan else None
+            return hyper, replan() if devices is None else devices
+
+        with self.stage.failing_together():
+            backend_of = functools.partial(select_backend, name=key.backend)
+            self._ownership = Ownership(agreement, backend_of, key.workspace_cap)
+        if rounds := self._ownership.rounds:
+            most = self.stage.all_reduce(torch.tensor(list(rounds.values()), device="cpu"), "MAX")
+            rounds.update(zip(list(rounds), most.tolist()))
+        with self.stage.failing_together():
+            devices = replan()
+        self._planned_for = agreement
+        return hyper, devices
+
+    def _settings(self, hyper: Hyperparameters) -> str:
+        # The limit itself is left out, so that a trainer can adapt it without a new plan in each step.
+        backend, clips = hyper.backend, hyper.max_grad_norm is not None
+        return (
+            f"{backend=}, max_workspace_bytes={hyper.workspace_cap}, {clips=}, "
+            f"skip_nonfinite={hyper.skip_nonfinite}, {self._store.precision}"
+        )
 
 
-class ShardedPlan(DevicePlan):
-    def __init__(
-        self,
-        members: Sequence[Member],
-        grads: Sequence[Tensor | None],
-        state: Mapping[Tensor, Entry],
-        backend: Backend,
-        cap: int,
-        *,
-        precision: Precision,
-        shardings: Mapping[int, Sharding],
-        jobs: Jobs,
-        team: Team,
+def sharded_tasks(
+    ownership: Ownership,
+    stage: RankGroup,
+    workspace_cap: int,
+    params: Sequence[LocalParam],
+    backend: Backend,
+    device: torch.device,
+    batch_cap: int,
+) -> list[Task]:
+    """What is local, then the exchanges of sharded matrices, and then the replicas' gathers."""
+    weights = ownership.weights
+
+    def divide(param: LocalParam, backend: Backend) -> Iterator[tuple[Bucket, Segment]]:
+        if (weight := weights.get(param.info.position)) is None:
+            yield from param.divide(backend)
+        elif not weight.cut_axes:
+            for (bucket, segment), job in zip(param.divide(backend), weight.jobs):
+                if weight.is_in_replica(job):
+                    yield bucket, segment
+                else:  # another replica owns the matrix, and this one only keeps the momentum
+                    regions = {operand: segment.regions[operand] for operand in param.formats}
+                    yield Pass.MOMENTUM_AND_NORM, segment._replace(regions=regions)
+
+    tasks = local_tasks(params, backend, device, batch_cap, divide)
+    cut = [(w, p) for p in params if (w := weights.get(p.info.position)) and w.cut_axes]
+    for channel, rounds in ownership.rounds.items():
+        if channel.device == device:
+            own = [(weight, param) for weight, param in cut if weight.channel == channel]
+            exchange = Exchange(own, channel, stage, rounds, ownership.norm_count, batch_cap)
+            tasks += [*exchange.momenta, exchange]
+
+    bucket_bytes = workspace_cap // _GATHER_BUCKETS_IN_THE_WORKSPACE
+    if device.type == "cpu":
+        bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
+    for (_, group, dtype), slices in sorted(
+        _to_gather(params, weights, stage).items(), key=lambda item: item[0][0]
     ):
-        self._shardings = [shardings[member.position] for member in members]
-        self._jobs, self._team, self._cap = jobs, team, cap
-        super().__init__(members, grads, state, backend, cap, precision=precision)
+        if slices:
+            tasks.append(WeightGather(slices, RankGroup(group, stage.devices), dtype, bucket_bytes))
+    return tasks
 
-    def _written(self, entries: Sequence[Entry]) -> list[Tensor]:
-        written = locals_of(super()._written(entries))
-        for index, sharding in enumerate(self._shardings):
-            if sharding.is_zero:
-                written[index] = sharding.local(written[index])
-        return written
 
-    def _divide(self, member: Member, whole: Row, dtypes: Dtypes) -> Iterable[tuple[Bucket, Row]]:
-        shared = self._jobs.shared.get(member.position)
-        if shared is None:
-            return super()._divide(member, whole, dtypes)
-        if shared.cut_axes:
-            return ()
-        rows = zip(super()._divide(member, whole, dtypes), shared.jobs)
-        return [(bucket if shared.is_in_replica(job) else MOMENTUM_ONLY, row) for (bucket, row), job in rows]
+def _to_gather(
+    params: Sequence[LocalParam], weights: Mapping[int, DistributedWeight], stage: RankGroup
+) -> dict[tuple[int, Any, Any], list[GatherSlice]]:
+    """By the number of the replicating axis, along which they spread one after another, group and dtype."""
+    slices: dict[tuple[int, Any, Any], list[GatherSlice]] = defaultdict(list)
+    for param in params:
+        tensor, sharding, grid = param.info.param, param.info.sharding, param.info.sharding.grid
+        if sharding.is_zero and (cut := sharding.cuts[0]):
+            slices[0, grid.groups[0], tensor.dtype] += zero_slices(tensor, cut.dim, grid.sizes[0])
+        elif weight := weights.get(param.info.position):
+            # Only the owner has updated the master, and any replica may save it or be the next owner.
+            for operand in filter(param.formats.__contains__, (Operand.PARAM, Operand.MASTER)):
+                for nth, axis in enumerate(sharding.axes(None)):
+                    key = nth, grid.groups[axis], param.formats[operand]
+                    slices[key] += _owners_slices(weight, param.whole, operand, nth, stage)
+    return slices
 
-    def _build(self, wholes: Sequence[tuple[Row, Dtypes]], batch_cap: int) -> None:
-        super()._build(wholes, batch_cap)
-        travellers = {
-            member.position: Traveller(self._jobs.shared[member.position], whole, dtypes)
-            for member, (whole, dtypes) in zip(self._members, wholes)
-            if member.position in self._jobs.shared
-        }
-        for lane, rounds in self._jobs.rounds.items():
-            if lane.device == self.device:
-                riding = [t for t in travellers.values() if t.shared.cut_axes and t.shared.lane == lane]
-                exchange = Exchange(riding, lane, self._team, rounds, self._jobs.norm_count, batch_cap)
-                self.updates += [update for update, _ in exchange.momenta]
-                self.replicas += [replicas for _, replicas in exchange.momenta]
-                self.collectives.append(exchange)
 
-        # With several replicating axes, the owners' results spread along one after another.
-        portions: dict[tuple[int, Any, torch.dtype], list[Portion]] = defaultdict(list)
-        for member, sharding in zip(self._members, self._shardings):
-            param, grid = member.param, sharding.grid
-            if sharding.is_zero and (cut := sharding.cuts[0]):
-                portions[0, grid.groups[0], param.dtype] += zero_portions(param, cut.dim, grid.sizes[0])
-            elif traveller := travellers.get(member.position):
-                # Only the owner has updated the master, and any replica may save it or be the next owner.
-                for operand in filter(traveller.dtypes.__contains__, (Operand.PARAM, Operand.MASTER)):
-                    for nth, axis in enumerate(sharding.axes(None)):
-                        key = nth, grid.groups[axis], traveller.dtypes[operand]
-                        portions[key] += self._portions(operand, traveller, nth)
-        for (_, group, dtype), found in sorted(portions.items(), key=lambda item: item[0][0]):
-            if found:
-                bucket_bytes = self._cap // _SHARING_BUCKETS_IN_THE_WORKSPACE
-                if self.device.type == "cpu":
-                    bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
-                line = Team(group, self._team.devices)
-                self.collectives.append(Sharing(found, line, dtype, bucket_bytes))
-
-    def _portions(self, operand: Operand, traveller: Traveller, nth: int) -> Iterator[Portion]:
-        shared: Shared = traveller.shared
-        grid, axes = shared.sharding.grid, shared.sharding.axes(None)
-        axis, line = axes[nth], torch.distributed.get_process_group_ranks(grid.groups[axes[nth]])
-        for job, _, row in traveller.rows():
-            if shared.is_in_replica(job, axes[nth + 1 :]):
-                source = grid.rank_at[(*grid.place[:axis], job.owner[axis], *grid.place[axis + 1 :])]
-                tensor, offset, strides = row.regions[operand]
-                rank = line.index(self._team.global_ranks[source])
-                yield Portion(tensor, rank, (1, *row.shape), (0, *strides), offset)
+def _owners_slices(
+    weight: DistributedWeight, whole: Segment, operand: Operand, nth: int, stage: RankGroup
+) -> Iterator[GatherSlice]:
+    grid, axes = weight.sharding.grid, weight.sharding.axes(None)
+    axis, line = axes[nth], torch.distributed.get_process_group_ranks(grid.groups[axes[nth]])
+    for job, _, segment in weight.segments(whole):
+        if weight.is_in_replica(job, axes[nth + 1 :]):
+            source = grid.rank_at[(*grid.coordinate[:axis], job.owner[axis], *grid.coordinate[axis + 1 :])]
+            tensor, offset, strides = segment.regions[operand]
+            rank = line.index(stage.global_ranks[source])
+            yield GatherSlice(tensor, rank, (1, *segment.shape), (0, *strides), offset)

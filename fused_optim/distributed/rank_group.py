@@ -13,8 +13,8 @@ from ..common import torch_private
 from .host_group import host_group
 
 
-class Team:
-    """Ranks that step together.
+class RankGroup:
+    """A process group whose ranks step together.
 
     What their hosts must read travels over gloo, so that none waits for its GPU. The bulk of CPU offload
     travels by this rank's GPU if the group has no backend for the CPU.
@@ -32,7 +32,7 @@ class Team:
         self._device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
 
     @classmethod
-    def of_ranks(cls, ranks: Sequence[int]) -> "Team":
+    def of_ranks(cls, ranks: Sequence[int]) -> "RankGroup":
         """Only these ranks need to call it. A group that exists is preferred, since each costs memory."""
         if len(ranks) == 1:
             return cls(None)
@@ -42,11 +42,11 @@ class Team:
                 return cls(group)
         return cls(torch_private.new_group_of_members(sorted(ranks)))
 
-    def __deepcopy__(self, memo: object) -> "Team":
+    def __deepcopy__(self, memo: object) -> "RankGroup":
         return self
 
     def start_over(self) -> None:
-        """After it, `add_up` asks again where the ranks' parts are. All must call it at the same point."""
+        """After it, `sum` asks again where the ranks' parts are. All must call it at the same point."""
         self._sums_device = None
 
     def _accelerator(self) -> torch.device:
@@ -73,7 +73,7 @@ class Team:
             return tensor, hosts
         return self._carried(tensor), self.group
 
-    def reduce(self, tensor: Tensor, operation: str = "SUM") -> Tensor:
+    def all_reduce(self, tensor: Tensor, operation: str = "SUM") -> Tensor:
         """In place, on every rank. The tensor is on the CPU on all ranks, or on none."""
         if self.size > 1:
             carried, group = self._route(tensor)
@@ -81,7 +81,7 @@ class Team:
             tensor.copy_(carried)
         return tensor
 
-    def add_up(self, part: Tensor) -> Tensor:
+    def sum(self, part: Tensor) -> Tensor:
         """The sum over the ranks. One without parameters has only the CPU, and joins the others' GPUs."""
         if self.size == 1:
             return part
@@ -90,19 +90,19 @@ class Team:
             is_astray = self.any_of([is_on_gpu])[0] and not is_on_gpu
             self._sums_device = self._accelerator() if is_astray else part.device
         if part.is_cpu and self._sums_device.type == "cuda":
-            return self.reduce(part.pin_memory().to(self._sums_device, non_blocking=True))
-        return self.reduce(part.to(self._sums_device))
+            return self.all_reduce(part.pin_memory().to(self._sums_device, non_blocking=True))
+        return self.all_reduce(part.to(self._sums_device))
 
     def any_of(self, flags: Sequence[bool]) -> list[bool]:
         votes = torch.frombuffer(bytearray(flags), dtype=torch.uint8)
-        return list(map(bool, self.reduce(votes, "MAX").tolist()))
+        return list(map(bool, self.all_reduce(votes, "MAX").tolist()))
 
-    def gather_objects(self, value: Any) -> list[Any]:
+    def all_gather_objects(self, value: Any) -> list[Any]:
         """`all_gather_object` would send them by the current device."""
         if self.size == 1:
             return [value]
         data = pickle.dumps(value)
-        size = int(self.reduce(torch.tensor([len(data)], device="cpu"), "MAX"))
+        size = int(self.all_reduce(torch.tensor([len(data)], device="cpu"), "MAX"))
         received = bytearray(size * self.size)
         own, group = self._route(torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8))
         everyones = own.new_empty(self.size, size)
@@ -111,13 +111,13 @@ class Team:
         # pickle stops at its own end, before the padding.
         return [pickle.loads(received[start : start + size]) for start in range(0, len(received), size)]
 
-    def gather(self, everyones: Tensor, own: Tensor) -> None:
+    def all_gather(self, everyones: Tensor, own: Tensor) -> None:
         carried = self._carried(everyones)
         all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its older name
         all_gather(carried, self._carried(own), self.group)
         everyones.copy_(carried)
 
-    def start_swap(
+    def start_all_to_all(
         self, received: Tensor, received_sizes: list[int], sent: Tensor, sent_sizes: list[int]
     ) -> Callable[[], None]:
         """An all-to-all. Returns the function that waits for it."""
@@ -141,10 +141,10 @@ class Team:
             yield
         except Exception as error:
             self.any_of([True])
-            self.gather_objects(f"{type(error).__name__}: {error}")
+            self.all_gather_objects(f"{type(error).__name__}: {error}")
             raise
         if self.any_of([False])[0]:
             rank, problem = next(
-                pair for pair in zip(self.global_ranks, self.gather_objects(None)) if pair[1]
+                pair for pair in zip(self.global_ranks, self.all_gather_objects(None)) if pair[1]
             )
             raise RuntimeError(f"The step failed on rank {rank}, and changed nothing. {problem}")

@@ -11,10 +11,12 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend
 from fused_optim_kernels.table import Operands
 
-from .rank_group import Team
+from ..planning.tasks import Task
+from ..tuning.tuner import Tuner
+from .rank_group import RankGroup
 
 
-class Portion(NamedTuple):
+class GatherSlice(NamedTuple):
     """Equal boxes of one tensor, of which consecutive ranks have each updated one."""
 
     tensor: Tensor | int  # a plain parameter, or one of the step's operands
@@ -33,7 +35,7 @@ class Portion(NamedTuple):
         found: Tensor = values.as_strided(self.shape, self.strides, values.storage_offset() + self.offset)
         return found
 
-    def cut(self, limit: int) -> Iterator["Portion"]:
+    def cut(self, limit: int) -> Iterator["GatherSlice"]:
         """Into boxes of at most `limit` elements."""
         if self.box_size <= limit:
             yield self
@@ -47,46 +49,53 @@ class Portion(NamedTuple):
             yield from part.cut(limit)
 
 
-def zero_portions(param: Tensor, dim: int, ranks: int) -> Iterator[Portion]:
+def zero_slices(param: Tensor, dim: int, rank_count: int) -> Iterator[GatherSlice]:
     """The full slices, and the short one after them."""
-    size, strides = -(-param.shape[dim] // ranks), param.stride()
+    size, strides = -(-param.shape[dim] // rank_count), param.stride()
     full, rest = divmod(param.shape[dim], size)
     for first, count, length in ((0, full, size), (full, 1, rest)):
         if length:
             shape = (count, *param.shape[:dim], length, *param.shape[dim + 1 :])
-            yield Portion(param, first, shape, (size * strides[dim], *strides), first * size * strides[dim])
+            yield GatherSlice(
+                param, first, shape, (size * strides[dim], *strides), first * size * strides[dim]
+            )
 
 
-class Sharing:
-    def __init__(self, portions: Sequence[Portion], team: Team, dtype: torch.dtype, bucket_bytes: int):
-        self._team, self._dtype = team, dtype
-        limit = max(1024, bucket_bytes // ((team.size + 1) * dtype.itemsize))
-        ends = [0] * team.size  # of each rank's stream, which is sent `limit` elements at a time
-        self._buckets: dict[int, list[tuple[Portion, int]]] = defaultdict(list)
-        for portion in (part for whole in portions for part in whole.cut(limit)):
-            ranks = slice(portion.first_rank, portion.first_rank + portion.shape[0])
-            bucket, start = divmod(max(ends[ranks]), limit)
-            if start + portion.box_size > limit:
+class WeightGather(Task):
+    """The all-gathers of some slices of one dtype, among the ranks of one group."""
+
+    def __init__(
+        self, slices: Sequence[GatherSlice], ranks: RankGroup, dtype: torch.dtype, bucket_bytes: int
+    ):
+        self._ranks, self._dtype = ranks, dtype
+        limit = max(1024, bucket_bytes // ((ranks.size + 1) * dtype.itemsize))
+        ends = [0] * ranks.size  # of each rank's stream, which is sent `limit` elements at a time
+        self._buckets: dict[int, list[tuple[GatherSlice, int]]] = defaultdict(list)
+        for one in (part for whole in slices for part in whole.cut(limit)):
+            senders = slice(one.first_rank, one.first_rank + one.shape[0])
+            bucket, start = divmod(max(ends[senders]), limit)
+            if start + one.box_size > limit:
                 bucket, start = bucket + 1, 0
-            self._buckets[bucket].append((portion, start))
-            ends[ranks] = [bucket * limit + start + portion.box_size] * portion.shape[0]
-        self.workspace_bytes = min(limit, max(ends)) * (team.size + 1) * dtype.itemsize
+            self._buckets[bucket].append((one, start))
+            ends[senders] = [bucket * limit + start + one.box_size] * one.shape[0]
+        self.workspace_bytes = min(limit, max(ends)) * (ranks.size + 1) * dtype.itemsize
 
-    def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
-        team, memory = self._team, workspace[: self.workspace_bytes].view(self._dtype)
+    def bind(self, workspace: Tensor, tuner: Tuner) -> None:
+        self._memory = workspace[: self.workspace_bytes].view(self._dtype)
+
+    def run(self, backend: Backend, operands: Operands) -> None:
+        ranks, memory = self._ranks, self._memory
         for placed in self._buckets.values():
-            size = max(start + portion.box_size for portion, start in placed)
-            own, everyones = memory[:size], memory[size : size * (team.size + 1)]
-            views = [portion.view(operands) for portion, _ in placed]
-            for (portion, start), view in zip(placed, views):
-                if 0 <= team.rank - portion.first_rank < len(view):
-                    own[start : start + portion.box_size].view(view.shape[1:]).copy_(
-                        view[team.rank - portion.first_rank]
+            size = max(start + one.box_size for one, start in placed)
+            own, everyones = memory[:size], memory[size : size * (ranks.size + 1)]
+            views = [one.view(operands) for one, _ in placed]
+            for (one, start), view in zip(placed, views):
+                if 0 <= ranks.rank - one.first_rank < len(view):
+                    own[start : start + one.box_size].view(view.shape[1:]).copy_(
+                        view[ranks.rank - one.first_rank]
                     )
-            team.gather(everyones.view(torch.uint8), own.view(torch.uint8))
-            table = everyones.view(team.size, size)
-            for (portion, start), view in zip(placed, views):
-                rows = table[
-                    portion.first_rank : portion.first_rank + len(view), start : start + portion.box_size
-                ]
+            ranks.all_gather(everyones.view(torch.uint8), own.view(torch.uint8))
+            table = everyones.view(ranks.size, size)
+            for (one, start), view in zip(placed, views):
+                rows = table[one.first_rank : one.first_rank + len(view), start : start + one.box_size]
                 view.copy_(rows.view(view.shape))

@@ -10,11 +10,14 @@ from torch import Tensor
 
 from fused_optim_kernels.warning import warn
 
+from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms.selection import ALGORITHMS, algorithm_of, naming
 from ..common import validate
 from ..common.param_groups import Group
 from ..common.validate import Scalar
-from .assign import Assigner, Assignment, Member
-from .model_tree import Model, Tree
+from .assign import Assigner, Assignment, GroupedWeight
+from .model_tree import Model, ModelTree
 from .mup import Factors, MuP, warn_of_gaps
 from .name_rules import PLAN_SCALE, NameRule
 from .routing import Routing
@@ -22,7 +25,9 @@ from .user_groups import read_groups
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class GroupingOptions:
+    """All that `make_groups` needs beside the model."""
+
     muon: bool
     defaults: Group  # the optimizer's
     adamw_defaults: Group = field(default_factory=dict)  # where Muon's AdamW groups have others
@@ -35,12 +40,16 @@ class Recipe:
     writes_multipliers: bool = True
 
 
-class Grouping(NamedTuple):
+class ModelGroups(NamedTuple):
+    """A model's groups, and the weights that are left out of them."""
+
     groups: list[Group]
     frozen: list[Assignment]  # by a rule
 
 
 class _Draft(NamedTuple):
+    """A group, with what decides its place among the others."""
+
     group: Group
     is_unscaled: bool
     source: int
@@ -58,60 +67,61 @@ def _collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-def make_groups(model: Model, recipe: Recipe) -> Grouping:
+def make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     """Changes nothing. The order follows the model's own, so it is the same on every rank and run."""
     with _collection_paused():
-        return _make_groups(model, recipe)
+        return _make_groups(model, grouping)
 
 
-def _make_groups(model: Model, recipe: Recipe) -> Grouping:
-    tree = Tree(model)
+def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
+    tree = ModelTree(model)
     routing, weights = Routing(tree), list(tree.weights.values())
-    members = list(map(Member, weights))
-    if recipe.given_groups is not None:
-        members = read_groups(recipe.given_groups, tree, muon=recipe.muon, mup=recipe.mup is not None)
-    assigner = Assigner(routing, recipe.rules, muon=recipe.muon, split_fused=recipe.split_fused)
+    members = list(map(GroupedWeight, weights))
+    if grouping.given_groups is not None:
+        members = read_groups(grouping.given_groups, tree, muon=grouping.muon, mup=grouping.mup is not None)
+    assigner = Assigner(routing, grouping.rules, muon=grouping.muon, split_fused=grouping.split_fused)
     assignments = assigner.assign(members)
     trained = [assignment for assignment in assignments if not assignment.frozen]
 
     drafts: dict[Hashable, _Draft] = {}
     for assignment in trained:
-        draft = _draft(assignment, recipe)
+        draft = _draft(assignment, grouping)
         draft = drafts.setdefault(frozenset(map(_comparable, draft.group.items())), draft)
         draft.group.setdefault("params", []).append((assignment.weight.name, assignment.weight.param))
-    ordered = sorted(drafts.values(), key=lambda d: (d.source, not d.group.get("use_muon")))
+    ordered = sorted(drafts.values(), key=lambda d: (d.source, ALGORITHMS.index(algorithm_of(d.group))))
     # Loggers show the first group's lr.
     first = next((draft for draft in ordered if draft.is_unscaled), None)
     ordered.sort(key=lambda draft: draft is not first)
 
-    assigner.warn_of_idle_rules([member.weight for member in members], views_matter=recipe.mup is not None)
-    if recipe.mup:
+    assigner.warn_of_idle_rules([member.weight for member in members], views_matter=grouping.mup is not None)
+    if grouping.mup:
         warn_of_gaps(trained, routing.tied_heads)
     if weights and not trained:
         warn("Every parameter of this model is frozen, so the optimizer has nothing to update.")
-    elif recipe.muon and trained and not any(assignment.use_muon for assignment in trained):
+    elif grouping.muon and trained and all(one.algorithm is AdamWAlgorithm for one in trained):
         warn("Muon found no hidden matrix in this model, so AdamW updates all of it.")
     # A pipeline stage may have no parameters, and still needs an optimizer with an lr.
     groups = [draft.group for draft in ordered] or [{"params": []}]
-    return Grouping(groups, [assignment for assignment in assignments if assignment.frozen])
+    return ModelGroups(groups, [assignment for assignment in assignments if assignment.frozen])
 
 
-def _draft(assignment: Assignment, recipe: Recipe) -> _Draft:
-    defaults = recipe.defaults if assignment.use_muon else recipe.defaults | recipe.adamw_defaults
-    own = assignment.options | (assignment.view if assignment.use_muon else {})
-    factors = recipe.mup._factors(assignment, defaults | own) if recipe.mup else Factors()
+def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
+    is_matrix = issubclass(assignment.algorithm, MatrixAlgorithm)
+    defaults = grouping.defaults if is_matrix else grouping.defaults | grouping.adamw_defaults
+    own = assignment.options | (assignment.view if is_matrix else {})
+    factors = grouping.mup._factors(assignment, defaults | own) if grouping.mup else Factors()
     lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * own.pop("lr_mult", 1.0) * factors.lr
     decay_scale = own.pop("wd_mult", 1.0) * factors.weight_decay
-    if assignment.role == "vector" and not recipe.decay_vectors:
+    if assignment.role == "vector" and not grouping.decay_vectors:
         own.setdefault("weight_decay", 0.0)
     lr, decay = own.pop("lr", None), own.pop("weight_decay", None)
     # A given group's own lr leaves it in its place.
-    is_unscaled = lr_scale == 1 and (lr is None or recipe.given_groups is not None)
+    is_unscaled = lr_scale == 1 and (lr is None or grouping.given_groups is not None)
 
     group = {key: value for key, value in own.items() if not _is_default(key, value, defaults)}
-    if recipe.muon:
-        group["use_muon"] = assignment.use_muon
-    if recipe.writes_multipliers:
+    if grouping.muon:
+        group |= naming(assignment.algorithm)
+    if grouping.writes_multipliers:
         group["lr"], group["lr_mult"] = _scaled(lr, defaults["lr"], lr_scale)
         group["weight_decay"], group["wd_mult"] = _scaled(decay, defaults["weight_decay"], decay_scale)
     return _Draft(group, is_unscaled, assignment.source)

@@ -8,21 +8,26 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.warning import warn
 
+from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms.base import Algorithm
+from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.matrix_view import MatrixView
+from ..algorithms.muon import MuonAlgorithm
+from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming, spelling
 from ..common import torch_private
 from ..common.errors import blaming
 from ..common.param_groups import Group
 from .layers import Role, Use
 from .model_tree import Weight
-from .name_rules import ADAMW_READERS, MUON_EPS, MUON_READERS, VIEW_READERS, NameRule, warn_of_no_match
+from .name_rules import FOREIGN_KEYS, MUON_EPS, VIEW_KEYS, NameRule, warn_of_no_match
 from .named_params import SHARDED_BY_HAND
 from .routing import Routing
 
-_NOT_FOR_ADAMW = {*MUON_READERS, MUON_EPS} - VIEW_READERS.keys()
-_NOT_FOR_MUON = {*ADAMW_READERS, "eps"}
+# A rule's `eps` is AdamW's, unless the same rule names Muon.
+_UNUSED = {one: keys | {"eps" if one is MuonAlgorithm else MUON_EPS} for one, keys in FOREIGN_KEYS.items()}
 
 
-class Member(NamedTuple):
+class GroupedWeight(NamedTuple):
     """A parameter, with the options and the place of the group that the user gave it, if any."""
 
     weight: Weight
@@ -31,12 +36,14 @@ class Member(NamedTuple):
 
 
 class Assignment(NamedTuple):
+    """A weight's settled role, algorithm and options."""
+
     weight: Weight
     source: int
     role: Role
-    use_muon: bool
+    algorithm: type[Algorithm]
     frozen: bool
-    view: Group  # how it divides into matrices, which μP needs under either rule
+    view: Group  # how it divides into matrices, which μP needs under any algorithm
     options: Group  # the rest of what was set, where it applies
     shards: tuple[int, int]
 
@@ -48,19 +55,21 @@ class Assignment(NamedTuple):
                 found = "is not initialised yet" if is_lazy(param) else f"has shape {tuple(param.shape)}"
                 raise ValueError(f"μP needs this matrix's full shape, but it {found}.")
             unsplit = {"split": None, "interleaved": False} if whole else {}
-            view = MatrixView.parse(vars(MatrixView()) | self.view | unsplit)
+            view = MatrixView.of(self.view | unsplit)
             fan_out, fan_in = view.fans(tuple(param.shape))
         return (fan_out * self.shards[0], fan_in * self.shards[1]) if of is None else (fan_out, fan_in)
 
 
 class Assigner:
+    """What makes `Assignment`s, and remembers which rules had an effect."""
+
     def __init__(self, routing: Routing, rules: Sequence[NameRule], *, muon: bool, split_fused: bool = False):
         self._routing, self._rules = routing, rules
         self._muon, self._split_fused = muon, split_fused
         self._matched: set[NameRule] = set()
-        self._won: set[tuple[NameRule, str, bool]] = set()  # with the option, and whether it met Muon
+        self._won: set[tuple[NameRule, str, type[Algorithm]]] = set()  # with the option, and what it met
 
-    def assign(self, members: Iterable[Member]) -> list[Assignment]:
+    def assign(self, members: Iterable[GroupedWeight]) -> list[Assignment]:
         """Leaves out the parameters that need no gradient."""
         assignments = []
         for member in members:
@@ -75,7 +84,7 @@ class Assigner:
         self._matched.update(matching)
         return matching
 
-    def assign_one(self, member: Member) -> Assignment:
+    def assign_one(self, member: GroupedWeight) -> Assignment:
         matching = self._matching(member.weight)
         weight, use = member.weight, self._routing.use(member.weight)
         winners = {
@@ -85,39 +94,39 @@ class Assigner:
 
         role = options.pop("role", None)
         suits_muon = use.suits_muon if role is None else role in ("input", "hidden")
-        use_muon = options.pop("use_muon", self._muon and suits_muon)
+        routed = naming(MuonAlgorithm if self._muon and suits_muon else AdamWAlgorithm)
+        algorithm = algorithm_of(routed | options)
+        options.pop(ALGORITHM_KEY.name, None)
         frozen = options.pop("frozen", False)
         if not frozen:
-            self._check(weight, use, use_muon)
+            self._check(weight, use, algorithm)
         self._won.update(
-            (rule, key, use_muon) for key, rule in winners.items() if key == "frozen" or not frozen
+            (rule, key, algorithm) for key, rule in winners.items() if key == "frozen" or not frozen
         )
 
-        view = {key: options.pop(key) for key in VIEW_READERS if key in options}
+        view = {key: options.pop(key) for key in VIEW_KEYS if key in options}
         # A rule that asks for a fused weight's own split need not say how the parts are stored.
         split = view.get("split", use.fused.get("split") if self._split_fused else None)
         view = use.view | (use.fused if split == use.fused.get("split") else {}) | view
-        skipped = _NOT_FOR_MUON if use_muon else _NOT_FOR_ADAMW
+        skipped = _UNUSED[algorithm]
         options = {"eps" if k == MUON_EPS else k: value for k, value in options.items() if k not in skipped}
         return Assignment(
-            weight, member.source, role or use.role, use_muon, frozen, view, options, use.shards
+            weight, member.source, role or use.role, algorithm, frozen, view, options, use.shards
         )
 
-    def _check(self, weight: Weight, use: Use, use_muon: bool) -> None:
+    def _check(self, weight: Weight, use: Use, algorithm: type[Algorithm]) -> None:
         with blaming(weight.name):
-            if use_muon and not self._muon:
-                raise ValueError('use_muon=True contradicts optimizer_type="adamw".')
-            if use_muon and use.shards != (1, 1):
+            if algorithm is not AdamWAlgorithm and not self._muon:
+                raise ValueError(f'{spelling(algorithm)} contradicts optimizer_type="adamw".')
+            if issubclass(algorithm, MatrixAlgorithm) and use.shards != (1, 1):
                 raise ValueError(SHARDED_BY_HAND)
             if self._muon and torch_private.is_flat_parameter(weight.param):
                 raise ValueError("FSDP1 has flattened the model's matrices, so Muon cannot update them.")
 
     def warn_of_idle_rules(self, weights: Sequence[Weight], *, views_matter: bool) -> None:
         """Not an error, since a pipeline stage may hold no match."""
-        not_for_adamw = _NOT_FOR_ADAMW | (set() if views_matter else VIEW_READERS.keys())
-        used = {
-            rule for rule, key, muon in self._won if key not in (_NOT_FOR_MUON if muon else not_for_adamw)
-        }
+        always = VIEW_KEYS if views_matter else []
+        used = {rule for rule, key, algorithm in self._won if key in always or key not in _UNUSED[algorithm]}
         for rule in self._rules:
             if rule not in self._matched:
                 warn_of_no_match(rule, weights)

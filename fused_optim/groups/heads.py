@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .layers import Use, expert_counts
-from .model_tree import Node, Site, Tree, unwrap
+from .model_tree import ModelTree, Node, Site, unwrap
 
 _HEADS = {"head", "lm_head", "classifier", "score"}
 # Inside a block, these name hidden layers.
@@ -14,7 +14,7 @@ _TOP_LEVEL_HEADS = {"output", "output_layer", "embed_out", "unembed", "logits", 
 
 
 class Heads:
-    """Sorts a model's linear and convolutional layers.
+    """The linear and convolutional layers of a model that are not hidden ones.
 
     Attributes:
         outputs: Layers that give the model's own outputs.
@@ -22,7 +22,7 @@ class Heads:
         inner: The hidden layers of a head that has several.
     """
 
-    def __init__(self, tree: Tree, uses: Mapping[Site, Use]):
+    def __init__(self, tree: ModelTree, uses: Mapping[Site, Use]):
         self._uses = uses
         hidden = [site for site, use in uses.items() if use.role == "hidden" and not use.is_stack]
         self._layers = {node for node, attribute in hidden if attribute == "weight"}
@@ -95,7 +95,7 @@ class Heads:
             self._experts[block] = counts
         return self._experts[block]
 
-    def _guess_last_layer(self, tree: Tree) -> None:
+    def _guess_last_layer(self, tree: ModelTree) -> None:
         linears = [node for node in tree.nodes if isinstance(node.module, nn.Linear)]
         if linears and not linears[-1].in_numbered_block and linears[-1] not in self.others:
             self.outputs.add(linears[-1])

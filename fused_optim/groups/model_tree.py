@@ -22,6 +22,8 @@ def class_names(module: nn.Module) -> set[str]:
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A module, at one place in the model."""
+
     module: nn.Module
     path: tuple[str, ...]
     parent: "Node | None"
@@ -54,6 +56,8 @@ class Site(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Weight:
+    """A parameter, with every name and place that it has in the model."""
+
     param: Tensor
     names: list[str]  # all that a rule can match; the first is unique, and is the one that groups keep
     sites: list[Site]  # more than one if it is tied
@@ -91,8 +95,8 @@ def ddp_group(model: Model) -> Any:
     return groups.pop() if len(groups) == 1 else None
 
 
-class Tree:
-    """Lists modules and parameters in torch's order, and each parameter once."""
+class ModelTree:
+    """A model's modules and weights in torch's order, with each parameter once."""
 
     def __init__(self, model: Model):
         if not is_model(model):

@@ -16,13 +16,16 @@ from torch import Tensor, nn
 from fused_optim_kernels.warning import warn
 
 from ..algorithms import shape_scale
+from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms.selection import ALGORITHM_KEY
+from ..algorithms.shape_scale import ShapeScale
 from ..common import parse, validate
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group
 from ..tensors import dtensor
-from .assign import Assigner, Assignment, Member
+from .assign import Assigner, Assignment, GroupedWeight
 from .layers import MATRIX_ROLES
-from .model_tree import Model, Node, Tree, Weight
+from .model_tree import Model, ModelTree, Node, Weight
 from .name_rules import read_rules
 from .routing import Routing
 
@@ -31,6 +34,8 @@ _LOGIT_SCALE = "_fused_optim_logit_scale"
 
 
 class Factors(NamedTuple):
+    """What μP multiplies one weight's options by."""
+
     lr: float = 1.0
     weight_decay: float = 1.0
 
@@ -73,11 +78,11 @@ class MuP:
         if self._is_spectral and std is not None:
             raise ValueError("std is for the base-width form. The spectral form sets its own.")
         std = _BASE_STD if std is None else parse.positive("std", std)
-        tree, name_rules = Tree(model), read_rules(rules)
+        tree, name_rules = ModelTree(model), read_rules(rules)
         for rule in name_rules:
-            rule.options.pop("use_muon", None)  # both optimizers start from the same weights
+            rule.options.pop(ALGORITHM_KEY.name, None)  # both optimizers start from the same weights
         assigner = Assigner(Routing(tree), name_rules, muon=False)
-        assignments = [a for a in assigner.assign(map(Member, tree.weights.values())) if not a.frozen]
+        assignments = [a for a in assigner.assign(map(GroupedWeight, tree.weights.values())) if not a.frozen]
         draws = [(a.weight, self._std(a, std)) for a in assignments if a.role in ("embedding", *MATRIX_ROLES)]
         _warn_of_unknown(assignments)
         for weight, deviation in draws:
@@ -89,7 +94,7 @@ class MuP:
         Such a weight must keep an embedding's size and learning rate, so its logits need the factor. It is
         a forward hook, which a state dict does not save: call this wherever the model is built.
         """
-        tree, factor = Tree(model), 1.0
+        tree, factor = ModelTree(model), 1.0
         for head in Routing(tree).tied_heads:
             weight = tree.weights[id(head.module.weight)]
             fan_in = weight.param.shape[-1]
@@ -123,11 +128,11 @@ class MuP:
             return Factors()
         fan_out, fan_in = assignment.fans()
         out_growth, in_growth = (1.0, fan_in) if self._is_spectral else self._growth(assignment)
-        if not assignment.use_muon:
+        if not issubclass(assignment.algorithm, MatrixAlgorithm):
             return Factors(lr=1 / in_growth)
 
         with blaming(assignment.weight.name):
-            scale = shape_scale.Scale.parse(scale_options)
+            scale = ShapeScale.of(scale_options)
             if self._is_spectral and scale.name != shape_scale.SPECTRAL:
                 raise ValueError(
                     f"spectral μP contradicts adjust_lr_fn={scale.name!r}. Use the base-width form."
@@ -161,10 +166,12 @@ def _scale_input(head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class _BaseShapes:
+    """The global shapes of a base model's weights, by name."""
+
     def __init__(self, model: Model):
         self._exact: dict[str, Tensor] = {}
         self._any_layer: dict[str, set[torch.Size]] = {}
-        tree = Tree(model)
+        tree = ModelTree(model)
         routing = Routing(tree)
         for weight in tree.weights.values():
             shape = list(weight.param.shape)

@@ -2,55 +2,43 @@
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fused_optim_kernels.warning import warn
 
 from ..algorithms import shape_scale
-from ..algorithms.ns_coefficients import parse_coefficients
+from ..algorithms.matrix_view import VIEW_OPTIONS
+from ..algorithms.muon import MuonAlgorithm
+from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of, options_of, spelling
 from ..common import parse, validate
 from ..common.errors import blaming
+from ..common.option import parsers_of
 from ..common.param_groups import Group
 from .model_tree import Weight, class_names
 
-ADAMW_READERS: dict[str, parse.Parser] = {"betas": parse.betas, "amsgrad": parse.flag}
-VIEW_READERS: dict[str, parse.Parser] = {
-    "batch_dims": parse.optional(parse.integer(least=0)),
-    "transposed": parse.flag,
-    "split": parse.optional(parse.sizes),
-    "interleaved": parse.flag,
-}
-MUON_READERS: dict[str, parse.Parser] = {
-    "momentum": parse.fraction,
-    "nesterov": parse.flag,
-    "ns_coefficients": parse_coefficients,
-    "ns_steps": parse.integer(least=0),
-    "ns_dtype": parse.optional(parse.dtype),
-    "adjust_lr_fn": parse.one_of(*shape_scale.NAMES),
-    "matched_adamw_rms": parse.optional(parse.positive),
-    **VIEW_READERS,
-}
-READERS: dict[str, parse.Parser] = {
+PARSERS: dict[str, parse.Parser] = {
     "lr": parse.scalar,
     "lr_scale": parse.real,
-    "weight_decay": parse.scalar,
-    "eps": parse.scalar,
-    "maximize": parse.flag,
-    "cautious_weight_decay": parse.flag,
     "frozen": parse.flag,
     "role": parse.one_of("embedding", "input", "hidden", "output", "vector"),
-    "use_muon": parse.flag,
-    **ADAMW_READERS,
-    **MUON_READERS,
+    **parsers_of(options_of(ALGORITHMS)),
 }
+VIEW_KEYS = [option.name for option in VIEW_OPTIONS]
 MUON_EPS, PLAN_SCALE = "Muon's eps", "the plan's scale"  # keys that no user can write
 _NULLABLE = ("batch_dims", "split", "ns_dtype")
+_OF_SOME_ALGORITHM = {key for algorithm in ALGORITHMS for key in parsers_of(algorithm.OPTIONS)}
+FOREIGN_KEYS = {
+    algorithm: _OF_SOME_ALGORITHM - parsers_of(algorithm.OPTIONS).keys() for algorithm in ALGORITHMS
+}
+"""The options of a rule that only other algorithms have."""
 
 
 @dataclass(eq=False)
 class NameRule:
+    """A test of a weight's names or modules, and the options that a match gets."""
+
     label: str
     text: str  # what it looks for
     matches: Callable[[Weight], bool]
@@ -58,18 +46,17 @@ class NameRule:
     is_about_classes: bool = False
 
 
-def read_options(given: Mapping[str, Any]) -> Group:
+def parse_options(given: Mapping[str, Any]) -> Group:
     """Cleans the options of one rule or group. `None` leaves one unset, unless it is a value of it."""
     found = {
-        key: READERS[key](key, value)
+        key: PARSERS[key](key, value)
         for key, value in given.items()
         if key in _NULLABLE or not parse.is_none(value)
     }
-    use_muon = found.get("use_muon")
-    excluded: Collection[str] = () if use_muon is None else ADAMW_READERS if use_muon else MUON_READERS
+    algorithm = algorithm_of(found) if ALGORITHM_KEY.name in found else None
     for key in found:
-        if key in excluded and found[key]:
-            raise ValueError(f"{key} contradicts use_muon={use_muon}.")
+        if algorithm and key in FOREIGN_KEYS[algorithm] and found[key]:
+            raise ValueError(f"{key} contradicts {spelling(algorithm)}.")
         if found.get("frozen") and key != "frozen":
             raise ValueError(f"{key} contradicts frozen=True.")
     shape_scale.select(found)
@@ -78,7 +65,7 @@ def read_options(given: Mapping[str, Any]) -> Group:
         found["matched_adamw_rms"] = found.get("matched_adamw_rms") or (
             shape_scale.ADAMW_RMS if is_matched else None
         )
-    if use_muon and "eps" in found:
+    if algorithm is MuonAlgorithm and "eps" in found:
         found[MUON_EPS] = found.pop("eps")
     return found
 
@@ -95,10 +82,10 @@ def read_rules(rules: Any) -> list[NameRule]:
             given = parse.fields("a rule", rule)
             if "match" in given:
                 raise ValueError("a rule's regular expression is called 'pattern', not 'match'.")
-            validate.known_keys("an option of a rule", given, ["pattern", *READERS])
+            validate.known_keys("an option of a rule", given, ["pattern", *PARSERS])
             if "pattern" not in given:
                 raise ValueError("it has no 'pattern'.")
-            pattern, settings = validate.pattern(given.pop("pattern")), read_options(given)
+            pattern, settings = validate.pattern(given.pop("pattern")), parse_options(given)
             if not settings:
                 raise ValueError("it sets no option.")
             if {"lr", "lr_scale"} <= settings.keys():

@@ -5,17 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
+from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms.muon import MuonAlgorithm
+from ..algorithms.selection import algorithm_of, naming
 from ..common.param_groups import Group
 
 SHARDED_BY_HAND = "its layer holds one shard as a plain tensor, but Muon needs the whole matrix."
 
 
 class StageGroups(list[Group]):
-    """Empty only on a pipeline stage without parameters, so an optimizer need not refuse it as a slip."""
+    """A pipeline stage's groups. Empty means that it has no parameters, and is no slip to refuse."""
 
 
 class RoutedParams(list[tuple[str, Tensor]]):
-    """Carries what Muon needs to know, since a group of nanotron's has no other keys than this and lr."""
+    """Named parameters with what Muon needs to know, since nanotron's groups have only these and an lr."""
 
     suits_muon = False
     is_shard = False
@@ -37,7 +40,10 @@ def as_torch_group(group: Group, *, muon: bool) -> Group:
     group = dict(group)
     named = group.pop("named_params")
     group["params"] = list(named)
-    if muon and isinstance(named, RoutedParams) and group.setdefault("use_muon", named.suits_muon):
+    if not (muon and isinstance(named, RoutedParams)):
+        return group
+    group = naming(MuonAlgorithm if named.suits_muon else AdamWAlgorithm) | group
+    if algorithm_of(group) is MuonAlgorithm:
         if named.is_shard:
             raise ValueError(f"{named[0][0]}: {SHARDED_BY_HAND}")
         group = {**named.muon_options, **group}

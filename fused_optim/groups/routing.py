@@ -6,19 +6,19 @@ from torch import Size, nn
 
 from .heads import Heads
 from .layers import Role, Use, classify
-from .model_tree import Node, Site, Tree, Weight
+from .model_tree import ModelTree, Node, Site, Weight
 
 _PRECEDENCE = get_args(Role)  # of a tied weight's roles
 
 
 class Routing:
-    """Joins what each layer says of its weights with where the layer stands in the model.
+    """Each weight's use, from what its layer says and from where that layer stands in the model.
 
     Attributes:
         tied_heads: The heads whose weight is also an embedding.
     """
 
-    def __init__(self, tree: Tree):
+    def __init__(self, tree: ModelTree):
         self._uses = {
             site: classify(site, weight.param) for weight in tree.weights.values() for site in weight.sites
         }
@@ -50,7 +50,7 @@ class Routing:
         if site in self._uses:  # a parametrized layer keeps its weight elsewhere
             self._uses[site] = self._uses[site]._replace(**changes)  # type: ignore[arg-type]
 
-    def _mark_input_layer(self, tree: Tree) -> None:
+    def _mark_input_layer(self, tree: ModelTree) -> None:
         """The first layer reads the data, unless an embedding does or this is a later pipeline stage."""
         for (node, attribute), use in self._uses.items():
             if isinstance(node.module, nn.Embedding | nn.EmbeddingBag):

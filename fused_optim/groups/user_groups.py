@@ -10,9 +10,9 @@ from fused_optim_kernels.warning import warn
 from ..common import parse, validate
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group
-from .assign import Member
-from .model_tree import Tree, Weight
-from .name_rules import READERS, read_options
+from .assign import GroupedWeight
+from .model_tree import ModelTree, Weight
+from .name_rules import PARSERS, parse_options
 from .named_params import as_torch_group, has_mup_lr
 
 _REPLACED = ("params", "param_names", "initial_lr")
@@ -20,8 +20,8 @@ _MULTIPLIERS = ("lr_mult", "wd_mult")  # Megatron's
 _NEAR_ENOUGH_FOR_A_TYPO = 0.8  # any other key is the user's own label, as in torch
 
 
-def read_groups(groups: Any, tree: Tree, *, muon: bool, mup: bool) -> list[Member]:
-    members: dict[int, Member] = {}
+def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[GroupedWeight]:
+    members: dict[int, GroupedWeight] = {}
     for index, given in enumerate(parse.items("param_groups", groups)):
         with blaming(f"param_groups[{index}]"):
             if not isinstance(given, Mapping):
@@ -32,7 +32,7 @@ def read_groups(groups: Any, tree: Tree, *, muon: bool, mup: bool) -> list[Membe
             own = _read_own_options(group)
             for place, (name, param) in enumerate(_named(group)):
                 outsider = Weight(param, [name or f"param_groups.{index}.{place}"], [])
-                member = Member(tree.weights.get(id(param), outsider), own, index)
+                member = GroupedWeight(tree.weights.get(id(param), outsider), own, index)
                 first = members.setdefault(id(param), member)
                 if first.options != own:
                     raise ValueError(
@@ -44,12 +44,12 @@ def read_groups(groups: Any, tree: Tree, *, muon: bool, mup: bool) -> list[Membe
 
 
 def _read_own_options(group: Group) -> Group:
-    own = read_options({key: value for key, value in group.items() if key in READERS})
+    own = parse_options({key: value for key, value in group.items() if key in PARSERS})
     for key, value in group.items():
         if key in _MULTIPLIERS:
             own[key] = parse.real(key, value)
-        elif key not in READERS and key not in _REPLACED:
-            if hint := validate.suggestion(key, [*READERS, "params"], _NEAR_ENOUGH_FOR_A_TYPO):
+        elif key not in PARSERS and key not in _REPLACED:
+            if hint := validate.suggestion(key, [*PARSERS, "params"], _NEAR_ENOUGH_FOR_A_TYPO):
                 raise ValueError(f"{key!r} is not an option.{hint}")
             own[key] = value
     return own

@@ -8,14 +8,16 @@ from torch import Tensor
 
 from ..algorithms import shape_scale
 from ..common import parse
-from ..groups.assign import Assigner, Member
+from ..groups.assign import Assigner, GroupedWeight
 from ..groups.layers import MATRIX_ROLES
-from ..groups.model_tree import Model, Tree
+from ..groups.model_tree import Model, ModelTree
 from ..groups.named_params import RoutedParams, StageGroups
 from ..groups.routing import Routing
 
 
 class ParametrizationMethod(Enum):
+    """nanotron's choice between the standard parametrization, `STANDARD`, and its μP, `SPECTRAL_MUP`."""
+
     STANDARD = auto()
     SPECTRAL_MUP = auto()
 
@@ -35,7 +37,7 @@ def get_custom_lr_for_named_parameters(
     given = getattr(parametrization_method, "name", parametrization_method)  # nanotron's own enum too
     method = parse.one_of(*ParametrizationMethod.__members__)("parametrization_method", given)
     is_spectral, lr = method == ParametrizationMethod.SPECTRAL_MUP.name, parse.real("lr", lr)
-    tree = Tree(model)
+    tree = ModelTree(model)
     assigner = Assigner(routing := Routing(tree), (), muon=False)
 
     groups, seen = StageGroups(), set()
@@ -46,7 +48,7 @@ def get_custom_lr_for_named_parameters(
             continue
         seen.add(id(param))
         weight = tree.weights[id(param)]
-        assignment = assigner.assign_one(Member(weight))
+        assignment = assigner.assign_one(GroupedWeight(weight))
         named = RoutedParams([(name, param)])
         named.suits_muon, named.is_shard = routing.use(weight).suits_muon, assignment.shards != (1, 1)
         named.muon_options = assignment.view | ({"adjust_lr_fn": shape_scale.SPECTRAL} if is_spectral else {})

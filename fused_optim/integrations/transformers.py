@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ..build import build_optimizer, read_optimizer_type
 from ..common import parse
-from ..groups.model_tree import Tree
+from ..groups.model_tree import ModelTree
 from ..tensors import dtensor
 
 _THE_TRAINERS = {
@@ -50,7 +50,7 @@ def use_in_trainer(trainer: Any, **options: Any) -> None:
 
 
 class _Factory:
-    """Trainer calls `_Factory()(model, **keywords)`."""
+    """What Trainer builds its optimizer with, as `_Factory()(model, **keywords)`."""
 
     def __call__(
         self, model: nn.Module, trainer: Any, options: dict[str, Any], clipping: "_ClippingInTheStep"
@@ -73,7 +73,7 @@ class _Factory:
 
 
 def _no_decay_rules(model: nn.Module, decayed_names: Iterable[str]) -> list[dict[str, Any]]:
-    decayed, weights = set(decayed_names), Tree(model).weights
+    decayed, weights = set(decayed_names), ModelTree(model).weights
     exempt = [
         weights[id(p)].name for n, p in model.named_parameters() if p.requires_grad and n not in decayed
     ]
@@ -88,7 +88,7 @@ def _will_be_replicated(model: nn.Module, accelerator: Any) -> bool:
 
 
 class _ClippingInTheStep:
-    """Stands in for `accelerator.clip_grad_norm_`, and leaves the work to the optimizer's next step.
+    """A stand-in for `accelerator.clip_grad_norm_` that leaves the work to the optimizer's next step.
 
     Trainer reads the norm only when it logs, after the step, which has filled it in by then. Where Trainer
     clips without the accelerator, the step does not, so gradients are clipped once either way.

@@ -40,7 +40,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 class GraphGuard:
-    """One optimizer's side of its graphs."""
+    """What keeps one optimizer as its captured steps need it."""
 
     def __init__(self, option_keys: Collection[str]):
         self._keys = {"params", "lr", *option_keys}
@@ -62,17 +62,19 @@ class GraphGuard:
     def begin_step(self, kind: object) -> None:
         """Steps of one kind keep their norm and their skip count in the same tensors."""
         if kind != self._last_kind:
-            self.refuse_novelty("a change in what it measures")
+            self.refuse_change("a change in what it measures")
             self._last_kind = kind
 
-    def refuse_novelty(self, change: str) -> None:
+    def refuse_change(self, change: str) -> None:
         self.refuse(change)
         if capturing_device():
             raise refuse_capture("take one step like it first, which makes its state, tables and kernels.")
 
     def freeze(self, groups: list[Group]) -> None:
         self.is_captured = True
-        groups[:] = [group if isinstance(group, _Watched) else _Watched(group, self) for group in groups]
+        groups[:] = [
+            group if isinstance(group, _GuardedGroup) else _GuardedGroup(group, self) for group in groups
+        ]
 
     def refuse(self, change: str) -> None:
         if self.is_captured:
@@ -91,7 +93,7 @@ class GraphGuard:
             self.refuse(f"a new {key}. To vary a number, give it as a tensor on the GPU, and fill that")
 
 
-class _Watched(Group):
+class _GuardedGroup(Group):
     """A group whose options a graph has read."""
 
     def __init__(self, group: Group, guard: GraphGuard):

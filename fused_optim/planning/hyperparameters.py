@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from numbers import Real
 from operator import is_, itemgetter
@@ -11,19 +11,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.interface import Option
+from fused_optim_kernels.interface import GroupScalar
 from fused_optim_kernels.table import upload, upload_integers
 
-from ..algorithms.base import Rule, Settings
+from ..algorithms.base import Algorithm, GroupScalars
+from ..algorithms.selection import Choices, options_of, read_group
 from ..common import validate
 from ..common.errors import blaming
+from ..common.option import Option, read_options
 from ..common.param_groups import Group, group_label
+
+DEFAULT_WORKSPACE_BYTES = 2**30
 
 
 class Hyperparameters(NamedTuple):
-    rules: list[Rule]  # one for each group
-    values: "array[float]"  # groups x Option
+    """All that an optimizer's options say of one step."""
+
+    algorithms: list[Algorithm]  # one for each group
+    values: "array[float]"  # groups x GroupScalar
     on_device: dict[int, Tensor]  # values that the host must not read, by position
+    backend: str | None
+    workspace_cap: int
+    max_grad_norm: float | None
+    skip_nonfinite: bool
 
     def to(self, device: torch.device) -> Tensor:
         table = upload(self.values, torch.float64, device)
@@ -31,7 +41,7 @@ class Hyperparameters(NamedTuple):
             positions = upload_integers(self.on_device, device)
             values = torch.stack([value.to(device).reshape(()) for value in self.on_device.values()])
             table.index_copy_(0, positions, values.to(table.dtype))
-        return table.view(-1, len(Option))
+        return table.view(-1, len(GroupScalar))
 
 
 def _is_immutable(value: object) -> bool:
@@ -41,23 +51,25 @@ def _is_immutable(value: object) -> bool:
     return value is None or isinstance(value, Real | str | torch.dtype)
 
 
-class GroupReader:
-    """Parses the groups again only when an option other than the learning rate may have changed."""
+class OptionReader:
+    """One optimizer's reader. It parses the groups again only when more than an lr may have changed."""
 
-    def __init__(self, parse: Callable[[Group], Settings], keys: Sequence[str], refused: Sequence[str]):
-        """`keys` are all that `parse` reads. `refused` are options that a group cannot have."""
-        self._parse = parse
-        self._keys = (*keys, *refused)
-        self._refused = refused
+    def __init__(self, choices: Choices, attributes: Sequence[Option], fixed: Group):
+        """`attributes` and `fixed` belong to the whole optimizer, so a group cannot have them."""
+        self._choices, self._attributes, self._fixed = choices, attributes, fixed
+        self._refused = (*(option.name for option in attributes), *fixed)
+        self._keys = (*(option.name for option in options_of(choices)), *self._refused)
         self._sizes: list[int] | None = None
 
-    def read(self, groups: Sequence[Group]) -> Hyperparameters:
+    def read(self, groups: Sequence[Group], attributes: Mapping[str, Any]) -> Hyperparameters:
+        checked = read_options(self._attributes, attributes)
         if not self._is_unchanged(groups):
             self._parse_all(groups)
-        rules, values, on_device = self._parsed
-        values, on_device = values[:], dict(on_device)
-        values[Option.LR :: len(Option)] = _learning_rates(groups, on_device)
-        return Hyperparameters(rules, values, on_device)
+        values, on_device = self._values[:], dict(self._on_device)
+        values[GroupScalar.LR :: len(GroupScalar)] = _learning_rates(groups, on_device)
+        cap = checked.get("max_workspace_bytes", DEFAULT_WORKSPACE_BYTES)
+        backend, limit, skips = checked["backend"], checked["max_grad_norm"], checked["skip_nonfinite"]
+        return Hyperparameters(self._algorithms, values, on_device, backend, cap, limit, skips)
 
     def _options(self, groups: Sequence[Group]) -> Iterator[Any]:
         return chain.from_iterable([getter(group) for getter, group in zip(self._getters, groups)])
@@ -72,21 +84,21 @@ class GroupReader:
             return False
 
     def _parse_all(self, groups: Sequence[Group]) -> None:
-        parsed = Hyperparameters([], array("d"), {})
-        alike: dict[tuple[int, ...], Settings] = {}
+        algorithms, values, on_device = [], array("d"), {}
+        alike: dict[tuple[int, ...], tuple[Algorithm, GroupScalars]] = {}
         for index, group in enumerate(groups):
             identities = tuple(map(id, map(group.get, self._keys)))
             if identities not in alike:
                 with blaming(group_label(group, index)):
                     alike[identities] = self._parse_one(group)
-            rule, numbers = alike[identities]
-            parsed.rules.append(rule)
-            for column, number in enumerate(numbers, 1):
+            algorithm, scalars = alike[identities]
+            algorithms.append(algorithm)
+            for column, number in enumerate(scalars, 1):
                 if isinstance(number, Tensor):
-                    parsed.on_device[index * len(Option) + column] = number
-            parsed.values.extend(_on_host([math.nan, *numbers]))
+                    on_device[index * len(GroupScalar) + column] = number
+            values.extend(_on_host([math.nan, *scalars]))
 
-        self._parsed = parsed
+        self._algorithms, self._values, self._on_device = algorithms, values, on_device
         present = [tuple(filter(group.__contains__, self._keys)) for group in groups]
         getters = {keys: itemgetter(*keys) for keys in set(present)}
         self._getters = [getters[keys] for keys in present]
@@ -94,14 +106,11 @@ class GroupReader:
         distinct = dict(zip(map(id, self._last_options), self._last_options)).values()
         self._sizes = list(map(len, groups)) if all(map(_is_immutable, distinct)) else None
 
-    def _parse_one(self, group: Group) -> Settings:
+    def _parse_one(self, group: Group) -> tuple[Algorithm, GroupScalars]:
         for name in self._refused:
             if group.get(name) is not None:
                 raise ValueError(f"{name} applies to the whole optimizer. Pass it to the constructor.")
-        try:
-            return self._parse(group)
-        except KeyError as error:
-            raise ValueError(f"the option {error} is missing.") from None
+        return read_group(group, self._choices, self._fixed)
 
 
 def _learning_rates(groups: Sequence[Group], on_device: dict[int, Tensor]) -> "array[float]":
@@ -112,9 +121,9 @@ def _learning_rates(groups: Sequence[Group], on_device: dict[int, Tensor]) -> "a
         with blaming(group_label(group, index)):
             lrs[index] = validate.scalar("lr", lrs[index])
         if isinstance(lrs[index], Tensor):
-            on_device[index * len(Option) + Option.LR] = lrs[index]
+            on_device[index * len(GroupScalar) + GroupScalar.LR] = lrs[index]
     return _on_host(lrs)
 
 
-def _on_host(numbers: Sequence[validate.Scalar]) -> "array[float]":
-    return array("d", [math.nan if isinstance(number, Tensor) else number for number in numbers])
+def _on_host(scalars: Sequence[validate.Scalar]) -> "array[float]":
+    return array("d", [math.nan if isinstance(number, Tensor) else number for number in scalars])

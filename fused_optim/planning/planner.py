@@ -1,7 +1,7 @@
-"""Which launches update which parameters, kept from step to step."""
+"""Keeps a plan from step to step, for as long as it fits."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,73 +10,122 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels import select_backend
 
-from ..algorithms.base import Rule
+from ..algorithms.base import Algorithm
 from ..common.errors import blaming
-from ..common.param_groups import Group, list_params
-from ..state.checks import Member, check_gradient
-from ..state.store import Entry
-from ..tensors import dtensor
-from ..tensors.gradients import gradient_of
+from ..common.param_groups import Group, list_params, params_of
+from ..state.checks import check_live
+from ..state.store import StateStore
+from ..tensors import dtensor, memory
+from ..tensors.gradients import check_gradient, gradient_of, gradients_of
 from ..tensors.layout_guard import OutOfDate
-from ..tensors.memory import check_writable
-from .device_plan import BoundPlan, DevicePlan
+from ..tensors.sharding import Sharding
+from .cuda_graphs import GraphGuard
+from .device_plan import BoundPlan, DevicePlan, MakeTasks
+from .hyperparameters import Hyperparameters
+from .operands import DeviceOperands, ParamInfo
+from .tasks import local_tasks
 
 
-class Roster(NamedTuple):
+class PlanKey(NamedTuple):
     """All that a plan takes from the optimizer itself. It is compared on every step."""
 
     param_ids: list[int]
     group_sizes: list[int]
-    rules: list[Rule]
+    algorithms: list[Algorithm]
     backend: str | None
     workspace_cap: int
 
-
-def choose_members(groups: Sequence[Group], rules: Sequence[Rule], covered: Set[int]) -> list[Member]:
-    """Checks the parameters and gradients that the next plan will cover.
-
-    A trainable parameter whose id the last plan `covered` stays while its gradient is missing, so that
-    gradients which come and go rebuild nothing.
-    """
-    members = []
-    for position, (param, name, group) in enumerate(list_params(groups)):
-        grad = None if is_lazy(param) else gradient_of(param)
-        if grad is None and not (param.requires_grad and (id(param) in covered or param.is_meta)):
-            continue
-        check_writable(f"{name}: the parameter", param, param.device)
-        with blaming(name):
-            rules[group].check(param)
-        check_gradient(name, param, grad)
-        members.append(Member(param, name, position, group, rules[group], noise_id=position))
-    return members
+    @classmethod
+    def of(cls, groups: Sequence[Group], params: Sequence[Tensor], hyper: Hyperparameters) -> "PlanKey":
+        sizes = [len(group["params"]) for group in groups]
+        return cls(list(map(id, params)), sizes, hyper.algorithms, hyper.backend, hyper.workspace_cap)
 
 
 class Plan:
+    """Which launches update which parameters, on each device. Making one makes and checks their state."""
+
     def __init__(
         self,
-        roster: Roster,
-        params: list[Tensor],
-        members: Sequence[Member],
+        key: PlanKey,
+        groups: Sequence[Group],
+        infos: Sequence[ParamInfo],
         grads: Sequence[Tensor | None],
-        state: Mapping[Tensor, Entry],
-        device_plan: Callable[..., DevicePlan],
+        store: StateStore,
+        make_tasks: MakeTasks,
     ):
-        self.roster = roster
-        self.member_ids = {id(member.param) for member in members}
-        self._params = params  # held, so that no other tensor can take one of the roster's ids
-        self._others = [position for position, param in enumerate(params) if id(param) not in self.member_ids]
-        by_device: dict[torch.device, list[Member]] = defaultdict(list)
-        for member in members:
-            by_device[dtensor.local(member.param).device].append(member)
-        self._devices = [
-            device_plan(local, grads, state, select_backend(device, roster.backend), roster.workspace_cap)
-            for device, local in by_device.items()
+        store.complete(groups)
+        by_device: dict[torch.device, list[ParamInfo]] = defaultdict(list)
+        for info in infos:
+            entry, template = store.entries[info.param], store.template(info.param, info.name)
+            check_live(info.name, entry, template, info.algorithm.slots, store.precision)
+            by_device[dtensor.local(info.param).device].append(info)
+        self._key = key
+        self._params = params_of(groups)  # held, so that no other tensor can take one of the key's ids
+        self._others = set(range(len(self._params))) - {info.position for info in infos}
+        self.devices = [
+            DevicePlan(
+                DeviceOperands(own, grads, store),
+                select_backend(device, key.backend),
+                key.workspace_cap,
+                make_tasks,
+            )
+            for device, own in by_device.items()
         ]
+        self.bind(grads)  # which has the last checks
+        store.confirm(info.param for info in infos)
 
-    def bind(
-        self, grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry], is_captured: bool = False
-    ) -> list[BoundPlan]:
-        """Finds this step's tensors. Raises `OutOfDate` unless they are as the tables describe them."""
-        if any(grads[position] is not None for position in self._others):
-            raise OutOfDate
-        return [plan.bind(grads, state, is_captured) for plan in self._devices]
+    def bind(self, grads: Sequence[Tensor | None], is_captured: bool = False) -> list[BoundPlan]:
+        return [plan.bind(grads, is_captured) for plan in self.devices]
+
+    def reuse(
+        self, key: PlanKey, grads: Sequence[Tensor | None], is_captured: bool = False
+    ) -> list[BoundPlan] | None:
+        """Binds it to a later step, unless anything differs from what its tables describe."""
+        if key != self._key or any(grads[position] is not None for position in self._others):
+            return None
+        self._key = key  # next time, the same algorithms compare faster than equal ones
+        try:
+            return self.bind(grads, is_captured)
+        except OutOfDate:
+            return None
+
+
+class LocalPlanner:
+    """The planner of an optimizer whose parameters are this process's alone."""
+
+    def __init__(self, store: StateStore, graphs: GraphGuard):
+        self._store, self._graphs = store, graphs
+        self.plan: Plan | None = None
+        self._covered: set[int] = set()  # the ids of the last plan's parameters
+
+    def reuse(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan] | None:
+        """Binds the last plan, or drops it, so that its workspace is freed before the next is allocated."""
+        params = params_of(groups)
+        key, grads = PlanKey.of(groups, params, hyper), gradients_of(params)
+        if (devices := self.plan.reuse(key, grads, self._graphs.is_captured) if self.plan else None) is None:
+            self._graphs.refuse_change("a change in its parameters, gradients or state")
+            self.plan = None
+        return devices
+
+    def replan(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan]:
+        params = params_of(groups)
+        infos, grads = list(self._choose(groups, hyper.algorithms)), gradients_of(params)
+        self.plan = Plan(PlanKey.of(groups, params, hyper), groups, infos, grads, self._store, local_tasks)
+        self._covered = {id(info.param) for info in infos}
+        return self.plan.bind(grads)
+
+    def _choose(self, groups: Sequence[Group], algorithms: Sequence[Algorithm]) -> Iterator[ParamInfo]:
+        """Checks the parameters and gradients that the next plan will cover.
+
+        A trainable parameter stays while its gradient is missing, so that gradients which come and go
+        rebuild nothing.
+        """
+        for position, (param, name, group) in enumerate(list_params(groups)):
+            grad = None if is_lazy(param) else gradient_of(param)
+            if grad is None and not (param.requires_grad and (id(param) in self._covered or param.is_meta)):
+                continue
+            memory.check_writable(f"{name}: the parameter", param, param.device)
+            with blaming(name):
+                algorithms[group].check(param)
+            check_gradient(name, param, grad)
+            yield ParamInfo(param, name, position, group, algorithms[group], Sharding.alone(param), position)

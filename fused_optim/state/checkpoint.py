@@ -1,30 +1,37 @@
 """The checkpoint format, and fitting a saved optimizer to a live one. docs/checkpoints.md describes both."""
 
+import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fused_optim_kernels.warning import warn
 
-from ..algorithms.base import Rule
+from ..algorithms.base import Algorithm
+from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, Choices, algorithm_of, merge_saved, naming
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group, group_label, list_params
 from ..common.torch_private import WRAPPED_MODULE_NAMES
-from . import convert
+from ..tensors import dtensor
+from .checks import has_master, saved_formats, why_unloadable
+from .formats import MASTER_KEY, Entry, StateFormat, scales_key
 from .precision import Precision
-from .store import Entry, StateStore
+from .store import StateStore, step_count
 
 FORMAT_VERSION = 1
 
 _WRAPPERS = re.compile(rf"^(module\.|_orig_mod\.)+|({'|'.join(WRAPPED_MODULE_NAMES)})\.")
+_EVERY_SLOT = tuple(slot for algorithm in ALGORITHMS for slot in algorithm.STATE)
+_NEVER_SAVED = {scales_key(slot.key) for slot in _EVERY_SLOT}
 
 
-class Stamp(NamedTuple):
-    """A group's JSON string. The counts are of its parameters, and show if any has gone missing."""
+class GroupMetadata(NamedTuple):
+    """What a group's JSON string holds. The counts show if a parameter's state has gone missing."""
 
     skipped_steps: int = 0
     entries: int = 0
@@ -33,7 +40,7 @@ class Stamp(NamedTuple):
 
 def _count(entries: Sequence[Entry | None]) -> tuple[int, int]:
     present = [entry for entry in entries if entry is not None]
-    return len(present), sum(map(convert.has_master, present))
+    return len(present), sum(map(has_master, present))
 
 
 def stamp(groups: Sequence[Group], skipped_steps: int, state: Mapping[Tensor, Entry]) -> None:
@@ -44,11 +51,11 @@ def stamp(groups: Sequence[Group], skipped_steps: int, state: Mapping[Tensor, En
     """
     for group in groups:
         counts = _count(list(map(state.get, group["params"]))) if state else ()
-        extra = json.dumps(Stamp(skipped_steps, *counts)._asdict())
+        extra = json.dumps(GroupMetadata(skipped_steps, *counts)._asdict())
         group.update(format_version=FORMAT_VERSION, fused_optim=extra)
 
 
-def read_stamp(group: Group) -> Stamp:
+def read_metadata(group: Group) -> GroupMetadata:
     """Also checks the version. torch's groups have neither."""
     version = group.get("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
@@ -58,22 +65,39 @@ def read_stamp(group: Group) -> Stamp:
         )
     try:
         extra = json.loads(group.get("fused_optim", "{}"))
-        return Stamp(*(int(extra.get(field, 0)) for field in Stamp._fields))
+        return GroupMetadata(*(int(extra.get(field, 0)) for field in GroupMetadata._fields))
     except (AttributeError, TypeError, ValueError):
         raise ValueError(f"The checkpoint's fused_optim is damaged: {group['fused_optim']!r}.") from None
 
 
 def skipped_steps(groups: Sequence[Group]) -> int:
-    return max((read_stamp(group).skipped_steps for group in groups), default=0)
+    return max((read_metadata(group).skipped_steps for group in groups), default=0)
 
 
+@torch.inference_mode(False)
 def export(state_dict: dict[str, Any], groups: Sequence[Group], store: StateStore) -> None:
-    """Turns the live entries in a new state dict into the form in which they are saved."""
-    if store.precision.is_coded or store.precision.master_weights == "remainder":
-        state, keys = state_dict["state"], (key for g in state_dict["param_groups"] for key in g["params"])
-        for (param, name, _), key in zip(list_params(groups), keys):
-            if state.get(key):
-                state[key] = convert.export(state[key], store.template(param, name))
+    """Turns the live entries in a new state dict into their saved form. Only what changes is copied."""
+    state, keys = state_dict["state"], (key for g in state_dict["param_groups"] for key in g["params"])
+
+    @functools.cache
+    def converted(dtype: torch.dtype) -> list[StateFormat]:
+        # Every slot, since an entry keeps a moment whose option has been turned off.
+        return [format for format in store.precision.formats(_EVERY_SLOT, dtype) if format.is_converted]
+
+    for (param, name, _), key in zip(list_params(groups), keys):
+        if state.get(key) and (formats := converted(param.dtype)):
+            state[key], template = dict(state[key]), store.template(param, name)
+            for format in formats:
+                format.export(state[key], template)
+
+
+@torch.inference_mode(False)
+def _restore(entry: Entry, old: Entry, template: Tensor, formats: Sequence[StateFormat]) -> Entry:
+    live = {"step": step_count(entry, dtensor.local(template).device).clone()}
+    for format in formats:
+        live |= format.restore(entry[format.key], old, template)
+    others = entry.keys() - {*live, *_NEVER_SAVED, MASTER_KEY}
+    return live | {key: deepcopy(value) for key, value in entry.items() if key in others}
 
 
 def _sizes(groups: Sequence[Group]) -> list[int]:
@@ -90,12 +114,12 @@ def regroup_as_saved(state_dict: Mapping[str, Any], groups: Sequence[Group], def
     """Our parameters in the groups of a checkpoint of our Muon, if it has the same ones grouped otherwise."""
     saved_groups = state_dict.get("param_groups", ())
     ours, theirs = _plain_names(groups), _plain_names(saved_groups)
-    is_our_muon = all("format_version" in group and "use_muon" in group for group in saved_groups)
+    is_our_muon = all("format_version" in group and ALGORITHM_KEY.name in group for group in saved_groups)
     if not (is_our_muon and ours and theirs and set(ours) == set(theirs)):
         return []
 
-    def layout(names: list[str], among: Sequence[Group]) -> dict[str, tuple[int, bool]]:
-        return dict(zip(names, ((i, g["use_muon"]) for i, g in enumerate(among) for _ in g["params"])))
+    def layout(names: list[str], among: Sequence[Group]) -> dict[str, tuple[int, type[Algorithm]]]:
+        return dict(zip(names, ((i, algorithm_of(g)) for i, g in enumerate(among) for _ in g["params"])))
 
     now, then = layout(ours, groups), layout(theirs, saved_groups)
     if now == then:
@@ -106,7 +130,7 @@ def regroup_as_saved(state_dict: Mapping[str, Any], groups: Sequence[Group], def
         )
     listed = dict(zip(ours, list_params(groups)))
     regrouped: list[Group] = [
-        defaults | {"use_muon": g["use_muon"], "params": [], "param_names": []} for g in saved_groups
+        defaults | naming(algorithm_of(g)) | {"params": [], "param_names": []} for g in saved_groups
     ]
     for name in theirs:
         param, own_name, _ = listed[name]
@@ -165,37 +189,36 @@ class Checkpoint:
             )
         return self._keys, list(self._saved_groups)
 
-    def merge_groups(self, merge: Callable[[Group, Group], Group]) -> list[Group]:
+    def merge_groups(self, choices: Choices) -> list[Group]:
         """New groups, with our parameters and names and the saved options."""
         groups = []
         for index, (group, saved) in enumerate(zip(self._groups, self._source_groups)):
             saved = deepcopy({k: v for k, v in saved.items() if k not in ("params", "param_names")})
             with blaming(group_label(group, index)):
-                groups.append(merge(group, saved))
+                groups.append(merge_saved(group, saved, choices))
         return groups
 
-    def check_state(self, rules: Sequence[Rule], store: StateStore) -> None:
+    def check_state(self, algorithms: Sequence[Algorithm], store: StateStore) -> None:
         for (param, name, group), key in zip(list_params(self._groups), self._sources):
             if entry := self._state.get(key):
-                template, keys = store.template(param, name), rules[group].state
-                if problem := convert.why_unloadable(entry, template, keys, store.precision):
+                template, slots = store.template(param, name), algorithms[group].slots
+                if problem := why_unloadable(entry, template, slots, store.precision):
                     raise ValueError(f"{name}: saved {problem}")
-        if not any(
-            isinstance(key, str) for key in self._keys
-        ):  # torch.distributed.checkpoint has its own check
+        # torch.distributed.checkpoint, whose keys are names, has its own check.
+        if not any(isinstance(key, str) for key in self._keys):
             self._check_whole(store.precision)
-        if not store.precision.master_weights and any(read_stamp(g).masters for g in self._saved_groups):
+        if not store.precision.master_weights and any(read_metadata(g).masters for g in self._saved_groups):
             warn("The checkpoint has master weights, which are dropped. Pass master_weights to keep them.")
 
     def _check_whole(self, precision: Precision) -> None:
         counts: dict[Any, tuple[bool, bool]] = {}
         for group in self._saved_groups:
-            _, entries, masters = read_stamp(group)
+            _, entries, masters = read_metadata(group)
             found = _count(list(map(self._state.get, group["params"])))
             counts |= dict.fromkeys(group["params"], (found[0] < entries, found[1] < masters))
         for (param, name, _), key in zip(list_params(self._groups), self._sources):
             entry, (lacks_entries, lacks_masters) = self._state.get(key), counts[key]
-            if lacks_masters and entry and precision.master_dtype(param) and not convert.has_master(entry):
+            if lacks_masters and entry and precision.master(param.dtype) and not has_master(entry):
                 raise ValueError(f"{name}: the checkpoint is truncated: its master weight is missing.")
             if lacks_entries and entry is None and param.requires_grad:
                 problem = (
@@ -207,7 +230,7 @@ class Checkpoint:
                 warn(problem)  # as in torch, a program may have deleted the entry on purpose
                 return
 
-    def restore_state(self, rules: Sequence[Rule], store: StateStore) -> None:
+    def restore_state(self, algorithms: Sequence[Algorithm], store: StateStore) -> None:
         listed, state = list(list_params(self._groups)), store.entries
         entries = [self._state.get(key) for key in self._sources]
         own_keys = set(self._keys)
@@ -219,5 +242,6 @@ class Checkpoint:
             # One at a time, so that the old state is freed as the new is made.
             old = live.pop(id(param))
             if entry:
-                template, keys = store.template(param, name), rules[group].state
-                state[param] = convert.restore(entry, old, template, keys, store.precision)
+                template = store.template(param, name)
+                formats = saved_formats(entry, template, algorithms[group].slots, store.precision)
+                state[param] = _restore(entry, old, template, formats)

@@ -1,88 +1,98 @@
-"""A parameter that a plan covers, and the checks that its gradient and state fit it."""
+"""Whether an entry fits its parameter, live or saved. The algorithm's slots say what it must have."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from numbers import Real
 
-import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from fused_optim_kernels.table import Operand
-
-from ..algorithms.base import Rule
+from ..algorithms.base import StateSlot
 from ..common.errors import blaming
 from ..tensors import dtensor, memory
-from ..tensors.memory import Layout
-from .precision import MASTER_KEY, Precision, scales_key, underflows
-from .store import Entry, block_count, why_unfit
+from .formats import MASTER_KEY, Entry, StateFormat
+from .precision import Precision
 
 
-class Member(NamedTuple):
-    param: Tensor
-    name: str
-    position: int  # among all the optimizer's parameters
-    group: int
-    rule: Rule
-    noise_id: int
-    replicas: int = 1  # how many ranks update each element, and so would count it in the norm
+def has_master(entry: Entry) -> bool:
+    return isinstance(entry.get(MASTER_KEY), Tensor)  # unflattening puts {} for a key that is missing
 
 
-def check_gradient(name: str, param: Tensor, grad: Tensor | None) -> None:
-    if grad is None:
-        return
-    memory.check_addressable(f"{name}: the gradient", grad, param.device)
-    if grad.shape != param.shape or grad.is_complex() != param.is_complex():
-        raise RuntimeError(
-            f"{name}: the gradient has shape {tuple(grad.shape)} and dtype {grad.dtype}, but the "
-            f"parameter has {tuple(param.shape)} and {param.dtype}."
-        )
+def check_live(
+    name: str, entry: Entry, template: Tensor, slots: tuple[StateSlot, ...], precision: Precision
+) -> None:
+    with blaming(name):
+        precision.check(template)
+    formats = precision.formats(slots, template.dtype)
+    if problem := _why_misshapen(entry, template, formats) or why_no_count(entry, slots):
+        raise unfit(name, problem)
+    for format in formats:
+        if not dtensor.same_elements(entry[format.key], template):
+            raise unfit(name, f"{format.key} is not sharded as the parameter is.")
+        if problem := format.why_unusable(entry, template):
+            raise unfit(name, problem)
+        for key in format.keys:
+            values, device = dtensor.local(entry[key]), dtensor.local(template).device
+            memory.check_writable(f"{name}: {key}", values, device, [values.dtype])
 
 
-def state_keys(member: Member, precision: Precision) -> dict[str, Operand | None]:
-    """The state that the kernels use, in their order. Scales are no operand, and follow their moment."""
-    keys: dict[str, Operand | None] = {}
-    for key, operand in member.rule.state.items():
-        keys |= {key: operand, scales_key(key): None} if precision.is_coded else {key: operand}
-    return keys | ({MASTER_KEY: Operand.MASTER} if precision.master_dtype(member.param) else {})
-
-
-def check_state(member: Member, entry: Entry, template: Tensor, precision: Precision) -> None:
-    """`template` lies on the ranks as the moments must."""
-    with blaming(member.name):
-        precision.check(member.param)
-    keys, device = state_keys(member, precision), dtensor.local(template).device
-    shaped = [key for key, operand in keys.items() if operand is not None]
-    if problem := why_unfit(entry, template, shaped):
-        raise unfit(member, problem)
-    for key in keys:
-        if problem := _why_unusable(key, entry.get(key), key in shaped, template, precision):
-            raise unfit(member, problem)
-        memory.check_writable(f"{member.name}: {key}", dtensor.local(entry[key]), device, [entry[key].dtype])
-
-
-def _why_unusable(
-    key: str, value: Any, is_shaped: bool, template: Tensor, precision: Precision
-) -> str | None:
-    if not is_shaped:
-        wanted = Layout((block_count(template),), (1,), torch.uint8)
-        fits = isinstance(value, Tensor) and Layout.of(value) == wanted
-        return None if fits else f"{key} must be a contiguous uint8 tensor of shape {wanted.shape}."
-    if not dtensor.same_elements(value, template):
-        return f"{key} is not sharded as the parameter is."
-    if key == MASTER_KEY or precision.is_coded:
-        dtype = precision.master_dtype(template) if key == MASTER_KEY else torch.int8
-        if value.dtype != dtype:
-            return f"{key} has dtype {value.dtype}, but must have {dtype}."
-        return (
-            None
-            if key == MASTER_KEY or dtensor.local(value).is_contiguous()
-            else f"{key} must be contiguous."
-        )
-    if value.dtype not in memory.DTYPES or value.is_complex() != template.is_complex():
-        return f"{key} has dtype {value.dtype}, but the parameter has {template.dtype}."
-    return f"{key} is {value.dtype}, in which moments underflow." if underflows(value.dtype) else None
-
-
-def unfit(member: Member, problem: str) -> RuntimeError:
+def unfit(name: str, problem: str) -> RuntimeError:
     return RuntimeError(
-        f"{member.name}: {problem} If the parameter or its options were meant to change, "
+        f"{name}: {problem} If the parameter or its options were meant to change, "
         "`del optimizer.state[parameter]` starts its state again."
     )
+
+
+def saved_formats(
+    entry: Entry, template: Tensor, slots: tuple[StateSlot, ...], precision: Precision
+) -> list[StateFormat]:
+    """Those that a saved entry fills. It may lack the master."""
+    formats = precision.formats(slots, template.dtype)
+    return [format for format in formats if format.key != MASTER_KEY or has_master(entry)]
+
+
+def why_unloadable(
+    entry: Entry, template: Tensor, slots: tuple[StateSlot, ...], precision: Precision
+) -> str | None:
+    if is_lazy(template):
+        return "state cannot be given to a parameter that is not initialised yet."
+    formats = saved_formats(entry, template, slots, precision)
+    if problem := _why_misshapen(entry, template, formats) or why_no_count(entry, slots):
+        return f"{problem} Was the checkpoint written for another model?"
+    for key, saved in ((format.key, entry[format.key]) for format in formats):
+        if not (saved.is_complex() if template.is_complex() else saved.is_floating_point()):
+            return f"{key} has dtype {saved.dtype}, but the parameter has {template.dtype}."
+        if saved.is_meta != template.is_meta:
+            return f"{key} is on {saved.device}, but the parameter is on {template.device}."
+        if not (dtensor.is_whole(saved) or dtensor.same_elements(saved, template)):
+            return (
+                f"{key} holds another shard than this rank needs. Save a file for each rank, or use "
+                "torch.distributed.checkpoint, which reshards."
+            )
+    return None
+
+
+def _why_misshapen(entry: Entry, template: Tensor, formats: Sequence[StateFormat]) -> str | None:
+    for key in (format.key for format in formats):
+        if key not in entry:
+            return f"state has {sorted(entry)}, but its group's options need {key}."
+        if not isinstance(entry[key], Tensor):
+            return f"{key} must be a tensor, but is {entry[key]!r}."
+        if entry[key].shape != template.shape:
+            return (
+                f"{key} has shape {tuple(entry[key].shape)}, but the parameter has {tuple(template.shape)}."
+            )
+    return None
+
+
+def why_no_count(entry: Entry, slots: Sequence[StateSlot]) -> str | None:
+    """What is wrong with the step count."""
+    step = dtensor.local(entry.get("step"))
+    if step is None:  # torch's Muon keeps none
+        return "state has no step count." if any(slot.is_debiased for slot in slots) else None
+    if isinstance(step, Tensor) and step.numel() == 1 and not step.is_complex():
+        if not step.is_cpu:
+            return None  # reading it would mean waiting
+        step = step.item()
+    if not isinstance(step, Real) or not 0 <= float(step) < float("inf"):
+        return f"step must be one number of at least 0, but is {step!r}."
+    return None

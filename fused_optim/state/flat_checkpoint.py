@@ -26,15 +26,15 @@ def flatten(state_dict: Mapping[str, Any], names: Sequence[str]) -> dict[str, An
     return flat
 
 
-def by_owner(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    owners: dict[str, dict[str, Any]] = defaultdict(dict)
+def by_prefix(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    prefixes: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in flat.items():
-        owner, _, option = str(key).rpartition(".")
-        owners[owner][option] = value
-    return dict(owners)
+        prefix, _, option = str(key).rpartition(".")
+        prefixes[prefix][option] = value
+    return dict(prefixes)
 
 
-def unflatten(owners: Mapping[str, Group], groups: Sequence[Group], names: Sequence[str]) -> dict[str, Any]:
+def unflatten(prefixes: Mapping[str, Group], groups: Sequence[Group], names: Sequence[str]) -> dict[str, Any]:
     """The state dict of an optimizer with these groups. Other parameters' keys are passed over."""
     state, saved_groups, position = {}, [], 0
     for group in groups:
@@ -42,12 +42,12 @@ def unflatten(owners: Mapping[str, Group], groups: Sequence[Group], names: Seque
         first = None
         for index, param in zip(indices, group["params"]):
             name = names[index]
-            if f"param_groups.{name}" not in owners or (
-                param.requires_grad and f"state.{name}" not in owners
+            if f"param_groups.{name}" not in prefixes or (
+                param.requires_grad and f"state.{name}" not in prefixes
             ):
                 raise ValueError(f"{name} is not in the checkpoint, which must be a flat one.")
-            state[index] = owners.get(f"state.{name}", {})
-            options = _options(owners[f"param_groups.{name}"])
+            state[index] = prefixes.get(f"state.{name}", {})
+            options = _options(prefixes[f"param_groups.{name}"])
             first = first or (name, options)
             if differing := [
                 key

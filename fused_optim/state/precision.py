@@ -1,36 +1,33 @@
-"""The dtypes in which an optimizer keeps each parameter's moments and master."""
+"""Chooses the formats of each parameter's moments and master."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fused_optim_kernels.table import Operand
+
+from ..algorithms.base import StateSlot
 from ..common import parse, validate
+from .formats import MASTER_KEY, WIDER, Float32Master, FloatMoment, Int8Moment, RemainderMaster, StateFormat
 
 MASTER_WEIGHTS = (None, "float32", "remainder", "stochastic")
 STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
 
-MASTER_KEY = "master_param"
+_MASTERS: dict[str | None, StateFormat] = {
+    "float32": Float32Master(MASTER_KEY, Operand.MASTER, torch.float32),
+    "remainder": RemainderMaster(MASTER_KEY, Operand.MASTER, torch.int16),
+}
 
-_MASTER_DTYPES = {"float32": torch.float32, "remainder": torch.int16}
-_WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
 
-
-def read_state_dtype(name: str, value: object) -> torch.dtype:
+def parse_state_dtype(name: str, value: object) -> torch.dtype:
     return parse.dtype(name, value, choices=tuple(filter(None, STATE_DTYPES)))
-
-
-def scales_key(moment_key: str) -> str:
-    return f"{moment_key}_scales"
-
-
-def underflows(dtype: torch.dtype) -> bool:
-    """float16 cannot hold the square of an ordinary gradient."""
-    return dtype in _WIDER
 
 
 @dataclass(frozen=True)
 class Precision:
+    """An optimizer's `master_weights` and `state_dtype`."""
+
     master_weights: str | None = None
     state_dtype: torch.dtype | None = None
 
@@ -42,12 +39,8 @@ class Precision:
     def read(cls, master_weights: str | None, state_dtype: torch.dtype | str | None) -> "Precision":
         """A config file can only name a dtype."""
         if isinstance(state_dtype, str):
-            state_dtype = read_state_dtype("state_dtype", state_dtype)
+            state_dtype = parse_state_dtype("state_dtype", state_dtype)
         return cls(master_weights, state_dtype)
-
-    @property
-    def is_coded(self) -> bool:
-        return self.state_dtype == torch.int8
 
     def check(self, param: Tensor) -> None:
         if self.master_weights == "remainder" and param.dtype == torch.float16:
@@ -62,11 +55,19 @@ class Precision:
                 f"state_dtype={self.state_dtype} has no complex form, but this is {param.dtype}."
             )
 
-    def master_dtype(self, param: Tensor) -> torch.dtype | None:
-        is_narrow = param.dtype in (torch.bfloat16, torch.float16)
-        return _MASTER_DTYPES.get(self.master_weights or "") if is_narrow else None
+    def master(self, dtype: torch.dtype) -> StateFormat | None:
+        """That of a parameter of this dtype, if it has one."""
+        return _MASTERS.get(self.master_weights) if dtype in (torch.bfloat16, torch.float16) else None
 
-    def moment_dtype(self, param: Tensor) -> torch.dtype:
+    def formats(self, slots: tuple[StateSlot, ...], dtype: torch.dtype) -> list[StateFormat]:
+        """Those of the moments, and then of any master."""
+        master = self.master(dtype)
+        if self.state_dtype == torch.int8:
+            moments = [Int8Moment(slot.key, slot.operand, torch.int8, slot.int8_format) for slot in slots]
+            return [*moments, *filter(None, [master])]
         if self.state_dtype:
-            return torch.complex64 if param.is_complex() else self.state_dtype
-        return torch.float32 if self.master_dtype(param) else _WIDER.get(param.dtype, param.dtype)
+            dtype = torch.complex64 if dtype.is_complex else self.state_dtype
+        else:
+            dtype = torch.float32 if master else WIDER.get(dtype, dtype)
+        floats = [FloatMoment(slot.key, slot.operand, dtype, bool(self.state_dtype)) for slot in slots]
+        return [*floats, *filter(None, [master])]

@@ -13,6 +13,8 @@ from ..common import torch_private
 
 
 class Span(NamedTuple):
+    """Consecutive indices of one dimension."""
+
     start: int
     length: int
 
@@ -37,23 +39,23 @@ def local(tensor: Any) -> Any:
     return torch_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
-def cuts_of(dtensor: Any) -> tuple[Cut | None, ...]:
+def cuts_of(tensor: Any) -> tuple[Cut | None, ...]:
     cuts: list[Cut | None] = []
-    for placement in dtensor.placements:
+    for placement in tensor.placements:
         stripes = torch_private.stripes_of(placement)
         if stripes is None and not placement.is_replicate():
             raise ValueError(
                 f"it has the placement {placement!r}, but only shards and replicas are supported."
             )
-        cuts.append(None if stripes is None else Cut(placement.dim % dtensor.ndim, stripes))
+        cuts.append(None if stripes is None else Cut(placement.dim % tensor.ndim, stripes))
     return tuple(cuts)
 
 
 def spans_at(
-    shape: Sequence[int], cuts: Sequence[Cut | None], sizes: Sequence[int], place: Sequence[int]
+    shape: Sequence[int], cuts: Sequence[Cut | None], sizes: Sequence[int], coordinate: Sequence[int]
 ) -> tuple[Spans, ...]:
-    """For each dimension, what the rank at `place` in a mesh of `sizes` holds."""
-    axes = [(cut, size, index) for cut, size, index in zip(cuts, sizes, place) if cut]
+    """For each dimension, what the rank at `coordinate` in a mesh of `sizes` holds."""
+    axes = [(cut, size, index) for cut, size, index in zip(cuts, sizes, coordinate) if cut]
     return tuple(
         _apply(
             (Span(0, length),),
@@ -102,9 +104,9 @@ def held_spans(tensor: Any) -> tuple[Spans, ...]:
     if not is_dtensor(tensor):
         return spans_at(tensor.shape, (), (), ())
     mesh = tensor.device_mesh
-    if (place := mesh.get_coordinate()) is None:
+    if (coordinate := mesh.get_coordinate()) is None:
         return tuple(() for _ in tensor.shape)
-    return spans_at(tensor.shape, cuts_of(tensor), mesh.shape, place)
+    return spans_at(tensor.shape, cuts_of(tensor), mesh.shape, coordinate)
 
 
 def indices(spans: Spans) -> list[int]:

@@ -1,4 +1,4 @@
-"""Where a parameter's gradient is."""
+"""Where a parameter's gradient is, and whether it fits."""
 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import dtensor
+from . import dtensor, memory
 
 
 def gradient_of(param: Tensor) -> Any:
@@ -27,3 +27,14 @@ def zero_main_grads(params: Iterable[Tensor]) -> None:
     for param in params:
         if (grad := gradient_of(param)) is not param.grad:
             dtensor.local(grad).detach().zero_()
+
+
+def check_gradient(name: str, param: Tensor, grad: Tensor | None) -> None:
+    if grad is None:
+        return
+    memory.check_addressable(f"{name}: the gradient", grad, param.device)
+    if grad.shape != param.shape or grad.is_complex() != param.is_complex():
+        raise RuntimeError(
+            f"{name}: the gradient has shape {tuple(grad.shape)} and dtype {grad.dtype}, but the "
+            f"parameter has {tuple(param.shape)} and {param.dtype}."
+        )

@@ -14,11 +14,11 @@ _BLOCK = 128  # tensors looked at together, so that each is fetched into the cac
 
 
 class OutOfDate(Exception):
-    """Something differs from what was planned. Planning again either adapts or says what is wrong."""
+    """A difference from what was planned. Planning again adapts, or says what is wrong."""
 
 
-class TensorWatch:
-    """Holds tensors to the layouts that a table was built for. It keeps none of them alive."""
+class LayoutGuard:
+    """A check that tensors have the layouts that a table was built for. It keeps none of them alive."""
 
     def __init__(self, layouts: Sequence[Layout], device: torch.device):
         self.layouts = layouts

@@ -20,6 +20,8 @@ DTYPES = {
 
 
 class Layout(NamedTuple):
+    """All that a table knows of a tensor."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype

@@ -1,4 +1,4 @@
-"""How a parameter lies on the ranks of a team."""
+"""How a parameter lies on the ranks of a pipeline stage."""
 
 import itertools
 import math
@@ -7,40 +7,40 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..distributed.rank_group import Team
 from . import dtensor
 from .dtensor import Cut, Spans
 
-Place = tuple[int, ...]
+Coordinate = tuple[int, ...]
 
 
 class Grid:
-    """Ranks of a team, arranged as in a device mesh. Parameters on one mesh share one grid."""
+    """Ranks of a stage, arranged as in a device mesh. Parameters on one mesh share one grid."""
 
     def __init__(self, sizes: Sequence[int], ranks: Sequence[int], own_rank: int, groups: Sequence[Any]):
         self.sizes = tuple(sizes)
         self.rank_at = dict(zip(itertools.product(*map(range, sizes)), ranks))
-        self.place_of = {rank: place for place, rank in self.rank_at.items()}
-        self.place = self.place_of[own_rank]
+        self.coordinate_of = {rank: coordinate for coordinate, rank in self.rank_at.items()}
+        self.coordinate = self.coordinate_of[own_rank]
         self.groups = groups  # along each axis, through this rank
         self._lines: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     @classmethod
-    def of_mesh(cls, mesh: Any, team: Team) -> "Grid":
-        in_team = {rank: index for index, rank in enumerate(team.global_ranks)}
+    def of_mesh(cls, mesh: Any, stage: Sequence[int], own_rank: int) -> "Grid":
+        """`stage` has the global number of each of its ranks."""
+        in_stage = {rank: index for index, rank in enumerate(stage)}
         ranks = mesh.mesh.flatten().tolist()
-        if outside := [rank for rank in ranks if rank not in in_team]:
+        if outside := [rank for rank in ranks if rank not in in_stage]:
             raise ValueError(
                 f"its mesh has rank {outside[0]}, which is not in the optimizer's process_group."
             )
-        if team.size % len(ranks):
-            raise ValueError(f"its mesh of {len(ranks)} ranks does not divide the group of {team.size}.")
-        return cls(mesh.shape, [in_team[rank] for rank in ranks], team.rank, mesh.get_all_groups())
+        if len(stage) % len(ranks):
+            raise ValueError(f"its mesh of {len(ranks)} ranks does not divide the group of {len(stage)}.")
+        return cls(mesh.shape, [in_stage[rank] for rank in ranks], own_rank, mesh.get_all_groups())
 
     def __len__(self) -> int:
         return len(self.rank_at)
 
-    def places_along(self, axes: Sequence[int], through: Place) -> list[Place]:
+    def coordinates_along(self, axes: Sequence[int], through: Coordinate) -> list[Coordinate]:
         ranges = (range(size) if axis in axes else [through[axis]] for axis, size in enumerate(self.sizes))
         return list(itertools.product(*ranges))
 
@@ -48,12 +48,17 @@ class Grid:
         """Sorted, and through this rank."""
         if axes not in self._lines:
             self._lines[axes] = tuple(
-                sorted(map(self.rank_at.__getitem__, self.places_along(axes, self.place)))
+                sorted(map(self.rank_at.__getitem__, self.coordinates_along(axes, self.coordinate)))
             )
         return self._lines[axes]
 
 
+_ALONE = Grid((), [0], 0, ())
+
+
 class Sharding(NamedTuple):
+    """A parameter's grid, and how each axis of it shards or replicates the parameter."""
+
     shape: tuple[int, ...]  # global
     grid: Grid
     cuts: tuple[Cut | None, ...]
@@ -61,8 +66,17 @@ class Sharding(NamedTuple):
     is_marked: bool = False  # the user has said how many; other ranks' parameters here may be other ones
     is_zero: bool = False  # every rank holds the whole parameter, and the cuts are its state's
 
-    def spans(self, place: Place | None = None) -> tuple[Spans, ...]:
-        return dtensor.spans_at(self.shape, self.cuts, self.grid.sizes, place or self.grid.place)
+    @classmethod
+    def alone(cls, param: Tensor) -> "Sharding":
+        return cls(tuple(param.shape), _ALONE, ())
+
+    @property
+    def is_common(self) -> bool:
+        """Whether every rank of the stage has a counterpart of the parameter."""
+        return bool(self.cuts)
+
+    def spans(self, coordinate: Coordinate | None = None) -> tuple[Spans, ...]:
+        return dtensor.spans_at(self.shape, self.cuts, self.grid.sizes, coordinate or self.grid.coordinate)
 
     def axes(self, dims: Sequence[int] | None) -> tuple[int, ...]:
         """The axes of more than one rank that cut one of `dims`, or with `None`, that replicate."""
@@ -80,7 +94,7 @@ class Sharding(NamedTuple):
             found: Tensor = dtensor.local(tensor)
             return found
         assert self.cuts[0]
-        return zero_slice(tensor, self.cuts[0].dim, self.grid.sizes[0], self.grid.place[0])
+        return zero_slice(tensor, self.cuts[0].dim, self.grid.sizes[0], self.grid.coordinate[0])
 
 
 def zero_slice(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:

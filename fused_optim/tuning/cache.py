@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fused_optim_kernels.restarts import Step
+from fused_optim_kernels.restarts import Polynomial
 from fused_optim_kernels.warning import warn
 
 FOLDER_VARIABLE = "FUSED_OPTIM_TUNING_DIR"
@@ -31,7 +31,7 @@ class ShapeClass(NamedTuple):
     rows: int
     columns: int
     dtype: torch.dtype
-    steps: tuple[Step, ...]
+    steps: tuple[Polynomial, ...]
 
     @property
     def label(self) -> str:
@@ -40,6 +40,8 @@ class ShapeClass(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """The method of one shape class."""
+
     method: str
     seconds: dict[str, float]  # of each method that was timed
 
@@ -66,7 +68,7 @@ def _file_name(label: str, identity: object) -> str:
 
 
 class Cache:
-    """One device's part of it."""
+    """One device's folder of the cache."""
 
     def __init__(self, device: torch.device):
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fused_optim")

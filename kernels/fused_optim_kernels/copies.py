@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .interface import Backend, Coefficient, Pass, matrix_scale
-from .table import Operand, Operands, Region, Row, Table, upload, upload_integers, wide_dtype
+from .interface import Backend, Pass, StepScalar, matrix_scale
+from .table import Operand, Operands, Region, Segment, Table, upload, upload_integers, wide_dtype
 
 
 class Copies:
@@ -23,13 +23,13 @@ class Copies:
         device: torch.device,
     ):
         """Each box is a shape, its source and its destination."""
-        operands = (Operand.MATRIX, Operand.PARAM, Operand.GRAD)  # a row without a gradient is skipped
-        rows = [
-            Row(0, shape, dict(zip(operands, (source, target, target))), 0, gain=-matrix_scale(dtype))
+        operands = (Operand.MATRIX, Operand.PARAM, Operand.GRAD)  # a segment without a gradient is skipped
+        segments = [
+            Segment(0, shape, dict(zip(operands, (source, target, target))), 0, gain=-matrix_scale(dtype))
             for shape, source, target in boxes
         ]
-        self._table = Table(rows, dict.fromkeys(operands, dtype), device)
-        ones = [float(column in (Coefficient.ACTIVE, Coefficient.STEP_SIZE)) for column in Coefficient]
+        self._table = Table(segments, dict.fromkeys(operands, dtype), device)
+        ones = [float(column in (StepScalar.ACTIVE, StepScalar.STEP_SIZE)) for column in StepScalar]
         self._coefficients = upload(array("d", ones), torch.float64, device).to(wide_dtype(device))[None]
         self._address: int | None = None
 

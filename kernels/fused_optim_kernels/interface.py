@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .restarts import Step
-from .table import Operands, Table
+from .restarts import Polynomial
+from .table import Operand, Operands, Table
 
 CLIP_EPS = 1e-6
 """Added to the norm before dividing by it, as in `torch.nn.utils.clip_grad_norm_`."""
@@ -18,18 +18,35 @@ SMALLEST_EPS = 2.0**-110
 
 
 class Pass(IntEnum):
+    """The elementwise operations, each of which one launch runs over a whole table."""
+
     SUM_SQUARES = 0
     ADAMW = 1
-    MOMENTUM = 2  # updates the momentum, and leaves each row's sum of squares in the table
-    PACK = 3  # writes each row, normalised, to its slot in the batch
+    # Leaves each segment's sum of squares in the table. It updates the momentum first, unless that is 8-bit.
+    MOMENTUM_AND_NORM = 2
+    PACK = 3  # writes each segment, normalised, to its slot in the batch
     APPLY = 4  # decays the parameter and subtracts its slot
-    # Updates an 8-bit momentum, on rows for whole tensors, since a block may span several matrices.
-    # MOMENTUM then only sums.
-    AVERAGE = 5
+    MOMENTUM = 5  # updates an 8-bit momentum, of whole tensors, since a block may span several matrices
 
 
-class Option(IntEnum):
-    """The columns of `Control.options`."""
+_WEIGHTS = {Operand.PARAM, Operand.MASTER}
+OPERANDS_OF = {
+    Pass.SUM_SQUARES: {Operand.GRAD},
+    Pass.ADAMW: {*_WEIGHTS, Operand.GRAD, Operand.STATE0, Operand.STATE1, Operand.STATE2},
+    Pass.MOMENTUM_AND_NORM: {Operand.GRAD, Operand.STATE0},
+    Pass.PACK: {Operand.GRAD, Operand.STATE0, Operand.MATRIX},
+    Pass.APPLY: {*_WEIGHTS, Operand.MATRIX},
+    Pass.MOMENTUM: {Operand.GRAD, Operand.STATE0},
+}
+"""What each pass reads or writes, of those that its table has. `used_by` in csrc/passes.h mirrors it."""
+
+
+def unknown_pass(backend: str, kind: Pass) -> NotImplementedError:
+    return NotImplementedError(f"The {backend} backend has no kernel for the pass {kind!r} on these formats.")
+
+
+class GroupScalar(IntEnum):
+    """The columns of `Control.group_scalars`: a group's options, as numbers."""
 
     LR = 0
     WEIGHT_DECAY = 1
@@ -42,8 +59,8 @@ class Option(IntEnum):
     CAUTIOUS = 8
 
 
-class Coefficient(IntEnum):
-    """The columns of `Operands.coefficients`, as in csrc/launch.h."""
+class StepScalar(IntEnum):
+    """The columns of `Operands.step_scalars`: one parameter's numbers for one step, as in csrc/launch.h."""
 
     ACTIVE = 0
     STEP = 1
@@ -61,11 +78,11 @@ class Coefficient(IntEnum):
 
 
 class Control(NamedTuple):
-    """What decides one step's coefficients."""
+    """What decides a step's scalars."""
 
-    options: Tensor  # groups x Option
-    groups: Tensor  # int64: each owner's row of `options`, or -1 if it has no gradient
-    steps: Tensor  # float32: each owner's step count
+    group_scalars: Tensor  # groups x GroupScalar
+    groups: Tensor  # int64: each parameter's row of `group_scalars`, or -1 if it has no gradient
+    steps: Tensor  # float32: each parameter's step count
     sum_squares: Tensor | None  # of all gradients, if it was measured
     max_norm: float  # inf never clips
     skip_nonfinite: bool
@@ -120,7 +137,7 @@ class Iteration(NamedTuple):
 
 
 class Backend(Protocol):
-    """No method waits for the device or writes a gradient."""
+    """The kernels for one kind of device. No method waits for the device or writes a gradient."""
 
     name: str
     matrix_dtype: torch.dtype  # Newton-Schulz's default
@@ -132,16 +149,21 @@ class Backend(Protocol):
     def sum_squares(self, table: Table, operands: Operands) -> Tensor:
         """Sums the squares of the table's gradients, without overflowing float32."""
 
-    def prepare(self, control: Control, coefficients: Tensor) -> None:
-        """Advances the step counts of the owners that will be updated, and fills in `coefficients`."""
+    def prepare(self, control: Control, step_scalars: Tensor) -> None:
+        """Advances the step counts of the parameters that will be updated, and fills in `step_scalars`."""
 
     def update(self, kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
-        """Runs one pass over the table. PACK writes `matrices`, and APPLY reads it."""
+        """Runs one pass over the table. PACK writes `matrices`, and APPLY reads it.
+
+        A pass that the backend lacks raises `unknown_pass`, before anything is written.
+        """
 
     def methods(self, batch: Tensor) -> list[Method]:
         """Those worth trying on matrices of this shape and dtype. The first is the best guess."""
 
-    def iteration(self, buffers: Sequence[Tensor], steps: tuple[Step, ...], method: Method) -> Iteration:
+    def iteration(
+        self, buffers: Sequence[Tensor], steps: tuple[Polynomial, ...], method: Method
+    ) -> Iteration:
         """Prepares to orthogonalise `buffers[0]`, which `newton_schulz.carve` made, as often as needed.
 
         The input has spectral norm at most 1. It and the result are stored times `matrix_scale`. The steps

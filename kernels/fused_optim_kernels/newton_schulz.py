@@ -18,13 +18,13 @@ from torch import Tensor
 
 from . import restarts
 from .interface import Iteration, Launch, Product, matrix_scale
-from .restarts import Run, Step
+from .restarts import Polynomial, Run
 
 SMALLEST_RESCALE = 0.01
 """A schedule of degree 9 first divides X by √‖XXᵀ‖, which bounds its spectral norm, or by this if larger."""
 
 
-def is_degree_9(steps: Sequence[Step]) -> bool:
+def is_degree_9(steps: Sequence[Polynomial]) -> bool:
     return any(len(step) == 5 for step in steps)
 
 
@@ -39,7 +39,7 @@ def forms(batch: Tensor) -> tuple[str, ...]:
 
 
 def runs_of(
-    steps: tuple[Step, ...], rows: int, columns: int, dtype: torch.dtype, form: str = "gram"
+    steps: tuple[Polynomial, ...], rows: int, columns: int, dtype: torch.dtype, form: str = "gram"
 ) -> tuple[Run, ...]:
     """A run of one step is the plain form."""
     if form == "plain" or not _has_gram_form(rows, columns, dtype):
@@ -59,7 +59,7 @@ def workspace_bytes(rows: int, columns: int, dtype: torch.dtype) -> int:
     return (2 * rows * columns + squares) * dtype.itemsize
 
 
-def flops(rows: int, columns: int, dtype: torch.dtype, steps: tuple[Step, ...]) -> int:
+def flops(rows: int, columns: int, dtype: torch.dtype, steps: tuple[Polynomial, ...]) -> int:
     """For one matrix in its cheapest form, counting half of each symmetric product."""
     side, squares = min(rows, columns), 0
     runs = runs_of(steps, rows, columns, dtype)
@@ -79,7 +79,7 @@ def carve(workspace: Tensor, count: int, rows: int, columns: int, dtype: torch.d
 
 def bind(
     buffers: Sequence[Tensor],
-    steps: tuple[Step, ...],
+    steps: tuple[Polynomial, ...],
     form: str,
     bind_product: Callable[[Product], Sequence[Launch]],
     context: Callable[[torch.device], AbstractContextManager[object]],
@@ -173,7 +173,7 @@ def _run(
     yield times(q, 0.0, x, next_x, symmetric=False)
 
 
-def _polynomial(step: Step, shift: float, out: Tensor, r: Tensor, scratch: Tensor) -> Iterator[Product]:
+def _polynomial(step: Polynomial, shift: float, out: Tensor, r: Tensor, scratch: Tensor) -> Iterator[Product]:
     """Sets `out` to the step's Z + shift·I."""
     scale = matrix_scale(r.dtype)
     if len(step) == 3:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from . import select_backend
-from .interface import Coefficient
-from .table import Operand, Operands, Region, Row, Table, upload_integers, wide_dtype
+from .interface import StepScalar
+from .table import Operand, Operands, Region, Segment, Table, upload_integers, wide_dtype
 
 
 def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
@@ -15,14 +15,14 @@ def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
     device = tensors[0].device
     reals = [t.resolve_conj().resolve_neg() for t in tensors if t.numel()]
     reals = [torch.view_as_real(t) if t.is_complex() else t for t in reals]
-    coefficients = torch.zeros(1, len(Coefficient), dtype=wide_dtype(device), device=device)
+    step_scalars = torch.zeros(1, len(StepScalar), dtype=wide_dtype(device), device=device)
     if not reals:
-        return coefficients.sum()
+        return step_scalars.sum()
     operands = (Operand.PARAM, Operand.GRAD)  # a table follows the first's order in memory
-    rows = [
-        Row(0, tuple(tensor.shape), dict.fromkeys(operands, Region(index, 0, tensor.stride())), 0)
+    segments = [
+        Segment(0, tuple(tensor.shape), dict.fromkeys(operands, Region(index, 0, tensor.stride())), 0)
         for index, tensor in enumerate(reals)
     ]
     addresses = upload_integers(map(Tensor.data_ptr, reals), device)
-    table = Table(rows, dict.fromkeys(operands, reals[0].dtype), device)
-    return select_backend(device).sum_squares(table, Operands(reals, addresses, coefficients))
+    table = Table(segments, dict.fromkeys(operands, reals[0].dtype), device)
+    return select_backend(device).sum_squares(table, Operands(reals, addresses, step_scalars))

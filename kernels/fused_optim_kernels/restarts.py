@@ -11,10 +11,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import le
 
-Step = tuple[float, ...]
+Polynomial = tuple[float, ...]
 """The coefficients of x, x³ and x⁵, and in a step of degree 9 also of x⁷ and x⁹."""
 
-Run = tuple[Step, ...]
+Run = tuple[Polynomial, ...]
 
 DIVERGED = 4.0
 """No schedule may take a singular value past this. At 8, R would overflow float16."""
@@ -27,7 +27,7 @@ _LINEAR = [index / 64 for index in range(65)]
 _GEOMETRIC = [2 ** (-index / 16) for index in range(193)]  # a run's first peak is at about 1 / its growth
 
 
-def completed_square(step: Step) -> tuple[float, float, float, float]:
+def completed_square(step: Polynomial) -> tuple[float, float, float, float]:
     """The (p, h, v, k) for which a step of degree 9 is f(r) = a + e(r² + pr + h)² + vr + k."""
     _, b, c, d, e = step
     p = d / (2 * e)
@@ -35,7 +35,7 @@ def completed_square(step: Step) -> tuple[float, float, float, float]:
     return p, h, b - 2 * e * h * p, -e * h * h
 
 
-def exact_peaks(steps: Sequence[Step]) -> list[float]:
+def exact_peaks(steps: Sequence[Polynomial]) -> list[float]:
     """After each step, the most that exact arithmetic makes of a singular value in [0, 1]."""
     return list(_peaks(steps, 1.0, 0.0))
 
@@ -95,20 +95,20 @@ def longest_runs(steps: Run, eps: float, most_steps: float = math.inf) -> tuple[
     return tuple(runs)
 
 
-def _factor(step: Step, square: float) -> float:
+def _factor(step: Polynomial, square: float) -> float:
     total = 0.0
     for coefficient in reversed(step):
         total = total * square + coefficient
     return total
 
 
-def _peaks(steps: Sequence[Step], top: float, error: float) -> Iterator[float]:
+def _peaks(steps: Sequence[Polynomial], top: float, error: float) -> Iterator[float]:
     for step in steps:
         top = _step_peak(step, top, error)
         yield top
 
 
-def _factor_error(step: Step, top: float, error: float) -> float:
+def _factor_error(step: Polynomial, top: float, error: float) -> float:
     """From storing Z, and in degree 9 the matrix that is squared."""
     squares = [(top * x) ** 2 for x in _LINEAR[::4]]
     size = max(abs(_factor(step, r) - step[0]) for r in squares)
@@ -119,7 +119,7 @@ def _factor_error(step: Step, top: float, error: float) -> float:
 
 
 @functools.lru_cache(maxsize=4096)
-def _step_peak(step: Step, top: float, error: float) -> float:
+def _step_peak(step: Polynomial, top: float, error: float) -> float:
     """The most that one step makes of a singular value in [0, top], with this relative rounding error."""
     if top > _OVERSHOOT * DIVERGED:
         return math.inf

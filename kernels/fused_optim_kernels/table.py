@@ -6,33 +6,39 @@ go stale when a tensor moves nor keep a replaced tensor's memory alive.
 
 import struct
 from array import array
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import int8_formats
+from .int8_formats import Int8Format
 
 CHUNK = 8192
 """Elements in one unit of work: enough to hide a GPU program's table look-ups."""
 
 
 class Operand(IntEnum):
+    """The roles in which a pass meets tensors."""
+
     PARAM = 0
     GRAD = 1
-    FIRST = 2  # the first moment, or Muon's momentum
-    SECOND = 3
-    PEAK = 4  # AMSGrad's largest second moment
-    MATRIX = 5  # a slot in a Newton-Schulz batch
+    STATE0 = 2  # an algorithm names these three
+    STATE1 = 3
+    STATE2 = 4
+    MATRIX = 5  # a slot in a batch of matrices
     MASTER = 6  # of a 16-bit parameter: float32, or int16 remainders
 
 
-class RowField(IntEnum):
-    """The 64-bit words of an encoded row, as in csrc/launch.h."""
+Format = torch.dtype | Int8Format
+Formats = dict[Operand, Format]
 
-    OWNER = 0
+
+class SegmentField(IntEnum):
+    """The 64-bit words of an encoded segment, as in csrc/launch.h."""
+
+    PARAM_INDEX = 0
     NUMEL = 1
     FIRST_CHUNK = 2
     NDIM = 3
@@ -48,7 +54,7 @@ class RowField(IntEnum):
 DIM_WORDS = 1 + len(Operand)
 """An encoded dimension is its size, then each operand's stride. The innermost comes first."""
 
-_ROW = struct.Struct(f"={RowField.GAIN:d}qd{2 * len(Operand)}q")
+_SEGMENT = struct.Struct(f"={SegmentField.GAIN:d}qd{2 * len(Operand)}q")
 
 
 class Region(NamedTuple):
@@ -59,10 +65,10 @@ class Region(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Row(NamedTuple):
-    """Views of one shape whose elements correspond by index."""
+class Segment(NamedTuple):
+    """One entry of a table: views of one shape, whose elements correspond by index."""
 
-    owner: int  # selects the coefficients
+    param_index: int  # selects the step_scalars
     shape: tuple[int, ...]
     regions: dict[Operand, Region]
     noise_id: int  # selects the stream of rounding noise
@@ -70,23 +76,16 @@ class Row(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """What the rows of a device's tables refer to in one step."""
+    """What the segments of a device's tables refer to in one step."""
 
     tensors: Sequence[Tensor | None]  # a missing gradient is None; an 8-bit moment is followed by its scales
     addresses: Tensor  # int64; a missing gradient is 0
-    coefficients: Tensor  # owners x Coefficient
+    step_scalars: Tensor  # parameters x StepScalar
     stochastic: bool = False  # how 16-bit parameters without a master are rounded
 
 
-def code_of(operand: Operand, operands: Container[Operand]) -> int8_formats.Code:
-    """The format of an 8-bit moment, in a rule that has these operands."""
-    if operand != Operand.FIRST:
-        return int8_formats.ADAM_SECOND
-    return int8_formats.ADAM_FIRST if Operand.SECOND in operands else int8_formats.MOMENTUM
-
-
 def wide_dtype(device: torch.device) -> torch.dtype:
-    """The dtype of sums and coefficients."""
+    """The dtype of sums and step_scalars."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -106,66 +105,69 @@ def upload_integers(values: Iterable[int], device: torch.device) -> Tensor:
     return upload(array("q", values), torch.int64, device)
 
 
-def _in_memory_order(row: Row, leader: Operand) -> Row:
+def _in_memory_order(segment: Segment, leader: Operand) -> Segment:
     """Sorts dimensions by one operand's strides, outermost first, and drops those of size 1."""
-    strides = row.regions[leader].strides
-    order = sorted((d for d, size in enumerate(row.shape) if size != 1), key=lambda d: -strides[d])
+    strides = segment.regions[leader].strides
+    order = sorted((d for d, size in enumerate(segment.shape) if size != 1), key=lambda d: -strides[d])
     regions = {
         operand: Region(region.tensor, region.offset, tuple(region.strides[d] for d in order) or (1,))
-        for operand, region in row.regions.items()
+        for operand, region in segment.regions.items()
     }
-    return row._replace(shape=tuple(row.shape[d] for d in order) or (1,), regions=regions)
+    return segment._replace(shape=tuple(segment.shape[d] for d in order) or (1,), regions=regions)
 
 
-def _encode_dims(row: Row) -> list[list[int]]:
+def _encode_dims(segment: Segment) -> list[list[int]]:
     """Merges each dimension into the one inside it wherever all operands allow."""
     dims: list[list[int]] = []
-    for d in reversed(range(len(row.shape))):
-        strides = [row.regions[op].strides[d] if op in row.regions else 0 for op in Operand]
+    for d in reversed(range(len(segment.shape))):
+        strides = [segment.regions[op].strides[d] if op in segment.regions else 0 for op in Operand]
         if dims and strides == [stride * dims[-1][0] for stride in dims[-1][1:]]:
-            dims[-1][0] *= row.shape[d]
+            dims[-1][0] *= segment.shape[d]
         else:
-            dims.append([row.shape[d], *strides])
+            dims.append([segment.shape[d], *strides])
     return dims
 
 
 class Table:
-    """Rows with the same dtypes on one device.
+    """Segments with the same formats on one device.
 
     Their elements are numbered in the parameter's order in memory. With 8-bit moments it is in theirs, so
-    that a row for a whole tensor meets each block in one piece.
+    that a segment for a whole tensor meets each block in one piece.
     """
 
-    def __init__(self, rows: Sequence[Row], dtypes: dict[Operand, torch.dtype], device: torch.device):
-        self.is_coded = dtypes.get(Operand.FIRST) == torch.int8
-        self.rows = [_in_memory_order(row, Operand.FIRST if self.is_coded else Operand.PARAM) for row in rows]
-        self.dtypes = dtypes
+    def __init__(self, segments: Sequence[Segment], formats: Formats, device: torch.device):
+        self.is_int8 = isinstance(formats.get(Operand.STATE0), Int8Format)
+        self.segments = [
+            _in_memory_order(segment, Operand.STATE0 if self.is_int8 else Operand.PARAM)
+            for segment in segments
+        ]
+        self.formats = formats
         self.device = device
-        self.compute_dtype = torch.float64 if torch.float64 in dtypes.values() else torch.float32
+        self.compute_dtype = torch.float64 if torch.float64 in formats.values() else torch.float32
 
-        records, all_dims, chunk_rows = bytearray(), array("q"), array("i")
-        for index, row in enumerate(self.rows):
-            dims, regions = _encode_dims(row), row.regions
-            numel = torch.Size(row.shape).numel()
-            records += _ROW.pack(
-                row.owner,
+        records, all_dims, chunk_segments = bytearray(), array("q"), array("i")
+        for index, segment in enumerate(self.segments):
+            dims, regions = _encode_dims(segment), segment.regions
+            numel = torch.Size(segment.shape).numel()
+            records += _SEGMENT.pack(
+                segment.param_index,
                 numel,
-                len(chunk_rows),
+                len(chunk_segments),
                 len(dims),
                 len(all_dims) // DIM_WORDS,
                 len(dims) == 1 and all(dims[0][1 + op] == 1 for op in regions),
-                row.noise_id,
-                row.gain,
+                segment.noise_id,
+                segment.gain,
                 *(regions[op].tensor if op in regions else 0 for op in Operand),
-                *(regions[op].offset * dtypes[op].itemsize if op in regions else 0 for op in Operand),
+                *(regions[op].offset * formats[op].itemsize if op in regions else 0 for op in Operand),
             )
             for dim in dims:
                 all_dims.extend(dim)
-            chunk_rows.extend(array("i", [index]) * -(-numel // CHUNK))
+            chunk_segments.extend(array("i", [index]) * -(-numel // CHUNK))
 
         self.records = upload(records, torch.int64, device)
         self.dims = upload(all_dims, torch.int64, device)
-        self.chunk_rows = upload(chunk_rows, torch.int32, device)
+        self.chunk_segments = upload(chunk_segments, torch.int32, device)
         # Sums of squares. A fixed order of addition, without atomics, makes every run repeat.
-        self.chunk_sums = torch.zeros(len(chunk_rows), dtype=wide_dtype(device), device=device)
-        self.row_sums = torch.zeros(len(rows), dtype=wide_dtype(device), device=device)
+        self.chunk_sums = torch.zeros(len(chunk_segments), dtype=wide_dtype(device), device=device)
+        self.segment_sums = torch.zeros(len(segments), dtype=wide_dtype(device), device=device)

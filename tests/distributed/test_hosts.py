@@ -17,9 +17,11 @@ from torch.overrides import TorchFunctionMode
 
 from fused_optim import AdamW, clip_grad_norm_
 from fused_optim.distributed import host_group, rank_group
-from fused_optim.distributed.rank_group import Team
+from fused_optim.distributed.rank_group import RankGroup
 from tests.support.layouts import start
 from tests.support.ranks import device
+
+pytestmark = pytest.mark.ranks
 
 
 def without_a_cpu_backend(**options):
@@ -59,7 +61,7 @@ def test_hosts_agree_without_a_backend_for_the_cpu():
 def test_a_store_that_an_earlier_group_has_used_serves_again():
     group = without_a_cpu_backend()
     for _ in range(2):
-        assert Team(group).any_of([dist.get_rank() == 1]) == [True]
+        assert RankGroup(group).any_of([dist.get_rank() == 1]) == [True]
         del host_group._made[group]
 
 
@@ -68,7 +70,7 @@ def test_a_late_rank_gets_the_groups_own_timeout():
     with mock.patch.object(host_group, "_CONNECT_TIMEOUT", datetime.timedelta(seconds=2)):
         for _ in range(2):  # before they connect, and after
             time.sleep(2.5 if dist.get_rank() == 1 else 0)
-            assert Team(group).any_of([dist.get_rank() == 1, False]) == [True, False]
+            assert RankGroup(group).any_of([dist.get_rank() == 1, False]) == [True, False]
 
 
 @contextlib.contextmanager
@@ -104,7 +106,7 @@ def test_without_gloo_the_hosts_messages_go_by_the_ranks_device():
     with (
         mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
         mock.patch.object(rank_group, "host_group", return_value=None),
-        mock.patch.object(Team, "_accelerator", return_value=device()) as asked,
+        mock.patch.object(RankGroup, "_accelerator", return_value=device()) as asked,
     ):
         assert_clips_and_fails_together(dist.group.WORLD)
     assert asked.called
@@ -121,7 +123,7 @@ def test_the_current_gpu_is_the_last_choice(params, bound, used, expected):
     )
     with bound_to(bound), mock.patch.object(torch, "get_device_module", return_value=cuda):
         with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
-            ranks = Team(dist.group.WORLD, map(torch.device, params))
+            ranks = RankGroup(dist.group.WORLD, map(torch.device, params))
         assert ranks._accelerator() == torch.device("cuda", expected)
 
 
@@ -129,14 +131,14 @@ def test_a_rank_without_parameters_adds_up_where_the_others_do():
     """The meta device stands for the GPUs."""
     group, gpu, reduce = dist.new_group(backend="gloo"), torch.device("meta"), dist.all_reduce
     with mock.patch.object(dist, "get_backend_config", return_value="cpu:gloo,meta:nccl"):
-        ranks = Team(group)
+        ranks = RankGroup(group)
     with (
-        mock.patch.object(Team, "_accelerator", return_value=gpu),
+        mock.patch.object(RankGroup, "_accelerator", return_value=gpu),
         mock.patch.object(dist, "all_reduce", lambda tensor, *rest: tensor.is_meta or reduce(tensor, *rest)),
     ):
-        assert ranks.add_up(torch.ones(())).item() == dist.get_world_size()
+        assert ranks.sum(torch.ones(())).item() == dist.get_world_size()
         ranks.start_over()
-        assert ranks.add_up(torch.ones((), device=gpu if dist.get_rank() else "cpu")).is_meta
+        assert ranks.sum(torch.ones((), device=gpu if dist.get_rank() else "cpu")).is_meta
 
 
 @contextlib.contextmanager
@@ -159,12 +161,12 @@ def test_a_new_team_needs_only_its_members_and_leaves_later_groups_alone():
     if rank in members:
         splitting = mock.patch.object(dist.distributed_c10d, "_get_split_source", side_effect=AssertionError)
         with bound_to(rank), splitting:
-            ranks = Team.of_ranks(members)
+            ranks = RankGroup.of_ranks(members)
             assert dist.group.WORLD.bound_device_id == torch.device("cuda", rank)
-        assert ranks.gather_objects("x" * 100 * rank) == ["x" * 100 * member for member in members]
-        assert ranks.reduce(torch.tensor(rank, device=device())).item() == sum(members)
-        assert Team.of_ranks(members).group is ranks.group
-    assert Team(dist.new_group()).gather_objects(rank) == list(range(dist.get_world_size()))
+        assert ranks.all_gather_objects("x" * 100 * rank) == ["x" * 100 * member for member in members]
+        assert ranks.all_reduce(torch.tensor(rank, device=device())).item() == sum(members)
+        assert RankGroup.of_ranks(members).group is ranks.group
+    assert RankGroup(dist.new_group()).all_gather_objects(rank) == list(range(dist.get_world_size()))
 
 
 class HostReads(TorchFunctionMode):

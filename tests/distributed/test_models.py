@@ -6,8 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fused_optim import MultiOptimizer, MuP, OptimizerConfig, clip_grad_norm_, collector
+from fused_optim import MultiOptimizer, MuP, OptimizerConfig, clip_grad_norm_
+from fused_optim.distributed import planner
 from tests.support.layouts import LAYOUTS, MAX_NORM, mesh, start
+
+pytestmark = pytest.mark.ranks
 
 SHARDED = [layout for layout in LAYOUTS if layout != "single"]
 # float64, in which only the order of sums differs. Newton-Schulz magnifies that on gradients of low rank.
@@ -28,7 +31,7 @@ def test_weights_and_norms_match_one_process(layout, rule):
     single, run = start("single"), start(layout)
     optimizer = run.optimizer(rule)
     norms = run.train(optimizer, [0])
-    with mock.patch.object(collector, "Plan", side_effect=AssertionError("a steady run plans only once")):
+    with mock.patch.object(planner, "Plan", side_effect=AssertionError("a steady run plans only once")):
         norms += run.train(optimizer, range(1, 4))
     assert isinstance(optimizer, MultiOptimizer) == layout.startswith("ep")
     assert all(type(norm) is torch.Tensor and norm > MAX_NORM for norm in norms)

@@ -10,6 +10,8 @@ from fused_optim import clip_grad_norm_
 from tests.support.layouts import MAX_NORM, start
 from tests.support.ranks import Ranks, device
 
+pytestmark = pytest.mark.ranks
+
 GPUS = max(count for count in (0, 1, 2, 4) if count <= torch.cuda.device_count())
 NEEDED = {"fsdp": 1, "ddp": 1, "zero1": 1, "sequence": 2, "hsdp": 2, "ep+fsdp1": 2, "pp+fsdp+tp": 4}
 

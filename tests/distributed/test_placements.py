@@ -11,11 +11,14 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from fused_optim import AdamW, Muon
-from fused_optim.distributed.rank_group import Team
-from fused_optim.tuning import Tuner
+from fused_optim.distributed.rank_group import RankGroup
+from fused_optim.tuning.tuner import Tuner
 from tests.support.interpreter import patch_the_language_once_a_launch
 from tests.support.layouts import full, mesh
 from tests.support.ranks import counting_collectives, device
+from tests.support.transforms import lopsided
+
+pytestmark = pytest.mark.ranks
 
 VIEWS = [
     ((18, 7), {}),
@@ -56,7 +59,7 @@ def draw(rng, dtype):
 def compare(cases, rng, tolerance, steps=3, **options):
     """Each case is a whole tensor, its group's options, a mesh and placements."""
     common = {"lr": 0.1, "max_grad_norm": 1.0, "adjust_lr_fn": "spectral_unclamped"}
-    common |= {key: options.pop(key) for key in ("backend", "ns_dtype") if key in options}
+    common |= {key: options.pop(key) for key in ("backend", "ns_dtype", "orthogonalize_fn") if key in options}
     wholes = [nn.Parameter(spread(tensor, None, None)) for tensor, *_ in cases]
     parts = [nn.Parameter(spread(tensor, *layout)) for tensor, _, *layout in cases]
     single, sharded = (
@@ -90,6 +93,31 @@ def test_any_mix_of_layouts(seed):
         "use_distributed_optimizer": rng.choice([False, True]),
     }
     compare(cases, rng, 1e-11, **options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_users_orthogonalize_fn_gets_whole_matrices_under_any_placement(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    cases = [draw(rng, torch.float64) for _ in range(12)]
+    options = {"max_workspace_bytes": seed % 2 * 2**30, "use_distributed_optimizer": seed % 3 == 0}
+    compare(cases, rng, 1e-11, orthogonalize_fn=lopsided, **options)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("transposes", r"weight: orthogonalize_fn was given .* \(1, 8, 4\)"),
+        ("differs", "Ranks disagree.*sign.*lopsided"),
+    ],
+)
+def test_a_wrong_orthogonalize_fn_raises_on_every_rank_though_one_owns_the_matrix(fault, message):
+    function = {"transposes": lambda x: x.mT, "differs": lopsided if dist.get_rank() else torch.sign}[fault]
+    param = nn.Parameter(spread(torch.ones(8, 4), mesh(dp=-1), [Shard(0)]))
+    param.grad = torch.ones_like(param)
+    with pytest.raises(RuntimeError, match=message):
+        Muon([("weight", param)], orthogonalize_fn=function).step()
+    assert (full(param) == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -203,7 +231,7 @@ def test_adamw_exchanges_nothing_unless_it_shards_its_state():
 
 
 def test_collectives_grow_with_rounds_and_not_with_matrices():
-    opening = {"all_reduce": 2}  # the roll call, and the norm
+    opening = {"all_reduce": 2}  # the opening flags, and the norm
     assert collectives(Shard(0), 20) == opening
     assert collectives(None, 1) == collectives(None, 20) == opening | {"all_gather": 1}
     assert collectives(Shard(1), 1) == collectives(Shard(1), 20) == {"all_reduce": 3, "all_to_all_single": 2}
@@ -236,13 +264,13 @@ def test_the_next_round_travels_while_this_one_is_computed():
     def noting(name, function):
         return lambda *args, **kwargs: (events.append(name), function(*args, **kwargs))[1]
 
-    def start_swap(*args):
+    def start_all_to_all(*args):
         events.append("send")
         return noting("wait", swap(*args))
 
-    swap = Team.start_swap
+    swap = RankGroup.start_all_to_all
     with (
-        mock.patch.object(Team, "start_swap", start_swap),
+        mock.patch.object(RankGroup, "start_all_to_all", start_all_to_all),
         before_each_iteration(lambda _: events.append("compute")),
     ):
         collectives(Shard(1), 2 * dist.get_world_size(), max_workspace_bytes=0)

@@ -17,6 +17,8 @@ from tests.support.ranks import device
 from tests.support.reference import relative_error
 from tests.support.tensors import assert_identical, params_of
 
+pytestmark = pytest.mark.ranks
+
 SHAPES = [(18, 7), (1, 32), (3, 10, 6), (40, 33), (9,)]
 PLACED = {
     "ddp": (None, {}),

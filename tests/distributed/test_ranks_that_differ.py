@@ -18,6 +18,8 @@ from fused_optim.distributed import step_sync
 from tests.support.layouts import full, mesh, start
 from tests.support.ranks import device
 
+pytestmark = pytest.mark.ranks
+
 
 def weight(*shape, placement=None, seed=0, on=None):
     generator = torch.Generator().manual_seed(seed)
@@ -245,7 +247,7 @@ def test_steady_steps_check_nothing_again_until_something_changes(change):
     for _ in range(2):
         optimizer.step()
     a.grad = a.grad.clone()
-    with mock.patch.object(step_sync, "_outline", side_effect=AssertionError):
+    with mock.patch.object(step_sync, "_signature", side_effect=AssertionError):
         optimizer.step()
     if dist.get_rank() == 1:
         CHANGES[change](a, b)

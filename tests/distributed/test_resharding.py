@@ -13,6 +13,8 @@ from torch.distributed.checkpoint.state_dict import (
 from tests.support.checkpoints import load, read, shared_folder
 from tests.support.layouts import full, start
 
+pytestmark = pytest.mark.ranks
+
 
 def identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)

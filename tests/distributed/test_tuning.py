@@ -12,10 +12,13 @@ import torch.distributed as dist
 
 pytest.importorskip("triton")
 
-from fused_optim import Muon, tuning
+from fused_optim import Muon
+from fused_optim.tuning import modes
 from tests.support.ranks import device
 from tests.support.targets import Target
 from tests.support.timers import favouring, new_process
+
+pytestmark = pytest.mark.ranks
 
 METHODS = ["on-chip", "gram/blas/blas", "plain/blas/blas", "gram/tile64/blas"]
 
@@ -28,7 +31,7 @@ def step(columns):
     """As under DDP, the optimizer is told of no group. Each test has its own shape."""
     torch.manual_seed(0)
     param = Target("triton", device()).param(16, columns)
-    with mock.patch.object(tuning, "_STORE_PREFIX", f"test/{columns}/"):  # the store outlives a test
+    with mock.patch.object(modes, "_STORE_PREFIX", f"test/{columns}/"):  # the store outlives a test
         Muon([param], backend="triton").step()
     return param.detach()
 

@@ -24,7 +24,7 @@ BUGS = {
     ),
     "a misaligned gradient gets an alignment hint": (
         f"{TRITON}/walk.py",
-        "if bases[c.GRAD] % FORMAT.alignments[c.GRAD] == 0:",
+        "if bases[c.GRAD] % VARIANT.alignments[c.GRAD] == 0:",
         "if bases[c.GRAD] % 2 == 0:",
     ),
     "a large matrix's norm misses chunks": (
@@ -67,12 +67,20 @@ BUGS = {
 # Quickest first. Only the backend's own tests can fail.
 TRITON_TESTS = [
     ["tests/kernels/test_accesses.py"],
-    ["-k", "triton and (mirrored or a_tie or noise or decays)", "tests/kernels", "tests/optimizers"],
+    ["-k", "triton and (mirrored or a_tie or noise or decays)", "tests/kernels", "tests/algorithms"],
     ["-k", "sm_90", "tests/kernels"],
     ["-k", "triton and not compiles", "tests"],
 ]
 CPP_TESTS = [
-    ["-k", "cpu-cpu or test_cpu", "tests/fuzz", "tests/optimizers", "tests/precision", "tests/kernels"]
+    [
+        "-k",
+        "cpu-cpu or test_cpu",
+        "tests/fuzz",
+        "tests/algorithms",
+        "tests/state",
+        "tests/planning",
+        "tests/kernels",
+    ]
 ]
 
 

@@ -26,6 +26,8 @@ from tests.support.tensors import (
     writable_layouts,
 )
 
+pytestmark = pytest.mark.slow
+
 # Around a block of 32, a vector loop of 1,024 and a chunk of 8,192, and on and off a matrix's padding.
 VECTORS = [(1030,), (33,), (1024,), (9250,), (), (0,), (3, 5, 7), (40, 30)]
 MATRICES = [(16, 64), (6, 7), (34, 16), (2, 16, 80), (3, 6, 7), (80, 112)]

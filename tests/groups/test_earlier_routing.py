@@ -3,8 +3,6 @@
 That release gave this model's router to Muon, and took its experts for (out, in).
 """
 
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,6 +10,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from fused_optim import AdamW, Muon
+from tests.support.fixtures import released
 from tests.support.models import Moe, by_name, train
 from tests.support.tensors import assert_identical
 
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|u
 
 @pytest.fixture
 def saved():
-    return torch.load(Path(__file__).with_name("first_routing.pt"), weights_only=True)
+    return released("first_routing.pt")
 
 
 @pytest.fixture

@@ -160,6 +160,7 @@ def test_a_refused_initialisation_changes_nothing():
 
 @pytest.mark.parametrize("rule", ["adamw", "muon"])
 @pytest.mark.parametrize("form", ["standard", "spectral", "base-width", "tied"])
+@pytest.mark.slow
 def test_activations_move_alike_at_every_width_only_under_mup(rule, form):
     def build(width):
         model = GPT(context=8, width=width, layers=1, heads=width // 16)

@@ -12,7 +12,8 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from fused_optim import AdamW, Muon, MuP, build_optimizer
-from fused_optim.groups.name_rules import READERS
+from fused_optim.algorithms.selection import ALGORITHMS, options_of
+from fused_optim.groups.name_rules import PARSERS
 from tests.support.models import Moe, by_name, train
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -108,10 +109,8 @@ def test_the_first_rule_to_set_an_option_wins_and_equal_settings_share_a_group(r
 
 
 def test_a_rule_can_set_every_group_option():
-    assert {*Muon._OPTION_KEYS} - READERS.keys() == {
-        "differentiable",
-        "decoupled_weight_decay",
-    }  # both refused
+    keys = {option.name for option in options_of(ALGORITHMS)}
+    assert keys - PARSERS.keys() == {"differentiable", "decoupled_weight_decay"}  # both refused
 
 
 def test_rules_change_the_rule_and_reach_only_the_options_that_it_has():

@@ -67,6 +67,7 @@ WRAPPERS = {
 @pytest.mark.filterwarnings("ignore:FSDP")
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_a_wrapper_changes_no_group(wrapper):
     assert groups(WRAPPERS[wrapper](Moe())) == groups(Moe())
 

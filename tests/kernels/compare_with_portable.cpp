@@ -17,7 +17,7 @@ Memory random_memory() {
   std::mt19937 random(1);
   Memory memory(2 * kOperands, std::vector<uint16_t>(8 * kInner * kOuter));
   for (int op = 0; op < kOperands; ++op) {
-    const bool is_square = op == kSecond || op == kPeak;
+    const bool is_square = op == kState1 || op == kState2;
     for (uint16_t& word : memory[2 * op]) {
       word = ((0x3c00 + random() % 0x400) & ~8) | (is_square ? 0 : random() & 0x8000);
     }
@@ -27,24 +27,24 @@ Memory random_memory() {
 }
 
 double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, int64_t gap) {
-  Row row{0, kInner * kOuter, 0, 2, 0, 0, 7, 1.5, {0, 2, 4, 6, 8, 10, 12}, {}};
+  Segment segment{0, kInner * kOuter, 0, 2, 0, 0, 7, 1.5, {0, 2, 4, 6, 8, 10, 12}, {}};
   Dim dims[] = {{kInner, {}}, {kOuter, {}}};
   char* addresses[2 * kOperands];
   for (int op = 0; op < kOperands; ++op) {
     dims[0].stride[op] = op == kGrad ? inner_stride : 1;
-    dims[1].stride[op] = kInner * dims[0].stride[op] + (launch.formats[op] == kCoded ? 0 : gap);
+    dims[1].stride[op] = kInner * dims[0].stride[op] + (is_int8(launch.formats[op]) ? 0 : gap);
   }
   for (int i = 0; i < 2 * kOperands; ++i) addresses[i] = reinterpret_cast<char*>(memory[i].data());
-  const int32_t chunk_rows[] = {0, 0};
-  const Coefficients coefficients{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0)};
-  double chunk_sums[2], row_sum = 4;
-  launch.rows = &row;
+  const int32_t chunk_segments[] = {0, 0};
+  const StepScalars step_scalars{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0)};
+  double chunk_sums[2], segment_sum = 4;
+  launch.segments = &segment;
   launch.dims = dims;
-  launch.chunk_rows = chunk_rows;
+  launch.chunk_segments = chunk_segments;
   launch.addresses = addresses;
-  launch.coefficients = &coefficients;
+  launch.step_scalars = &step_scalars;
   launch.chunk_sums = chunk_sums;
-  launch.row_sums = &row_sum;
+  launch.segment_sums = &segment_sum;
   launch.matrices = addresses[2 * kMatrix];
   launch.matrix_scale = 2;
   kernel(launch, 0, 2);
@@ -70,14 +70,15 @@ constexpr Weights kWeights[] = {{kFloat32, kAbsent, false},   {kBFloat16, kAbsen
 
 int main() {
   int launches = 0;
-  for (Pass pass : {kSumSquares, kAdamW, kMomentum, kPack, kApply, kAverage}) {
+  for (Pass pass : {kSumSquares, kAdamW, kMomentumAndNorm, kPack, kApply, kMomentum}) {
     for (auto [param, master, stochastic] : kWeights) {
-      for (Format state : {kFloat32, kBFloat16, kCoded}) {
-        if (pass == kAverage && state != kCoded) continue;
+      for (Format state : {kFloat32, kBFloat16, int8_format_of(pass)}) {
+        if (pass == kMomentum && !is_int8(state)) continue;
         for (Format matrix : {kFloat32, kBFloat16, kFloat16}) {
           Launch launch{};
-          const Format grad = matrix == kFloat32 ? kFloat32 : param, peak = matrix == kFloat16 ? kAbsent : state;
-          const Format formats[] = {param, grad, state, state, peak, matrix, master};
+          const Format grad = matrix == kFloat32 ? kFloat32 : param, second = later_moments_beside(state);
+          const Format peak = matrix == kFloat16 ? kAbsent : second;
+          const Format formats[] = {param, grad, state, second, peak, matrix, master};
           std::copy_n(formats, kOperands, launch.formats);
           launch.pass = pass;
           launch.stochastic = stochastic;

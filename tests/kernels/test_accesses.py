@@ -8,14 +8,17 @@ import torch
 
 from fused_optim import AdamW, Muon
 from fused_optim_kernels.interface import Method, Pass, Product
-from fused_optim_kernels.table import CHUNK, Operand, Region, Row, Table
+from fused_optim_kernels.table import CHUNK, Operand, Region, Segment, Table
 from tests.support.fences import Fences, checked_accesses
 from tests.support.products import Kernel, run
 from tests.support.targets import TARGETS, Target
 from tests.support.traffic import bytes_moved
 
 INTERPRETER = Target("triton", "cpu")
-pytestmark = pytest.mark.skipif(INTERPRETER not in TARGETS, reason="needs Triton's interpreter")
+pytestmark = [
+    pytest.mark.interpreter,
+    pytest.mark.skipif(INTERPRETER not in TARGETS, reason="needs Triton's interpreter"),
+]
 
 
 @pytest.mark.parametrize(("max_grad_norm", "each"), [(None, 28), (1.0, 32)])
@@ -52,7 +55,7 @@ def test_the_count_from_the_tables_is_the_interpreters(kind, dtype):
         param = INTERPRETER.param(48, 100, dtype=dtype)
         kind([param], max_grad_norm=1, master_weights="float32", backend="triton").step()
     assert passes - {Pass.SUM_SQUARES} == (
-        {Pass.MOMENTUM, Pass.PACK, Pass.APPLY} if kind is Muon else {Pass.ADAMW}
+        {Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY} if kind is Muon else {Pass.ADAMW}
     )
 
 
@@ -134,10 +137,10 @@ def test_the_norm_of_a_matrix_of_many_chunks_has_them_all():
     from fused_optim_kernels.triton import walk
 
     region, chunks = Region(0, 0, (1,)), [1300, 3]
-    rows = [Row(0, (count * CHUNK - 5,), {Operand.PARAM: region}, 0) for count in chunks]
+    rows = [Segment(0, (count * CHUNK - 5,), {Operand.PARAM: region}, 0) for count in chunks]
     table = Table(rows, {Operand.PARAM: torch.float32, Operand.GRAD: torch.float32}, torch.device("cpu"))
     table.chunk_sums.copy_(torch.arange(sum(chunks)))
     # The chunks' own kernel would take the interpreter minutes.
     with mock.patch.object(walk, "_chunk_kernel", return_value=(mock.MagicMock(), ())):
-        walk.update(Pass.MOMENTUM, table, mock.Mock(stochastic=False))
-    assert table.row_sums.tolist() == [part.sum() for part in table.chunk_sums.split(chunks)]
+        walk.update(Pass.MOMENTUM_AND_NORM, table, mock.Mock(stochastic=False))
+    assert table.segment_sums.tolist() == [part.sum() for part in table.chunk_sums.split(chunks)]

@@ -19,7 +19,7 @@ BUILT_IN = {"default": [reference.JORDAN] * 20, "polar_express": reference.POLAR
 # Without its safety factor, each step's peak is the very edge of the next one's range.
 UNGUARDED = tuple((a * 1.05, b * 1.05**3, c * 1.05**5) for a, b, c in reference.POLAR_EXPRESS[:5])
 
-pytestmark = pytest.mark.filterwarnings("ignore:The rounding of")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The rounding of")]
 
 
 def draws(count, rows, columns, seed=0):

@@ -39,6 +39,7 @@ def run(backend, **options):
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("master_weights", [None, "float32", "stochastic"])
 @pytest.mark.parametrize("state_dtype", [None, torch.int8])
+@pytest.mark.slow
 def test_every_instruction_set_gives_the_portable_paths_bits(monkeypatch, master_weights, state_dtype):
     options = {"max_grad_norm": 1e9, "master_weights": master_weights, "state_dtype": state_dtype}
     result = run("cpu", **options)
@@ -97,6 +98,7 @@ def compare_with_portable(folder, compiler, kernel, source, *flags, emulator=())
     not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="needs g++-aarch64-linux-gnu and qemu-user",
 )
+@pytest.mark.compiles
 def test_neon_under_an_emulator(tmp_path):
     compare_with_portable(
         tmp_path, "aarch64-linux-gnu-g++", "run_neon", CSRC / "neon.cpp", "-static", emulator=["qemu-aarch64"]
@@ -105,6 +107,7 @@ def test_neon_under_an_emulator(tmp_path):
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs g++ on x86-64")
 @pytest.mark.skipif("avx512" in library.supported_kernels(), reason="this CPU runs the real instructions")
+@pytest.mark.compiles
 def test_the_avx512_body_with_its_intrinsics_spelt_out(tmp_path):
     """No emulator has AVX-512. This checks the 16-lane code on any x86 CPU, but not the instructions."""
     source = re.sub(r"#pragma GCC target.*", "", (CSRC / "avx512.cpp").read_text())

@@ -25,6 +25,7 @@ def torchs_error(spectrum, shape):
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)
+@pytest.mark.slow
 def test_the_error_is_at_most_half_of_torchs(target, spectrum):
     shape = (128, 512) if target == ("triton", "cpu") else (256, 1024)  # bench/ interprets the larger too
     matrix = matrix_with(spectrum, *shape)
@@ -93,6 +94,7 @@ def test_a_coefficient_may_be_zero(target, dtype, allowed, step):
 @pytest.mark.parametrize("backend", ["cpu", "eager"])
 @pytest.mark.parametrize("shape", [(383, 768), (384, 768), (900, 530)])
 @pytest.mark.parametrize("schedule", reference.SCHEDULES)
+@pytest.mark.slow
 def test_float32_is_accurate_on_low_rank_matrices_with_and_without_panels(backend, shape, schedule):
     options, steps = reference.SCHEDULES[schedule]
     for rank in (1, 3):
@@ -104,6 +106,7 @@ def test_float32_is_accurate_on_low_rank_matrices_with_and_without_panels(backen
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("steps", [[reference.JORDAN] * 12, reference.POLAR_EXPRESS[:12]])
 @pytest.mark.parametrize("spectrum", [*SPECTRA, "rank 1"])
+@pytest.mark.slow
 def test_the_gram_form_never_overshoots(dtype, steps, spectrum):
     matrix = matrix_with(spectrum, 128, 512)
     for count in (3, 5, 8, 12):

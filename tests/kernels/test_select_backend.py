@@ -51,6 +51,7 @@ def test_triton_refuses_memory_that_it_cannot_address():
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+@pytest.mark.compiles
 def test_without_a_c_compiler_a_gpu_gets_eager_and_one_message():
     report = report_of("tests.support.without_compiler")
     (message,) = report["warnings"]

@@ -6,8 +6,10 @@ from fused_optim_kernels.interface import Pass
 from tests.support.stand_in import GPUS, STREAM, report_of
 from tests.support.targets import HAS_TRITON
 
+pytestmark = pytest.mark.compiles
+
 BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "uint16": 2, "int16": 2, "int8": 1}
-MOMENTS, WEIGHTS = {"FIRST", "SECOND", "PEAK"}, {"PARAM", "MASTER"}
+MOMENTS, WEIGHTS = {"STATE0", "STATE1", "STATE2"}, {"PARAM", "MASTER"}
 WRITTEN = {"ADAMW": MOMENTS | WEIGHTS, "APPLY": WEIGHTS, "PACK": {"MATRIX"}, "SUM_SQUARES": set()}
 TENSOR_CORES = {"sm_80": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "sm_120": "HMMA", "gfx942": "v_mfma"}
 PRODUCTS, WITH_TMA = ("_product", "_tma_product"), ("sm_90", "sm_100")
@@ -20,7 +22,7 @@ def test_machine_code(gpu, request):
     is_whole = gpu == "sm_90" or request.config.getoption("--all-variants")
     report = report_of("tests.support.compile_for_gpu", gpu, "all" if is_whole else "common")
     kernels = report["kernels"]
-    assert kernels.keys() == {"_probe", "_prepare", "_run_chunk", "_sum_rows", "_iterate", *PRODUCTS}
+    assert kernels.keys() == {"_probe", "_prepare", "_run_chunk", "_sum_segments", "_iterate", *PRODUCTS}
     assert {name for name in kernels if not kernels[name]} == (set() if gpu in WITH_TMA else {"_tma_product"})
     for variant in (variant for variants in kernels.values() for variant in variants):
         assert variant["spills"] == 0, variant
@@ -68,7 +70,7 @@ def check_vectors(variant, gpu):
     # The loop is compiled twice: for an aligned gradient, and for any.
     copies = 2 if "GRAD" in stored else 1
     loads = vectors * (copies * len(read) - ("GRAD" in read))
-    stores = vectors * copies * len(widest & WRITTEN.get(kind, {"FIRST"}))
+    stores = vectors * copies * len(widest & WRITTEN.get(kind, {"STATE0"}))
 
     names = ("global_load_dwordx4", "global_store_dwordx4") if gpu == "gfx942" else ("LDG.E.128", "STG.E.128")
     found = [variant["instructions"].get(name, 0) for name in names]

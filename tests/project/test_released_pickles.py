@@ -3,17 +3,16 @@
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import fused_optim
+from tests.support.fixtures import released
 from tests.support.public_objects import USES
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "pickles_6b9f649.pt"
-SAVED = torch.load(FIXTURE, weights_only=True)
+SAVED = released("pickles_6b9f649.pt")
 PICKLES = {name: data.numpy().tobytes() for name, data in SAVED["pickles"].items()}
 ON_A_MESH = "a Muon on a mesh of one rank"
 
@@ -44,6 +43,7 @@ def test_an_optimizer_on_a_mesh_of_one_rank_carries_on():
         dist.destroy_process_group()
 
 
+@pytest.mark.e2e
 def test_a_process_that_has_not_imported_the_package_loads_them():
     program = "import pickle, sys; [pickle.loads(data) for data in pickle.load(sys.stdin.buffer)]"
     first = PICKLES["describe"]  # whose module has moved

@@ -72,8 +72,8 @@ def read_amd(kernel):
 
 def describe(function, kernel):
     constants = {function.arg_names[path[0]]: value for path, value in kernel.src.constants.items()}
-    if "FORMAT" in constants:
-        stored, used = constants["FORMAT"][:2]
+    if "VARIANT" in constants:
+        stored, used = constants["VARIANT"][:2]
         operands = {operand.name: stored[operand] for operand in Operand if used[operand]}
         constants = {"PASS": Pass(constants["PASS"]).name, "stored": operands}
     return {

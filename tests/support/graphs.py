@@ -36,6 +36,7 @@ class _Recording(TorchDispatchMode):
 
     def add(self, function, *args, **kwargs):
         self._nodes.append(lambda: function(*args, **kwargs))
+        return True  # as the C++ kernels do
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}

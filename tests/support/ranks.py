@@ -7,6 +7,7 @@ import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
+import sys
 import tempfile
 import traceback
 import warnings
@@ -16,12 +17,21 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from fused_optim_kernels.warning import warn
+
 _TIMEOUT = 240  # seconds; a hang fails one test, and the next gets new processes
 
 
 def device():
     """This rank's own."""
     return torch.device("cuda", dist.get_rank()) if dist.get_backend() == "nccl" else torch.device("cpu")
+
+
+def _raise_ours(message, *arguments, show=warnings.showwarning):
+    """Ours point at the caller's line, so no filter by module can find them."""
+    if any(frame.f_code is warn.__code__ for frame, _ in traceback.walk_stack(sys._getframe())):
+        raise message
+    show(message, *arguments)
 
 
 def _serve(rank, count, store, pipe, threads, on_gpus):
@@ -41,8 +51,8 @@ def _serve(rank, count, store, pipe, threads, on_gpus):
         try:
             torch.manual_seed(0)
             with warnings.catch_warnings():
-                warnings.filterwarnings("error", module="fused_optim")
-                warnings.filterwarnings("error", "The gradient norm covers")
+                warnings.filterwarnings("always", category=UserWarning)
+                warnings.showwarning = _raise_ours
                 pipe.send((getattr(importlib.import_module(module), name)(**arguments), None))
         except BaseException:
             pipe.send((None, f"rank {rank}: {traceback.format_exc()}"))

@@ -16,6 +16,10 @@ class Target(NamedTuple):
     def __str__(self):
         return f"{self.backend}-{self.device}"
 
+    @property
+    def is_triton(self):
+        return self.backend == "triton"
+
     def randn(self, *shape, dtype=torch.float32):
         return torch.randn(shape, dtype=dtype).to(self.device)
 

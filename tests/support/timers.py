@@ -4,8 +4,7 @@ import contextlib
 import os
 from unittest import mock
 
-from fused_optim import tuning
-from fused_optim.tuning import cache
+from fused_optim.tuning import cache, modes, tuner
 from fused_optim_kernels.triton import TritonBackend
 
 
@@ -32,9 +31,10 @@ def new_process(folder, seconds_of, mode="on"):
 
     with (
         mock.patch.dict(os.environ, FUSED_OPTIM_TUNING=mode, FUSED_OPTIM_TUNING_DIR=str(folder)),
-        mock.patch.dict(tuning.TIMERS, cpu=timer, cuda=timer),
+        mock.patch.dict(tuner.TIMERS, cpu=timer, cuda=timer),
         mock.patch.object(TritonBackend, "iteration", staticmethod(iteration)),
-        mock.patch.multiple(tuning, _decisions={}, _modes=[]),
+        mock.patch.object(tuner, "_decisions", {}),
+        mock.patch.object(modes, "_modes", []),
         mock.patch.multiple(cache, _in_memory={}, _warned=set()),
     ):
         yield timed, used

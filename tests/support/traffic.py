@@ -7,18 +7,18 @@ import torch
 from fused_optim_kernels.interface import Pass
 from fused_optim_kernels.table import Operand
 
-PARAM, GRAD, FIRST, SECOND, PEAK, MATRIX, MASTER = Operand
+PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER = Operand
 # 2 for an operand that is read and written.
 _MOVES = {
     Pass.SUM_SQUARES: {GRAD: 1},
-    Pass.ADAMW: {GRAD: 1, PARAM: 2, MASTER: 2, FIRST: 2, SECOND: 2, PEAK: 2},
-    Pass.MOMENTUM: {GRAD: 1, FIRST: 2},
-    Pass.PACK: {GRAD: 1, FIRST: 1, MATRIX: 1},
+    Pass.ADAMW: {GRAD: 1, PARAM: 2, MASTER: 2, STATE0: 2, STATE1: 2, STATE2: 2},
+    Pass.MOMENTUM_AND_NORM: {GRAD: 1, STATE0: 2},
+    Pass.PACK: {GRAD: 1, STATE0: 1, MATRIX: 1},
     Pass.APPLY: {MATRIX: 1, PARAM: 2, MASTER: 2},
 }
 
 
 def bytes_moved(kind, table):
-    assert torch.int8 not in table.dtypes.values(), "scales are not counted"
-    each = sum(_MOVES[kind].get(operand, 0) * dtype.itemsize for operand, dtype in table.dtypes.items())
-    return each * sum(math.prod(row.shape) for row in table.rows)
+    assert torch.int8 not in table.formats.values(), "scales are not counted"
+    each = sum(_MOVES[kind].get(operand, 0) * dtype.itemsize for operand, dtype in table.formats.items())
+    return each * sum(math.prod(row.shape) for row in table.segments)

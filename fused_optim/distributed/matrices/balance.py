@@ -14,40 +14,46 @@ _GOLDEN = 0.6180339887498949
 
 
 class Cost(NamedTuple):
+    """What one matrix takes of its owner."""
+
     flops: int
     message_bytes: int
     workspace_bytes: int
 
 
-class Turn(NamedTuple):
+class OwnerChoice(NamedTuple):
+    """When and where one matrix is transformed."""
+
     round: int
     owner: int
 
 
-class _Round(NamedTuple):
+class _RoundLoad(NamedTuple):
+    """What one pool has put into a round."""
+
     byte_limit: float
     loads: dict[int, tuple[int, int]]  # each busy rank's FLOPs and bytes
 
 
-def choose_owners(pools: Mapping[Pool, Sequence[Cost]], round_bytes: float) -> dict[Pool, list[Turn]]:
+def choose_owners(pools: Mapping[Pool, Sequence[Cost]], round_bytes: float) -> dict[Pool, list[OwnerChoice]]:
     """Every rank of a pool gets the same answer for it, though it sees only the pools that it is in.
 
     A pool works around the load of the pools that contain it, which all of its ranks know. So a rank that
     owns a large dense matrix is given fewer experts.
     """
-    turns: dict[Pool, list[Turn]] = {}
-    rounds: dict[Pool, list[_Round]] = {}
+    choices: dict[Pool, list[OwnerChoice]] = {}
+    rounds: dict[Pool, list[_RoundLoad]] = {}
     for pool in sorted(pools, key=lambda pool: (-len(pool), pool)):
         above = [found for other, found in rounds.items() if set(pool) < set(other)]
-        turns[pool], rounds[pool] = _fill_rounds(pool, pools[pool], above, round_bytes)
-    return turns
+        choices[pool], rounds[pool] = _fill_rounds(pool, pools[pool], above, round_bytes)
+    return choices
 
 
 def _fill_rounds(
-    pool: Pool, costs: Sequence[Cost], above: Sequence[Sequence[_Round]], round_bytes: float
-) -> tuple[list[Turn], list[_Round]]:
-    waiting = sorted(range(len(costs)), key=lambda index: (costs[index], -index))  # the dearest is last
-    turns, rounds = [Turn(0, 0)] * len(costs), list[_Round]()
+    pool: Pool, costs: Sequence[Cost], above: Sequence[Sequence[_RoundLoad]], round_bytes: float
+) -> tuple[list[OwnerChoice], list[_RoundLoad]]:
+    waiting = sorted(range(len(costs)), key=lambda index: (costs[index], -index))  # the costliest is last
+    choices, rounds = [OwnerChoice(0, 0)] * len(costs), list[_RoundLoad]()
     while waiting:
         others = [found[len(rounds)] for found in above if len(rounds) < len(found)]
         # A round may hold as much as its largest matrix needs for scratch anyway.
@@ -67,6 +73,6 @@ def _fill_rounds(
             heapq.heapreplace(ranks, (flops + cost.flops, order, size + cost.message_bytes, rank))
             own_flops, own_size = loads.get(rank, (0, 0))
             loads[rank] = own_flops + cost.flops, own_size + cost.message_bytes
-            turns[index] = Turn(len(rounds), rank)
-        rounds.append(_Round(limit, loads))
-    return turns, rounds
+            choices[index] = OwnerChoice(len(rounds), rank)
+        rounds.append(_RoundLoad(limit, loads))
+    return choices, rounds

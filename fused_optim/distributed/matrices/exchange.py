@@ -1,76 +1,35 @@
-"""Takes sharded matrices to their owners, orthogonalises them there, and brings the pieces back.
+"""Takes sharded matrices to their owners, transforms them there, and brings the pieces back.
 
-Each piece is divided by its whole matrix's norm before it is rounded to the iteration's dtype, so it is
+Each piece is divided by its whole matrix's norm before it is rounded to the transform's dtype, so it is
 rounded once, as in a single process.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_optim_kernels import newton_schulz
 from fused_optim_kernels.copies import Copies
 from fused_optim_kernels.interface import Backend, Pass
-from fused_optim_kernels.table import Operand, Operands, Row, Table, upload_integers, wide_dtype
+from fused_optim_kernels.table import Formats, Operand, Operands, Segment, Table, upload_integers, wide_dtype
 
-from ...algorithms.base import Dtypes, OnePass
-from ...algorithms.matrix_batches import MatrixBucket, in_batches
-from ...algorithms.muon import noise_stream
-from ...tuning import Tuner
-from ..rank_group import Team
-from .ownership import Job, Lane, Shared
+from ...algorithms.transforms import MatrixBucket
+from ...planning.operands import LocalParam
+from ...planning.tasks import MatrixBatch, SinglePass, Task, in_batches
+from ...tuning.tuner import Tuner
+from ..rank_group import RankGroup
+from .ownership import Channel, DistributedWeight, MatrixJob
 from .pieces import Piece
 
 _IN_FLIGHT = 3  # while one round is computed, the next arrives and the last leaves
 _BUFFER_ALIGNMENT = 256
 
-DtypeKey = tuple[tuple[Operand, torch.dtype], ...]
-
-
-class Traveller(NamedTuple):
-    """A weight with sharded matrices, and this rank's shard of it, which may be empty."""
-
-    shared: Shared
-    whole: Row
-    dtypes: Dtypes
-
-    def rows(self) -> Iterator[tuple[Job, Piece, Row]]:
-        spans, regions, number = self.shared.sharding.spans(), self.whole.regions, 0
-        for job in self.shared.jobs:
-            for piece in job.part.pieces(spans):
-                placed = {op: job.part.in_shard(piece, job.batch, region) for op, region in regions.items()}
-                noise_id, number = noise_stream(self.whole.noise_id, number), number + 1
-                yield job, piece, Row(self.whole.owner, piece.shape, placed, noise_id, job.part.gain)
-
-
-class _Batch:
-    """Matrices of one shape that this rank owns in a round."""
-
-    def __init__(
-        self, bucket: MatrixBucket, matrices: Sequence[list[tuple[Job, Piece, int]]], device: torch.device
-    ):
-        self._bucket, self._count = bucket, len(matrices)
-        boxes = [
-            (piece.shape, job.part.in_message(piece, offset), job.part.in_slot(piece, slot))
-            for slot, pieces in enumerate(matrices)
-            for job, piece, offset in pieces
-        ]
-        self._to_slots = Copies(boxes, bucket.dtype, device)
-        self._to_message = Copies(
-            [(shape, slot, message) for shape, message, slot in boxes], bucket.dtype, device
-        )
-        self.workspace_bytes = len(matrices) * newton_schulz.workspace_bytes(*bucket[:3])
-
-    def bind(self, scratch: Tensor, tuner: Tuner) -> None:
-        self._slots, self._iteration = self._bucket.bind(self._count, scratch, tuner)
-
-    def run(self, backend: Backend, inbox: Tensor) -> None:
-        self._to_slots.run(backend, inbox, self._slots.zero_())
-        self._iteration.run()
-        self._to_message.run(backend, self._iteration.result, inbox)
+_Sent = tuple[LocalParam, MatrixJob, Piece, Segment]
+_Owned = tuple[str, DistributedWeight, MatrixJob]
+_Received = list[tuple[MatrixJob, Piece, int]]  # one matrix's pieces, each with its offset in the inbox
 
 
 def _lay_out(sizes_by_rank: Sequence[tuple[int, int]], ranks: int) -> tuple[list[int], list[int]]:
@@ -83,130 +42,152 @@ def _lay_out(sizes_by_rank: Sequence[tuple[int, int]], ranks: int) -> tuple[list
     return offsets, totals
 
 
+def _copies(matrices: Sequence[_Received], channel: Channel) -> tuple[Copies, Copies]:
+    """From the inbox to a batch's slots, and back."""
+    boxes = [
+        (piece.shape, job.part.in_message(piece, offset), job.part.in_slot(piece, slot))
+        for slot, pieces in enumerate(matrices)
+        for job, piece, offset in pieces
+    ]
+    back = [(shape, slot, message) for shape, message, slot in boxes]
+    return Copies(boxes, channel.dtype, channel.device), Copies(back, channel.dtype, channel.device)
+
+
 class _Round:
-    """The outbox holds this rank's pieces, and the inbox its matrices. Results return in place."""
+    """One all-to-all to the owners, their batches, and one all-to-all back.
 
-    def __init__(
-        self,
-        sent: Sequence[tuple[Traveller, Job, Piece, Row]],
-        owned: Sequence[tuple[Shared, Job]],
-        lane: Lane,
-        ranks: int,
-        cap: int,
-    ):
-        pairs = [(t.shared.sharding.grid.rank_at[job.owner], piece.message_size) for t, job, piece, _ in sent]
-        offsets, self.outbox_sizes = _lay_out(pairs, ranks)
-        by_dtypes: dict[DtypeKey, list[tuple[Row, int]]] = defaultdict(list)
-        for (traveller, job, piece, row), offset in zip(sent, offsets):
-            row = row._replace(regions=row.regions | {Operand.MATRIX: job.part.in_message(piece, offset)})
-            by_dtypes[(*traveller.dtypes.items(), (Operand.MATRIX, lane.dtype))].append((row, job.norm_slot))
-        self.tables = [
-            (
-                Table([row for row, _ in rows], dict(key), lane.device),
-                upload_integers([n for _, n in rows], lane.device),
-            )
-            for key, rows in by_dtypes.items()
-        ]
-
-        arriving = [
-            (number, shared.sharding.grid.rank_at[place], job, piece)
-            for number, (shared, job) in enumerate(owned)
-            for place in shared.sharding.grid.places_along(shared.cut_axes, job.owner)
-            for piece in job.part.pieces(shared.sharding.spans(place))
-        ]
-        offsets, self.inbox_sizes = _lay_out([(rank, p.message_size) for _, rank, _, p in arriving], ranks)
-        by_bucket: dict[MatrixBucket, dict[int, list[tuple[Job, Piece, int]]]] = defaultdict(dict)
-        for (number, _, job, piece), offset in zip(arriving, offsets):
-            by_bucket[job.part.bucket].setdefault(number, []).append((job, piece, offset))
-        self.batches = [
-            _Batch(bucket, batch, lane.device)
-            for bucket, matrices in by_bucket.items()
-            for batch in in_batches(list(matrices.values()), bucket, cap)
-        ]
-
-
-class Exchange:
-    """Every rank of the team runs the same collectives, whatever it holds and whichever gradients exist.
-
-    Attributes:
-        momenta: Updates that must run first, each with its parameters' number of replicas.
+    The outbox holds this rank's pieces, and the inbox its matrices. Results return in place.
     """
 
     def __init__(
-        self, travellers: Sequence[Traveller], lane: Lane, team: Team, rounds: int, norm_count: int, cap: int
+        self, sent: Sequence[_Sent], owned: Sequence[_Owned], channel: Channel, ranks: int, cap: int
     ):
-        self._lane, self._team = lane, team
-        sent: list[list[tuple[Traveller, Job, Piece, Row]]] = [[] for _ in range(rounds)]
-        owned: list[list[tuple[Shared, Job]]] = [[] for _ in range(rounds)]
-        by_kind: dict[tuple[DtypeKey, int], list[tuple[Row, int]]] = defaultdict(list)
-        for traveller in travellers:
-            shared = traveller.shared
-            kind = tuple(traveller.dtypes.items()), shared.sharding.replicas
-            axes = shared.sharding.axes(None)
-            for job in shared.jobs:
-                if job.owner == shared.sharding.grid.place:
-                    owned[job.round].append((shared, job))
-            for job, piece, row in traveller.rows():
-                # Every replica keeps the momentum, but only the owner's is measured and sent.
-                is_sent = shared.is_in_replica(job, axes)
-                by_kind[kind].append((row, job.norm_slot if is_sent else norm_count))
-                if is_sent:
-                    sent[job.round].append((traveller, job, piece, row))
+        pairs = [(p.info.sharding.grid.rank_at[job.owner], piece.message_size) for p, job, piece, _ in sent]
+        offsets, self.outbox_sizes = _lay_out(pairs, ranks)
+        by_formats: dict[tuple[Any, ...], list[tuple[Segment, int]]] = defaultdict(list)
+        for (param, job, piece, segment), offset in zip(sent, offsets):
+            regions = segment.regions | {Operand.MATRIX: job.part.in_message(piece, offset)}
+            key = *param.formats.items(), (Operand.MATRIX, channel.dtype)
+            by_formats[key].append((segment._replace(regions=regions), job.norm_slot))
+        self.tables = [_table(pairs, dict(key), channel.device) for key, pairs in by_formats.items()]
 
-        self.momenta: list[tuple[OnePass, int]] = []
-        self._slots: list[Tensor] = []
-        for (dtypes, replicas), rows in by_kind.items():
-            table = Table([row for row, _ in rows], dict(dtypes), lane.device)
-            self.momenta.append((OnePass(Pass.MOMENTUM, table), replicas))
-            self._slots.append(upload_integers([slot for _, slot in rows], lane.device))
-        self._sums = torch.zeros(norm_count + 1, dtype=wide_dtype(lane.device), device=lane.device)
-        self.rounds = [_Round(*pair, lane, team.size, cap) for pair in zip(sent, owned)]
+        arriving = [
+            (number, weight.sharding.grid.rank_at[coordinate], job, piece)
+            for number, (_, weight, job) in enumerate(owned)
+            for coordinate in weight.sharding.grid.coordinates_along(weight.cut_axes, job.owner)
+            for piece in job.part.pieces(weight.sharding.spans(coordinate))
+        ]
+        offsets, self.inbox_sizes = _lay_out([(rank, p.message_size) for _, rank, _, p in arriving], ranks)
+        by_bucket: dict[MatrixBucket, dict[int, _Received]] = defaultdict(dict)
+        for (number, _, job, piece), offset in zip(arriving, offsets):
+            by_bucket[job.part.bucket].setdefault(number, []).append((job, piece, offset))
+        self.batches = [
+            (MatrixBatch(bucket, [owned[n][0] for n in some]), *_copies([matrices[n] for n in some], channel))
+            for bucket, matrices in by_bucket.items()
+            for some in in_batches(list(matrices), bucket, cap)
+        ]
+
+
+def _table(
+    pairs: Sequence[tuple[Segment, int]], formats: Formats, device: torch.device
+) -> tuple[Table, Tensor]:
+    """With each segment's place among the matrices' norms."""
+    segments, norm_slots = zip(*pairs)
+    return Table(segments, formats, device), upload_integers(norm_slots, device)
+
+
+class Exchange(Task):
+    """The rounds of one channel.
+
+    Every rank of the stage runs the same collectives, whatever it holds and whichever gradients exist.
+
+    Attributes:
+        momenta: The tasks that must run before it.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[tuple[DistributedWeight, LocalParam]],
+        channel: Channel,
+        stage: RankGroup,
+        rounds: int,
+        norm_count: int,
+        cap: int,
+    ):
+        self._channel, self._stage = channel, stage
+        sent: list[list[_Sent]] = [[] for _ in range(rounds)]
+        owned: list[list[_Owned]] = [[] for _ in range(rounds)]
+        by_kind: dict[tuple[tuple[Any, ...], int], list[tuple[Segment, int]]] = defaultdict(list)
+        for weight, param in weights:
+            kind, axes = (tuple(param.formats.items()), weight.sharding.replicas), weight.sharding.axes(None)
+            for job in weight.jobs:
+                if job.owner == weight.sharding.grid.coordinate:
+                    owned[job.round].append((param.info.name, weight, job))
+            for job, piece, segment in weight.segments(param.whole):
+                # Every replica keeps the momentum, but only the owner's is measured and sent.
+                is_sent = weight.is_in_replica(job, axes)
+                by_kind[kind].append((segment, job.norm_slot if is_sent else norm_count))
+                if is_sent:
+                    sent[job.round].append((param, job, piece, segment))
+
+        self._measured = [
+            _table(pairs, dict(formats), channel.device) for (formats, _), pairs in by_kind.items()
+        ]
+        self.momenta = [
+            SinglePass(Pass.MOMENTUM_AND_NORM, table, replicas)
+            for (table, _), (_, replicas) in zip(self._measured, by_kind)
+        ]
+        self._sums = torch.zeros(norm_count + 1, dtype=wide_dtype(channel.device), device=channel.device)
+        self.rounds = [_Round(*pair, channel, stage.size, cap) for pair in zip(sent, owned)]
 
         def largest(sizes: Callable[[_Round], list[int]]) -> int:
-            return _aligned(max((sum(sizes(one)) for one in self.rounds), default=0) * lane.dtype.itemsize)
+            return _aligned(max((sum(sizes(one)) for one in self.rounds), default=0) * channel.dtype.itemsize)
 
         self._box_bytes = [largest(lambda r: r.outbox_sizes), largest(lambda r: r.inbox_sizes)]
         self._box_bytes *= min(_IN_FLIGHT, rounds)
-        scratch = max((batch.workspace_bytes for one in self.rounds for batch in one.batches), default=0)
+        scratch = max(
+            (batch.workspace_bytes for one in self.rounds for batch, _, _ in one.batches), default=0
+        )
         self.workspace_bytes = sum(self._box_bytes) + scratch
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
+        *self._boxes, scratch = workspace.tensor_split(list(itertools.accumulate(self._box_bytes)))
         for one in self.rounds:
-            for batch in one.batches:
-                batch.bind(workspace[sum(self._box_bytes) :], tuner)
+            for batch, _, _ in one.batches:
+                batch.bind(scratch, tuner)
 
-    def run(self, backend: Backend, operands: Operands, workspace: Tensor) -> None:
+    def run(self, backend: Backend, operands: Operands) -> None:
         self._sums.zero_()
-        for (momentum, _), slots in zip(self.momenta, self._slots):
+        for table, slots in self._measured:
             # Unlike `index_add_`, this adds in a fixed order on a GPU.
-            self._sums.index_put_((slots,), momentum.table.row_sums, accumulate=True)
-        self._team.reduce(self._sums)
+            self._sums.index_put_((slots,), table.segment_sums, accumulate=True)
+        self._stage.all_reduce(self._sums)
 
-        boxes = workspace[: sum(self._box_bytes)].split(self._box_bytes)
-        flights = [
-            self._fly(one, backend, operands, *boxes[2 * (index % _IN_FLIGHT) :][:2])
+        running = [
+            self._run_round(one, backend, operands, *self._boxes[2 * (index % _IN_FLIGHT) :][:2])
             for index, one in enumerate(self.rounds)
         ]
-        for tick in range(len(flights) + _IN_FLIGHT - 1):
+        for tick in range(len(running) + _IN_FLIGHT - 1):
             for index in range(tick, tick - _IN_FLIGHT, -1):  # the newest first, so that it travels meanwhile
-                if 0 <= index < len(flights):
-                    next(flights[index], None)
+                if 0 <= index < len(running):
+                    next(running[index], None)
 
-    def _fly(
+    def _run_round(
         self, one: _Round, backend: Backend, operands: Operands, outbox: Tensor, inbox: Tensor
     ) -> Iterator[None]:
         """One round, which yields while its messages travel."""
-        outbox = outbox.view(self._lane.dtype)[: sum(one.outbox_sizes)]
-        inbox = inbox.view(self._lane.dtype)[: sum(one.inbox_sizes)]
+        outbox = outbox.view(self._channel.dtype)[: sum(one.outbox_sizes)]
+        inbox = inbox.view(self._channel.dtype)[: sum(one.inbox_sizes)]
         for table, slots in one.tables:
-            torch.index_select(self._sums, 0, slots, out=table.row_sums)
+            torch.index_select(self._sums, 0, slots, out=table.segment_sums)
             backend.update(Pass.PACK, table, operands, outbox)
-        wait = self._team.start_swap(inbox, one.inbox_sizes, outbox, one.outbox_sizes)
+        wait = self._stage.start_all_to_all(inbox, one.inbox_sizes, outbox, one.outbox_sizes)
         yield
         wait()
-        for batch in one.batches:
-            batch.run(backend, inbox)
-        wait = self._team.start_swap(outbox, one.outbox_sizes, inbox, one.inbox_sizes)
+        for batch, to_slots, to_inbox in one.batches:
+            to_slots.run(backend, inbox, batch.slots.zero_())
+            to_inbox.run(backend, batch.transform(), inbox)
+        wait = self._stage.start_all_to_all(outbox, one.outbox_sizes, inbox, one.inbox_sizes)
         yield
         wait()
         for table, _ in one.tables:

@@ -1,115 +1,131 @@
-"""Lists the matrices that this rank holds together with others, and gives each an owner."""
+"""Gives an owner to each matrix that lies on several ranks."""
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from fused_optim_kernels.interface import Backend
+from fused_optim_kernels.table import Segment
 
-from ...algorithms.muon import MuonRule
+from ...algorithms.matrix import MatrixAlgorithm, noise_stream
 from ...tensors import dtensor
-from ...tensors.sharding import Place, Sharding
+from ...tensors.sharding import Coordinate, Sharding
 from ..agreement import Agreement
 from .balance import Cost, Pool, choose_owners
-from .pieces import Part, parts_of
+from .pieces import Part, Piece, parts_of
 
 _ROUNDS_IN_THE_WORKSPACE = 16  # three rounds are under way at once, each with two buffers
 
 
-class Lane(NamedTuple):
-    """Matrices that can travel in one message."""
+class Channel(NamedTuple):
+    """The device and dtype of matrices that can travel in one message."""
 
     device: torch.device
     dtype: torch.dtype
 
 
-class Job(NamedTuple):
+class MatrixJob(NamedTuple):
+    """One matrix of a distributed weight, with the rank and the round that transform it."""
+
     part: Part
     batch: tuple[int, ...]  # in the local tensor
     norm_slot: int
-    owner: Place
+    owner: Coordinate
     round: int
 
 
-class Shared(NamedTuple):
+class DistributedWeight(NamedTuple):
     """A weight whose matrices lie on several ranks, as shards, replicas or both."""
 
     sharding: Sharding
     cut_axes: tuple[int, ...]  # those that divide its matrices
-    lane: Lane
-    jobs: list[Job]  # in the order of `MatrixView.matrices`
+    channel: Channel
+    jobs: list[MatrixJob]  # in the order of `MatrixView.matrices`
 
-    def is_in_replica(self, job: Job, axes: tuple[int, ...] | None = None) -> bool:
+    def is_in_replica(self, job: MatrixJob, axes: tuple[int, ...] | None = None) -> bool:
         """Whether this rank is in the owner's replica, going by all replicating axes or by some."""
         axes = self.sharding.axes(None) if axes is None else axes
-        return all(job.owner[axis] == self.sharding.grid.place[axis] for axis in axes)
+        return all(job.owner[axis] == self.sharding.grid.coordinate[axis] for axis in axes)
+
+    def segments(self, whole: Segment) -> Iterator[tuple[MatrixJob, Piece, Segment]]:
+        """One for each piece of a matrix in this rank's shard, which is `whole`."""
+        spans, regions, number = self.sharding.spans(), whole.regions, 0
+        for job in self.jobs:
+            for piece in job.part.pieces(spans):
+                placed = {op: job.part.in_shard(piece, job.batch, region) for op, region in regions.items()}
+                noise_id, number = noise_stream(whole.noise_id, number), number + 1
+                yield job, piece, Segment(whole.param_index, piece.shape, placed, noise_id, job.part.gain)
 
 
-class Jobs:
-    """It needs no communication, and a rank plans only for the pools that it is in.
+class Ownership:
+    """The matrices that this rank holds together with others, and the owner of each.
+
+    Making it needs no communication, and a rank plans only for the pools that it is in.
 
     Attributes:
-        shared: By position. A weight whose matrices are all this rank's alone is not there.
-        rounds: How many each lane needs here. Another rank may need more.
+        weights: By position. A weight whose matrices are all this rank's alone is not there.
+        rounds: How many each channel needs here. Another rank may need more.
     """
 
     def __init__(
         self, agreement: Agreement, backend_of: Callable[[torch.device], Backend], workspace_cap: int
     ):
-        self.shared: dict[int, Shared] = {}
-        self.rounds: dict[Lane, int] = {}
+        self.weights: dict[int, DistributedWeight] = {}
+        self.rounds: dict[Channel, int] = {}
         matrices: dict[int, list[tuple[Part, tuple[int, ...], int]]] = {}
         counts = []
         for one in agreement.common:
             counts.append(0)
             sharding, shape = one.sharding, one.sharding.shape
-            if not isinstance(one.rule, MuonRule) or 0 in shape:
+            if not isinstance(one.algorithm, MatrixAlgorithm) or 0 in shape:
                 continue
-            batch_dims, device = one.rule.view.count_batch_dims(shape), dtensor.local(one.param).device
+            batch_dims, device = one.algorithm.view.count_batch_dims(shape), dtensor.local(one.param).device
             cut_axes, backend = sharding.axes(range(batch_dims, len(shape))), backend_of(device)
             if not cut_axes and not sharding.axes(None):
                 continue
-            lane = Lane(device, one.rule.iteration_dtype(one.param.dtype, backend))
-            parts = parts_of(one.rule, shape, lane.dtype, backend.matrix_alignment)
-            self.shared[one.position] = Shared(sharding, cut_axes, lane, [])
+            channel = Channel(device, one.algorithm.slot_dtype(one.param.dtype, backend))
+            parts = parts_of(one.algorithm, shape, channel.dtype, one.algorithm.transform.alignment(backend))
+            self.weights[one.position] = DistributedWeight(sharding, cut_axes, channel, [])
             matrices[one.position] = _local_matrices(sharding, batch_dims, parts)
             if cut_axes:
                 counts[-1] = len(parts) * math.prod(shape[:batch_dims])
-                self.rounds.setdefault(lane, 0)
+                self.rounds.setdefault(channel, 0)
 
         starts, self.norm_count = agreement.number(counts)
         first_slots = {one.position: start for one, start in zip(agreement.common, starts)}
         # Replicas of whole matrices need no rounds, and so are balanced by themselves.
-        costs: dict[Lane | None, dict[Pool, list[Cost]]] = defaultdict(lambda: defaultdict(list))
-        for position, shared in self.shared.items():
-            costs[_lane_of(shared)][_pool_of(shared)] += [part.cost for part, _, _ in matrices[position]]
-        turns = {
-            (lane, pool): iter(found)
-            for lane, pools in costs.items()
+        costs: dict[Channel | None, dict[Pool, list[Cost]]] = defaultdict(lambda: defaultdict(list))
+        for position, weight in self.weights.items():
+            costs[_channel_of(weight)][_pool_of(weight)] += [part.cost for part, _, _ in matrices[position]]
+        choices = {
+            (channel, pool): iter(found)
+            for channel, pools in costs.items()
             for pool, found in choose_owners(
-                pools, workspace_cap / _ROUNDS_IN_THE_WORKSPACE if lane else math.inf
+                pools, workspace_cap / _ROUNDS_IN_THE_WORKSPACE if channel else math.inf
             ).items()
         }
-        for position, shared in self.shared.items():
-            for (part, batch, number), turn in zip(
-                matrices[position], turns[_lane_of(shared), _pool_of(shared)]
+        for position, weight in self.weights.items():
+            for (part, batch, number), choice in zip(
+                matrices[position], choices[_channel_of(weight), _pool_of(weight)]
             ):
-                owner = shared.sharding.grid.place_of[turn.owner]
-                shared.jobs.append(Job(part, batch, first_slots[position] + number, owner, turn.round))
-                if shared.cut_axes:
-                    self.rounds[shared.lane] = max(self.rounds[shared.lane], turn.round + 1)
+                owner = weight.sharding.grid.coordinate_of[choice.owner]
+                weight.jobs.append(
+                    MatrixJob(part, batch, first_slots[position] + number, owner, choice.round)
+                )
+                if weight.cut_axes:
+                    self.rounds[weight.channel] = max(self.rounds[weight.channel], choice.round + 1)
 
 
-def _lane_of(shared: Shared) -> Lane | None:
-    return shared.lane if shared.cut_axes else None
+def _channel_of(weight: DistributedWeight) -> Channel | None:
+    return weight.channel if weight.cut_axes else None
 
 
-def _pool_of(shared: Shared) -> Pool:
-    return shared.sharding.grid.ranks_along(shared.cut_axes + shared.sharding.axes(None))
+def _pool_of(weight: DistributedWeight) -> Pool:
+    return weight.sharding.grid.ranks_along(weight.cut_axes + weight.sharding.axes(None))
 
 
 def _local_matrices(

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from fused_optim_kernels import newton_schulz
-from fused_optim_kernels.table import Operand, Region, Row
+from fused_optim_kernels.table import Operand, Region, Segment
 
-from ...algorithms import matrix_batches
-from ...algorithms.matrix_batches import MatrixBucket
-from ...algorithms.muon import MuonRule
+from ...algorithms.matrix import MatrixAlgorithm
+from ...algorithms.transforms import MatrixBucket
 from ...tensors.dtensor import Spans
 from .balance import Cost
 
@@ -92,21 +90,20 @@ def _with_local_starts(spans: Spans) -> list[tuple[int, int, int]]:
 
 
 @functools.lru_cache(maxsize=256)
-def parts_of(rule: MuonRule, shape: tuple[int, ...], dtype: torch.dtype, alignment: int) -> list[Part]:
+def parts_of(
+    algorithm: MatrixAlgorithm, shape: tuple[int, ...], dtype: torch.dtype, alignment: int
+) -> list[Part]:
     """In the order of `MatrixView.matrices`. Only the global shape counts, so all ranks agree."""
-    view, batch_dims = rule.view, rule.view.count_batch_dims(shape)
+    view, batch_dims = algorithm.view, algorithm.view.count_batch_dims(shape)
     out = batch_dims + view.transposed
     dims = (out, *(dim for dim in range(batch_dims, len(shape)) if dim != out))
     one = (1,) * batch_dims + shape[batch_dims:]
-    whole = Row(0, one, {Operand.PARAM: Region(0, 0, torch.empty(one, device="meta").stride())}, 0)
+    whole = Segment(0, one, {Operand.PARAM: Region(0, 0, torch.empty(one, device="meta").stride())}, 0)
     sizes, parts = view.part_sizes(shape), []
     for matrix, size, first in zip(view.matrices(whole), sizes, itertools.accumulate(sizes, initial=0)):
-        bucket, row = matrix_batches.assign(matrix, dtype, rule.steps, alignment)
-        cost = Cost(
-            newton_schulz.flops(*bucket),
-            matrix.fan_out * matrix.fan_in * dtype.itemsize,
-            newton_schulz.workspace_bytes(*bucket[:3]),
-        )
-        gain, strides = rule.scale(matrix.fan_out, matrix.fan_in), row.regions[Operand.MATRIX].strides
+        bucket, segment = algorithm.lay_out(matrix, dtype, alignment)
+        message_bytes, transform = matrix.fan_out * matrix.fan_in * dtype.itemsize, bucket.transform
+        cost = Cost(transform.flops(bucket), message_bytes, transform.workspace_bytes(bucket))
+        gain, strides = segment.gain, segment.regions[Operand.MATRIX].strides
         parts.append(Part(dims, first, size, sum(sizes), bucket, strides, gain, cost))
     return parts

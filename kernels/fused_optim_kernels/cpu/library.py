@@ -9,39 +9,39 @@ import torch  # noqa: F401 - loaded first, so that the library shares torch's Op
 
 from ..table import Operand
 
-_ABI_VERSION = 2
+_ABI_VERSION = 3
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
 
 
 class Control(ctypes.Structure):
-    """As in csrc/launch.h."""
+    """The arguments of `prepare`, as in csrc/launch.h."""
 
     _fields_ = (
-        ("options", ctypes.c_void_p),
+        ("group_scalars", ctypes.c_void_p),
         ("groups", ctypes.c_void_p),
         ("steps", ctypes.c_void_p),
         ("sum_squares", ctypes.c_void_p),
         ("max_norm", ctypes.c_double),
-        ("owners", ctypes.c_int64),
+        ("param_count", ctypes.c_int64),
         ("skip_nonfinite", ctypes.c_int64),
     )
 
 
-class Launch(ctypes.Structure):
-    """As in csrc/launch.h."""
+class Arguments(ctypes.Structure):
+    """The arguments of a pass: `Launch` in csrc/launch.h."""
 
     _fields_ = (
-        ("rows", ctypes.c_void_p),
+        ("segments", ctypes.c_void_p),
         ("dims", ctypes.c_void_p),
-        ("chunk_rows", ctypes.c_void_p),
+        ("chunk_segments", ctypes.c_void_p),
         ("addresses", ctypes.c_void_p),
-        ("coefficients", ctypes.c_void_p),
+        ("step_scalars", ctypes.c_void_p),
         ("chunk_sums", ctypes.c_void_p),
-        ("row_sums", ctypes.c_void_p),
+        ("segment_sums", ctypes.c_void_p),
         ("matrices", ctypes.c_void_p),
         ("matrix_scale", ctypes.c_double),
-        ("row_count", ctypes.c_int64),
+        ("segment_count", ctypes.c_int64),
         ("chunk_count", ctypes.c_int64),
         ("formats", ctypes.c_int32 * len(Operand)),
         ("kind", ctypes.c_int32),
@@ -61,8 +61,8 @@ def load() -> ctypes.CDLL:
     library.fused_optim_find_kernel.restype = ctypes.c_void_p
     library.fused_optim_prepare.argtypes = (ctypes.POINTER(Control), ctypes.c_void_p)
     library.fused_optim_prepare.restype = None
-    library.fused_optim_run.argtypes = (ctypes.c_void_p, ctypes.POINTER(Launch), ctypes.c_int)
-    library.fused_optim_run.restype = None
+    library.fused_optim_run.argtypes = (ctypes.c_void_p, ctypes.POINTER(Arguments), ctypes.c_int)
+    library.fused_optim_run.restype = ctypes.c_bool
     return library
 
 

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from .. import newton_schulz
 from ..interface import Iteration, Method
-from ..restarts import Step
+from ..restarts import Polynomial
 from . import passes, product
 from .prepare import prepare
 
 
 class EagerBackend:
+    """The `Backend` of plain torch operations."""
+
     name = "eager"
     matrix_dtype = torch.float32
     matrix_alignment = 1
@@ -32,5 +34,5 @@ class EagerBackend:
         return [Method(newton_schulz.forms(batch)[0], "blas", "blas")]
 
     @staticmethod
-    def iteration(buffers: Sequence[Tensor], steps: tuple[Step, ...], method: Method) -> Iteration:
+    def iteration(buffers: Sequence[Tensor], steps: tuple[Polynomial, ...], method: Method) -> Iteration:
         return newton_schulz.bind(buffers, steps, method.form, product.bind, product.full_precision)

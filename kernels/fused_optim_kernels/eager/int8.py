@@ -1,41 +1,41 @@
-"""To and from the 8-bit formats of codes.py."""
+"""To and from the 8-bit formats of int8_formats.py."""
 
 import torch
 from torch import Tensor
 
-from ..int8_formats import BLOCK, INFINITE_SCALE, SMALLEST_SCALE, Code
+from ..int8_formats import BLOCK, INFINITE_SCALE, SMALLEST_SCALE, Int8Format
 from .noise import to_uniform
 
 _PIECE = BLOCK << 13  # elements at a time, so that the temporaries stay in cache
 _INF_BITS = 0x7F800000
 
 
-def decode(codes: Tensor, scales: Tensor, code: Code) -> Tensor:
+def decode(codes: Tensor, scales: Tensor, format: Int8Format) -> Tensor:
     """`scales` has each element's own."""
-    shift = 10 - code.mantissa_bits
-    halves = codes.short() << shift & (0x7F << shift | -0x8000 if code.signed else 0xFF << shift)
+    shift = 10 - format.mantissa_bits
+    halves = codes.short() << shift & (0x7F << shift | -0x8000 if format.signed else 0xFF << shift)
     return halves.view(torch.float16) * (scales.int() << 23).view(torch.float32)
 
 
-def encode(values: Tensor, noise: Tensor | None, code: Code) -> tuple[Tensor, Tensor]:
+def encode(values: Tensor, noise: Tensor | None, format: Int8Format) -> tuple[Tensor, Tensor]:
     """The codes and scales of a vector that starts a block.
 
     A first moment is rounded by the low bits of `noise`, and a second by the high ones.
     """
-    count, dropped = len(values), 23 - code.mantissa_bits
+    count, dropped = len(values), 23 - format.mantissa_bits
     bits = values.float().view(torch.int32)
     magnitude = torch.nn.functional.pad(bits & 0x7FFFFFFF, (0, -count % BLOCK)).view(-1, BLOCK)
     largest = magnitude.amax(1, keepdim=True)
 
     # The block's top binade holds its largest value, even if that is rounded up.
-    top = (largest.clamp(max=code.limit) + (1 << dropped) - 1) >> 23
-    scales = (top + 16 - code.binades).clamp(min=SMALLEST_SCALE)
+    top = (largest.clamp(max=format.limit) + (1 << dropped) - 1) >> 23
+    scales = (top + 16 - format.binades).clamp(min=SMALLEST_SCALE)
     base = (scales - 14) << 23  # the smallest normal value, which in float16 is 2^-14
-    uniform = to_uniform(magnitude.clamp(max=code.limit).view(torch.float32), base.view(torch.float32))
+    uniform = to_uniform(magnitude.clamp(max=format.limit).view(torch.float32), base.view(torch.float32))
     codes = (uniform.view(torch.int32) - base).view(-1)[:count]
-    nudge = 1 << (dropped - 1) if noise is None else noise >> (0 if code.signed else 32 - dropped)
+    nudge = 1 << (dropped - 1) if noise is None else noise >> (0 if format.signed else 32 - dropped)
     codes = (codes + (nudge & ((1 << dropped) - 1))) >> dropped
-    if code.signed:
+    if format.signed:
         codes |= bits >> 24 & 0x80
         scales = torch.where(largest < _INF_BITS, scales, INFINITE_SCALE)
     else:
@@ -44,16 +44,16 @@ def encode(values: Tensor, noise: Tensor | None, code: Code) -> tuple[Tensor, Te
     return codes.to(torch.int8), scales.view(-1).to(torch.uint8)
 
 
-def decode_into(values: Tensor, codes: Tensor, scales: Tensor, code: Code) -> None:
+def decode_into(values: Tensor, codes: Tensor, scales: Tensor, format: Int8Format) -> None:
     """A whole tensor. `values` is contiguous."""
     pieces = values.view(-1).split(_PIECE), codes.view(-1).split(_PIECE), scales.split(_PIECE // BLOCK)
     for piece, its_codes, its_scales in zip(*pieces):
-        piece.copy_(decode(its_codes, its_scales.repeat_interleave(BLOCK)[: len(piece)], code))
+        piece.copy_(decode(its_codes, its_scales.repeat_interleave(BLOCK)[: len(piece)], format))
 
 
-def encode_into(codes: Tensor, scales: Tensor, values: Tensor, code: Code) -> None:
+def encode_into(codes: Tensor, scales: Tensor, values: Tensor, format: Int8Format) -> None:
     """A whole tensor, to nearest. What `decode_into` gave comes back unchanged."""
     pieces = values.reshape(-1).split(_PIECE), codes.view(-1).split(_PIECE), scales.split(_PIECE // BLOCK)
     for piece, *targets in zip(*pieces):
-        for target, found in zip(targets, encode(piece.to(codes.device), None, code)):
+        for target, found in zip(targets, encode(piece.to(codes.device), None, format)):
             target.copy_(found)

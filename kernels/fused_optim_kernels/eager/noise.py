@@ -1,8 +1,8 @@
 """Counter-based stochastic rounding. Every backend draws the same bits for the same element and step.
 
-A full hash of the row and the step gives a key, and element i draws scramble(key + i·GOLDEN). That is
+A full hash of the segment and the step gives a key, and element i draws scramble(key + i·GOLDEN). That is
 a bijection of the key, so each element's noise is uniform and independent from step to step. The one
-cheap round only has to hide the pattern along the row.
+cheap round only has to hide the pattern along the segment.
 """
 
 import torch
@@ -22,7 +22,7 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def random_bits(noise_id: int, step: Tensor, position: int, shape: torch.Size) -> Tensor:
-    """32 bits for each element of `shape`, of which the first is number `position` in its row."""
+    """32 bits for each element of `shape`, of which the first is number `position` in its segment."""
     key = _mix(_mix(torch.full((), noise_id, device=step.device).int()) + step.int())
     counter = torch.arange(position, position + shape.numel(), device=step.device).int()
     return _scramble(counter * _GOLDEN + key).view(shape)

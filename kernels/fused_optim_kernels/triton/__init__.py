@@ -11,6 +11,8 @@ from .tiles import ALIGNMENT
 
 
 class TritonBackend:
+    """The `Backend` for GPUs."""
+
     name = "triton"
     matrix_dtype = torch.float16  # as fast as bfloat16 on tensor cores, with three more bits
     matrix_alignment = ALIGNMENT

@@ -5,8 +5,8 @@ import zlib
 import triton.language as tl
 
 from .. import int8_formats, interface, table
-from ..interface import Coefficient, Option, Pass
-from ..table import Operand, RowField
+from ..interface import GroupScalar, Pass, StepScalar
+from ..table import Operand, SegmentField
 
 
 def _constants(*values: float) -> list[tl.constexpr]:
@@ -18,24 +18,34 @@ CLIP_EPS, SMALLEST_EPS = _constants(interface.CLIP_EPS, interface.SMALLEST_EPS)
 BLOCK, SMALLEST_SCALE, INFINITE_SCALE = _constants(
     int8_formats.BLOCK, int8_formats.SMALLEST_SCALE, int8_formats.INFINITE_SCALE
 )
-OPTIONS, COEFFICIENTS = _constants(len(Option), len(Coefficient))
+GROUP_SCALARS, STEP_SCALARS = _constants(len(GroupScalar), len(StepScalar))
 
-SUM_SQUARES, ADAMW, MOMENTUM, PACK, APPLY, AVERAGE = _constants(*Pass)
-PARAM, GRAD, FIRST, SECOND, PEAK, MATRIX, MASTER = _constants(*Operand)
-OWNER, NUMEL, FIRST_CHUNK, NDIM, FIRST_DIM, DENSE, NOISE_ID, GAIN, TENSOR, BYTE_OFFSET, ROW_WORDS = (
-    _constants(*RowField)
-)
+SUM_SQUARES, ADAMW, MOMENTUM_AND_NORM, PACK, APPLY, MOMENTUM = _constants(*Pass)
+PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER = _constants(*Operand)
 (
-    OPTION_LR,
-    OPTION_WEIGHT_DECAY,
-    OPTION_BETA1,
-    OPTION_BETA2,
-    OPTION_EPS,
-    OPTION_GRAD_FACTOR,
-    OPTION_DEBIAS,
-    OPTION_NESTEROV,
-    OPTION_CAUTIOUS,
-) = _constants(*Option)
+    PARAM_INDEX,
+    NUMEL,
+    FIRST_CHUNK,
+    NDIM,
+    FIRST_DIM,
+    DENSE,
+    NOISE_ID,
+    GAIN,
+    TENSOR,
+    BYTE_OFFSET,
+    SEGMENT_WORDS,
+) = _constants(*SegmentField)
+(
+    GROUP_LR,
+    GROUP_WEIGHT_DECAY,
+    GROUP_BETA1,
+    GROUP_BETA2,
+    GROUP_EPS,
+    GROUP_GRAD_FACTOR,
+    GROUP_DEBIAS,
+    GROUP_NESTEROV,
+    GROUP_CAUTIOUS,
+) = _constants(*GroupScalar)
 (
     ACTIVE,
     STEP,
@@ -50,9 +60,9 @@ OWNER, NUMEL, FIRST_CHUNK, NDIM, FIRST_DIM, DENSE, NOISE_ID, GAIN, TENSOR, BYTE_
     EPS,
     NESTEROV,
     CAUTIOUS,
-) = _constants(*Coefficient)
+) = _constants(*StepScalar)
 
 FINGERPRINT = zlib.crc32(
     repr([item for item in globals().items() if isinstance(item[1], tl.constexpr)]).encode()
 )
-"""Kernels take this as `COLUMNS`: Triton's disk cache does not notice a change in another module."""
+"""Kernels take this as `FINGERPRINT`: Triton's disk cache does not notice a change in another module."""

@@ -17,23 +17,6 @@ STORED_AS = {
 
 
 @triton.jit
-def _scramble(x: tl.tensor) -> tl.tensor:
-    return (x ^ (x >> 15)) * 0x846CA68B
-
-
-@triton.jit
-def mix(x: tl.tensor) -> tl.tensor:
-    x = _scramble((x ^ (x >> 16)) * 0x7FEB352D)
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def random_bits(key: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """The rounding noise, as eager/noise.py describes it."""
-    return _scramble(position.to(tl.uint32) * 0x9E3779B1 + key)
-
-
-@triton.jit
 def as_bits(value: tl.tensor) -> tl.tensor:
     return value.to(tl.float32).to(tl.uint32, bitcast=True)
 
@@ -50,13 +33,7 @@ def without_payload(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_uniform(magnitude: tl.tensor, smallest_normal: tl.tensor) -> tl.tensor:
-    """As in eager/noise.py, on float32's bits."""
-    return as_bits(as_float(magnitude) + as_float(tl.maximum(magnitude, smallest_normal)))
-
-
-@triton.jit
-def _to_bfloat16(value: tl.tensor, nudge: tl.tensor) -> tl.tensor:
+def to_bfloat16(value: tl.tensor, nudge: tl.tensor) -> tl.tensor:
     """Adds `nudge` (below 2^16) to the bits that bfloat16 drops, and then drops them."""
     return ((without_payload(value) + nudge) >> 16).to(tl.uint16)
 
@@ -73,22 +50,7 @@ def decode(stored: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 def encode(value: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """Rounds to nearest, ties to even."""
     if tl.uint16 == STORED:
-        return _to_bfloat16(value, ((as_bits(value) >> 16) & 1) + 0x7FFF)
-    else:
-        return value.to(STORED)
-
-
-@triton.jit
-def round_stochastically(value: tl.tensor, noise: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    """By the low 16 bits of `noise`. A wider type than 16 bits is rounded to nearest."""
-    if tl.uint16 == STORED:
-        return _to_bfloat16(value, noise & 0xFFFF)
-    elif tl.float16 == STORED:
-        bits, smallest_normal = without_payload(value), tl.full((), 113 << 23, tl.uint32)
-        uniform = (to_uniform(bits & 0x7FFFFFFF, smallest_normal) + ((noise & 0xFFFF) >> 3)) >> 13 << 13
-        halved, lowered = as_float(uniform) * 0.5, as_float(uniform) - as_float(smallest_normal)
-        magnitude = tl.where(halved < lowered, halved, lowered)  # not `minimum`, which would drop a NaN
-        return as_float(as_bits(magnitude) | bits >> 31 << 31).to(STORED)
+        return to_bfloat16(value, ((as_bits(value) >> 16) & 1) + 0x7FFF)
     else:
         return value.to(STORED)
 

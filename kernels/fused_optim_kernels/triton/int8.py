@@ -1,6 +1,6 @@
-"""To and from the 8-bit formats of codes.py. eager/blocks.py is the specification.
+"""To and from the 8-bit formats of int8_formats.py. eager/int8.py is the specification.
 
-`FORMAT.codes[OPERAND]` has a `Code`'s fields: Triton 3.6 cannot pass that tuple by itself.
+`VARIANT.int8_formats[OPERAND]` has an `Int8Format`'s fields: Triton 3.6 cannot pass that tuple by itself.
 `scales` points to the scale of each element, or of each block.
 """
 
@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from . import constants as c
-from .floats import as_bits, as_float, load_stored, to_uniform
+from .floats import as_bits, as_float, load_stored
+from .noise import to_uniform
 
 
 @triton.jit
@@ -18,11 +19,11 @@ def _for_each_element(of_blocks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_coded(
-    pointers: tl.tensor, scales: tl.tensor, mask: tl.tensor, OPERAND: tl.constexpr, FORMAT: tl.constexpr
+def load_int8(
+    pointers: tl.tensor, scales: tl.tensor, mask: tl.tensor, OPERAND: tl.constexpr, VARIANT: tl.constexpr
 ) -> tl.tensor:
-    SHIFT: tl.constexpr = 10 - FORMAT.codes[OPERAND][0]
-    IN_HALF: tl.constexpr = 0x8000 | 0x7F << SHIFT if FORMAT.codes[OPERAND][1] else 0xFF << SHIFT
+    SHIFT: tl.constexpr = 10 - VARIANT.int8_formats[OPERAND][0]
+    IN_HALF: tl.constexpr = 0x8000 | 0x7F << SHIFT if VARIANT.int8_formats[OPERAND][1] else 0xFF << SHIFT
     halves = (load_stored(pointers, mask).to(tl.int32) << SHIFT & IN_HALF).to(tl.uint16)
     scale = as_float(load_stored(scales, mask).to(tl.uint32) << 23)
     if scales.shape[0] < pointers.shape[0]:
@@ -31,20 +32,20 @@ def load_coded(
 
 
 @triton.jit
-def store_coded(
+def store_int8(
     pointers: tl.tensor,
     scales: tl.tensor,
     value: tl.tensor,
     noise: tl.tensor,
     mask: tl.tensor,
     OPERAND: tl.constexpr,
-    FORMAT: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> None:
     """The first element starts a block."""
-    DROPPED: tl.constexpr = 23 - FORMAT.codes[OPERAND][0]
-    SIGNED: tl.constexpr = FORMAT.codes[OPERAND][1]
-    BINADES: tl.constexpr = FORMAT.codes[OPERAND][2]
-    LIMIT: tl.constexpr = FORMAT.codes[OPERAND][3]
+    DROPPED: tl.constexpr = 23 - VARIANT.int8_formats[OPERAND][0]
+    SIGNED: tl.constexpr = VARIANT.int8_formats[OPERAND][1]
+    BINADES: tl.constexpr = VARIANT.int8_formats[OPERAND][2]
+    LIMIT: tl.constexpr = VARIANT.int8_formats[OPERAND][3]
     COUNT: tl.constexpr = pointers.shape[0]
     bits = as_bits(value)
     magnitude = bits & 0x7FFFFFFF

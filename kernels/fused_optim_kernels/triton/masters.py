@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from . import constants as c
-from .floats import as_bits, as_float, decode, load, load_stored, round_stochastically, store, without_payload
+from .floats import as_bits, as_float, decode, load, load_stored, store, without_payload
+from .noise import round_stochastically
 
 
 @triton.jit
@@ -16,9 +17,9 @@ def _rounded(master: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_weight(at: tl.tuple, mask: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    REAL: tl.constexpr = tl.dtype(FORMAT.real)
-    if FORMAT.used[c.MASTER]:
+def load_weight(at: tl.tuple, mask: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+    REAL: tl.constexpr = tl.dtype(VARIANT.real)
+    if VARIANT.used[c.MASTER]:
         weight, stored = load(at[c.PARAM], mask, tl.float32), load_stored(at[c.MASTER], mask)
         if stored.dtype == tl.int16:
             master = as_float(as_bits(weight) + stored.to(tl.int32).to(tl.uint32, bitcast=True))
@@ -33,17 +34,17 @@ def load_weight(at: tl.tuple, mask: tl.tensor, FORMAT: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def store_weight(
-    at: tl.tuple, value: tl.tensor, noise: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr
+    at: tl.tuple, value: tl.tensor, noise: tl.tensor, mask: tl.tensor, VARIANT: tl.constexpr
 ) -> None:
     STORED: tl.constexpr = at[c.PARAM].dtype.element_ty
-    if FORMAT.used[c.MASTER]:
+    if VARIANT.used[c.MASTER]:
         master = without_payload(value)
         if at[c.MASTER].dtype.element_ty == tl.int16:
             tl.store(at[c.MASTER], master.to(tl.int16), mask)
         else:
             tl.store(at[c.MASTER], as_float(master), mask)
         tl.store(at[c.PARAM], _rounded(master, STORED), mask)
-    elif FORMAT.stochastic:
+    elif VARIANT.stochastic:
         tl.store(at[c.PARAM], round_stochastically(value, noise ^ (noise >> 16), STORED), mask)
     else:
         store(at[c.PARAM], value, mask)

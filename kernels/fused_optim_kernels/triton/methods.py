@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import newton_schulz
 from ..eager import product as blas
 from ..interface import Iteration, Launch, Method, Product
-from ..restarts import Step
+from ..restarts import Polynomial
 from ..warning import warn
 from . import on_chip, product, tma_product
 from .launch import Target, launching_on, target_of
@@ -71,7 +71,7 @@ def _launching(device: torch.device) -> Iterator[None]:
         yield
 
 
-def iteration(buffers: Sequence[Tensor], steps: tuple[Step, ...], method: Method) -> Iteration:
+def iteration(buffers: Sequence[Tensor], steps: tuple[Polynomial, ...], method: Method) -> Iteration:
     if method == ON_CHIP and steps:
         return on_chip.iteration(buffers[0], steps)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import newton_schulz, restarts
 from ..interface import Iteration, matrix_scale
-from ..restarts import Step
+from ..restarts import Polynomial
 from ..table import upload
 from .launch import bound, launching_on, target_of
 from .tiles import ALIGNMENT, UNIT
@@ -138,7 +138,7 @@ def _iterate(
         tl.debug_barrier()  # other threads load these elements in the next run
 
 
-def _step_words(step: Step) -> tuple[float, ...]:
+def _step_words(step: Polynomial) -> tuple[float, ...]:
     """The (a, b, c, p, h) for which the factor is aI + bR + cY². Y is R, or in degree 9 is R² + pR + hI."""
     if len(step) == 3:
         return (*step, 0, 0)
@@ -151,7 +151,7 @@ def _splits(tile: int, device: torch.device) -> bool:
     return tile < LARGEST_SIDE or target_of(device).capability == 90
 
 
-def iteration(x: Tensor, steps: tuple[Step, ...]) -> Iteration:
+def iteration(x: Tensor, steps: tuple[Polynomial, ...]) -> Iteration:
     count, rows, columns = x.shape
     side, length = sorted((rows, columns))
     tile = triton.next_power_of_2(side)

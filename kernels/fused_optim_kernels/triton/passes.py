@@ -3,39 +3,48 @@
 import triton
 import triton.language as tl
 
+from ..interface import Pass
 from . import constants as c
-from .floats import decode, load, mix, random_bits, round_stochastically, store
-from .int8 import load_coded, store_coded
+from .floats import decode, load, store
+from .int8 import load_int8, store_int8
 from .masters import load_weight, store_weight
+from .noise import mix, random_bits, round_stochastically
+
+PASSES = {Pass.SUM_SQUARES, Pass.ADAMW, Pass.MOMENTUM, Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY}
+"""Those that `run_block` has."""
 
 
 @triton.jit
-def row_constants(
-    row: tl.tensor, coefficients: tl.tensor, row_sum: tl.tensor, PASS: tl.constexpr, FORMAT: tl.constexpr
+def segment_constants(
+    segment: tl.tensor,
+    step_scalars: tl.tensor,
+    segment_sum: tl.tensor,
+    PASS: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> tl.tuple:
-    """What stays the same along a row, in the order in which `run_block` unpacks it."""
-    REAL: tl.constexpr = tl.dtype(FORMAT.real)
-    eps = tl.load(coefficients + c.EPS)
+    """What stays the same along a segment, in the order in which `run_block` unpacks it."""
+    REAL: tl.constexpr = tl.dtype(VARIANT.real)
+    eps = tl.load(step_scalars + c.EPS)
     if PASS == c.PACK:
-        norm = tl.sqrt(tl.load(row_sum))
-        scale = FORMAT.matrix_scale / tl.where(norm < eps, eps, norm)
+        norm = tl.sqrt(tl.load(segment_sum))
+        scale = VARIANT.matrix_scale / tl.where(norm < eps, eps, norm)
     else:
-        gain = tl.load(row + c.GAIN).to(tl.float64, bitcast=True)
-        scale = tl.load(coefficients + c.STEP_SIZE) * gain / FORMAT.matrix_scale
-    step = tl.load(coefficients + c.STEP).to(tl.uint32)
+        gain = tl.load(segment + c.GAIN).to(tl.float64, bitcast=True)
+        scale = tl.load(step_scalars + c.STEP_SIZE) * gain / VARIANT.matrix_scale
+    step = tl.load(step_scalars + c.STEP).to(tl.uint32)
     return (
-        tl.load(coefficients + c.GRAD_SCALE).to(REAL),
-        tl.load(coefficients + c.BETA1).to(REAL),
-        tl.load(coefficients + c.ONE_MINUS_BETA1).to(REAL),
-        tl.load(coefficients + c.BETA2).to(REAL),
-        tl.load(coefficients + c.ONE_MINUS_BETA2).to(REAL),
-        tl.load(coefficients + c.ROOT_DEBIAS2).to(REAL),
+        tl.load(step_scalars + c.GRAD_SCALE).to(REAL),
+        tl.load(step_scalars + c.BETA1).to(REAL),
+        tl.load(step_scalars + c.ONE_MINUS_BETA1).to(REAL),
+        tl.load(step_scalars + c.BETA2).to(REAL),
+        tl.load(step_scalars + c.ONE_MINUS_BETA2).to(REAL),
+        tl.load(step_scalars + c.ROOT_DEBIAS2).to(REAL),
         eps.to(REAL),
-        tl.load(coefficients + c.DECAY).to(REAL),
+        tl.load(step_scalars + c.DECAY).to(REAL),
         scale.to(REAL),
-        tl.load(coefficients + c.NESTEROV) != 0,
-        tl.load(coefficients + c.CAUTIOUS) != 0,
-        mix(mix(tl.load(row + c.NOISE_ID).to(tl.uint32)) + step),
+        tl.load(step_scalars + c.NESTEROV) != 0,
+        tl.load(step_scalars + c.CAUTIOUS) != 0,
+        mix(mix(tl.load(segment + c.NOISE_ID).to(tl.uint32)) + step),
     )
 
 
@@ -52,11 +61,11 @@ def _adam_direction(
 
 @triton.jit
 def _load_moment(
-    at: tl.tuple, scales: tl.tuple, mask: tl.tensor, OPERAND: tl.constexpr, FORMAT: tl.constexpr
+    at: tl.tuple, scales: tl.tuple, mask: tl.tensor, OPERAND: tl.constexpr, VARIANT: tl.constexpr
 ) -> tl.tensor:
-    REAL: tl.constexpr = tl.dtype(FORMAT.real)
-    if FORMAT.coded:
-        return load_coded(at[OPERAND], scales[OPERAND - c.FIRST], mask, OPERAND, FORMAT).to(REAL)
+    REAL: tl.constexpr = tl.dtype(VARIANT.real)
+    if VARIANT.int8:
+        return load_int8(at[OPERAND], scales[OPERAND - c.STATE0], mask, OPERAND, VARIANT).to(REAL)
     else:
         return load(at[OPERAND], mask, REAL)
 
@@ -69,12 +78,12 @@ def _store_moment(
     noise: tl.tensor,
     mask: tl.tensor,
     OPERAND: tl.constexpr,
-    FORMAT: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> None:
-    if FORMAT.coded:
-        store_coded(at[OPERAND], scales[OPERAND - c.FIRST], value, noise, mask, OPERAND, FORMAT)
+    if VARIANT.int8:
+        store_int8(at[OPERAND], scales[OPERAND - c.STATE0], value, noise, mask, OPERAND, VARIANT)
     else:
-        half = noise if OPERAND == c.FIRST else noise >> 16
+        half = noise if OPERAND == c.STATE0 else noise >> 16
         tl.store(at[OPERAND], round_stochastically(value, half, at[OPERAND].dtype.element_ty), mask)
 
 
@@ -94,13 +103,13 @@ def run_block(
     constants: tl.tuple,
     squares: tl.tensor,
     PASS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> tl.tensor:
     """`at` has each operand's pointers, and `scales` each 8-bit moment's.
 
     Returns `squares` plus the pass's own, if it has any.
     """
-    REAL: tl.constexpr = tl.dtype(FORMAT.real)
+    REAL: tl.constexpr = tl.dtype(VARIANT.real)
     grad_scale, beta1, rest1, beta2, rest2, root_debias2, eps, decay, scale, nesterov, cautious, key = (
         constants
     )
@@ -112,37 +121,39 @@ def run_block(
     elif PASS == c.ADAMW:
         # Every load comes before the first store, so that all are in flight together.
         grad = load(at[c.GRAD], mask, REAL) * grad_scale
-        first = _load_moment(at, scales, mask, c.FIRST, FORMAT) * beta1 + grad * rest1
-        second = _load_moment(at, scales, mask, c.SECOND, FORMAT) * beta2 + grad * rest2 * grad
-        weight = load_weight(at, mask, FORMAT)
+        first = _load_moment(at, scales, mask, c.STATE0, VARIANT) * beta1 + grad * rest1
+        second = _load_moment(at, scales, mask, c.STATE1, VARIANT) * beta2 + grad * rest2 * grad
+        weight = load_weight(at, mask, VARIANT)
         peak = second
-        if FORMAT.used[c.PEAK]:
-            peak = _load_moment(at, scales, mask, c.PEAK, FORMAT)
+        if VARIANT.used[c.STATE2]:
+            peak = _load_moment(at, scales, mask, c.STATE2, VARIANT)
             peak = tl.where(peak > second, peak, second)
-            _store_moment(at, scales, peak, noise, mask, c.PEAK, FORMAT)
-        _store_moment(at, scales, first, noise, mask, c.FIRST, FORMAT)
-        _store_moment(at, scales, second, noise, mask, c.SECOND, FORMAT)
+            _store_moment(at, scales, peak, noise, mask, c.STATE2, VARIANT)
+        _store_moment(at, scales, first, noise, mask, c.STATE0, VARIANT)
+        _store_moment(at, scales, second, noise, mask, c.STATE1, VARIANT)
         update = _adam_direction(first, peak, root_debias2, eps)
-        store_weight(at, _descended(weight, update, decay, cautious, scale), noise, mask, FORMAT)
+        store_weight(at, _descended(weight, update, decay, cautious, scale), noise, mask, VARIANT)
     elif PASS == c.APPLY:
-        weight, update = load_weight(at, mask, FORMAT), load(at[c.MATRIX], mask, REAL)
-        store_weight(at, _descended(weight, update, decay, cautious, scale), noise, mask, FORMAT)
-    else:
+        weight, update = load_weight(at, mask, VARIANT), load(at[c.MATRIX], mask, REAL)
+        store_weight(at, _descended(weight, update, decay, cautious, scale), noise, mask, VARIANT)
+    elif PASS == c.MOMENTUM or PASS == c.MOMENTUM_AND_NORM or PASS == c.PACK:
         grad = load(at[c.GRAD], mask, REAL) * grad_scale
-        momentum = _load_moment(at, scales, mask, c.FIRST, FORMAT)
-        if PASS == c.AVERAGE:
-            _store_moment(at, scales, momentum * beta1 + grad * rest1, noise, mask, c.FIRST, FORMAT)
-        elif PASS == c.MOMENTUM and not FORMAT.coded:
+        momentum = _load_moment(at, scales, mask, c.STATE0, VARIANT)
+        if PASS == c.MOMENTUM:
+            _store_moment(at, scales, momentum * beta1 + grad * rest1, noise, mask, c.STATE0, VARIANT)
+        elif PASS == c.MOMENTUM_AND_NORM and not VARIANT.int8:
             # Both passes use the momentum as stored, so that the norm is that of the packed matrix.
             stored = round_stochastically(
-                momentum * beta1 + grad * rest1, noise, at[c.FIRST].dtype.element_ty
+                momentum * beta1 + grad * rest1, noise, at[c.STATE0].dtype.element_ty
             )
-            tl.store(at[c.FIRST], stored, mask)
+            tl.store(at[c.STATE0], stored, mask)
             momentum = decode(stored, REAL)
         direction = tl.where(nesterov, momentum * beta1 + grad * rest1, momentum)
-        if PASS == c.MOMENTUM:
+        if PASS == c.MOMENTUM_AND_NORM:
             wide = direction.to(tl.float64)
             squares += wide * wide
         elif PASS == c.PACK:
             store(at[c.MATRIX], direction * scale, mask)
+    else:
+        tl.static_assert(False, "a pass in PASSES needs a branch here")
     return squares

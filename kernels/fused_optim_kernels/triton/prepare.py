@@ -17,26 +17,26 @@ def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.where(base == 0, 0.0, tl.exp(exponent * tl.log(tl.where(base == 0, 1.0, base))))
 
 
-@triton.jit(do_not_specialize=["owners", "skip_nonfinite"])
+@triton.jit(do_not_specialize=["param_count", "skip_nonfinite"])
 def _prepare(
-    group_options: tl.tensor,
+    group_scalars: tl.tensor,
     groups: tl.tensor,
     steps: tl.tensor,
     sum_squares: tl.tensor,
-    coefficients: tl.tensor,
-    owners: tl.int64,
+    step_scalars: tl.tensor,
+    param_count: tl.int64,
     max_norm: tl.float64,
     skip_nonfinite: tl.int32,
     BLOCK: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    FINGERPRINT: tl.constexpr,
 ) -> None:
-    owner = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = owner < owners
-    group = tl.load(groups + owner, inside, other=-1)
-    option = group_options + tl.maximum(group, 0) * c.OPTIONS
+    param_index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = param_index < param_count
+    group = tl.load(groups + param_index, inside, other=-1)
+    scalars = group_scalars + tl.maximum(group, 0) * c.GROUP_SCALARS
     active = group >= 0
 
-    grad_scale = tl.load(option + c.OPTION_GRAD_FACTOR)
+    grad_scale = tl.load(scalars + c.GROUP_GRAD_FACTOR)
     if sum_squares is not None:
         norm = tl.sqrt(tl.load(sum_squares))
         if max_norm < float("inf"):
@@ -45,45 +45,45 @@ def _prepare(
         if skip_nonfinite != 0:
             active &= tl.broadcast_to(norm, (BLOCK,)) < float("inf")  # the interpreter mistypes a scalar one
 
-    count = tl.load(steps + owner, inside, other=0) + active.to(tl.float32)
+    count = tl.load(steps + param_index, inside, other=0) + active.to(tl.float32)
     step = tl.maximum(count, 1.0).to(tl.float64)
 
-    lr = tl.load(option + c.OPTION_LR)
-    beta1 = tl.load(option + c.OPTION_BETA1)
-    beta2 = tl.load(option + c.OPTION_BETA2)
-    debias = tl.load(option + c.OPTION_DEBIAS)
-    out = coefficients + owner * c.COEFFICIENTS
+    lr = tl.load(scalars + c.GROUP_LR)
+    beta1 = tl.load(scalars + c.GROUP_BETA1)
+    beta2 = tl.load(scalars + c.GROUP_BETA2)
+    debias = tl.load(scalars + c.GROUP_DEBIAS)
+    out = step_scalars + param_index * c.STEP_SCALARS
     tl.store(out + c.ACTIVE, active.to(tl.float64), inside)
     tl.store(out + c.STEP, step, inside)
     tl.store(out + c.GRAD_SCALE, grad_scale, inside)
-    tl.store(out + c.DECAY, 1 - lr * tl.load(option + c.OPTION_WEIGHT_DECAY), inside)
+    tl.store(out + c.DECAY, 1 - lr * tl.load(scalars + c.GROUP_WEIGHT_DECAY), inside)
     tl.store(out + c.STEP_SIZE, lr / (1 - debias * _power(beta1, step)), inside)
     tl.store(out + c.BETA1, beta1, inside)
     tl.store(out + c.ONE_MINUS_BETA1, 1 - beta1, inside)
     tl.store(out + c.BETA2, beta2, inside)
     tl.store(out + c.ONE_MINUS_BETA2, 1 - beta2, inside)
     tl.store(out + c.ROOT_DEBIAS2, 1 / tl.sqrt(1 - debias * _power(beta2, step)), inside)
-    tl.store(out + c.EPS, tl.maximum(tl.load(option + c.OPTION_EPS), c.SMALLEST_EPS), inside)
-    tl.store(out + c.NESTEROV, tl.load(option + c.OPTION_NESTEROV), inside)
-    tl.store(out + c.CAUTIOUS, tl.load(option + c.OPTION_CAUTIOUS), inside)
+    tl.store(out + c.EPS, tl.maximum(tl.load(scalars + c.GROUP_EPS), c.SMALLEST_EPS), inside)
+    tl.store(out + c.NESTEROV, tl.load(scalars + c.GROUP_NESTEROV), inside)
+    tl.store(out + c.CAUTIOUS, tl.load(scalars + c.GROUP_CAUTIOUS), inside)
     # The compiler may let several warps load a count. None may find it already advanced.
     tl.debug_barrier()
-    tl.store(steps + owner, count, inside)
+    tl.store(steps + param_index, count, inside)
 
 
-def prepare(control: Control, coefficients: Tensor) -> None:
-    owners = len(control.groups)
-    with launching_on(coefficients.device):
-        _prepare[(triton.cdiv(owners, _BLOCK),)](
-            control.options,
+def prepare(control: Control, step_scalars: Tensor) -> None:
+    param_count = len(control.groups)
+    with launching_on(step_scalars.device):
+        _prepare[(triton.cdiv(param_count, _BLOCK),)](
+            control.group_scalars,
             control.groups,
             control.steps,
             control.sum_squares,
-            coefficients,
-            owners,
+            step_scalars,
+            param_count,
             control.max_norm,
             int(control.skip_nonfinite),
             BLOCK=_BLOCK,
-            COLUMNS=c.FINGERPRINT,
+            FINGERPRINT=c.FINGERPRINT,
             **COMPILE_OPTIONS,
         )

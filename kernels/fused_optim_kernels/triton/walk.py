@@ -1,4 +1,4 @@
-"""One launch for a whole table: each program finds its chunk of a row and walks it."""
+"""One launch for a whole table: each program finds its chunk of a segment and walks it."""
 
 import functools
 from typing import Any
@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Pass
+from ..interface import Pass, unknown_pass
 from ..table import Operand, Operands, Table
 from . import constants as c
 from .floats import store
 from .launch import compiled, launching_on, target_of
-from .passes import row_constants, run_block
-from .variant import Format, format_of
+from .passes import PASSES, run_block, segment_constants
+from .variant import Variant, variant_of
 
 _THREADS = 128
 _REGISTERS = 168  # three programs fit a multiprocessor, even where all are used
@@ -25,17 +25,19 @@ _OPERANDS = tl.constexpr(len(Operand))
 
 
 @triton.jit
-def _address(row: tl.tensor, addresses: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    return tl.load(addresses + tl.load(row + c.TENSOR + OPERAND)) + tl.load(row + c.BYTE_OFFSET + OPERAND)
+def _address(segment: tl.tensor, addresses: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    return tl.load(addresses + tl.load(segment + c.TENSOR + OPERAND)) + tl.load(
+        segment + c.BYTE_OFFSET + OPERAND
+    )
 
 
 @triton.jit
 def _scales_origin(
-    row: tl.tensor, addresses: tl.tensor, OPERAND: tl.constexpr, FORMAT: tl.constexpr
+    segment: tl.tensor, addresses: tl.tensor, OPERAND: tl.constexpr, VARIANT: tl.constexpr
 ) -> tl.tensor:
     """What to add to the address of an 8-bit moment's element, to get `BLOCK` times that of its scale."""
-    if FORMAT.coded and FORMAT.used[OPERAND]:
-        codes = addresses + tl.load(row + c.TENSOR + OPERAND)
+    if VARIANT.int8 and VARIANT.used[OPERAND]:
+        codes = addresses + tl.load(segment + c.TENSOR + OPERAND)
         return tl.load(codes + 1) * c.BLOCK - tl.load(codes)
     else:
         return tl.zeros((), tl.int64)
@@ -48,12 +50,12 @@ def _scale_at(origin: tl.tensor, address: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pointer(
-    bases: tl.tuple, OPERAND: tl.constexpr, ALIGNED: tl.constexpr, FORMAT: tl.constexpr
+    bases: tl.tuple, OPERAND: tl.constexpr, ALIGNED: tl.constexpr, VARIANT: tl.constexpr
 ) -> tl.tensor:
-    pointer = bases[OPERAND].to(tl.pointer_type(tl.dtype(FORMAT.stored[OPERAND])))
+    pointer = bases[OPERAND].to(tl.pointer_type(tl.dtype(VARIANT.stored[OPERAND])))
     if ALIGNED:
         # The hint only counts here, on the pointer, in the function that made it.
-        BYTES: tl.constexpr = FORMAT.alignments[OPERAND]
+        BYTES: tl.constexpr = VARIANT.alignments[OPERAND]
         pointer = tl.multiple_of(pointer, BYTES)
     return pointer
 
@@ -67,30 +69,30 @@ def _walk_dense(
     constants: tl.tuple,
     GRAD_ALIGNED: tl.constexpr,
     PASS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> tl.tensor:
-    """Whole blocks of a contiguous row. A mask would turn vector loads into scalar ones."""
+    """Whole blocks of a contiguous segment. A mask would turn vector loads into scalar ones."""
     squares = tl.zeros((_DENSE_BLOCK,), tl.float64)
     block = 0
     while block < blocks:
         first = start + block * _DENSE_BLOCK
         position = first + tl.arange(0, _DENSE_BLOCK)
         at = (
-            _pointer(bases, c.PARAM, True, FORMAT) + position,
-            _pointer(bases, c.GRAD, GRAD_ALIGNED, FORMAT) + position,
-            _pointer(bases, c.FIRST, True, FORMAT) + position,
-            _pointer(bases, c.SECOND, True, FORMAT) + position,
-            _pointer(bases, c.PEAK, True, FORMAT) + position,
-            _pointer(bases, c.MATRIX, True, FORMAT) + position,
-            _pointer(bases, c.MASTER, True, FORMAT) + position,
+            _pointer(bases, c.PARAM, True, VARIANT) + position,
+            _pointer(bases, c.GRAD, GRAD_ALIGNED, VARIANT) + position,
+            _pointer(bases, c.STATE0, True, VARIANT) + position,
+            _pointer(bases, c.STATE1, True, VARIANT) + position,
+            _pointer(bases, c.STATE2, True, VARIANT) + position,
+            _pointer(bases, c.MATRIX, True, VARIANT) + position,
+            _pointer(bases, c.MASTER, True, VARIANT) + position,
         )
         numbers = tl.arange(0, _DENSE_BLOCK // c.BLOCK)
         scales = (
-            _scale_at(origins[0], bases[c.FIRST] + first) + numbers,
-            _scale_at(origins[1], bases[c.SECOND] + first) + numbers,
-            _scale_at(origins[2], bases[c.PEAK] + first) + numbers,
+            _scale_at(origins[0], bases[c.STATE0] + first) + numbers,
+            _scale_at(origins[1], bases[c.STATE1] + first) + numbers,
+            _scale_at(origins[2], bases[c.STATE2] + first) + numbers,
         )
-        squares = run_block(at, scales, position, None, constants, squares, PASS, FORMAT)
+        squares = run_block(at, scales, position, None, constants, squares, PASS, VARIANT)
         block += 1
     return tl.sum(squares)
 
@@ -100,9 +102,9 @@ def _moved(at: tl.tuple, index: tl.tensor, dim: tl.tensor) -> tl.tuple:
     return (
         at[c.PARAM] + index * tl.load(dim + 1 + c.PARAM),
         at[c.GRAD] + index * tl.load(dim + 1 + c.GRAD),
-        at[c.FIRST] + index * tl.load(dim + 1 + c.FIRST),
-        at[c.SECOND] + index * tl.load(dim + 1 + c.SECOND),
-        at[c.PEAK] + index * tl.load(dim + 1 + c.PEAK),
+        at[c.STATE0] + index * tl.load(dim + 1 + c.STATE0),
+        at[c.STATE1] + index * tl.load(dim + 1 + c.STATE1),
+        at[c.STATE2] + index * tl.load(dim + 1 + c.STATE2),
         at[c.MATRIX] + index * tl.load(dim + 1 + c.MATRIX),
         at[c.MASTER] + index * tl.load(dim + 1 + c.MASTER),
     )
@@ -119,21 +121,21 @@ def _walk_strided(
     constants: tl.tuple,
     active: tl.tensor,
     PASS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    VARIANT: tl.constexpr,
 ) -> tl.tensor:
-    """Any strides and any alignment, and so also the tail of a contiguous row."""
+    """Any strides and any alignment, and so also the tail of a contiguous segment."""
     squares = tl.zeros((_STRIDED_BLOCK,), tl.float64)
     zeros = tl.zeros((_STRIDED_BLOCK,), tl.int64)
     while start < end:
         position = start + tl.arange(0, _STRIDED_BLOCK)
         at = (
-            _pointer(bases, c.PARAM, False, FORMAT) + zeros,
-            _pointer(bases, c.GRAD, False, FORMAT) + zeros,
-            _pointer(bases, c.FIRST, False, FORMAT) + zeros,
-            _pointer(bases, c.SECOND, False, FORMAT) + zeros,
-            _pointer(bases, c.PEAK, False, FORMAT) + zeros,
-            _pointer(bases, c.MATRIX, False, FORMAT) + zeros,
-            _pointer(bases, c.MASTER, False, FORMAT) + zeros,
+            _pointer(bases, c.PARAM, False, VARIANT) + zeros,
+            _pointer(bases, c.GRAD, False, VARIANT) + zeros,
+            _pointer(bases, c.STATE0, False, VARIANT) + zeros,
+            _pointer(bases, c.STATE1, False, VARIANT) + zeros,
+            _pointer(bases, c.STATE2, False, VARIANT) + zeros,
+            _pointer(bases, c.MATRIX, False, VARIANT) + zeros,
+            _pointer(bases, c.MASTER, False, VARIANT) + zeros,
         )
         outer = position
         d = 0
@@ -146,11 +148,11 @@ def _walk_strided(
         at = _moved(at, outer, dims + d * c.DIM_WORDS)
         if active:
             scales = (
-                _scale_at(origins[0], at[c.FIRST].to(tl.int64)),
-                _scale_at(origins[1], at[c.SECOND].to(tl.int64)),
-                _scale_at(origins[2], at[c.PEAK].to(tl.int64)),
+                _scale_at(origins[0], at[c.STATE0].to(tl.int64)),
+                _scale_at(origins[1], at[c.STATE1].to(tl.int64)),
+                _scale_at(origins[2], at[c.STATE2].to(tl.int64)),
             )
-            squares = run_block(at, scales, position, position < end, constants, squares, PASS, FORMAT)
+            squares = run_block(at, scales, position, position < end, constants, squares, PASS, VARIANT)
         elif PASS == c.PACK:
             # An idle matrix is still multiplied with its batch.
             store(at[c.MATRIX], zeros.to(tl.float32), position < end)
@@ -160,90 +162,94 @@ def _walk_strided(
 
 @triton.jit(do_not_specialize=["matrices"])
 def _run_chunk(
-    rows: tl.tensor,
+    segments: tl.tensor,
     dims: tl.tensor,
-    chunk_rows: tl.tensor,
+    chunk_segments: tl.tensor,
     addresses: tl.tensor,
-    coefficients: tl.tensor,
+    step_scalars: tl.tensor,
     chunk_sums: tl.tensor,
-    row_sums: tl.tensor,
+    segment_sums: tl.tensor,
     matrices: tl.int64,
     PASS: tl.constexpr,
-    FORMAT: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    VARIANT: tl.constexpr,
+    FINGERPRINT: tl.constexpr,
 ) -> None:
     chunk = tl.program_id(0)
-    row_index = tl.load(chunk_rows + chunk).to(tl.int64)
-    row = rows + row_index * c.ROW_WORDS
-    coefficients += tl.load(row + c.OWNER) * c.COEFFICIENTS
+    segment_index = tl.load(chunk_segments + chunk).to(tl.int64)
+    segment = segments + segment_index * c.SEGMENT_WORDS
+    step_scalars += tl.load(segment + c.PARAM_INDEX) * c.STEP_SCALARS
     if PASS == c.SUM_SQUARES:
-        active = tl.load(addresses + tl.load(row + c.TENSOR + c.GRAD)) != 0
+        active = tl.load(addresses + tl.load(segment + c.TENSOR + c.GRAD)) != 0
     else:
-        active = tl.load(coefficients + c.ACTIVE) != 0
-    constants = row_constants(row, coefficients, row_sums + row_index, PASS, FORMAT)
+        active = tl.load(step_scalars + c.ACTIVE) != 0
+    constants = segment_constants(segment, step_scalars, segment_sums + segment_index, PASS, VARIANT)
     bases = (
-        _address(row, addresses, c.PARAM),
-        _address(row, addresses, c.GRAD),
-        _address(row, addresses, c.FIRST),
-        _address(row, addresses, c.SECOND),
-        _address(row, addresses, c.PEAK),
-        tl.load(row + c.BYTE_OFFSET + c.MATRIX) + matrices,
-        _address(row, addresses, c.MASTER),
+        _address(segment, addresses, c.PARAM),
+        _address(segment, addresses, c.GRAD),
+        _address(segment, addresses, c.STATE0),
+        _address(segment, addresses, c.STATE1),
+        _address(segment, addresses, c.STATE2),
+        tl.load(segment + c.BYTE_OFFSET + c.MATRIX) + matrices,
+        _address(segment, addresses, c.MASTER),
     )
     origins = (
-        _scales_origin(row, addresses, c.FIRST, FORMAT),
-        _scales_origin(row, addresses, c.SECOND, FORMAT),
-        _scales_origin(row, addresses, c.PEAK, FORMAT),
+        _scales_origin(segment, addresses, c.STATE0, VARIANT),
+        _scales_origin(segment, addresses, c.STATE1, VARIANT),
+        _scales_origin(segment, addresses, c.STATE2, VARIANT),
     )
-    start = (chunk - tl.load(row + c.FIRST_CHUNK)) * c.CHUNK
-    end = tl.minimum(start + c.CHUNK, tl.load(row + c.NUMEL))
+    start = (chunk - tl.load(segment + c.FIRST_CHUNK)) * c.CHUNK
+    end = tl.minimum(start + c.CHUNK, tl.load(segment + c.NUMEL))
 
     # A GPU trusts an alignment hint, so every one is checked against this step's addresses.
-    dense = active & (tl.load(row + c.DENSE) != 0)
+    dense = active & (tl.load(segment + c.DENSE) != 0)
     for operand in tl.static_range(_OPERANDS):
-        if operand != c.GRAD and FORMAT.used[operand]:
-            dense &= bases[operand] % FORMAT.alignments[operand] == 0
-    if FORMAT.coded:  # a matrix of a stack may start inside a block
-        dense &= tl.load(row + c.BYTE_OFFSET + c.FIRST) % c.BLOCK == 0
+        if operand != c.GRAD and VARIANT.used[operand]:
+            dense &= bases[operand] % VARIANT.alignments[operand] == 0
+    if VARIANT.int8:  # a matrix of a stack may start inside a block
+        dense &= tl.load(segment + c.BYTE_OFFSET + c.STATE0) % c.BLOCK == 0
     blocks = tl.where(dense, (end - start) // _DENSE_BLOCK, 0).to(tl.int32)
 
     # The tail goes first, so that nothing it needs takes up registers in the main loop.
     total = tl.zeros((), tl.float64)
     tail = start + blocks * _DENSE_BLOCK
     if (tail < end) & (active | (PASS == c.PACK)):
-        dims += tl.load(row + c.FIRST_DIM) * c.DIM_WORDS
+        dims += tl.load(segment + c.FIRST_DIM) * c.DIM_WORDS
         total = _walk_strided(
-            bases, origins, dims, tl.load(row + c.NDIM), tail, end, constants, active, PASS, FORMAT
+            bases, origins, dims, tl.load(segment + c.NDIM), tail, end, constants, active, PASS, VARIANT
         )
     if blocks > 0:
         # FSDP2's gradients are views at odd offsets. The other operands keep their vector loads.
-        if bases[c.GRAD] % FORMAT.alignments[c.GRAD] == 0:
-            total += _walk_dense(bases, origins, start, blocks, constants, True, PASS, FORMAT)
+        if bases[c.GRAD] % VARIANT.alignments[c.GRAD] == 0:
+            total += _walk_dense(bases, origins, start, blocks, constants, True, PASS, VARIANT)
         else:
-            total += _walk_dense(bases, origins, start, blocks, constants, False, PASS, FORMAT)
-    if PASS == c.SUM_SQUARES or PASS == c.MOMENTUM:
+            total += _walk_dense(bases, origins, start, blocks, constants, False, PASS, VARIANT)
+    if PASS == c.SUM_SQUARES or PASS == c.MOMENTUM_AND_NORM:
         tl.store(chunk_sums + chunk, total)
 
 
 @triton.jit
-def _sum_rows(
-    rows: tl.tensor, chunk_sums: tl.tensor, row_sums: tl.tensor, BLOCK: tl.constexpr, COLUMNS: tl.constexpr
+def _sum_segments(
+    segments: tl.tensor,
+    chunk_sums: tl.tensor,
+    segment_sums: tl.tensor,
+    BLOCK: tl.constexpr,
+    FINGERPRINT: tl.constexpr,
 ) -> None:
-    row = rows + tl.program_id(0).to(tl.int64) * c.ROW_WORDS
-    chunk = tl.load(row + c.FIRST_CHUNK)
-    end = chunk + tl.cdiv(tl.load(row + c.NUMEL), c.CHUNK)
+    segment = segments + tl.program_id(0).to(tl.int64) * c.SEGMENT_WORDS
+    chunk = tl.load(segment + c.FIRST_CHUNK)
+    end = chunk + tl.cdiv(tl.load(segment + c.NUMEL), c.CHUNK)
     sums = tl.zeros((BLOCK,), tl.float64)
     while chunk < end:
         chunks = chunk + tl.arange(0, BLOCK)
         sums += tl.load(chunk_sums + chunks, chunks < end, other=0)
         chunk += BLOCK
-    tl.store(row_sums + tl.program_id(0), tl.sum(sums))
+    tl.store(segment_sums + tl.program_id(0), tl.sum(sums))
 
 
 @functools.cache
-def _chunk_kernel(kind: Pass, format: Format, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
+def _chunk_kernel(kind: Pass, variant: Variant, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
     """With its constants. Every tensor that it takes is a whole allocation, and so aligned."""
-    constants = int(kind), format, c.FINGERPRINT
+    constants = int(kind), variant, c.FINGERPRINT
     tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 3)
     warps = _THREADS // target_of(device).warp_size
     return compiled(_run_chunk, device, (*tensors, 0, *constants), _REGISTERS, num_warps=warps), constants
@@ -251,27 +257,31 @@ def _chunk_kernel(kind: Pass, format: Format, device: torch.device) -> tuple[Any
 
 @functools.cache
 def _sum_kernel(device: torch.device) -> Any:
-    return compiled(_sum_rows, device, (torch.int64, torch.float64, torch.float64, _SUM_BLOCK, c.FINGERPRINT))
+    return compiled(
+        _sum_segments, device, (torch.int64, torch.float64, torch.float64, _SUM_BLOCK, c.FINGERPRINT)
+    )
 
 
 def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
-    format = format_of(kind, tuple(table.dtypes.items()), table.compute_dtype, operands.stochastic)
-    kernel, constants = _chunk_kernel(kind, format, table.device)
+    if kind not in PASSES:
+        raise unknown_pass("triton", kind)
+    variant = variant_of(kind, tuple(table.formats.items()), table.compute_dtype, operands.stochastic)
+    kernel, constants = _chunk_kernel(kind, variant, table.device)
     with launching_on(table.device):
-        kernel[table.chunk_rows.numel(), 1, 1](
+        kernel[table.chunk_segments.numel(), 1, 1](
             table.records,
             table.dims,
-            table.chunk_rows,
+            table.chunk_segments,
             operands.addresses,
-            operands.coefficients,
+            operands.step_scalars,
             table.chunk_sums,
-            table.row_sums,
+            table.segment_sums,
             0 if matrices is None else matrices.data_ptr(),
             *constants,
         )
-        if kind == Pass.MOMENTUM:
-            _sum_kernel(table.device)[len(table.rows), 1, 1](
-                table.records, table.chunk_sums, table.row_sums, _SUM_BLOCK, c.FINGERPRINT
+        if kind == Pass.MOMENTUM_AND_NORM:
+            _sum_kernel(table.device)[len(table.segments), 1, 1](
+                table.records, table.chunk_sums, table.segment_sums, _SUM_BLOCK, c.FINGERPRINT
             )
 
 

@@ -1,0 +1,75 @@
+// The ways in which a pass loads and stores one vector of each operand.
+// Included inside an instruction set's namespace.
+#include "floats.h"
+#include "noise.h"
+#include "masters.h"
+#include "int8.h"
+
+// Consecutive elements of each operand, in any mix of formats.
+template <class L>
+struct Consecutive {
+  using Vec = typename L::Vec;
+  const Format* format;
+  char* const* at;
+  int64_t i;
+  typename L::Bits noise;
+
+  Vec load(int op) const { return load_float<L>(format[op], at[op], i); }
+  Vec load_weight() const { return format[kMaster] == kAbsent ? load(kParam) : load_master<L>(format, at, i); }
+
+  void store(int op, Vec value) const { store_float<L>(format[op], at[op], i, value, to_nearest<L>(value)); }
+
+  // bfloat16 is rounded stochastically: to nearest, a moment times 0.999 would never change.
+  void store_moment(int op, Vec value) const { store_float<L>(format[op], at[op], i, value, nudge_for(op, noise)); }
+
+  void store_weight(Vec value, bool stochastic) const {
+    if (format[kMaster] != kAbsent) return store_master<L>(format, at, i, without_payload<L>(value));
+    if (!stochastic) return store(kParam, value);
+    const auto nudge = nudge_for(kParam, noise);
+    if (format[kParam] == kFloat16) value = to_some_half<L>(value, nudge);
+    store_float<L>(format[kParam], at[kParam], i, value, nudge);
+  }
+};
+
+// One vector of a block. Its moments are 8-bit, and wait as float32's bits until the block is complete.
+template <class L, class Formats>
+struct InBlock : Consecutive<L> {
+  uint8_t* const* scales;
+  typename L::Bits* waiting;  // by operand
+
+  typename L::Vec load(int op) const {
+    if (op == kGrad) return Consecutive<L>::load(op);
+    const char* codes = this->at[op] + this->i;
+    const uint32_t scale = scales[op][uint64_t(this->i) / kBlock];
+    return op == kState0 ? decoded<L, Int8<Formats::kFormats[kState0]>>(codes, scale)
+                         : decoded<L, Int8<Formats::kFormats[kState1]>>(codes, scale);
+  }
+
+  void store_moment(int op, typename L::Vec value) const { waiting[op] = as_bits<L>(value); }
+};
+
+// The even or the odd elements of bfloat16 operands, held two to a 32-bit lane. This needs no
+// shuffles, and no care for NaN: one that came from bfloat16 has no low bits that could carry.
+template <class L>
+struct Alternate {
+  using Vec = typename L::Vec;
+  using Bits = typename L::Bits;
+  Bits* pairs;
+  bool is_high;
+  Bits noise;
+
+  Vec load(int op) const { return as_floats<L>(is_high ? pairs[op] & kHighHalf : pairs[op] << 16); }
+  Vec load_weight() const { return load(kParam); }
+
+  void store(int op, Vec value) const { store_nudged(op, value, to_nearest<L>(value)); }
+  void store_moment(int op, Vec value) const { store_nudged(op, value, nudge_for(op, noise)); }
+  void store_weight(Vec value, bool stochastic) const {
+    store_nudged(kParam, value, stochastic ? nudge_for(kParam, noise) : to_nearest<L>(value));
+  }
+
+ private:
+  void store_nudged(int op, Vec value, Bits nudge) const {
+    const Bits bits = as_bits<L>(value) + nudge;
+    pairs[op] = is_high ? (bits & kHighHalf) | (pairs[op] & ~kHighHalf) : (pairs[op] & kHighHalf) | bits >> 16;
+  }
+};

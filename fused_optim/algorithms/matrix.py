@@ -1,0 +1,68 @@
+"""The form that Muon and its like share: a momentum, packed into batches, transformed, and applied."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fused_optim_kernels.int8_formats import Int8Format
+from fused_optim_kernels.interface import Backend, Pass
+from fused_optim_kernels.table import Format, Formats, Operand, Region, Segment
+
+from .base import Algorithm, Bucket
+from .matrix_view import Matrix, MatrixView
+from .shape_scale import ShapeScale
+from .transforms import MatrixBucket, MatrixTransform
+
+
+def noise_stream(noise_id: int, number: int) -> int:
+    """One of many streams of rounding noise within a parameter."""
+    return (noise_id + number * 0x9E3779B1) % 2**32
+
+
+@dataclass(frozen=True)
+class MatrixAlgorithm(Algorithm):
+    """An algorithm whose update of a matrix is a transform of that whole matrix's momentum."""
+
+    view: MatrixView
+    transform: MatrixTransform
+    dtype: torch.dtype | None  # the transform's, if the user chose one
+    scale: ShapeScale
+
+    def slot_dtype(self, param_format: Format, backend: Backend) -> torch.dtype:
+        if self.dtype:
+            return self.dtype
+        return torch.float64 if param_format == torch.float64 else self.transform.default_dtype(backend)
+
+    def prelude(self, formats: Formats) -> Pass | None:
+        return Pass.MOMENTUM if isinstance(formats[Operand.STATE0], Int8Format) else None
+
+    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Iterator[tuple[Bucket, Segment]]:
+        dtype, alignment = self.slot_dtype(formats[Operand.PARAM], backend), self.transform.alignment(backend)
+        for number, matrix in enumerate(self.view.matrices(whole)):
+            bucket, segment = self.lay_out(matrix, dtype, alignment)
+            yield bucket, segment._replace(noise_id=noise_stream(segment.noise_id, number))
+
+    def lay_out(self, matrix: Matrix, dtype: torch.dtype, alignment: int) -> tuple[MatrixBucket, Segment]:
+        """Gives a matrix its shape scale, and its strides in a slot that is padded to `alignment`."""
+        segment, shape = matrix.segment, matrix.segment.shape
+        inner_first, out_is_inner = [d for d in range(len(shape)) if shape[d] > 1], False
+        if self.transform.is_equivariant:  # the slot follows the weight's memory, so packing is a plain copy
+            inner_first.sort(key=segment.regions[Operand.PARAM].strides.__getitem__)
+            out_is_inner = bool(inner_first) and inner_first[0] < 2
+        else:
+            inner_first.reverse()
+        across = [d for d in inner_first if (d < 2) == out_is_inner]
+        down = [d for d in inner_first if (d < 2) != out_is_inner]
+
+        strides, sides, unit = [0] * len(shape), [], 1
+        for dims in (across, down):
+            length = 1
+            for d in dims:
+                strides[d] = length * unit
+                length *= shape[d]
+            unit = -(-length // alignment) * alignment
+            sides.append(unit)
+        regions = {**segment.regions, Operand.MATRIX: Region(0, 0, tuple(strides))}
+        bucket = MatrixBucket(sides[1], sides[0], dtype, self.transform.in_dtype(dtype))
+        return bucket, segment._replace(regions=regions, gain=self.scale(matrix.fan_out, matrix.fan_in))

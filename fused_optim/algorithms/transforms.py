@@ -1,0 +1,157 @@
+"""What turns a batch of normalised momenta into updates: Newton-Schulz, or a user's function."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels import newton_schulz
+from fused_optim_kernels.interface import Backend, Iteration, matrix_scale
+from fused_optim_kernels.restarts import Polynomial
+
+from ..common.errors import first_of
+from ..tensors.memory import is_plain
+from ..tuning.tuner import Tuner
+from .ns_coefficients import bounded_in
+
+
+class MatrixBucket(NamedTuple):
+    """Matrices that can be transformed in one batch. The sides are those of a slot, with its padding."""
+
+    rows: int
+    columns: int
+    dtype: torch.dtype
+    transform: "MatrixTransform"
+
+
+class MatrixTransform(Hashable, Protocol):
+    """A function of whole matrices, which runs on batches in the workspace.
+
+    Ranks compare its `repr`. Its input and its result are stored times `matrix_scale`.
+    """
+
+    is_equivariant: ClassVar[bool]  # transposing or permuting a matrix does the same to the result
+
+    def default_dtype(self, backend: Backend) -> torch.dtype: ...
+
+    def alignment(self, backend: Backend) -> int:
+        """A slot's sides are padded with zeros to multiples of this."""
+
+    def in_dtype(self, dtype: torch.dtype) -> "MatrixTransform":
+        """The transform that runs in this dtype. Raises a `ValueError` if none can."""
+
+    def workspace_bytes(self, bucket: MatrixBucket) -> int:
+        """For one matrix."""
+
+    def flops(self, bucket: MatrixBucket) -> int:
+        """For one matrix. Ranks share out the matrices by it."""
+
+    def bind(
+        self, bucket: MatrixBucket, names: Sequence[str], workspace: Tensor, tuner: Tuner
+    ) -> tuple[Tensor, Iteration]:
+        """A slot for each of `names`, and what transforms them. It runs before anything is changed."""
+
+
+@dataclass(frozen=True)
+class NewtonSchulz:
+    """The backend's Newton-Schulz iteration, with a polynomial for each step."""
+
+    is_equivariant: ClassVar[bool] = True
+
+    steps: tuple[Polynomial, ...]
+
+    def default_dtype(self, backend: Backend) -> torch.dtype:
+        return backend.matrix_dtype
+
+    def alignment(self, backend: Backend) -> int:
+        return backend.matrix_alignment
+
+    def in_dtype(self, dtype: torch.dtype) -> MatrixTransform:
+        return NewtonSchulz(bounded_in(dtype, self.steps))
+
+    def workspace_bytes(self, bucket: MatrixBucket) -> int:
+        return newton_schulz.workspace_bytes(*bucket[:3])
+
+    def flops(self, bucket: MatrixBucket) -> int:
+        return newton_schulz.flops(*bucket[:3], self.steps)
+
+    def bind(
+        self, bucket: MatrixBucket, names: Sequence[str], workspace: Tensor, tuner: Tuner
+    ) -> tuple[Tensor, Iteration]:
+        buffers = newton_schulz.carve(workspace, len(names), *bucket[:3])
+        return buffers[0], tuner.iteration(buffers, self.steps)
+
+
+@dataclass(frozen=True)
+class UserTransform:
+    """An `orthogonalize_fn`. It gets each matrix as (fan-out, fan-in), without padding or a scale."""
+
+    is_equivariant: ClassVar[bool] = False
+
+    name: str  # unlike a function's `repr`, the same in every process
+    function: Callable[[Tensor], Tensor] = field(repr=False, compare=False)  # which may not be hashable
+    identity: int = field(repr=False)
+
+    @classmethod
+    def of(cls, function: Callable[[Tensor], Tensor]) -> "UserTransform":
+        named = function.func if isinstance(function, partial) else function
+        return cls(getattr(named, "__name__", type(named).__name__), function, id(function))
+
+    def default_dtype(self, backend: Backend) -> torch.dtype:
+        return torch.float32
+
+    def alignment(self, backend: Backend) -> int:
+        return 1
+
+    def in_dtype(self, dtype: torch.dtype) -> MatrixTransform:
+        return self
+
+    def workspace_bytes(self, bucket: MatrixBucket) -> int:
+        return 2 * bucket.rows * bucket.columns * bucket.dtype.itemsize
+
+    def flops(self, bucket: MatrixBucket) -> int:
+        return (
+            bucket.rows * bucket.columns * min(bucket.rows, bucket.columns)
+        )  # as a product, QR or SVD grows
+
+    def bind(
+        self, bucket: MatrixBucket, names: Sequence[str], workspace: Tensor, tuner: Tuner
+    ) -> tuple[Tensor, Iteration]:
+        memory = workspace[: len(names) * self.workspace_bytes(bucket)].view(bucket.dtype)
+        slots, results = memory.view(2, len(names), bucket.rows, bucket.columns)
+        scale, label = matrix_scale(bucket.dtype), first_of(list(dict.fromkeys(names)))
+
+        def call() -> Any:
+            batch = slots.view_as(slots)  # which the function may transpose in place
+            return self.function(batch if scale == 1 else batch.div_(scale))
+
+        def store(found: Any, consequence: str) -> None:
+            if _show(found) != _show(slots):
+                raise RuntimeError(
+                    f"{label}: orthogonalize_fn was given {_show(slots)}, and must return the like, but "
+                    f"{self.name} returned {_show(found)}. {consequence}"
+                )
+            torch.mul(found.detach(), scale, out=results)
+
+        # A trial, so that a wrong function is found now, and not between two batches' updates.
+        slots.normal_(std=scale / math.sqrt(slots[0].numel()), generator=torch.Generator(slots.device))
+        try:
+            trial = call()
+        except Exception as error:
+            raise RuntimeError(
+                f"{label}: orthogonalize_fn was given {_show(slots)}, and {self.name} raised "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        store(trial, "No weight was changed.")
+        late = "It passed its trial, so this step has already changed the momentum, and maybe other weights."
+        return slots, Iteration(lambda: store(call(), late), results)
+
+
+def _show(value: Any) -> str:
+    if not is_plain(value):
+        return f"a {type(value).__name__}"
+    return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"

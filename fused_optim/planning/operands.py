@@ -1,0 +1,209 @@
+"""Finds one device's gradients, weights and state in each step, and checks that they are as planned."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.interface import Backend, StepScalar
+from fused_optim_kernels.table import Formats, Operand, Operands, Region, Segment, upload_integers, wide_dtype
+
+from ..algorithms.base import Algorithm, Bucket
+from ..state.checks import unfit, why_no_count
+from ..state.formats import Entry
+from ..state.store import StateStore, step_count
+from ..tensors import dtensor, memory
+from ..tensors.layout_guard import LayoutGuard, OutOfDate
+from ..tensors.memory import Layout
+from ..tensors.sharding import Sharding
+from ..tensors.snapshot import locals_of
+from . import cuda_graphs
+
+
+class ParamInfo(NamedTuple):
+    """A parameter that a step covers."""
+
+    param: Tensor
+    name: str
+    position: int  # among all the optimizer's parameters
+    group: int
+    algorithm: Algorithm
+    sharding: Sharding
+    noise_id: int
+
+
+class LocalParam(NamedTuple):
+    """All that this rank holds of a parameter, as the kernels see it."""
+
+    info: ParamInfo
+    whole: Segment
+    formats: Formats
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.whole.shape
+
+    def divide(self, backend: Backend) -> Iterable[tuple[Bucket, Segment]]:
+        return () if self.is_empty else self.info.algorithm.divide(self.whole, self.formats, backend)
+
+
+class _DeviceIntegers:
+    """A list on the device, which is sent again only when it changes."""
+
+    def __init__(self, device: torch.device):
+        self._device = device
+        self._values: list[int] | None = None
+
+    def of(self, values: list[int]) -> Tensor:
+        if cuda_graphs.capturing_device():
+            # A graph needs a copy that no later step frees, and fills it only when it is replayed.
+            return upload_integers(values, self._device)
+        if values != self._values:
+            self._tensor = upload_integers(values, self._device)
+            self._values = values
+        return self._tensor
+
+
+class DeviceOperands:
+    """Where one device's tensors are: the gradients, then the parameters, then their state.
+
+    It holds no gradient, moment or parameter storage, so that users can free or offload them.
+
+    Attributes:
+        steps: The step counts, once `locate` has run.
+    """
+
+    def __init__(self, infos: Sequence[ParamInfo], grads: Sequence[Tensor | None], store: StateStore):
+        self.device = device = dtensor.local(infos[0].param).device
+        self.params = [info.param for info in infos]
+        self._infos, self._store = infos, store
+        self._positions = [info.position for info in infos]
+        self._groups = [info.group for info in infos]
+        self._formats = [store.precision.formats(info.algorithm.slots, info.param.dtype) for info in infos]
+        self._state = [(i, key) for i, formats in enumerate(self._formats) for f in formats for key in f.keys]
+        self._zero_indices = [index for index, info in enumerate(infos) if info.sharding.is_zero]
+
+        stored = self._stored([store.entries[param] for param in self.params])
+        self._has_dtensors = any(map(dtensor.is_dtensor, stored))
+        outputs = self._local(stored)
+        self._output_guard = LayoutGuard(list(map(Layout.of, outputs)), device)
+        layouts = [_gradient_layout(i.param, local, grads[i.position]) for i, local in zip(infos, outputs)]
+        self._grad_guard = LayoutGuard(layouts, device)
+
+        self._step_scalars = torch.zeros(len(infos), len(StepScalar), dtype=wide_dtype(device), device=device)
+        self._key_ids: list[int] | None = None
+        self._step_views: Sequence[Tensor] = ()
+        self._step_addresses: list[int] = []
+        self._addresses_on_device, self._groups_on_device = _DeviceIntegers(device), _DeviceIntegers(device)
+
+    def _stored(self, entries: Sequence[Entry]) -> list[Tensor]:
+        return self.params + [entries[index][key] for index, key in self._state]
+
+    def _local(self, tensors: list[Tensor]) -> list[Tensor]:
+        """What this rank's kernels write of the `_stored` tensors."""
+        outputs = locals_of(tensors) if self._has_dtensors else tensors
+        for index in self._zero_indices:
+            outputs[index] = self._infos[index].sharding.local(outputs[index])
+        return outputs
+
+    def local_params(self) -> Iterator[LocalParam]:
+        count = len(self._infos)
+        layouts = [layout.as_real() for layout in (*self._grad_guard.layouts, *self._output_guard.layouts)]
+        next_index = 2 * count
+        for number, info in enumerate(self._infos):
+            indices = {Operand.PARAM: count + number, Operand.GRAD: number}
+            formats: Formats = {operand: layouts[index].dtype for operand, index in indices.items()}
+            for format in self._formats[number]:
+                indices[format.operand] = next_index
+                formats[format.operand] = format.kernel_format(layouts[next_index].dtype)
+                next_index += len(format.keys)
+            regions = {
+                operand: Region(index, 0, layouts[index].strides) for operand, index in indices.items()
+            }
+            yield LocalParam(
+                info, Segment(number, layouts[count + number].shape, regions, info.noise_id), formats
+            )
+
+    def locate(
+        self, all_grads: Sequence[Tensor | None], is_captured: bool
+    ) -> tuple[Operands, Tensor, list[bool]]:
+        """This step's operands, `Control.groups`, and which gradients there are. It may raise `OutOfDate`."""
+        grads, grad_addresses, present = self._bind_gradients([all_grads[i] for i in self._positions])
+        entries = self._entries(self._store.entries)
+        try:
+            outputs = self._local(self._stored(entries))
+        except (KeyError, TypeError):
+            raise OutOfDate from None
+        addresses = grad_addresses + self._output_guard.locate(outputs, on_change=self._check_overlap)
+        self._adopt_steps(entries, is_captured)
+
+        groups = self._groups if all(present) else [g if has else -1 for g, has in zip(self._groups, present)]
+        on_device = self._addresses_on_device.of(addresses)
+        stochastic = self._store.precision.master_weights == "stochastic"
+        operands = Operands(grads + outputs, on_device, self._step_scalars, stochastic)
+        return operands, self._groups_on_device.of(groups), present
+
+    def _entries(self, state: Mapping[Tensor, Entry]) -> list[Any]:
+        """Hashing a tensor is a Python call, so they are found by position while the keys stay the same."""
+        key_ids = list(map(id, state))
+        if key_ids != self._key_ids:
+            positions = dict(zip(key_ids, range(len(key_ids))))
+            self._key_ids = key_ids
+            self._entry_positions = [positions.get(id(param), -1) for param in self.params]
+        return list(map([*state.values(), None].__getitem__, self._entry_positions))
+
+    def _bind_gradients(self, grads: list[Any]) -> tuple[list[Any], list[int], list[bool]]:
+        present = [grad is not None for grad in grads]
+        given = list(compress(grads, present))
+        try:
+            addresses = self._grad_guard.locate(given, present)
+        except OutOfDate:
+            if not any(map(memory.is_lazy_view, given)):
+                raise
+            return self._bind_gradients(list(map(_resolved, grads)))
+        if len(given) < len(grads):
+            # A parameter that has been frozen is dropped, or its matrices would keep their slots.
+            if not all(has_grad or param.requires_grad for has_grad, param in zip(present, self.params)):
+                raise OutOfDate
+            found = iter(addresses)
+            addresses = [next(found) if has_grad else 0 for has_grad in present]
+        return grads, addresses, present
+
+    def _check_overlap(self, outputs: Sequence[Tensor]) -> None:
+        names = [info.name for info in self._infos]
+        names += [f"{key} of {names[index]}" for index, key in self._state]
+        memory.check_disjoint(list(zip(names, outputs)))
+
+    def _adopt_steps(self, entries: Sequence[Entry], is_captured: bool) -> None:
+        """Keeps the step counts in one vector, of which each `state["step"]` is a view."""
+        counts = [entry.get("step") for entry in entries]
+        if (
+            self._step_views
+            and all(map(is_, counts, self._step_views))
+            and list(map(Tensor.data_ptr, self._step_views)) == self._step_addresses
+        ):
+            return
+        if is_captured or cuda_graphs.capturing_device():
+            raise OutOfDate  # a replay would count in the old vector, or start the new one again
+        for info, entry in zip(self._infos, entries):
+            if problem := why_no_count(entry, info.algorithm.slots):
+                raise unfit(info.name, problem)
+        self.steps = torch.stack([step_count(entry, self.device) for entry in entries])
+        self._step_views = self.steps.unbind()
+        self._step_addresses = list(map(Tensor.data_ptr, self._step_views))
+        for entry, view in zip(entries, self._step_views):
+            entry["step"] = view
+
+
+def _resolved(grad: Tensor | None) -> Tensor | None:
+    """Autograd can leave a lazy view as a gradient."""
+    return None if grad is None else grad.resolve_conj().resolve_neg()
+
+
+def _gradient_layout(param: Tensor, local: Tensor, grad: Tensor | None) -> Layout:
+    if (grad := _resolved(grad)) is not None:
+        return Layout.of(grad)
+    return Layout.of(torch.empty_like(local, dtype=param.grad_dtype or param.dtype, device="meta"))

@@ -1,0 +1,154 @@
+"""Times the methods, and binds each batch to the best."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.interface import Backend, Iteration, Launch, Method, matrix_scale
+from fused_optim_kernels.restarts import Polynomial
+from fused_optim_kernels.warning import warn
+
+from .cache import Cache, Choice, ShapeClass
+from .modes import begin_plan, current_mode, first_proposed, ranks_can_agree
+
+CLASS_SECONDS, PLAN_SECONDS = 60.0, 180.0  # after which no further method is tried. Compiling counts.
+
+_OFF = "tuning is off"
+_REPEATS = 3
+_MARGIN = 0.97  # a method must beat the best so far by more than the timer's noise
+
+
+def _seconds_on_gpu(run: Launch, device: torch.device) -> float:
+    with torch.cuda.device(device):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
+
+
+TIMERS: dict[str, Callable[[Launch, torch.device], float]] = {"cuda": _seconds_on_gpu}
+"""By the type of device. Others are not tuned."""
+
+
+class Decision(NamedTuple):
+    """A choice, and where this process got it."""
+
+    choice: Choice
+    source: str
+
+
+_decisions: dict[tuple[torch.device, ShapeClass], Decision] = {}
+
+
+def describe_choices(device: torch.device, cached: bool = False) -> list[str]:
+    """A line for each choice that this process has made, and if asked for the others in the cache."""
+    found = [(shape.label, *made) for (own, shape), made in _decisions.items() if own == device]
+    lines: list[str] = []
+    if cached and device.type in TIMERS:
+        others, lines = Cache(device).others(shape for own, shape in _decisions if own == device)
+        found += [(label, choice, "cached") for label, choice in others]
+    for label, (method, seconds), source in found:
+        timing = ", untimed" * (source != _OFF)
+        if method in seconds:
+            first, its_seconds = next(iter(seconds.items()))
+            timing = f", {1e3 * seconds[method]:.3g} ms"
+            timing += f" against {1e3 * its_seconds:.3g} for {first}" * (first != method)
+        lines.append(f"{label}: {method} ({source}{timing})")
+    return lines
+
+
+class Tuner:
+    """What binds the batches of one device's plan, each to the best method for its shape."""
+
+    def __init__(self, backend: Backend, device: torch.device):
+        self._backend, self._device = backend, device
+        self._mode = begin_plan()
+        self._is_tuning: bool | None = None  # known once there is a choice
+        self._deadline = time.monotonic() + PLAN_SECONDS
+        self._methods: dict[ShapeClass, Method] = {}
+        self._iterations: dict[tuple[ShapeClass, int, int], Iteration] = {}
+
+    def is_out_of_date(self) -> bool:
+        return self._is_tuning is not None and self._mode != current_mode()
+
+    def iteration(self, buffers: Sequence[Tensor], steps: tuple[Polynomial, ...]) -> Iteration:
+        """It may overwrite the buffers."""
+        count, rows, columns = buffers[0].shape
+        shape = ShapeClass(rows, columns, buffers[0].dtype, steps)
+        if shape not in self._methods:
+            self._methods[shape] = self._choose(shape, buffers)
+        key = shape, count, buffers[0].data_ptr()
+        if key not in self._iterations:
+            self._iterations[key] = self._backend.iteration(buffers, steps, self._methods[shape])
+        return self._iterations[key]
+
+    def _choose(self, shape: ShapeClass, buffers: Sequence[Tensor]) -> Method:
+        methods = {str(method): method for method in self._backend.methods(buffers[0])}
+        default = next(iter(methods))
+        if len(methods) == 1 or not shape.steps or self._device.type not in TIMERS:
+            return methods[default]
+        if self._is_tuning is None:
+            self._is_tuning = (ranks_can_agree(self._mode) and self._mode == "on") or self._mode == "pinned"
+        if self._is_tuning:
+            decision = self._decide(shape, buffers, methods)
+        else:
+            decision = Decision(Choice(default, {}), _OFF)
+        _decisions[self._device, shape] = decision
+        return methods[decision.choice.method]
+
+    def _decide(self, shape: ShapeClass, buffers: Sequence[Tensor], methods: dict[str, Method]) -> Decision:
+        cache, is_pinned = Cache(self._device), self._mode == "pinned"
+        cached = cache.load(shape, methods, must_exist=is_pinned)
+        own = cached or self._measure(shape, buffers, methods, cache)
+        agreed = first_proposed(cache.key(shape), own.method) or own.method
+        if agreed not in methods or (agreed != own.method and is_pinned):
+            raise RuntimeError(
+                f"For {shape.label}, this rank has the method {own.method}, from {cache.folder}, but another "
+                f"has {agreed}. Give every rank the same release and the same tuning folder."
+            )
+        choice = own._replace(method=agreed)
+        if choice != cached:
+            cache.save(shape, choice)
+        source = "pinned" if is_pinned else "cached" if cached else "measured"
+        return Decision(choice, source if agreed == own.method else "another rank's choice")
+
+    def _measure(
+        self, shape: ShapeClass, buffers: Sequence[Tensor], methods: dict[str, Method], cache: Cache
+    ) -> Choice:
+        deadline = min(self._deadline, time.monotonic() + CLASS_SECONDS)
+        best, seconds = next(iter(methods)), dict[str, float]()
+        for name, method in methods.items():
+            if time.monotonic() >= deadline:
+                cache.warn_once(
+                    "time",
+                    f"Tuning ran out of time at {shape.label}, and keeps the best method so far. To tune "
+                    f"again, now that more kernels are compiled, delete {cache.folder} before the next run.",
+                )
+                break
+            try:
+                iteration = self._backend.iteration(buffers, shape.steps, method)
+            except Exception as error:  # Triton's errors share no class
+                warn(
+                    f"Tuning leaves out the method {name}, which cannot be built for {self._device}: {error}"
+                )
+                continue
+            seconds[name] = self._time(iteration, buffers[0])
+            if seconds[name] < _MARGIN * seconds.get(best, math.inf):
+                best = name
+        return Choice(best, seconds)
+
+    def _time(self, iteration: Iteration, batch: Tensor) -> float:
+        # On zeros a GPU draws less power, and runs faster. The global generator is the user's.
+        generator = torch.Generator(self._device)
+        deviation = matrix_scale(batch.dtype) / math.sqrt(batch[0].numel())
+        times = []
+        for _ in range(1 + _REPEATS):  # the first warms up
+            batch.normal_(std=deviation, generator=generator)
+            times.append(TIMERS[self._device.type](iteration.run, self._device))
+        return min(times[1:])

@@ -1,0 +1,134 @@
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+
+from fused_optim import AdamW, MuP, build_optimizer, use_in_trainer
+from tests.support.hugging_face import assert_follows, killed_and_resumed, llama, outcome, trainer_of
+from tests.support.models import Moe, by_name, train
+from tests.support.tensors import assert_identical
+
+pytestmark = pytest.mark.e2e
+
+MUON = {"optimizer_type": "muon"}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    with mock.patch.dict("os.environ"):
+        yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"max_grad_norm": 0}, {"weight_decay": 0, "lr_scheduler_type": "linear"}], ids=str
+)
+def test_our_adamw_follows_torchs(tmp_path, arguments):
+    theirs = outcome(trainer_of(llama(), tmp_path, **arguments))
+    assert (theirs["grad_norm"] > 0.5).all()  # so clipping acts
+    with mock.patch.object(torch.nn.utils, "clip_grad_norm_", side_effect=AssertionError("clipped twice")):
+        trainer = trainer_of(llama(), tmp_path, {}, **arguments)
+        assert_follows(outcome(trainer), theirs)
+    assert type(trainer.optimizer.optimizer) is AdamW
+
+
+def test_muon_with_mup_and_rules_is_the_same_as_when_built_by_hand(tmp_path):
+    options = MUON | {"mup": MuP(width=32, base_width=16), "rules": [{"pattern": "embed", "lr_scale": 3}]}
+    trainer, by_hand = trainer_of(llama(32), tmp_path, options), trainer_of(llama(32), tmp_path)
+    by_hand.optimizer = build_optimizer(
+        by_hand.model, 0.01, (0.9, 0.95), 1e-6, 0.1, decay_vectors=False, **options
+    )
+    torch.testing.assert_close(outcome(trainer), outcome(by_hand), rtol=1e-4, atol=1e-4)  # Newton-Schulz's
+    rules, lrs = by_name(trainer.optimizer, "use_muon"), by_name(trainer.optimizer, "initial_lr")
+    assert rules["model.layers.0.mlp.up_proj.weight"]
+    assert not rules["lm_head.weight"]
+    assert (lrs["model.embed_tokens.weight"], lrs["lm_head.weight"]) == pytest.approx((0.03, 0.005))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.float32, MUON),
+        (torch.bfloat16, {"master_weights": "stochastic", "state_dtype": "int8"}),
+        (torch.bfloat16, MUON | {"master_weights": "remainder"}),
+    ],
+    ids=str,
+)
+def test_a_killed_run_resumes_to_the_same_bits_in_bfloat16(tmp_path, dtype, options):
+    def build(folder=tmp_path / "killed"):
+        return trainer_of(llama().to(dtype), folder, options, bf16=True)
+
+    assert_identical(killed_and_resumed(build), outcome(build(tmp_path / "unbroken")))
+
+
+def test_a_run_that_began_with_torchs_adamw_goes_on_with_ours(tmp_path):
+    theirs = outcome(trainer_of(llama(), tmp_path))
+    ours = outcome(trainer_of(llama(), tmp_path, {}), resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert_follows(ours, theirs)
+
+
+def test_measuring_after_clipping_does_not_undo_the_clipping(tmp_path):
+    trainer = trainer_of(llama(), tmp_path, {})
+    optimizer, head = trainer.create_optimizer(), trainer.model.lm_head.weight
+    head.grad = torch.ones_like(head)
+    norm = trainer.accelerator.clip_grad_norm_(trainer.model.parameters(), 0.5)
+    trainer.accelerator.clip_grad_norm_(trainer.model.parameters(), torch.inf)
+    assert norm.isnan()  # which is what is logged of a step that a scaler skips
+    optimizer.step()
+    assert norm.item() == pytest.approx(512**0.5)
+    assert optimizer.state[head]["exp_avg"].norm().item() == pytest.approx(0.1 * 0.5)
+
+
+def test_a_subclass_that_clips_a_part_gets_that_at_once(tmp_path):
+    trainer = trainer_of(llama(), tmp_path, {})
+    trainer.create_optimizer()
+    head = trainer.model.lm_head.weight
+    head.grad = torch.ones_like(head)
+    assert trainer.accelerator.clip_grad_norm_([head], 1.0).item() == pytest.approx(512**0.5)
+    assert head.grad.norm().item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr": 0.1}, "Set learning_rate in TrainingArguments"),
+        ({"max_grad_norm": 1}, "Set max_grad_norm in TrainingArguments"),
+        ({"use_distributed_optimizer": True}, "saves only rank 0's"),
+    ],
+)
+def test_an_option_that_would_contradict_the_trainer_is_refused(tmp_path, options, message):
+    trainer = trainer_of(llama(), tmp_path)
+    with pytest.raises(ValueError, match=message):
+        use_in_trainer(trainer, **options)
+    assert trainer.optimizer_cls_and_kwargs is None
+
+
+def test_a_trainer_takes_one_optimizer(tmp_path):
+    with pytest.raises(ValueError, match="already been given an optimizer"):
+        use_in_trainer(trainer_of(llama(), tmp_path, {}))
+    with pytest.raises(TypeError, match=r"must be a transformers\.Trainer"):
+        use_in_trainer(llama())
+
+
+@pytest.mark.parametrize("optimizer_type", ["adamw", "muon"])
+def test_accelerate_prepares_saves_and_loads_it(tmp_path, optimizer_type):
+    def build(model):
+        optimizer = build_optimizer(model, lr=0.05, optimizer_type=optimizer_type, max_grad_norm=0.5)
+        return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    model, optimizer, scheduler = build(Moe())
+    train(model, optimizer, range(6), scheduler)
+
+    for steps in (range(3), range(3, 6)):
+        accelerator = Accelerator(cpu=True)
+        prepared, wrapped, its_scheduler = accelerator.prepare(*build(Moe()))
+        if steps.start:
+            accelerator.load_state(tmp_path)
+        train(prepared, wrapped, steps, its_scheduler)
+        accelerator.save_state(tmp_path)
+    assert_identical(copy.deepcopy(prepared.state_dict()), model.state_dict())
+    assert_identical(wrapped.optimizer.grad_norm, optimizer.grad_norm)

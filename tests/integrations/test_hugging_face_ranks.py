@@ -1,0 +1,109 @@
+"""Trainer on two processes, over gloo. They see no GPU, or FSDP2 would shard onto it."""
+
+import contextlib
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.hugging_face import (
+    Branching,
+    assert_follows,
+    killed_and_resumed,
+    llama,
+    outcome,
+    trainer_of,
+)
+from tests.support.ranks import Ranks, counting_collectives
+from tests.support.tensors import assert_identical
+
+pytestmark = pytest.mark.e2e
+
+MUON = {"optimizer_type": "muon"}
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    pool = Ranks(2)
+    yield pool
+    pool.stop()
+
+
+@contextlib.contextmanager
+def launched(fsdp=False):
+    """As by `accelerate launch`. Accelerate offers FSDP only on GPUs, so for that it is told of some."""
+    from accelerate import DistributedType, PartialState
+    from accelerate.state import AcceleratorState
+
+    def start(self, *args, run=PartialState.__init__, **kwargs):
+        run(self, *args, **kwargs)
+        if fsdp and self.distributed_type == DistributedType.MULTI_CPU:
+            self.distributed_type = DistributedType.MULTI_GPU
+
+    rank = str(dist.get_rank())
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    with mock.patch.dict(os.environ, variables), mock.patch.object(PartialState, "__init__", start):
+        yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def with_unused_branches(folder):
+    def run(options):
+        trainer = trainer_of(
+            Branching(), folder, options, ddp_find_unused_parameters=True, gradient_accumulation_steps=1
+        )
+        with counting_collectives() as counts:
+            result = outcome(trainer)
+        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        steps = [int(trainer.optimizer.state[branch.weight]["step"]) for branch in trainer.model.branches]
+        assert 0 < min(steps) <= max(steps) < 8  # each branch was used in some steps, and not in others
+        return result, counts.total()
+
+    with launched():
+        assert_follows(run({})[0], run(None)[0])
+        (split, more), (alone, fewer) = run(MUON), run(MUON | {"process_group": None})
+        assert_follows(split, alone)
+        assert more > fewer
+    return split
+
+
+def test_ddp_with_a_branch_that_comes_and_goes(ranks, tmp_path):
+    first, second = ranks.run(with_unused_branches, folder=tmp_path)
+    assert_identical(first, second)
+
+
+def resumed_under_ddp(folder, options):
+    def build(name="killed"):
+        return trainer_of(llama().bfloat16(), folder / name, options | {"master_weights": "remainder"})
+
+    with launched():
+        assert_identical(killed_and_resumed(build), outcome(build("unbroken")))
+
+
+@pytest.mark.parametrize("options", [{}, MUON], ids=str)
+def test_ddp_resumes_from_rank_0s_file(ranks, tmp_path, options):
+    ranks.run(resumed_under_ddp, folder=tmp_path, options=options)
+
+
+def under_fsdp2(folder, options, state_dict_type):
+    def build(name="killed"):
+        config = {"version": 2, "fsdp_version": 2, "state_dict_type": state_dict_type}
+        return trainer_of(llama(), folder / name, options, fsdp=True, fsdp_config=config)
+
+    with launched():
+        replicated = outcome(trainer_of(llama(), folder / "ddp", options or None))
+    with launched(fsdp=True):
+        trainer = build("unbroken")
+        unbroken = outcome(trainer)
+        assert all(hasattr(param, "placements") for param in trainer.optimizer.state)
+        assert_identical(killed_and_resumed(build), unbroken)
+    torch.testing.assert_close(unbroken, replicated, rtol=1e-4, atol=1e-4 if options else 1e-6)
+
+
+@pytest.mark.parametrize("state_dict_type", ["SHARDED_STATE_DICT", "FULL_STATE_DICT"])
+@pytest.mark.parametrize("options", [{}, MUON], ids=str)
+def test_fsdp2_follows_ddp_and_resumes(ranks, tmp_path, options, state_dict_type):
+    ranks.run(under_fsdp2, folder=tmp_path, options=options, state_dict_type=state_dict_type)

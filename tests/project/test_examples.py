@@ -1,0 +1,90 @@
+import importlib
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.e2e
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(script, *arguments, ranks=None):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks else []
+    command = [sys.executable, *launcher, EXAMPLES / script, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout
+
+
+def losses(script, folder, ranks):
+    """Goes on from the checkpoint of step 4, if there is one."""
+    for step in (8, 12):
+        shutil.rmtree(folder / f"step-{step:08}", ignore_errors=True)
+    printed = run(script, "--checkpoints", folder, "--steps=12", "--save-every=4", ranks=ranks)
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss ([\d.]+)", printed)}
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module
+
+
+@pytest.mark.skipif(0 < torch.cuda.device_count() < 4, reason="needs no GPU, or four")
+def test_the_moe_example_learns_and_resumes(tmp_path):
+    unbroken = losses("train_moe.py", tmp_path, 4)
+    assert unbroken[12] < unbroken[4] < 5.5  # ln 256 is 5.55
+    assert losses("train_moe.py", tmp_path, 4) == {step: unbroken[step] for step in (8, 12)}
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs no GPU, or two")
+def test_t5_pretrains_and_resumes_sharded_or_alone(tmp_path):
+    unbroken = losses("pretrain_t5.py", tmp_path, 2)
+    assert unbroken[12] < unbroken[4] < 6  # ln 384 is 5.95
+    rest = {step: unbroken[step] for step in (8, 12)}
+    assert losses("pretrain_t5.py", tmp_path, 2) == rest
+    assert losses("pretrain_t5.py", tmp_path, None) == pytest.approx(
+        rest, rel=0.01
+    )  # bfloat16 sums otherwise
+
+
+@pytest.mark.parametrize(
+    ("preset", "vocabulary", "millions"),
+    [("tiny", 384, 0.3), ("mini", 32100, 16), ("small", 32100, 60), ("base", 32100, 220)],
+)
+def test_t5s_presets_have_their_sizes(example, preset, vocabulary, millions):
+    with torch.device("meta"):
+        model = example("pretrain_t5").build_model(preset, vocabulary)
+    assert model.num_parameters() / 1e6 == pytest.approx(millions, rel=0.03, abs=0.05)
+
+
+@pytest.mark.parametrize("length", [8, 64, 512])
+def test_the_target_fills_the_inputs_gaps(example, length):
+    tokens, sentinels = torch.arange(1, length + 1), -torch.arange(1, 101)
+    inputs, targets = example("span_corruption").corrupt(tokens, sentinels, 0, torch.Generator())
+    spans, restored = {}, []
+    for token in targets[:-1].tolist():
+        spans.setdefault(token, []) if token < 0 else spans[min(spans)].append(token)
+    for token in inputs[:-1].tolist():
+        restored += spans.pop(token) if token < 0 else [token]
+    assert (restored, spans, inputs[-1], targets[-1]) == (tokens.tolist(), {}, 0, 0)
+    assert (targets > 0).sum() == round(0.15 * length)
+
+
+@pytest.mark.parametrize("how", [[], ["--lora", "--optimizer=muon", "--lr=0.03"]], ids=["fully", "lora"])
+def test_t5_small_is_fine_tuned(tmp_path, example, how):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(example("finetune_t5").MODEL, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs the model from the Hugging Face Hub: {error}")
+    printed = run("finetune_t5.py", "--output", tmp_path, "--steps=8", "--batch=8", *how)
+    before, after = map(float, re.search(r"loss: ([\d.]+) before, ([\d.]+) after", printed).groups())
+    assert after < 0.7 * before
+    shutil.rmtree(tmp_path)  # 700 MB
