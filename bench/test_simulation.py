@@ -117,7 +117,7 @@ def all_choices(agreement, ranks):
         for weight in Ownership(seen_from(agreement, rank), lambda _: LikeTriton(), CAP).weights.values():
             for job in weight.jobs:
                 choice = job.round, weight.sharding.grid.rank_at[job.owner], job.part.cost.flops
-                assert choices.setdefault(job.norm_slot, choice) == choice
+                assert choices.setdefault(job.norm_index, choice) == choice
     return list(choices.values())
 
 

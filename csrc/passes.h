@@ -74,15 +74,15 @@ inline typename L::Vec averaged(const Io& io, const Constants<typename L::Real>&
   return io.load(kState0) * k.beta1 + grad * k.one_minus_beta1;
 }
 
-// A few vectors, each of whose operands one of `ios` loads and stores. They take each stage together, so that
+// A few vectors, each of whose operands one of `ios` loads and stores. They take each phase together, so that
 // their roots and quotients are under way at once. `moments_done` runs meanwhile.
 template <class L, Pass kPass, class Io, int kCount, class Action>
 inline void run_lanes(const Io (&ios)[kCount], const Constants<typename L::Real>& k, typename L::Sums& sums,
                       Action moments_done) {
   using Vec = typename L::Vec;
-  const auto each = [&](auto stage) {
+  const auto each = [&](auto phase) {
 #pragma GCC unroll 8
-    for (int n = 0; n < kCount; ++n) stage(ios[n], n);
+    for (int n = 0; n < kCount; ++n) phase(ios[n], n);
   };
   if constexpr (kPass == kSumSquares) {
     each([&](const Io& io, int) { L::add_squares(sums, io.load(kGrad)); });

@@ -197,7 +197,7 @@ class FusedOptimizer(Optimizer):
     def _check_groups(self, groups: list[Group]) -> list[Algorithm]:
         if len({"param_names" in group for group in groups if group["params"]}) > 1:
             raise ValueError("Either all parameter groups must have names, or none.")
-        algorithms = self._engine.reader.read(groups, self._attributes()).algorithms
+        algorithms, _, _ = self._engine.reader.read_groups(groups)
         for param, name, group in list_params(groups):
             if not is_lazy(param):
                 with blaming(name):

@@ -48,12 +48,8 @@ class GradNorm(NamedTuple):
         return None if self.dtype is None else self.sum_squares.sqrt().to(self.dtype)
 
 
-class BoundStep(NamedTuple):
-    """One optimizer's step, checked and ready to run."""
-
-    hyper: Hyperparameters
-    devices: list[BoundPlan]
-    stage: RankGroup | None  # the ranks over which its norm is summed
+BoundStep = tuple[Hyperparameters, list[BoundPlan]]
+"""One optimizer's step, checked and ready to run."""
 
 
 class Engine:
@@ -62,6 +58,7 @@ class Engine:
     def __init__(self, reader: OptionReader, store: StateStore, parallelism: Parallelism, graphs: GraphGuard):
         self.reader, self.graphs, self._store, self._parallelism = reader, graphs, store, parallelism
         self.planner: LocalPlanner | ShardedPlanner = LocalPlanner(store, graphs)
+        self.stage: RankGroup | None = None
         self.pipeline: RankGroup | None = None
         self.stages_have_met = False
         self.norm: GradNorm | Tensor | None = None
@@ -70,12 +67,12 @@ class Engine:
     def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
         """Parameters may be sharded after the optimizer is built, so this looks again with each new plan."""
         if isinstance(self.planner, LocalPlanner) and self.planner.plan is None:
-            stage, self.pipeline = self._parallelism.find_ranks(params_of(groups), measures)
-            if stage:
-                self.planner = ShardedPlanner(stage, self._parallelism, self._store, self.reader)
+            self.stage, self.pipeline = self._parallelism.find_ranks(params_of(groups), measures)
+            if self.stage:
+                self.planner = ShardedPlanner(self.stage, self._parallelism, self._store, self.reader)
 
     def check_capture(self, groups: Sequence[Group], device: torch.device) -> None:
-        if isinstance(self.planner, ShardedPlanner) or self.pipeline:
+        if self.stage or self.pipeline:
             raise cuda_graphs.refuse_capture("it spans several ranks, whose answers the host must read.")
         self.graphs.check_capture(groups, device)
 
@@ -83,11 +80,11 @@ class Engine:
         if isinstance(self.planner, LocalPlanner):
             hyper = self.reader.read(groups, attributes)
             if (devices := self.planner.reuse(groups, hyper)) is not None:
-                return BoundStep(hyper, devices, None)
+                return hyper, devices
             self.find_ranks(groups, _measures(attributes))
         if isinstance(self.planner, LocalPlanner):
-            return BoundStep(hyper, self.planner.replan(groups, hyper), None)
-        return BoundStep(*self.planner.prepare(groups, attributes), self.planner.stage)
+            return hyper, self.planner.replan(groups, hyper)
+        return self.planner.prepare(groups, attributes)
 
     def record(self, norm: GradNorm | None, skips: bool) -> None:
         # A graph's replays and the steps between them must all write to the same tensors.
@@ -122,16 +119,16 @@ def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
             for engine, groups, _ in inputs:
                 engine.check_capture(groups, graph_device)
         steps = _plan(inputs, reduces)
-        for engine, one in zip(engines, steps):
-            engine.graphs.begin_step((one.hyper.skip_nonfinite, measures, reduces))
+        for engine, (hyper, _) in zip(engines, steps):
+            engine.graphs.begin_step((hyper.skip_nonfinite, measures, reduces))
         norm = _measure(engines, steps, measures, loss_scale) if reduces else None
-        for hyper, devices, _ in steps:
+        for hyper, devices in steps:
             for device in devices:
                 device.apply(hyper, norm and norm.sum_squares, loss_scale.grad_scale)
-        for (engine, groups, _), one in zip(inputs, steps):
+        for (engine, groups, _), (hyper, _) in zip(inputs, steps):
             if graph_device:
                 engine.graphs.freeze(groups)
-            engine.record(norm, one.hyper.skip_nonfinite)
+            engine.record(norm, hyper.skip_nonfinite)
 
 
 def _measures(attributes: Mapping[str, Any]) -> bool:
@@ -157,12 +154,12 @@ def _plan(inputs: Sequence[StepInput], reduces: bool) -> list[BoundStep]:
 def _measure(
     engines: Sequence[Engine], steps: Sequence[BoundStep], measures: bool, loss_scale: LossScale
 ) -> GradNorm:
-    plans = [device.plan for one in steps for device in one.devices]
+    plans = [device.plan for _, devices in steps for device in devices]
     home = plans[0].device if plans else torch.device("cpu")
     # One rank's overflow travels with the sums, so that all skip.
     overflow = [] if loss_scale.found_inf is None else [torch.where(loss_scale.found_inf != 0, math.inf, 0.0)]
     by_stage: dict[object, tuple[RankGroup | None, list[Tensor]]] = {}
-    for _, devices, stage in steps:
+    for stage, (_, devices) in zip((engine.stage for engine in engines), steps):
         parts = [part for device in devices for part in device.measure()] if measures else []
         sums = by_stage.setdefault(stage and stage.group, (stage, []))[1]
         sums += [part.to(home, wide_dtype(home)) for part in parts + overflow]

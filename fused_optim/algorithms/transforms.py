@@ -1,10 +1,10 @@
 """What turns a batch of normalised momenta into updates: Newton-Schulz, or a user's function."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,39 +28,47 @@ class MatrixBucket(NamedTuple):
     transform: "MatrixTransform"
 
 
-class MatrixTransform(Hashable, Protocol):
-    """A function of whole matrices, which runs on batches in the workspace.
+@dataclass(frozen=True)
+class MatrixTransform:
+    """A function of whole matrices, which runs on batches in the workspace. Ranks compare its `repr`.
 
-    Ranks compare its `repr`. Its input and its result are stored times `matrix_scale`.
+    Its input and its result are stored times `matrix_scale`. The defaults here suit torch operations.
     """
 
-    is_equivariant: ClassVar[bool]  # transposing or permuting a matrix does the same to the result
+    # Whether transposing or permuting a matrix does the same to the result. If not, a slot is (out, in).
+    is_equivariant: ClassVar[bool] = False
 
-    def default_dtype(self, backend: Backend) -> torch.dtype: ...
+    def default_dtype(self, backend: Backend) -> torch.dtype:
+        return torch.float32
 
     def alignment(self, backend: Backend) -> int:
         """A slot's sides are padded with zeros to multiples of this."""
+        return 1
 
     def in_dtype(self, dtype: torch.dtype) -> "MatrixTransform":
         """The transform that runs in this dtype. Raises a `ValueError` if none can."""
+        return self
 
     def workspace_bytes(self, bucket: MatrixBucket) -> int:
         """For one matrix."""
+        return 2 * bucket.rows * bucket.columns * bucket.dtype.itemsize
 
     def flops(self, bucket: MatrixBucket) -> int:
-        """For one matrix. Ranks share out the matrices by it."""
+        """For one matrix, up to a factor. Ranks share out the matrices by it."""
+        return bucket.rows * bucket.columns * min(bucket.rows, bucket.columns)
 
     def bind(
         self, bucket: MatrixBucket, names: Sequence[str], workspace: Tensor, tuner: Tuner
     ) -> tuple[Tensor, Iteration]:
         """A slot for each of `names`, and what transforms them. It runs before anything is changed."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class NewtonSchulz:
+class NewtonSchulz(MatrixTransform):
     """The backend's Newton-Schulz iteration, with a polynomial for each step."""
 
-    is_equivariant: ClassVar[bool] = True
+    is_equivariant = True
 
     steps: tuple[Polynomial, ...]
 
@@ -87,10 +95,8 @@ class NewtonSchulz:
 
 
 @dataclass(frozen=True)
-class UserTransform:
+class UserTransform(MatrixTransform):
     """An `orthogonalize_fn`. It gets each matrix as (fan-out, fan-in), without padding or a scale."""
-
-    is_equivariant: ClassVar[bool] = False
 
     name: str  # unlike a function's `repr`, the same in every process
     function: Callable[[Tensor], Tensor] = field(repr=False, compare=False)  # which may not be hashable
@@ -100,23 +106,6 @@ class UserTransform:
     def of(cls, function: Callable[[Tensor], Tensor]) -> "UserTransform":
         named = function.func if isinstance(function, partial) else function
         return cls(getattr(named, "__name__", type(named).__name__), function, id(function))
-
-    def default_dtype(self, backend: Backend) -> torch.dtype:
-        return torch.float32
-
-    def alignment(self, backend: Backend) -> int:
-        return 1
-
-    def in_dtype(self, dtype: torch.dtype) -> MatrixTransform:
-        return self
-
-    def workspace_bytes(self, bucket: MatrixBucket) -> int:
-        return 2 * bucket.rows * bucket.columns * bucket.dtype.itemsize
-
-    def flops(self, bucket: MatrixBucket) -> int:
-        return (
-            bucket.rows * bucket.columns * min(bucket.rows, bucket.columns)
-        )  # as a product, QR or SVD grows
 
     def bind(
         self, bucket: MatrixBucket, names: Sequence[str], workspace: Tensor, tuner: Tuner

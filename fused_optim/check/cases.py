@@ -1,4 +1,4 @@
-"""Short runs that between them reach every kernel and codec, and their results in float64.
+"""Short runs that between them reach every kernel and format, and their results in float64.
 
 There are few, since on a GPU each variant of a kernel takes about a second to compile.
 """

@@ -21,9 +21,8 @@ from ..tensors.sharding import Grid
 from .parallelism import Parallelism
 from .rank_group import RankGroup
 
-GradPlacement = tuple[
-    tuple[Any, ...], torch.dtype
-]  # the placements and dtype of a gradient unlike its parameter
+GradPlacement = tuple[tuple[Any, ...], torch.dtype]
+"""The placements and dtype of a gradient that lies otherwise than its parameter."""
 
 _SAMPLES = 8
 _DRIFT = 0.1  # replicas may have drifted apart by rounding, but unrelated values differ by more
@@ -121,7 +120,7 @@ class Agreement:
             grid: sorted(set(lowest)).index(min(grid.coordinate_of))
             for grid, lowest in zip(grids, zip(*leaders))
         }
-        self.slots, self.slot_count = self.number([1] * len(self.common))
+        self.flag_indices, self.flag_count = self.number([1] * len(self.common))
         known = {n: earlier.get(id(one.param)) for n, one in enumerate(self.common)}
         known |= {number: placed for report in reports for number, placed in report.items()}
         self.grad_placements = {number: placed for number, placed in known.items() if placed}

@@ -18,10 +18,10 @@ def local_gradients(
     agreement: Agreement, given: Sequence[Any], anywhere: Sequence[bool]
 ) -> dict[int, Tensor]:
     """By position, as `given`. A common parameter that has one `anywhere` gets zeros where it lacks it."""
-    placed = {number: found for number, found in agreement.grad_placements.items() if anywhere[number]}
-    grads, values = _redistribute(agreement.common, placed) if placed else {}, locals_of(given)
+    moved = {number: found for number, found in agreement.grad_placements.items() if anywhere[number]}
+    grads, values = _redistribute(agreement.common, moved) if moved else {}, locals_of(given)
     for number, one in enumerate(agreement.common):
-        if anywhere[number] and number not in placed:
+        if anywhere[number] and number not in moved:
             if (grad := values[one.position]) is None:
                 grad = _zeros(one)
             elif one.sharding.is_zero:

@@ -36,7 +36,7 @@ class ShardedPlanner:
     """The planner of an optimizer on the ranks of a stage. Each of them plans for itself."""
 
     def __init__(self, stage: RankGroup, parallelism: Parallelism, store: StateStore, reader: OptionReader):
-        self.stage, self._store, self._reader = stage, store, reader
+        self._stage, self._store, self._reader = stage, store, reader
         self._sync = StepSync(stage, parallelism)
         self.plan: Plan | None = None
         self._planned_for: Agreement | None = None
@@ -57,7 +57,7 @@ class ShardedPlanner:
                 own, grad = info.sharding.local(info.param), grads[info.position]
                 if grad is not None and (grad.numel() or own.numel()):  # an empty shard may have any shape
                     check_gradient(info.name, own, grad)
-            tasks = functools.partial(sharded_tasks, self._ownership, self.stage, key.workspace_cap)
+            tasks = functools.partial(sharded_tasks, self._ownership, self._stage, key.workspace_cap)
             self.plan = Plan(key, groups, agreement.params, grads, self._store, tasks)
             return self.plan.bind(grads)
 
@@ -65,13 +65,13 @@ class ShardedPlanner:
             devices = self.plan.reuse(key, grads) if self.plan else None
             return hyper, replan() if devices is None else devices
 
-        with self.stage.failing_together():
+        with self._stage.failing_together():
             backend_of = functools.partial(select_backend, name=key.backend)
             self._ownership = Ownership(agreement, backend_of, key.workspace_cap)
         if rounds := self._ownership.rounds:
-            most = self.stage.all_reduce(torch.tensor(list(rounds.values()), device="cpu"), "MAX")
+            most = self._stage.all_reduce(torch.tensor(list(rounds.values()), device="cpu"), "MAX")
             rounds.update(zip(list(rounds), most.tolist()))
-        with self.stage.failing_together():
+        with self._stage.failing_together():
             devices = replan()
         self._planned_for = agreement
         return hyper, devices

@@ -105,10 +105,8 @@ class StepSync:
 
     def _gradients_are_as_agreed(self) -> bool:
         for one in self.agreement.params if self.agreement else ():
-            grad = gradient_of(one.param)
-            if grad is not None and (signature := _gradient_signature(grad)) != self._passed.get(
-                one.position
-            ):
+            grad, passed = gradient_of(one.param), self._passed.get(one.position)
+            if grad is not None and (signature := _gradient_signature(grad)) != passed:
                 check_global_gradient(one.param, one.name)
                 if grad_placement(one.param) != self._grad_placements.get(id(one.param)):
                     return False
@@ -119,9 +117,9 @@ class StepSync:
         self, agreement: Agreement, grads: Sequence[Any], is_changed: bool
     ) -> list[bool] | None:
         """Which common parameters have a gradient on any rank, or `None` if the agreement has lapsed."""
-        flags = [False] * agreement.slot_count + [is_changed]
+        flags = [False] * agreement.flag_count + [is_changed]
         if not is_changed:
-            for one, slot in zip(agreement.common, agreement.slots):
-                flags[slot] = grads[one.position] is not None
+            for one, index in zip(agreement.common, agreement.flag_indices):
+                flags[index] = grads[one.position] is not None
         flags = self.stage.any_of(flags)
-        return None if flags[-1] else [flags[slot] for slot in agreement.slots]
+        return None if flags[-1] else [flags[index] for index in agreement.flag_indices]

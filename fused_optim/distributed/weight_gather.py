@@ -19,7 +19,7 @@ from .rank_group import RankGroup
 class GatherSlice(NamedTuple):
     """Equal boxes of one tensor, of which consecutive ranks have each updated one."""
 
-    tensor: Tensor | int  # a plain parameter, or one of the step's operands
+    tensor: Tensor | int  # a plain parameter, or item of the step's operands
     first_rank: int
     shape: tuple[int, ...]  # the ranks, and then a box
     strides: tuple[int, ...]
@@ -71,13 +71,13 @@ class WeightGather(Task):
         limit = max(1024, bucket_bytes // ((ranks.size + 1) * dtype.itemsize))
         ends = [0] * ranks.size  # of each rank's stream, which is sent `limit` elements at a time
         self._buckets: dict[int, list[tuple[GatherSlice, int]]] = defaultdict(list)
-        for one in (part for whole in slices for part in whole.cut(limit)):
-            senders = slice(one.first_rank, one.first_rank + one.shape[0])
+        for item in (part for whole in slices for part in whole.cut(limit)):
+            senders = slice(item.first_rank, item.first_rank + item.shape[0])
             bucket, start = divmod(max(ends[senders]), limit)
-            if start + one.box_size > limit:
+            if start + item.box_size > limit:
                 bucket, start = bucket + 1, 0
-            self._buckets[bucket].append((one, start))
-            ends[senders] = [bucket * limit + start + one.box_size] * one.shape[0]
+            self._buckets[bucket].append((item, start))
+            ends[senders] = [bucket * limit + start + item.box_size] * item.shape[0]
         self.workspace_bytes = min(limit, max(ends)) * (ranks.size + 1) * dtype.itemsize
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
@@ -86,16 +86,16 @@ class WeightGather(Task):
     def run(self, backend: Backend, operands: Operands) -> None:
         ranks, memory = self._ranks, self._memory
         for placed in self._buckets.values():
-            size = max(start + one.box_size for one, start in placed)
+            size = max(start + item.box_size for item, start in placed)
             own, everyones = memory[:size], memory[size : size * (ranks.size + 1)]
-            views = [one.view(operands) for one, _ in placed]
-            for (one, start), view in zip(placed, views):
-                if 0 <= ranks.rank - one.first_rank < len(view):
-                    own[start : start + one.box_size].view(view.shape[1:]).copy_(
-                        view[ranks.rank - one.first_rank]
+            views = [item.view(operands) for item, _ in placed]
+            for (item, start), view in zip(placed, views):
+                if 0 <= ranks.rank - item.first_rank < len(view):
+                    own[start : start + item.box_size].view(view.shape[1:]).copy_(
+                        view[ranks.rank - item.first_rank]
                     )
             ranks.all_gather(everyones.view(torch.uint8), own.view(torch.uint8))
             table = everyones.view(ranks.size, size)
-            for (one, start), view in zip(placed, views):
-                rows = table[one.first_rank : one.first_rank + len(view), start : start + one.box_size]
+            for (item, start), view in zip(placed, views):
+                rows = table[item.first_rank : item.first_rank + len(view), start : start + item.box_size]
                 view.copy_(rows.view(view.shape))

@@ -63,13 +63,18 @@ class OptionReader:
 
     def read(self, groups: Sequence[Group], attributes: Mapping[str, Any]) -> Hyperparameters:
         checked = read_options(self._attributes, attributes)
+        cap = checked.get("max_workspace_bytes", DEFAULT_WORKSPACE_BYTES)
+        limit, skips = checked["max_grad_norm"], checked["skip_nonfinite"]
+        return Hyperparameters(*self.read_groups(groups), checked["backend"], cap, limit, skips)
+
+    def read_groups(
+        self, groups: Sequence[Group]
+    ) -> tuple[list[Algorithm], "array[float]", dict[int, Tensor]]:
         if not self._is_unchanged(groups):
             self._parse_all(groups)
         values, on_device = self._values[:], dict(self._on_device)
         values[GroupScalar.LR :: len(GroupScalar)] = _learning_rates(groups, on_device)
-        cap = checked.get("max_workspace_bytes", DEFAULT_WORKSPACE_BYTES)
-        backend, limit, skips = checked["backend"], checked["max_grad_norm"], checked["skip_nonfinite"]
-        return Hyperparameters(self._algorithms, values, on_device, backend, cap, limit, skips)
+        return self._algorithms, values, on_device
 
     def _options(self, groups: Sequence[Group]) -> Iterator[Any]:
         return chain.from_iterable([getter(group) for getter, group in zip(self._getters, groups)])

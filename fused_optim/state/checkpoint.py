@@ -13,7 +13,7 @@ from torch import Tensor
 from fused_optim_kernels.warning import warn
 
 from ..algorithms.base import Algorithm
-from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, Choices, algorithm_of, merge_saved, naming
+from ..algorithms.selection import ALGORITHM_KEY, Choices, algorithm_of, merge_saved, naming
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group, group_label, list_params
 from ..common.torch_private import WRAPPED_MODULE_NAMES
@@ -26,8 +26,6 @@ from .store import StateStore, step_count
 FORMAT_VERSION = 1
 
 _WRAPPERS = re.compile(rf"^(module\.|_orig_mod\.)+|({'|'.join(WRAPPED_MODULE_NAMES)})\.")
-_EVERY_SLOT = tuple(slot for algorithm in ALGORITHMS for slot in algorithm.STATE)
-_NEVER_SAVED = {scales_key(slot.key) for slot in _EVERY_SLOT}
 
 
 class GroupMetadata(NamedTuple):
@@ -82,7 +80,7 @@ def export(state_dict: dict[str, Any], groups: Sequence[Group], store: StateStor
     @functools.cache
     def converted(dtype: torch.dtype) -> list[StateFormat]:
         # Every slot, since an entry keeps a moment whose option has been turned off.
-        return [format for format in store.precision.formats(_EVERY_SLOT, dtype) if format.is_converted]
+        return [format for format in store.precision.formats(store.every_slot, dtype) if format.is_converted]
 
     for (param, name, _), key in zip(list_params(groups), keys):
         if state.get(key) and (formats := converted(param.dtype)):
@@ -96,7 +94,7 @@ def _restore(entry: Entry, old: Entry, template: Tensor, formats: Sequence[State
     live = {"step": step_count(entry, dtensor.local(template).device).clone()}
     for format in formats:
         live |= format.restore(entry[format.key], old, template)
-    others = entry.keys() - {*live, *_NEVER_SAVED, MASTER_KEY}
+    others = entry.keys() - {*live, *(scales_key(format.key) for format in formats), MASTER_KEY}
     return live | {key: deepcopy(value) for key, value in entry.items() if key in others}
 
 

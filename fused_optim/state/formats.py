@@ -26,7 +26,7 @@ MASTER_KEY = "master_param"
 WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
 """For the dtypes that cannot hold the square of an ordinary gradient."""
 
-_PIECE = 1 << 20  # elements at a time, which bounds the temporaries
+_SLAB = 1 << 20  # elements at a time, which bounds the temporaries
 
 
 def scales_key(moment_key: str) -> str:
@@ -158,13 +158,13 @@ class RemainderMaster(StateFormat):
         live = entry.get(self.key)
         if isinstance(live, Tensor) and live.dtype == self.dtype and live.shape == template.shape:
             entry[self.key] = torch.empty_like(live, dtype=torch.float32)
-            for whole, weight, remainder in zip(*map(_pieces, (entry[self.key], template, live))):
+            for whole, weight, remainder in zip(*map(_slabs, (entry[self.key], template, live))):
                 whole.copy_(masters.join(weight.to(whole.device), remainder))
 
     def _encoded(self, values: Tensor) -> Tensor:
         return masters.stored_as(values.float(), self.dtype)
 
 
-def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+def _slabs(tensor: Tensor) -> tuple[Tensor, ...]:
     values: Tensor = torch.atleast_1d(dtensor.local(tensor).detach())
-    return values.split(max(1, _PIECE * len(values) // values.numel())) if values.numel() else ()
+    return values.split(max(1, _SLAB * len(values) // values.numel())) if values.numel() else ()

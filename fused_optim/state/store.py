@@ -54,6 +54,7 @@ class StateStore:
     ) -> None:
         """`template` gives, for a parameter and its name, a tensor that is sharded as its moments are."""
         self._choices, self.template, self.precision = choices, template, precision
+        self.every_slot = tuple(slot for algorithm in choices for slot in algorithm.STATE)
         self.entries: MutableMapping[Tensor, Entry] = defaultdict(dict)
         self._provisional: dict[Tensor, tuple[Any, ...]] = {}
 

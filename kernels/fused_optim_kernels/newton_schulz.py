@@ -91,8 +91,8 @@ def bind(
         launches += bind_product(_gram_matrix(x, r, run))
         if index == 0 and is_degree_9(steps):
             launches.append(_rescaling(x, r))
-        for stage in _run(run, x, next_x, r, squares):
-            launches += bind_product(stage) if isinstance(stage, Product) else [stage]
+        for item in _run(run, x, next_x, r, squares):
+            launches += bind_product(item) if isinstance(item, Product) else [item]
         x, next_x = next_x, x
 
     def run_all() -> None:
@@ -124,7 +124,7 @@ def _rescaling(x: Tensor, r: Tensor) -> Launch:
     of_rows, norms = r.new_empty(*r.shape[:2], 1, dtype=wide), r.new_empty(len(r), 1, 1, dtype=wide)
 
     def rescale() -> None:
-        # In two stages, since one long sum loses digits that the first step magnifies.
+        # In two sums, since one long one loses digits that the first step magnifies.
         torch.linalg.vector_norm(r, dim=2, keepdim=True, dtype=wide, out=of_rows)
         torch.linalg.vector_norm(of_rows, dim=1, keepdim=True, out=norms)
         r.div_(norms.div_(matrix_scale(x.dtype)).clamp_(min=SMALLEST_RESCALE**2))

@@ -187,7 +187,7 @@ def test_rounding_noise_repeats_but_differs_between_parameters(target):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_backends_draw_the_same_noise_and_round_alike(target, dtype, monkeypatch):
-    monkeypatch.setattr("fused_optim_kernels.eager.walk._PIECE", 5000)
+    monkeypatch.setattr("fused_optim_kernels.eager.walk._SLAB", 5000)
 
     def run(backend, device):
         param = nn.Parameter(torch.linspace(-2, 2, 9300).to(device, dtype))

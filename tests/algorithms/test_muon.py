@@ -177,7 +177,7 @@ def test_grouped_query_attention_splits_into_q_k_and_v(target):
 
 @pytest.mark.parametrize("shape", [(150, 2 * 130), (2 * 72, 2 * 128)], ids=["padded", "strided"])
 def test_a_matrix_that_is_walked_in_many_pieces(target, monkeypatch, shape):
-    monkeypatch.setattr("fused_optim_kernels.eager.walk._PIECE", 1000)
+    monkeypatch.setattr("fused_optim_kernels.eager.walk._SLAB", 1000)
     if target.backend == "triton":
         monkeypatch.setattr("fused_optim_kernels.triton.walk._SUM_BLOCK", 2)
     grad, view = torch.randn(shape), {"transposed": True, "split": 2}

@@ -117,7 +117,7 @@ def test_eagers_pieces_keep_to_whole_blocks(kind):
         return snapshot(optimizer)
 
     whole = run()
-    with mock.patch.object(walk, "_PIECE", 50):
+    with mock.patch.object(walk, "_SLAB", 50):
         torch.testing.assert_close(run(), whole)
 
 

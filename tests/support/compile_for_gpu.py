@@ -105,7 +105,7 @@ def step_on_chip(shapes, **options):
 
 
 def step_the_common_variants():
-    """Every pass, every codec, and every form of product on tensor cores."""
+    """Every pass, every format, and every form of product on tensor cores."""
     step_in(torch.float32)
     step_in(torch.float32, max_grad_norm=1)
     for mode in ("bf16+remainder", "bf16+stochastic+int8"):

@@ -1,4 +1,4 @@
-"""Precision modes that between them reach every codec."""
+"""Precision modes that between them reach every format."""
 
 import pytest
 import torch

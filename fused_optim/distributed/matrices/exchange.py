@@ -68,7 +68,7 @@ class _Round:
         for (param, job, piece, segment), offset in zip(sent, offsets):
             regions = segment.regions | {Operand.MATRIX: job.part.in_message(piece, offset)}
             key = *param.formats.items(), (Operand.MATRIX, channel.dtype)
-            by_formats[key].append((segment._replace(regions=regions), job.norm_slot))
+            by_formats[key].append((segment._replace(regions=regions), job.norm_index))
         self.tables = [_table(pairs, dict(key), channel.device) for key, pairs in by_formats.items()]
 
         arriving = [
@@ -92,8 +92,8 @@ def _table(
     pairs: Sequence[tuple[Segment, int]], formats: Formats, device: torch.device
 ) -> tuple[Table, Tensor]:
     """With each segment's place among the matrices' norms."""
-    segments, norm_slots = zip(*pairs)
-    return Table(segments, formats, device), upload_integers(norm_slots, device)
+    segments, norm_indices = zip(*pairs)
+    return Table(segments, formats, device), upload_integers(norm_indices, device)
 
 
 class Exchange(Task):
@@ -126,7 +126,7 @@ class Exchange(Task):
             for job, piece, segment in weight.segments(param.whole):
                 # Every replica keeps the momentum, but only the owner's is measured and sent.
                 is_sent = weight.is_in_replica(job, axes)
-                by_kind[kind].append((segment, job.norm_slot if is_sent else norm_count))
+                by_kind[kind].append((segment, job.norm_index if is_sent else norm_count))
                 if is_sent:
                     sent[job.round].append((param, job, piece, segment))
 
@@ -158,9 +158,9 @@ class Exchange(Task):
 
     def run(self, backend: Backend, operands: Operands) -> None:
         self._sums.zero_()
-        for table, slots in self._measured:
+        for table, norm_indices in self._measured:
             # Unlike `index_add_`, this adds in a fixed order on a GPU.
-            self._sums.index_put_((slots,), table.segment_sums, accumulate=True)
+            self._sums.index_put_((norm_indices,), table.segment_sums, accumulate=True)
         self._stage.all_reduce(self._sums)
 
         running = [
@@ -178,8 +178,8 @@ class Exchange(Task):
         """One round, which yields while its messages travel."""
         outbox = outbox.view(self._channel.dtype)[: sum(one.outbox_sizes)]
         inbox = inbox.view(self._channel.dtype)[: sum(one.inbox_sizes)]
-        for table, slots in one.tables:
-            torch.index_select(self._sums, 0, slots, out=table.segment_sums)
+        for table, norm_indices in one.tables:
+            torch.index_select(self._sums, 0, norm_indices, out=table.segment_sums)
             backend.update(Pass.PACK, table, operands, outbox)
         wait = self._stage.start_all_to_all(inbox, one.inbox_sizes, outbox, one.outbox_sizes)
         yield

@@ -33,7 +33,7 @@ class MatrixJob(NamedTuple):
 
     part: Part
     batch: tuple[int, ...]  # in the local tensor
-    norm_slot: int
+    norm_index: int
     owner: Coordinate
     round: int
 
@@ -96,7 +96,7 @@ class Ownership:
                 self.rounds.setdefault(channel, 0)
 
         starts, self.norm_count = agreement.number(counts)
-        first_slots = {one.position: start for one, start in zip(agreement.common, starts)}
+        first_indices = {one.position: start for one, start in zip(agreement.common, starts)}
         # Replicas of whole matrices need no rounds, and so are balanced by themselves.
         costs: dict[Channel | None, dict[Pool, list[Cost]]] = defaultdict(lambda: defaultdict(list))
         for position, weight in self.weights.items():
@@ -114,7 +114,7 @@ class Ownership:
             ):
                 owner = weight.sharding.grid.coordinate_of[choice.owner]
                 weight.jobs.append(
-                    MatrixJob(part, batch, first_slots[position] + number, owner, choice.round)
+                    MatrixJob(part, batch, first_indices[position] + number, owner, choice.round)
                 )
                 if weight.cut_axes:
                     self.rounds[weight.channel] = max(self.rounds[weight.channel], choice.round + 1)

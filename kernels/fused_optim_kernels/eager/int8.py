@@ -6,7 +6,7 @@ from torch import Tensor
 from ..int8_formats import BLOCK, INFINITE_SCALE, SMALLEST_SCALE, Int8Format
 from .noise import to_uniform
 
-_PIECE = BLOCK << 13  # elements at a time, so that the temporaries stay in cache
+_SLAB = BLOCK << 13  # elements at a time, so that the temporaries stay in cache
 _INF_BITS = 0x7F800000
 
 
@@ -46,14 +46,14 @@ def encode(values: Tensor, noise: Tensor | None, format: Int8Format) -> tuple[Te
 
 def decode_into(values: Tensor, codes: Tensor, scales: Tensor, format: Int8Format) -> None:
     """A whole tensor. `values` is contiguous."""
-    pieces = values.view(-1).split(_PIECE), codes.view(-1).split(_PIECE), scales.split(_PIECE // BLOCK)
-    for piece, its_codes, its_scales in zip(*pieces):
-        piece.copy_(decode(its_codes, its_scales.repeat_interleave(BLOCK)[: len(piece)], format))
+    slabs = values.view(-1).split(_SLAB), codes.view(-1).split(_SLAB), scales.split(_SLAB // BLOCK)
+    for slab, its_codes, its_scales in zip(*slabs):
+        slab.copy_(decode(its_codes, its_scales.repeat_interleave(BLOCK)[: len(slab)], format))
 
 
 def encode_into(codes: Tensor, scales: Tensor, values: Tensor, format: Int8Format) -> None:
     """A whole tensor, to nearest. What `decode_into` gave comes back unchanged."""
-    pieces = values.reshape(-1).split(_PIECE), codes.view(-1).split(_PIECE), scales.split(_PIECE // BLOCK)
-    for piece, *targets in zip(*pieces):
-        for target, found in zip(targets, encode(piece.to(codes.device), None, format)):
+    slabs = values.reshape(-1).split(_SLAB), codes.view(-1).split(_SLAB), scales.split(_SLAB // BLOCK)
+    for slab, *targets in zip(*slabs):
+        for target, found in zip(targets, encode(slab.to(codes.device), None, format)):
             target.copy_(found)

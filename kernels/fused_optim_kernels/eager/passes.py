@@ -6,61 +6,61 @@ from torch import Tensor
 from ..interface import Pass, matrix_scale, unknown_pass
 from ..interface import StepScalar as C
 from ..table import Operand, Operands, Table
-from .walk import Piece, pieces, view_of
+from .walk import Slab, slabs, view_of
 
 _, GRAD, STATE0, STATE1, STATE2, MATRIX, _ = Operand
 
 
-def _gradient(piece: Piece) -> Tensor:
-    return piece.load(GRAD) * piece.k[C.GRAD_SCALE]
+def _gradient(slab: Slab) -> Tensor:
+    return slab.load(GRAD) * slab.k[C.GRAD_SCALE]
 
 
-def _averaged(piece: Piece, grad: Tensor) -> Tensor:
-    return piece.load(STATE0) * piece.k[C.BETA1] + grad * piece.k[C.ONE_MINUS_BETA1]
+def _averaged(slab: Slab, grad: Tensor) -> Tensor:
+    return slab.load(STATE0) * slab.k[C.BETA1] + grad * slab.k[C.ONE_MINUS_BETA1]
 
 
-def _muon_direction(piece: Piece, grad: Tensor) -> Tensor:
-    return torch.where(piece.k[C.NESTEROV] != 0, _averaged(piece, grad), piece.load(STATE0))
+def _muon_direction(slab: Slab, grad: Tensor) -> Tensor:
+    return torch.where(slab.k[C.NESTEROV] != 0, _averaged(slab, grad), slab.load(STATE0))
 
 
-def _descend(piece: Piece, update: Tensor, gain: float = 1.0) -> None:
-    step_size, weight = (piece.wide[C.STEP_SIZE] * gain).to(piece.dtype), piece.load_weight()
-    is_spared = (piece.k[C.CAUTIOUS] != 0) & (weight * update < 0)
-    piece.store_weight(torch.where(is_spared, weight, weight * piece.k[C.DECAY]) - update * step_size)
+def _descend(slab: Slab, update: Tensor, gain: float = 1.0) -> None:
+    step_size, weight = (slab.wide[C.STEP_SIZE] * gain).to(slab.dtype), slab.load_weight()
+    is_spared = (slab.k[C.CAUTIOUS] != 0) & (weight * update < 0)
+    slab.store_weight(torch.where(is_spared, weight, weight * slab.k[C.DECAY]) - update * step_size)
 
 
-def _adamw(piece: Piece) -> None:
-    k, grad = piece.k, _gradient(piece)
-    first = _averaged(piece, grad)
-    second = piece.load(STATE1) * k[C.BETA2] + grad * k[C.ONE_MINUS_BETA2] * grad
-    piece.store_state(STATE0, first)
-    piece.store_state(STATE1, second)
-    if STATE2 in piece.views:
-        second = torch.maximum(piece.load(STATE2), second)
-        piece.store_state(STATE2, second)
-    _descend(piece, first / (second.sqrt() * k[C.ROOT_DEBIAS2] + k[C.EPS]))
+def _adamw(slab: Slab) -> None:
+    k, grad = slab.k, _gradient(slab)
+    first = _averaged(slab, grad)
+    second = slab.load(STATE1) * k[C.BETA2] + grad * k[C.ONE_MINUS_BETA2] * grad
+    slab.store_state(STATE0, first)
+    slab.store_state(STATE1, second)
+    if STATE2 in slab.views:
+        second = torch.maximum(slab.load(STATE2), second)
+        slab.store_state(STATE2, second)
+    _descend(slab, first / (second.sqrt() * k[C.ROOT_DEBIAS2] + k[C.EPS]))
 
 
-def _momentum(piece: Piece) -> None:
-    piece.store_state(STATE0, _averaged(piece, _gradient(piece)))
+def _momentum(slab: Slab) -> None:
+    slab.store_state(STATE0, _averaged(slab, _gradient(slab)))
 
 
-def _momentum_and_norm(piece: Piece) -> None:
-    grad = _gradient(piece)
-    if not piece.table.is_int8:
-        piece.store_state(STATE0, _averaged(piece, grad))
-    piece.segment_sum.add_(_sum_squares(_muon_direction(piece, grad), piece.segment_sum.dtype))
+def _momentum_and_norm(slab: Slab) -> None:
+    grad = _gradient(slab)
+    if not slab.table.is_int8:
+        slab.store_state(STATE0, _averaged(slab, grad))
+    slab.segment_sum.add_(_sum_squares(_muon_direction(slab, grad), slab.segment_sum.dtype))
 
 
-def _pack(piece: Piece) -> None:
-    slot = piece.views[MATRIX]
-    scale = matrix_scale(slot.dtype) / torch.maximum(piece.segment_sum.sqrt(), piece.wide[C.EPS])
-    packed = _muon_direction(piece, _gradient(piece)) * scale.to(piece.dtype)
-    slot.copy_(torch.where(piece.k[C.ACTIVE] != 0, packed, 0))
+def _pack(slab: Slab) -> None:
+    slot = slab.views[MATRIX]
+    scale = matrix_scale(slot.dtype) / torch.maximum(slab.segment_sum.sqrt(), slab.wide[C.EPS])
+    packed = _muon_direction(slab, _gradient(slab)) * scale.to(slab.dtype)
+    slot.copy_(torch.where(slab.k[C.ACTIVE] != 0, packed, 0))
 
 
-def _apply(piece: Piece) -> None:
-    _descend(piece, piece.load(MATRIX), piece.segment.gain / matrix_scale(piece.views[MATRIX].dtype))
+def _apply(slab: Slab) -> None:
+    _descend(slab, slab.load(MATRIX), slab.segment.gain / matrix_scale(slab.views[MATRIX].dtype))
 
 
 _PASSES = {
@@ -78,8 +78,8 @@ def _sum_squares(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def sum_squares(table: Table, operands: Operands) -> Tensor:
     total = table.segment_sums.new_zeros(())
-    for piece in pieces(table, operands):
-        total += _sum_squares(piece.views[GRAD], total.dtype)
+    for slab in slabs(table, operands):
+        total += _sum_squares(slab.views[GRAD], total.dtype)
     return total
 
 
@@ -94,5 +94,5 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
                 view_of(
                     matrices, segment, MATRIX
                 ).zero_()  # an idle matrix is still multiplied with its batch
-    for piece in pieces(table, operands, matrices):
-        _PASSES[kind](piece)
+    for slab in slabs(table, operands, matrices):
+        _PASSES[kind](slab)

@@ -1,4 +1,4 @@
-"""Walks a table in pieces, each of which loads and stores its operands in their formats."""
+"""Walks a table in slabs, each of which loads and stores its operands in their formats."""
 
 import math
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ from .noise import random_bits, round_stochastically
 
 PARAM, GRAD, STATE0, _, _, MATRIX, MASTER = Operand
 
-_PIECE = 1 << 22  # elements at a time, which bounds the temporaries
+_SLAB = 1 << 22  # elements at a time, which bounds the temporaries
 
 
-class Piece:
-    """Some leading slices of a segment, with the loads and stores that the arithmetic goes through."""
+class Slab:
+    """Some leading slices of a segment, with the loads and stores of their elements."""
 
     def __init__(
         self, table: Table, index: int, views: dict[Operand, Tensor], start: int, operands: Operands
@@ -90,8 +90,8 @@ def view_of(base: Tensor, segment: Segment, operand: Operand) -> Tensor:
     return base.as_strided(segment.shape, region.strides, int(base.storage_offset()) + region.offset)
 
 
-def pieces(table: Table, operands: Operands, matrices: Tensor | None = None) -> Iterator[Piece]:
-    """Yields the pieces of the segments that have a gradient."""
+def slabs(table: Table, operands: Operands, matrices: Tensor | None = None) -> Iterator[Slab]:
+    """Yields the slabs of the segments that have a gradient."""
     for index, segment in enumerate(table.segments):
         if operands.tensors[segment.regions[GRAD].tensor] is None:
             continue
@@ -101,8 +101,8 @@ def pieces(table: Table, operands: Operands, matrices: Tensor | None = None) -> 
             if base is not None:
                 views[operand] = view_of(base, segment, operand)
         slice_size = math.prod(segment.shape[1:])
-        unit = BLOCK // math.gcd(BLOCK, slice_size) if table.is_int8 else 1  # each piece starts a block
-        slices = max(1, _PIECE // (slice_size * unit)) * unit
+        unit = BLOCK // math.gcd(BLOCK, slice_size) if table.is_int8 else 1  # each slab starts a block
+        slices = max(1, _SLAB // (slice_size * unit)) * unit
         for start in range(0, segment.shape[0], slices):
             part = {operand: view[start : start + slices] for operand, view in views.items()}
-            yield Piece(table, index, part, start, operands)
+            yield Slab(table, index, part, start, operands)
