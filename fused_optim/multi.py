@@ -24,7 +24,8 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
 
     Args:
         root_model: The model, or its chunks, that holds all the children's parameters.
-        optimizers: The children. One of torch's can be among them if nothing is clipped or skipped.
+        optimizers: The children, kept as `optimizers_dict`. One of torch's can be among them if nothing is
+            clipped or skipped.
         key_names: The order in which they step.
     """
 

@@ -49,6 +49,8 @@ class Muon(FusedOptimizer):
             and the rest AdamW, with `matched_adamw_rms=0.2` unless a scale is given, so that one `lr`
             serves both.
         momentum: μ, which can be a one-element tensor.
+        nesterov: Chooses U, as above.
+        ns_steps: How many polynomials Newton-Schulz applies.
         ns_coefficients: One (a, b, c), one for each of `ns_steps`, `"polar_express"`, or `"degree9"`, which
             needs `ns_steps=3`. A schedule that diverges is refused.
         eps: A floor under the Frobenius norm ‖U‖, below which a matrix gets a smaller update. With `1e-30`,

@@ -99,8 +99,11 @@ class UserTransform(MatrixTransform):
     """An `orthogonalize_fn`. It gets each matrix as (fan-out, fan-in), without padding or a scale."""
 
     name: str  # unlike a function's `repr`, the same in every process
-    function: Callable[[Tensor], Tensor] = field(repr=False, compare=False)  # which may not be hashable
-    identity: int = field(repr=False)
+    function: Callable[[Tensor], Tensor] = field(compare=False)  # which may not be hashable
+    identity: int
+
+    def __repr__(self) -> str:
+        return f"orthogonalize_fn={self.name}"
 
     @classmethod
     def of(cls, function: Callable[[Tensor], Tensor]) -> "UserTransform":
@@ -114,33 +117,37 @@ class UserTransform(MatrixTransform):
         slots, results = memory.view(2, len(names), bucket.rows, bucket.columns)
         scale, label = matrix_scale(bucket.dtype), first_of(list(dict.fromkeys(names)))
 
-        def call() -> Any:
+        def call(consequence: str) -> None:
             batch = slots.view_as(slots)  # which the function may transpose in place
-            return self.function(batch if scale == 1 else batch.div_(scale))
-
-        def store(found: Any, consequence: str) -> None:
+            given = f"{label}: orthogonalize_fn was given {_show(slots)}"
+            try:
+                with torch.autocast(slots.device.type, enabled=False):
+                    found = self.function(batch if scale == 1 else batch.div_(scale))
+            except Exception as error:
+                raise RuntimeError(
+                    f"{given}, and {self.name} raised {type(error).__name__}: {error} {consequence}"
+                ) from error
             if _show(found) != _show(slots):
                 raise RuntimeError(
-                    f"{label}: orthogonalize_fn was given {_show(slots)}, and must return the like, but "
-                    f"{self.name} returned {_show(found)}. {consequence}"
+                    f"{given}, and must return the like, but {self.name} returned {_show(found)}. "
+                    + consequence
                 )
             torch.mul(found.detach(), scale, out=results)
 
-        # A trial, so that a wrong function is found now, and not between two batches' updates.
+        # Trials, so that a wrong function is found now, and not between two batches' updates.
         slots.normal_(std=scale / math.sqrt(slots[0].numel()), generator=torch.Generator(slots.device))
-        try:
-            trial = call()
-        except Exception as error:
-            raise RuntimeError(
-                f"{label}: orthogonalize_fn was given {_show(slots)}, and {self.name} raised "
-                f"{type(error).__name__}: {error}"
-            ) from error
-        store(trial, "No weight was changed.")
-        late = "It passed its trial, so this step has already changed the momentum, and maybe other weights."
-        return slots, Iteration(lambda: store(call(), late), results)
+        call("No weight was changed.")
+        if not results.isfinite().all():
+            raise RuntimeError(f"{label}: orthogonalize_fn returned an Inf or NaN for a random matrix.")
+        slots.zero_()
+        call("That was a batch of zeros, as a skipped step gives. No weight was changed.")
+        late = "It passed its trials, so this step has already changed the momentum, and maybe other weights."
+        return slots, Iteration(partial(call, late), results)
 
 
 def _show(value: Any) -> str:
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        return f"a {value.layout} tensor"
     if not is_plain(value):
         return f"a {type(value).__name__}"
     return f"a {value.dtype} tensor of shape {tuple(value.shape)} on {value.device}"

@@ -165,12 +165,16 @@ class Agreement:
             everyones[0], everyones[other], fillvalue="no more trainable parameters"
         )
         first, second = next(pair for pair in pairs if pair[0] != pair[1])
+        hint = ""
         if (short := (first.partition(" | ")[0], second.partition(" | ")[0]))[0] != short[1]:
             first, second = short
+            hint = (
+                " If they are pipeline stages, pass pipeline_group, and each stage's own process_group. If a "
+                "parameter is a rank's own, list it in replicas."
+            )
         return RuntimeError(
             f"Ranks disagree on the optimizer. Rank {stage.global_ranks[0]} has {first}, where rank "
-            f"{stage.global_ranks[other]} has {second}. If they are pipeline stages, pass pipeline_group, "
-            "and each stage's own process_group. If a parameter is a rank's own, list it in replicas."
+            f"{stage.global_ranks[other]} has {second}.{hint}"
         )
 
     def check_replicas(self) -> None:

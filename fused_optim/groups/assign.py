@@ -123,14 +123,16 @@ class Assigner:
             if self._muon and torch_private.is_flat_parameter(weight.param):
                 raise ValueError("FSDP1 has flattened the model's matrices, so Muon cannot update them.")
 
-    def warn_of_idle_rules(self, weights: Sequence[Weight], *, views_matter: bool) -> None:
+    def warn_of_idle_rules(
+        self, weights: Sequence[Weight], *, views_matter: bool = False, unmatched_only: bool = False
+    ) -> None:
         """Not an error, since a pipeline stage may hold no match."""
         always = VIEW_KEYS if views_matter else []
         used = {rule for rule, key, algorithm in self._won if key in always or key not in _UNUSED[algorithm]}
         for rule in self._rules:
             if rule not in self._matched:
                 warn_of_no_match(rule, weights)
-            elif rule not in used and not rule.label.startswith("no_decay"):  # those lists often overlap
+            elif not (rule in used or unmatched_only or rule.label.startswith("no_decay")):  # lists overlap
                 warn(
                     f"{rule.label}: '{rule.text}' has no effect. Each parameter that it matches is frozen, "
                     "has these options from an earlier rule or its own group, or has no use for them."

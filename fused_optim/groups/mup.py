@@ -85,6 +85,7 @@ class MuP:
         assignments = [a for a in assigner.assign(map(GroupedWeight, tree.weights.values())) if not a.frozen]
         draws = [(a.weight, self._std(a, std)) for a in assignments if a.role in ("embedding", *MATRIX_ROLES)]
         _warn_of_unknown(assignments)
+        assigner.warn_of_idle_rules(list(tree.weights.values()), unmatched_only=True)
         for weight, deviation in draws:
             _draw(weight, deviation)
 

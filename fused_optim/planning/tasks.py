@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.interface import Backend, Pass
+from fused_optim_kernels.interface import Backend, Pass, unknown_pass
 from fused_optim_kernels.table import Operand, Operands, Segment, Table
 
 from ..algorithms.base import Bucket
@@ -115,6 +115,11 @@ def local_tasks(
     tasks: list[Task] = []
     for (bucket, items, replicas), segments in (preludes | buckets).items():
         if isinstance(bucket, Pass):
+            if bucket not in backend.passes:
+                name = params[segments[0].param_index].info.name
+                raise NotImplementedError(
+                    f'{name}: {unknown_pass(backend.name, bucket)} Try backend="eager".'
+                )
             tasks.append(SinglePass(bucket, Table(segments, dict(items), device), replicas))
             continue
         size, formats = bucket.rows * bucket.columns, {**dict(items), Operand.MATRIX: bucket.dtype}

@@ -1,6 +1,6 @@
 """What a backend provides. Planning, validation and Newton-Schulz are written once, above this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -140,6 +140,7 @@ class Backend(Protocol):
     """The kernels for one kind of device. No method waits for the device or writes a gradient."""
 
     name: str
+    passes: Container[Pass]  # those that `update` has
     matrix_dtype: torch.dtype  # Newton-Schulz's default
     matrix_alignment: int  # a batch's dimensions must be multiples of this
 

@@ -160,3 +160,37 @@ def test_the_builders_pass_it_on_and_describe_shows_it():
     ):
         assert optimizer.orthogonalize_fn is polar
         assert "Muon match_rms_adamw by polar" in describe(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: torch.linalg.solve(x @ x.mT, x), "raised _?LinAlgError.* zeros"),
+        (lambda x: x * torch.nan, "an Inf or NaN"),
+        (lambda x: x.to_sparse(), "returned a torch.sparse_coo tensor"),
+    ],
+)
+def test_the_trials_find_what_a_later_step_would_meet(function, message):
+    optimizer = Muon([("weight", CPU.param(4, 6))], orthogonalize_fn=function)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=f"^weight: .*{message}"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_an_error_in_a_later_call_names_the_parameter():
+    param = CPU.param(4, 6)
+    param.grad[0, 0] = torch.inf
+    with pytest.raises(RuntimeError, match=r"(?s)^weight: .*already changed the momentum"):
+        Muon([("weight", param)], orthogonalize_fn=polar).step()
+
+
+def test_autocast_does_not_reach_it():
+    def run(enabled):
+        torch.manual_seed(0)
+        optimizer = Muon([CPU.param(4, 6)], orthogonalize_fn=polar)
+        with torch.autocast("cpu", enabled=enabled):
+            optimizer.step()
+        return snapshot(optimizer)
+
+    assert_identical(run(True), run(False))

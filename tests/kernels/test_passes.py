@@ -3,10 +3,13 @@ import enum
 import pytest
 import torch
 
+from fused_optim import Muon
 from fused_optim_kernels import int8_formats
 from fused_optim_kernels.interface import Pass, StepScalar
 from fused_optim_kernels.table import Operand, Operands, Region, Segment, Table, upload_integers
+from tests.support.models import mixed_optimizer
 from tests.support.targets import CPU
+from tests.support.tensors import assert_identical, snapshot
 
 Later = enum.IntEnum("Later", {"LION": len(Pass), "NEGATIVE": -1})
 
@@ -40,3 +43,12 @@ def test_an_unknown_pass_is_refused_by_name(target, kind):
 def test_the_cpu_refuses_a_format_that_its_loop_was_not_compiled_for(kind, first, second):
     floats = dict.fromkeys((Operand.PARAM, Operand.GRAD), torch.float32)
     launch(CPU, kind, floats | {Operand.STATE0: first, Operand.STATE1: second}, kind.name)
+
+
+def test_a_step_that_needs_a_missing_pass_changes_nothing(target, monkeypatch):
+    optimizer = mixed_optimizer(Muon, target)
+    before = snapshot(optimizer)
+    monkeypatch.setattr(type(target.kernels()), "passes", set(Pass) - {Pass.ADAMW})
+    with pytest.raises(NotImplementedError, match=r"^long: .*ADAMW"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)

@@ -1,5 +1,7 @@
 """C++ SIMD kernels for the elementwise passes. Products go to torch's BLAS."""
 
+from collections.abc import Container
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,7 @@ class CpuBackend:
     """The `Backend` for CPUs."""
 
     name = "cpu"
+    passes: Container[Pass] = {Pass.ADAMW, Pass.MOMENTUM, Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY}
     matrix_dtype = torch.float32
     matrix_alignment = 1
 

@@ -1,15 +1,16 @@
 """Plain torch operations, for any device. This backend is also the others' specification."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import newton_schulz
-from ..interface import Iteration, Method
+from ..interface import Iteration, Method, Pass
 from ..restarts import Polynomial
-from . import passes, product
+from . import product
+from .passes import PASSES, sum_squares, update
 from .prepare import prepare
 
 
@@ -20,9 +21,10 @@ class EagerBackend:
     matrix_dtype = torch.float32
     matrix_alignment = 1
 
-    sum_squares = staticmethod(passes.sum_squares)
+    sum_squares = staticmethod(sum_squares)
     prepare = staticmethod(prepare)
-    update = staticmethod(passes.update)
+    update = staticmethod(update)
+    passes: Container[Pass] = PASSES
 
     @staticmethod
     def largest_batch(device: torch.device) -> float:

@@ -63,7 +63,7 @@ def _apply(slab: Slab) -> None:
     _descend(slab, slab.load(MATRIX), slab.segment.gain / matrix_scale(slab.views[MATRIX].dtype))
 
 
-_PASSES = {
+PASSES = {
     Pass.ADAMW: _adamw,
     Pass.MOMENTUM: _momentum,
     Pass.MOMENTUM_AND_NORM: _momentum_and_norm,
@@ -84,7 +84,7 @@ def sum_squares(table: Table, operands: Operands) -> Tensor:
 
 
 def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
-    if kind not in _PASSES:
+    if kind not in PASSES:
         raise unknown_pass("eager", kind)
     if kind == Pass.MOMENTUM_AND_NORM:
         table.segment_sums.zero_()
@@ -95,4 +95,4 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
                     matrices, segment, MATRIX
                 ).zero_()  # an idle matrix is still multiplied with its batch
     for slab in slabs(table, operands, matrices):
-        _PASSES[kind](slab)
+        PASSES[kind](slab)

@@ -1,11 +1,14 @@
 """Triton kernels, for CUDA and ROCm. With `TRITON_INTERPRET=1` they run on CPU tensors instead."""
 
 import math
+from collections.abc import Container
 
 import torch
 
+from ..interface import Pass
 from . import methods, walk
 from .floats import INTERPRETED
+from .passes import PASSES
 from .prepare import prepare
 from .tiles import ALIGNMENT
 
@@ -14,6 +17,7 @@ class TritonBackend:
     """The `Backend` for GPUs."""
 
     name = "triton"
+    passes: Container[Pass] = PASSES
     matrix_dtype = torch.float16  # as fast as bfloat16 on tensor cores, with three more bits
     matrix_alignment = ALIGNMENT
 
