@@ -12,7 +12,7 @@
 namespace fused_optim {
 
 // Raise it with any change to this file, here and in cpu/library.py, so that a stale build is refused.
-constexpr int kAbiVersion = 3;
+constexpr int kAbiVersion = 4;
 constexpr int64_t kChunk = 8192;
 constexpr double kClipEps = 1e-6;
 constexpr double kSmallestEps = 0x1p-110;
@@ -55,7 +55,7 @@ struct Control {
 };
 
 struct StepScalars {
-  double active, step, grad_scale, decay, step_size;
+  double active, clock, grad_scale, decay, step_size;
   double beta1, one_minus_beta1, beta2, one_minus_beta2, root_debias2, eps, nesterov, cautious;
 };
 

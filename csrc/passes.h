@@ -53,7 +53,7 @@ Constants<Real> constants_of(const Launch& launch, int64_t segment_index) {
   k.one_minus_beta2 = c.one_minus_beta2;
   k.root_debias2 = c.root_debias2;
   k.eps = c.eps;
-  k.noise_key = mix(mix(uint32_t(segment.noise_id)) + uint32_t(int64_t(c.step)));
+  k.noise_key = mix(mix(uint32_t(segment.noise_id)) + uint32_t(int64_t(c.clock)));
   if (launch.pass == kPack) {
     const double norm = std::sqrt(launch.segment_sums[segment_index]);
     k.matrix_scale = launch.matrix_scale / (norm < c.eps ? c.eps : norm);

@@ -15,19 +15,21 @@ void prepare(const Control& control, StepScalars* step_scalars) {
     skip = control.skip_nonfinite && !std::isfinite(norm);
   }
   for (int64_t param_index = 0; param_index < control.param_count; ++param_index) {
+    const double clock = step_scalars[param_index].clock + !skip;
     StepScalars& c = step_scalars[param_index] = {};
+    c.clock = clock;
     if (skip || control.groups[param_index] < 0) continue;
     const GroupScalars& group = control.group_scalars[control.groups[param_index]];
     c.active = 1;
-    c.step = control.steps[param_index] += 1;
+    const double step = control.steps[param_index] += 1;
     c.grad_scale = group.grad_factor * clip;
     c.decay = 1 - group.lr * group.weight_decay;
-    c.step_size = group.lr / (1 - group.debias * std::pow(group.beta1, c.step));
+    c.step_size = group.lr / (1 - group.debias * std::pow(group.beta1, step));
     c.beta1 = group.beta1;
     c.one_minus_beta1 = 1 - group.beta1;
     c.beta2 = group.beta2;
     c.one_minus_beta2 = 1 - group.beta2;
-    c.root_debias2 = 1 / std::sqrt(1 - group.debias * std::pow(group.beta2, c.step));
+    c.root_debias2 = 1 / std::sqrt(1 - group.debias * std::pow(group.beta2, step));
     c.eps = std::max(group.eps, kSmallestEps);
     c.nesterov = group.nesterov;
     c.cautious = group.cautious;

@@ -13,6 +13,7 @@ from .integrations.transformers import use_in_trainer
 from .loss_scaler import DynamicLossScaler
 from .multi import MultiOptimizer
 from .muon import Muon
+from .resume import load_checkpoint
 from .schedule import OptimizerParamScheduler
 
 __version__ = "0.1.0"
@@ -31,5 +32,6 @@ __all__ = [
     "coordinate_check",
     "describe",
     "get_custom_lr_for_named_parameters",
+    "load_checkpoint",
     "use_in_trainer",
 ]

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.optim import Optimizer
@@ -121,11 +122,17 @@ def build_optimizer(
         split_fused=parse.flag("split_fused", given["split_fused"]),
         mup=mup,
     )
-    groups, frozen = make_groups(model, grouping)
-    experts, others = _split_off_experts(groups, parse.items("expert_mesh_dims", given["expert_mesh_dims"]))
-    optimizer: FusedOptimizer | MultiOptimizer = kind(others or [{"params": []}], **arguments)
+    groups, frozen, late, hooks = make_groups(model, grouping)
+    dims = parse.items("expert_mesh_dims", given["expert_mesh_dims"])
+    experts, others = _split_off_experts(groups, dims)
+    optimizer: FusedOptimizer | MultiOptimizer
+    optimizer = main = kind(others or [{"params": []}], **arguments)
     if experts:
-        optimizer = MultiOptimizer(model, {"ep": kind(experts, **arguments), "non_ep": optimizer})
+        of_experts = {name: place for name, place in late.places.items() if is_expert(place.param, dims)}
+        optimizer = MultiOptimizer(model, {"ep": (child := kind(experts, **arguments)), "non_ep": main})
+        child._adopt(replace(late, places=of_experts))
+        late = replace(late, places={n: place for n, place in late.places.items() if n not in of_experts})
+    main._adopt(late, hooks)
     _freeze(frozen, optimizer)
     return optimizer
 

@@ -1,8 +1,9 @@
 """One config, with verl's and Megatron's field names, for an optimizer, its schedule and its loss scaler."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import InitVar, dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ _PARSERS: dict[str, parse.Parser] = {
 # The names by which Megatron and `build_optimizer` know the same things.
 _ALIASES = {"adam_eps": "eps", "optimizer_type": "optimizer", "max_grad_norm": "clip_grad"}
 _BETA_ALIASES = ("adam_beta1", "adam_beta2")
+_DERIVABLE = ("bf16", "fp16", "params_dtype", "initial_loss_scale", "min_loss_scale")
 
 
 @dataclass(kw_only=True)
@@ -87,6 +89,9 @@ class OptimizerConfig:
 
     override_optimizer_config: Mapping[str, Any] | None = None
 
+    # The values that were worked out from other fields. It is no field, but `replace` passes it on.
+    _derived: InitVar[Mapping[str, Any] | None] = None
+
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> "OptimizerConfig":
         """Takes any mapping, such as OmegaConf's. Hydra's `_target_` is ignored."""
@@ -102,7 +107,8 @@ class OptimizerConfig:
         validate.known_keys("a config key", given, names)
         return cls(**given)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _derived: Mapping[str, Any] | None) -> None:
+        vars(self).update({k: None for k, value in (_derived or {}).items() if getattr(self, k) == value})
         with blaming("override_optimizer_config"):
             overrides = self._overrides()
         for field in fields(self):
@@ -116,7 +122,19 @@ class OptimizerConfig:
         read_rules(self.rules)
         read_mup("mup", self.mup)
         self._check_schedule()
+        unset = [name for name in _DERIVABLE if getattr(self, name) is None]
         self._settle_precision()
+        vars(self)["_derived"] = {name: getattr(self, name) for name in unset}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What was worked out from the other precision fields follows a change in one."""
+        super().__setattr__(name, value)
+        if name in _DERIVABLE and (derived := vars(self).get("_derived")) is not None:
+            vars(self)["_derived"] = derived = {key: was for key, was in derived.items() if key != name}
+            with contextlib.suppress(ValueError):  # another field may be set next. Building raises it.
+                settled = replace(self)
+                following = {key: getattr(settled, key) for key in derived}
+                vars(self).update(following, _derived=following)
 
     def _overrides(self) -> dict[str, Any]:
         if parse.is_none(self.override_optimizer_config):

@@ -1,6 +1,6 @@
 """Several optimizers that act as one, with VeOmni's interface."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,11 +9,69 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .common import torch_private
-from .common.param_groups import Group, list_params
+from .common.param_groups import Group, list_params, params_of
 from .groups.model_tree import Model, ModelTree
-from .optimizer import FusedOptimizer
+from .optimizer import FusedOptimizer, load_together
 from .state import flat_checkpoint
+from .state.overwritten import Overwritten, warn_of_overwritten
 from .step import LossScale, step
+
+
+class _StateView(MutableMapping[Tensor, Any]):
+    """The state of several optimizers, as one mapping. A look-up's cost does not grow with it."""
+
+    def __init__(self, children: Mapping[str, Optimizer]):
+        self._children = children
+        self._owners: dict[int, Optimizer] = {}
+
+    def _holder(self, param: Any) -> Optimizer | None:
+        return next((child for child in self._children.values() if param in child.state), None)
+
+    def owner(self, param: Tensor) -> Optimizer:
+        """Anything but a tensor, such as a user's own key, goes to the first."""
+        if (holder := self._holder(param)) is not None:
+            return holder
+        if not isinstance(param, Tensor):
+            return next(iter(self._children.values()))  # type: ignore[unreachable,unused-ignore]
+        if id(param) not in self._owners:
+            self._owners = {id(p): c for c in self._children.values() for p in params_of(c.param_groups)}
+        if id(param) not in self._owners:
+            raise KeyError("This tensor is in none of the MultiOptimizer's children.")
+        return self._owners[id(param)]
+
+    def __contains__(self, param: object) -> bool:
+        return self._holder(param) is not None
+
+    def __getitem__(self, param: Tensor) -> Any:
+        """As in torch, a parameter without an entry gets an empty one."""
+        return self.owner(param).state[param]
+
+    def get(self, param: Tensor, default: Any = None) -> Any:
+        holder = self._holder(param)
+        return default if holder is None else holder.state[param]
+
+    def pop(self, param: Tensor, *default: Any) -> Any:
+        holder = self._holder(param)
+        return ({} if holder is None else holder.state).pop(param, *default)
+
+    def setdefault(self, param: Tensor, default: Any = None) -> Any:
+        return self.owner(param).state.setdefault(param, default)
+
+    def __setitem__(self, param: Tensor, entry: Any) -> None:
+        self.owner(param).state[param] = entry
+
+    def __delitem__(self, param: Tensor) -> None:
+        self.pop(param)  # a KeyError if it has none
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([param for child in self._children.values() for param in child.state])
+
+    def __len__(self) -> int:
+        return sum(len(child.state) for child in self._children.values())
+
+    def clear(self) -> None:
+        for child in self._children.values():
+            child.state.clear()
 
 
 class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
@@ -62,7 +120,11 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
         self.model: Model
         self.optimizers_dict: dict[str, Optimizer]
         self._group_order: list[str]
-        super().__setstate__(state)
+        super().__setstate__(state | {"defaults": {}})  # to which torch would add a key
+        self.defaults = state["defaults"]
+        self._state = _StateView(self.optimizers_dict)
+        for number, child in enumerate(self._ours):
+            child._engine.sibling = number
 
     def __len__(self) -> int:
         return len(self.optimizers_dict)
@@ -76,12 +138,18 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
         """The children's own groups. Add a group to a child, in `optimizers_dict`."""
         return [group for key in self._group_order for group in self.optimizers_dict[key].param_groups]
 
-    @property
-    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
-        """The children's own entries."""
-        return {
-            param: entry for child in self.optimizers_dict.values() for param, entry in child.state.items()
-        }
+    @property  # type: ignore[override]
+    def state(self) -> MutableMapping[Tensor, Any]:
+        """A view of the children's own state, through which writes reach them."""
+        return self._state
+
+    @state.setter
+    def state(self, entries: Mapping[Tensor, Any]) -> None:
+        entries = dict(entries)
+        owners = list(map(self._state.owner, entries))
+        self._state.clear()
+        for owner, (param, entry) in zip(owners, entries.items()):
+            owner.state[param] = entry
 
     def add_param_group(self, param_group: Group) -> None:
         raise ValueError("Add the group to one of this MultiOptimizer's optimizers_dict.")
@@ -198,6 +266,8 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
 
     def _flat_state_dict(self) -> dict[str, Any]:
         merged: dict[str, Any] = {}
+        for one in self._ours:
+            one._settled_groups()
         for key, names in self._names().items():
             child = self.optimizers_dict[key]
             if isinstance(child, FusedOptimizer):
@@ -209,23 +279,27 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
             merged |= own
         return merged
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes a flat one. If it does not fit a child of ours, it is refused with nothing changed."""
-        state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
-        prefixes, children = flat_checkpoint.by_prefix(state_dict), self.optimizers_dict
-        nested = {
-            key: flat_checkpoint.unflatten(prefixes, children[key].param_groups, n)
-            for key, n in self._names().items()
-        }
-        commits = [
-            c._prepare_load(nested[key]) for key, c in children.items() if isinstance(c, FusedOptimizer)
-        ]
-        for key, child in children.items():
-            if not isinstance(child, FusedOptimizer):
-                child.load_state_dict(nested[key])
-        for commit in commits:
-            commit()
-        torch_private.run_load_post_hooks(self)
+    def load_state_dict(self, state_dict: dict[str, Any], *, keep_options: bool = False) -> None:
+        """Takes a flat one, and is otherwise as `AdamW`'s."""
+        self._load(state_dict, keep_options)
+
+    def _load(self, state_dict: dict[str, Any], keep_options: bool, *, owns: bool = False) -> None:
+        if keep_options:
+            self._require_ours("keep_options")
+
+        def load() -> None:
+            prefixes = flat_checkpoint.by_prefix(torch_private.run_load_pre_hooks(self, dict(state_dict)))
+            overwritten: list[Overwritten] = []
+            for key, names in self._names().items():
+                if isinstance(child := self.optimizers_dict[key], FusedOptimizer):
+                    nested = child._unflatten(prefixes, names)
+                    overwritten += child._load(nested, keep_options, owns=owns, is_filtered=True)
+                else:
+                    child.load_state_dict(flat_checkpoint.unflatten(prefixes, child.param_groups, names))
+            torch_private.run_load_post_hooks(self)
+            warn_of_overwritten(overwritten)
+
+        load_together(list(self.optimizers_dict.values()), load)
 
 
 def _torch_dcp() -> Any:

@@ -23,7 +23,6 @@ from .groups.assemble import GroupingOptions, make_groups
 from .groups.model_tree import Model, is_model
 from .optimizer import FusedOptimizer
 from .planning.hyperparameters import DEFAULT_WORKSPACE_BYTES
-from .state import checkpoint
 
 _CAPTURABLE = Option("capturable", validate.flag, default=False, is_omitted=True)
 
@@ -79,7 +78,6 @@ class Muon(FusedOptimizer):
         Option("adamw_betas", validate.betas),
         Option("adamw_eps", validate.scalar),
     )
-    _is_routed = False
 
     _orthogonalize_fn: Callable[[Tensor], Tensor] | None
     max_workspace_bytes: int
@@ -125,19 +123,22 @@ class Muon(FusedOptimizer):
         self._orthogonalize_fn = orthogonalize_fn
         if validate.flag("route", route) and not is_model(params):
             params = _model_behind(params)
-        self._is_routed = is_model(params) and not isinstance(params, nn.ParameterList)
+        is_routed = is_model(params) and not isinstance(params, nn.ParameterList)
         defaults = {"lr": lr, **naming(MuonAlgorithm)} | group_defaults(
             (*MuonAlgorithm.OPTIONS, _CAPTURABLE), arguments
         )
         if isinstance(ns_dtype, str):
             defaults["ns_dtype"] = parse.dtype("ns_dtype", ns_dtype)
-        if self._is_routed and adjust_lr_fn is None and matched_adamw_rms is None:
+        if is_routed and adjust_lr_fn is None and matched_adamw_rms is None:
             defaults["matched_adamw_rms"] = shape_scale.ADAMW_RMS
         shape_scale.select(defaults)
-        if self._is_routed:
+        found = None
+        if is_routed:
             grouping = GroupingOptions(muon=True, defaults=defaults, writes_multipliers=False)
-            params = make_groups(cast(Model, params), grouping).groups
-        super().__init__(cast(ParamsT, params), defaults, arguments)
+            found = make_groups(cast(Model, params), grouping)
+        super().__init__(found.groups if found else cast(ParamsT, params), defaults, arguments)
+        if found:
+            self._adopt(found.late, found.tied_logits)
 
     @property
     def orthogonalize_fn(self) -> Callable[[Tensor], Tensor] | None:
@@ -155,13 +156,6 @@ class Muon(FusedOptimizer):
         state = dict(state)
         self._orthogonalize_fn = state.pop("orthogonalize_fn", None)
         super().__setstate__(state)
-
-    def _groups_to_load_into(self, state_dict: dict[str, Any]) -> list[Group]:
-        """Routing improves between releases, but a run must go on as it began."""
-        regrouped = self._is_routed and checkpoint.regroup_as_saved(
-            state_dict, self.param_groups, self.defaults
-        )
-        return regrouped or self.param_groups
 
     def _fill_in(self, group: Group) -> None:
         shape_scale.select(group)

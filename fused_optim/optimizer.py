@@ -1,7 +1,6 @@
 """The `torch.optim` interface that our optimizers share."""
 
-import warnings
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -12,20 +11,26 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from fused_optim_kernels import BACKEND_NAMES
+from fused_optim_kernels.warning import warn
 
 from .algorithms.base import Algorithm
-from .algorithms.muon import MuonAlgorithm
 from .algorithms.selection import Choices, options_of
 from .common import parse, torch_private, validate
 from .common.errors import blaming
 from .common.option import Option, read_options
-from .common.param_groups import Group, group_label, list_params, params_of
+from .common.param_groups import Group, group_label, param_name, params_of
+from .common.schedulers import resize_schedulers
 from .distributed.parallelism import Parallelism
-from .groups.named_params import StageGroups, as_torch_group
+from .group_list import GroupList
+from .groups.late import LateParams
+from .groups.named_params import StageGroups
 from .planning.cuda_graphs import GraphGuard
 from .planning.hyperparameters import OptionReader
-from .state import checkpoint
+from .state import checkpoint, flat_checkpoint
 from .state.formats import Entry
+from .state.matching import is_by_name, plain_name, plain_names, regroup_as_saved
+from .state.metadata import read_metadata, with_extras
+from .state.overwritten import Overwritten, find_overwritten, warn_of_overwritten
 from .state.precision import Precision
 from .state.store import StateStore
 from .step import Engine, GradNorm, LossScale, StepInput, step
@@ -71,19 +76,18 @@ class FusedOptimizer(Optimizer):
             setattr(self, option.name, arguments[option.name])
         read_options(self._ATTRIBUTES, arguments)
         self._reset_runtime()
-        self._constructing = True
         if isinstance(params, StageGroups) and not params:
             params = [{"params": []}]
         super().__init__(params, {key: validate.as_tuples(value) for key, value in defaults.items()})
-        self._constructing = False
-        self._check_groups(self.param_groups)
 
     def _reset_runtime(self) -> None:
-        self._constructing = self._state_is_complete = False
-        self._group_keys = [option.name for option in options_of(self._ALGORITHMS)]
+        self._state_is_complete = False
+        self._exported: list[Group] | None = None
+        self._list = GroupList(self._ALGORITHMS)
         self._store = StateStore(self._ALGORITHMS, self._parallelism.state_template, self._precision)
         reader = OptionReader(self._ALGORITHMS, self._ATTRIBUTES, self._fixed_options())
-        self._engine = Engine(reader, self._store, self._parallelism, GraphGuard(self._group_keys))
+        graphs = GraphGuard([option.name for option in options_of(self._ALGORITHMS)])
+        self._engine = Engine(reader, self._store, self._parallelism, graphs)
 
     def _fixed_options(self) -> Group:
         """Those of the whole optimizer that only its constructor sets."""
@@ -134,8 +138,9 @@ class FusedOptimizer(Optimizer):
         super().zero_grad(set_to_none)
         zero_main_grads(params_of(self.param_groups))
 
+    @torch_private.never_compiled
     def _step_input(self) -> StepInput:
-        return self._engine, self.param_groups, self._attributes()
+        return self._engine, self._settled_groups(), self._attributes()
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -161,50 +166,67 @@ class FusedOptimizer(Optimizer):
     def _fill_in(self, group: Group) -> None:
         """Sets the options of a new group that `defaults` cannot give."""
 
+    @property
+    def param_groups(self) -> list[Group]:
+        """As in torch. If it was built from a model, a parameter that is unfrozen later joins them."""
+        # Not at once: a callback that unfreezes a layer may be about to add a group for it. But before the
+        # step: a loss scaler and a clipper find the gradients here.
+        if self._list.late and self._list.late.places and not self._engine.graphs.is_captured:
+            self._admit_thawed(with_a_gradient=True)
+        return self._list.groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Group]) -> None:
+        self._list.replace(groups)
+        self._state_is_complete = False
+
+    def _adopt(self, late: LateParams, hooks: Iterable[Callable[..., None]] = ()) -> None:
+        """Takes what grouping a model has found."""
+        self._list.late = late
+        for hook in hooks:
+            self.register_step_pre_hook(hook)
+
+    def _settled_groups(self) -> list[Group]:
+        """As a step takes them."""
+        self._admit_thawed(with_a_gradient=False)
+        self._list.follow_leaders()
+        return self._list.groups
+
+    @torch_private.never_compiled
+    def _admit_thawed(self, *, with_a_gradient: bool) -> None:
+        late, groups = self._list.late, self._list.groups
+        if late and (names := late.thawed(groups, with_a_gradient=with_a_gradient)):
+            self._engine.graphs.refuse(f"the unfrozen {names[0]}")
+            count = len(groups)
+            self._admit(names)
+            resize_schedulers(groups, count)
+
+    def _admit(self, names: Sequence[str]) -> None:
+        self._list.admit(names, self.defaults, self._fill_in, self._check_group)
+        self._state_is_complete = False
+
     def add_param_group(self, param_group: Group) -> None:
-        """Adds a group, as `torch.optim.Optimizer` does. A bad one is refused with nothing changed."""
+        """Adds a group, as in torch. A bad one is refused with nothing changed.
+
+        If the optimizer was built from a model, a group of tensors is named and routed, which may divide it.
+        """
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, but is {type(param_group).__name__}.")
         self._engine.graphs.refuse("a new group")
-        existing = self.param_groups
-        label = group_label(param_group, len(existing))
-        with blaming(label):
-            param_group = as_torch_group(param_group, muon=MuonAlgorithm in self._ALGORITHMS)
-        group = dict(param_group)
-        if "params" not in group:
-            raise ValueError(f"{label} has no 'params'.")
-        with blaming(label):
-            self._fill_in(group)
-        group.update({key: validate.as_tuples(group[key]) for key in self._group_keys if key in group})
-        checkpoint.stamp([group], skipped_steps=0, state={})
-
-        # torch sees the group alone, since it compares each with all before it in quadratic time.
-        self.param_groups = []
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*duplicate parameters")  # refused below, by name
-                super().add_param_group(group)
-        finally:
-            self.param_groups = existing
-        if not self._constructing:
-            self._check_groups([*existing, group])
-        # As in torch, the caller's dict becomes the group.
-        param_group.clear()
-        param_group.update(group)
-        existing.append(param_group)
+        self._list.add(param_group, self.defaults, self._fill_in, self._check_group)
         self._state_is_complete = False
 
-    def _check_groups(self, groups: list[Group]) -> list[Algorithm]:
-        if len({"param_names" in group for group in groups if group["params"]}) > 1:
-            raise ValueError("Either all parameter groups must have names, or none.")
-        algorithms, _, _ = self._engine.reader.read_groups(groups)
-        for param, name, group in list_params(groups):
+    def _check_group(self, group: Group, index: int) -> Algorithm:
+        with blaming(group_label(group, index)):
+            validate.scalar("lr", group.get("lr"))
+            algorithm, _ = self._engine.reader.read_group(group)
+        for place, param in enumerate(group["params"]):
             if not is_lazy(param):
-                with blaming(name):
-                    algorithms[group].check(param)
+                with blaming(param_name(group, index, place)):
+                    algorithm.check(param)
                     if param.requires_grad:
                         self._precision.check(param)
-        return algorithms
+        return algorithm
 
     # State and checkpoints
 
@@ -223,51 +245,131 @@ class FusedOptimizer(Optimizer):
         self._state_is_complete = False
 
     def _complete_state(self) -> None:
-        self._store.complete(self.param_groups)
+        self._admit_thawed(with_a_gradient=False)
+        self._store.complete(self._list.groups)
         self._state_is_complete = True
 
     def state_dict(self) -> dict[str, Any]:
-        """As in torch, with an entry for every trainable parameter and a format version in each group."""
+        """As in torch, with an entry for every trainable parameter. One that would not load is refused."""
+        self._settled_groups()
         self._complete_state()
-        checkpoint.stamp(self.param_groups, self.skipped_steps, self._store.entries)
-        with self.register_state_dict_post_hook(
-            lambda _, saved: checkpoint.export(saved, self.param_groups, self._store), prepend=True
-        ):
+        with self.register_state_dict_post_hook(self._export, prepend=True):
             return super().state_dict()
 
+    def _export(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
+        groups, clock = self._list.groups, self._store.clock
+        totals = {
+            "skipped_steps": self.skipped_steps,
+            "clock": None if clock is None else int(clock),
+            "late": len(self._list.joined(groups)),
+        }
+        algorithms, _values, _tensors = self._engine.reader.read_groups(groups)
+        checkpoint.export(state_dict, groups, algorithms, self._store, totals)
+        self._exported = state_dict["param_groups"]
+
     @torch_private.never_compiled
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies in a checkpoint, ours or torch's. One that does not fit is refused with nothing changed."""
-        self._prepare_load(state_dict)()
+    def load_state_dict(self, state_dict: dict[str, Any], *, keep_options: bool = False) -> None:
+        """Copies in a checkpoint, ours or torch's. If that fails or is interrupted, nothing is changed.
 
-    def _groups_to_load_into(self, state_dict: dict[str, Any]) -> list[Group]:
-        return self.param_groups
+        Args:
+            keep_options: Takes the state alone, and keeps this optimizer's groups and options. Otherwise the
+                saved ones replace them, with a warning that names any that were set differently.
+        """
+        load_together([self], lambda: warn_of_overwritten(self._load(state_dict, keep_options)))
 
-    def _prepare_load(self, state_dict: dict[str, Any]) -> Callable[[], None]:
-        """Checks a checkpoint, and returns the function that loads it."""
+    def _undoer(self) -> Callable[[], None]:
+        """A load replaces these, and writes into none of them."""
+        store, engine = self._store, self._engine
+        before = dict(vars(self._list)), store.entries, store.clock, engine.skipped, self._state_is_complete
+
+        def undo() -> None:
+            lists, store.entries, store.clock, engine.skipped, self._state_is_complete = before
+            vars(self._list).update(lists)
+            if self._list.late:
+                self._list.late.look_again()
+
+        return undo
+
+    def _load(
+        self, state_dict: dict[str, Any], keep_options: bool, *, owns: bool = False, is_filtered: bool = False
+    ) -> list[Overwritten]:
+        """With `owns` its tensors need no copy, and with `is_filtered` it has only the keys that we have."""
         self._engine.graphs.refuse("a loaded checkpoint")
+        keep_options = validate.flag("keep_options", keep_options)
+        is_filtered |= self._exported is not None and state_dict.get("param_groups") is self._exported
         state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
-        saved = checkpoint.Checkpoint(state_dict, self._groups_to_load_into(state_dict))
-        groups = saved.merge_groups(self._ALGORITHMS)
-        algorithms = self._check_groups(groups)
-        saved.check_state(algorithms, self._store)
+        saved_groups = checkpoint.saved_groups_of(state_dict)
+        if is_filtered := is_filtered or is_by_name(saved_groups):
+            saved_groups = list(map(with_extras, saved_groups))
 
-        def load() -> None:
-            saved.restore_state(algorithms, self._store)
-            self.param_groups = groups
-            self._engine.skipped = saved.skipped_steps
-            self._state_is_complete = False
-            torch_private.run_load_post_hooks(self)
+        before, optional = self._list.groups, set(map(plain_name, self._list.joined()))
+        groups = self._groups_to_load_into(saved_groups, optional, keep_options)
+        saved = checkpoint.Checkpoint(state_dict["state"], saved_groups, groups, optional)
+        if not keep_options:
+            groups = saved.merge_groups(self._store)
+        algorithms = [self._check_group(group, index) for index, group in enumerate(groups)]
+        saved.check_state(algorithms, self._store, may_restart=keep_options)
+        late = self._list.late
+        if (
+            is_filtered
+            and late
+            and late.absent(groups)
+            and saved.most("late") > len(self._list.joined(groups))
+        ):
+            warn(
+                "The checkpoint has the state of parameters that joined the optimizer late, which was not "
+                f"read. Unfreeze or add them before loading. {checkpoint.USE_LOAD_CHECKPOINT}"
+            )
 
-        return load
+        self._store.entries = saved.make_state(algorithms, self._store, owns=owns)
+        self._store.is_just_loaded, clock = True, saved.most("clock")
+        self._store.clock = torch.tensor(clock, device="cpu") if clock else None
+        self._engine.skipped = saved.most("skipped_steps")
+        self.param_groups = groups
+        torch_private.run_load_post_hooks(self)
+        return [] if keep_options else list(find_overwritten(before, groups, self._ALGORITHMS))
+
+    def _unflatten(self, prefixes: Mapping[str, Group], names: Sequence[str]) -> dict[str, Any]:
+        """Its own part of a flat state dict, whose keys have these `names` for its parameters."""
+        late, groups = self._list.late, self._list.groups
+        return flat_checkpoint.unflatten(
+            prefixes, groups, names, late.absent(groups) if late else (), self._list.joined()
+        )
+
+    def _groups_to_load_into(self, saved: list[Group], optional: set[str], keep_options: bool) -> list[Group]:
+        """Rules and routing change, and parameters come late, but a run must go on as it was saved."""
+        late, groups = self._list.late, self._list.groups
+        if late is None:
+            return groups
+        absent = late.absent(groups)
+        if not keep_options:
+            regrouped = regroup_as_saved(
+                groups,
+                saved,
+                absent,
+                optional,
+                self.defaults,
+                self._ALGORITHMS,
+                only_if_needed=not late.is_plain,
+            )
+            return groups if regrouped is None else regrouped
+        names = set(plain_names(saved) or ())
+        if joining := [name for name in absent if plain_name(name) in names]:
+            self.param_groups = list(map(dict, groups))
+            self._admit(joining)
+        return self._list.groups
 
     def __getstate__(self) -> dict[str, Any]:
-        checkpoint.stamp(self.param_groups, self.skipped_steps, self._store.entries)
+        clock = self._store.clock
         return {
             "defaults": self.defaults,
-            "param_groups": self.param_groups,
+            "param_groups": self._list.groups,
             "state": self._store.entries,
             "grad_norm": self.grad_norm,
+            "skipped_steps": self.skipped_steps,
+            "clock": None if clock is None else clock.clone(),
+            "provisional": self._store.provisional,
+            "late": self._list.late,
             **vars(self._precision),
             **({} if self._parallelism.is_default else {"_parallelism": self._parallelism}),
             **self._attributes(),
@@ -279,6 +381,31 @@ class FusedOptimizer(Optimizer):
         self._precision = Precision(state.pop("master_weights", None), state.pop("state_dtype", None))
         self.fused_grad_scaler = state.pop("fused_grad_scaler", False)
         self._reset_runtime()
+        self._list.late, self.param_groups = state.pop("late", None), state.pop("param_groups")
         self.state, self.grad_norm = state.pop("state"), state.pop("grad_norm", None)
-        super().__setstate__(state)
-        self._engine.skipped = checkpoint.skipped_steps(self.param_groups)
+        self._store.clock, self._store.provisional = state.pop("clock", None), state.pop("provisional", {})
+        # A release's pickles have the count in their groups.
+        in_groups = max((read_metadata(group).skipped_steps for group in self._list.groups), default=0)
+        self._engine.skipped = state.pop("skipped_steps", in_groups)
+        super().__setstate__(state | {"defaults": {}})  # to which torch would add a key
+        self.defaults = state["defaults"]
+
+
+def load_together(optimizers: Sequence[Optimizer], load: Callable[[], None]) -> None:
+    """Runs a function that loads them, and puts them all back if it raises, on Ctrl-C too."""
+    undoers = [
+        one._undoer() if isinstance(one, FusedOptimizer) else _torchs_undoer(one) for one in optimizers
+    ]
+    ours = [(one, len(one._list.groups)) for one in optimizers if isinstance(one, FusedOptimizer)]
+    try:
+        load()
+        for optimizer, count in ours:
+            resize_schedulers(optimizer._list.groups, count)
+    except BaseException:
+        for undo in undoers:
+            undo()
+        raise
+
+
+def _torchs_undoer(optimizer: Optimizer) -> Callable[[], None]:
+    return partial(vars(optimizer).update, state=optimizer.state, param_groups=optimizer.param_groups)

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 from .common import parse
 from .common.errors import blaming
-from .common.param_groups import Group, group_label
+from .common.param_groups import Group, group_label, unwrapped
 
 FORMAT_VERSION = 1
 
@@ -114,8 +115,7 @@ class OptimizerParamScheduler(LRScheduler):
     """A scheduler of each group's `lr` and `weight_decay`: the schedule's, times the group's multipliers.
 
     The multipliers are a group's `lr_mult` and `wd_mult`. A group without them is given them, from the
-    ratio of its values to the optimizer's, so that scaled and no-decay groups stay so. Load the optimizer's
-    checkpoint before the scheduler's.
+    ratio of its values to the optimizer's, so that scaled and no-decay groups stay so.
 
     Args:
         lr_decay_steps: The step at which the lr reaches `min_lr`. It includes the warm-up.
@@ -126,6 +126,8 @@ class OptimizerParamScheduler(LRScheduler):
         wsd_decay_steps: The length of WSD's final decay.
         lr_wsd_decay_style: `"exponential"` (the default), `"linear"`, `"cosine"` or `"minus_sqrt"`.
     """
+
+    _rewrite: RemovableHandle | None = None
 
     def __init__(
         self,
@@ -165,6 +167,7 @@ class OptimizerParamScheduler(LRScheduler):
     def step(self, increment: int = 1) -> None:  # type: ignore[override]
         """Advances by `increment`, which may count samples or tokens if the schedule's lengths do."""
         self.last_epoch += parse.integer(least=0)("increment", increment)
+        self._stop_rewriting()
         self._write()
 
     def get_lr(self) -> list[float | Tensor]:
@@ -204,8 +207,21 @@ class OptimizerParamScheduler(LRScheduler):
                 )
                 self._curves = saved if self._takes_saved else self._matching(saved)
         self.last_epoch = steps
+        self._stop_rewriting()
         if state_dict.get("sets_lr", True):
             self._write()
+            if self._keeps_own:  # the optimizer's checkpoint, if it comes second, has the old schedule's lr
+                self._rewrite = unwrapped(self.optimizer).register_load_state_dict_post_hook(
+                    lambda _: self._write()
+                )
+
+    def _stop_rewriting(self) -> None:
+        if self._rewrite:
+            self._rewrite.remove()
+            del self._rewrite
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_rewrite"}
 
     def _matching(self, saved: Curves) -> Curves:
         for name, value in asdict(saved).items():
@@ -261,12 +277,14 @@ class _Multipliers:
         return [float(group[self._option]) if m is None else value * m for group, m in multipliers]
 
     def write(self, value: float, groups: Sequence[Group]) -> None:
+        option, key = self._option, self._key
         filled: dict[int, tuple[float, float | None]] = {}
-        for group, scaled in zip(groups, self.times(value, groups)):
-            held, wanted = group.get(self._option), (scaled, self._of(group))
-            if not isinstance(held, Tensor):
-                group[self._option] = scaled
-            elif filled.setdefault(id(held), wanted) == wanted:
+        for group in groups:
+            held, multiplier = group.get(option), group[key] if key in group else self._of(group)
+            scaled = float(group[option]) if multiplier is None else value * multiplier
+            if type(held) is float or not isinstance(held, Tensor):  # the first test is far quicker
+                group[option] = scaled
+            elif filled.setdefault(id(held), (scaled, multiplier)) == (scaled, multiplier):
                 held.fill_(scaled)  # in place, as torch does, for compiled code that holds it
             else:  # groups share the constructor's tensor. They part at once, before a graph can hold it.
-                group[self._option] = held.clone().fill_(scaled)
+                group[option] = held.clone().fill_(scaled)

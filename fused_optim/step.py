@@ -11,6 +11,7 @@ from fused_optim_kernels.table import wide_dtype
 
 from .common import torch_private
 from .common.param_groups import Group, params_of
+from .distributed.agreement import NoiseSalt
 from .distributed.parallelism import Parallelism
 from .distributed.planner import ShardedPlanner
 from .distributed.rank_group import RankGroup
@@ -63,13 +64,26 @@ class Engine:
         self.stages_have_met = False
         self.norm: GradNorm | Tensor | None = None
         self.skipped: int | Tensor = 0
+        self.sibling = 0  # its number in a `MultiOptimizer`
+        self._is_mid_step = False
+
+    def begin(self) -> None:
+        """A step that never reached `record` may have left any cache half written."""
+        if self._is_mid_step:
+            self.reader.forget()
+            if not self.graphs.is_captured:  # a graph uses the plan's memory
+                self.planner.forget()
+        self._is_mid_step = True
 
     def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
         """Parameters may be sharded after the optimizer is built, so this looks again with each new plan."""
         if isinstance(self.planner, LocalPlanner) and self.planner.plan is None:
             self.stage, self.pipeline = self._parallelism.find_ranks(params_of(groups), measures)
+            salt = (self.sibling << 27) + (self.pipeline.rank << 20 if self.pipeline else 0)
+            self.planner.noise_salt = salt
             if self.stage:
-                self.planner = ShardedPlanner(self.stage, self._parallelism, self._store, self.reader)
+                salted = NoiseSalt(salt, has_stages=self.pipeline is not None)
+                self.planner = ShardedPlanner(self.stage, self._parallelism, self._store, self.reader, salted)
 
     def check_capture(self, groups: Sequence[Group], device: torch.device) -> None:
         if self.stage or self.pipeline:
@@ -98,6 +112,7 @@ class Engine:
                 self.skipped += skipped
             else:
                 self.skipped = skipped.long() + int(self.skipped)
+        self._is_mid_step = False
 
 
 StepInput = tuple[Engine, list[Group], dict[str, Any]]
@@ -118,6 +133,8 @@ def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
         if graph_device := cuda_graphs.capturing_device():
             for engine, groups, _ in inputs:
                 engine.check_capture(groups, graph_device)
+        for engine in engines:
+            engine.begin()
         steps = _plan(inputs, reduces)
         for engine, (hyper, _) in zip(engines, steps):
             engine.graphs.begin_step((hyper.skip_nonfinite, measures, reduces))

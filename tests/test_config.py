@@ -133,8 +133,9 @@ def test_the_config_overrides_a_checkpoints_schedule_unless_told_not_to(use_chec
     config = OptimizerConfig(lr=1, total_training_steps=10, use_checkpoint_opt_param_scheduler=use_checkpoint)
     saved, resumed = built(config), built(dataclasses.replace(config, lr=2))
     saved[1].step(5)
-    for old, new in zip(saved, resumed):
-        new.load_state_dict(old.state_dict())
+    with pytest.warns(UserWarning, match=r"overwrites this optimizer's lr \(2.0 becomes 1.0"):
+        resumed[0].load_state_dict(saved[0].state_dict())
+    resumed[1].load_state_dict(saved[1].state_dict())
     assert resumed[0].param_groups[0]["lr"] == lr
 
 

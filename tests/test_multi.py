@@ -122,7 +122,7 @@ def test_torchs_optimizers_can_be_children_unless_it_clips():
             lambda saved: saved.update({"state.out.weight.exp_avg": torch.ones(1)}),
             "out.weight: saved exp_avg has",
         ),
-        (lambda saved: saved.update({"param_groups.out.weight.lr": 9}), "saved with different lr"),
+        (lambda saved: saved.update({"param_groups.out.weight.lr": 9}), "were saved in different groups"),
         (lambda saved: saved.clear(), "is not in the checkpoint, which must be a flat one"),
     ],
 )

@@ -105,16 +105,13 @@ class MatrixView:
     def part_sizes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The sizes in one repeat of the pattern."""
         out = shape[self.count_batch_dims(shape) + self.transposed]
-        if self.split is None:
+        split = self.split
+        if split is None or (isinstance(split, int) and not out):
             return (out,)
-        if isinstance(self.split, int):
-            sizes, fits = (1 if self.interleaved else out // self.split,) * self.split, out % self.split == 0
-        else:
-            sizes = self.split
-            fits = out % sum(sizes) == 0 if self.interleaved else out == sum(sizes)
-        if not fits:
-            raise ValueError(f"split={self.split} does not divide the {out} outputs of shape {shape}.")
-        return sizes
+        total = split if isinstance(split, int) else sum(split)
+        if out % total if isinstance(split, int) or self.interleaved else out != total:
+            raise ValueError(f"split={split} does not divide the {out} outputs of shape {shape}.")
+        return (1 if self.interleaved else out // split,) * split if isinstance(split, int) else split
 
 
 @functools.lru_cache(maxsize=256)  # models repeat a few shapes

@@ -1,1 +1,1 @@
-"""What knows no optimizer: errors, checks and parsers of values, and torch's private APIs."""
+"""What knows none of our optimizers: errors, checks and parsers of values, and torch's private APIs."""

@@ -5,10 +5,18 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .errors import first_of
 
 Group = dict[str, Any]
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside a wrapper such as Accelerate's."""
+    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
+        optimizer = inner
+    return optimizer
 
 
 def params_of(groups: Sequence[Group]) -> list[Tensor]:

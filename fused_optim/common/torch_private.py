@@ -168,6 +168,20 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return is_flat_parameter(param) or bool(getattr(param, "_fsdp_flattened", False))
 
 
+def is_gathered_by_fsdp2(module: Any) -> bool:
+    """Whether `fully_shard` has put temporary whole weights in the place of this module's own."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return False
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return any(group and not group.is_sharded for group in groups)
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own parameters by attribute, which follows any that is replaced."""
+    return module._parameters
+
+
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 

@@ -133,7 +133,10 @@ def _outputs(model: nn.Module, loss: Loss, batch: Any) -> dict[str, Tensor]:
 
     # One expert among many sees other tokens after training, so its outputs cannot be compared.
     layers = [n for n in ModelTree(model).nodes if n.params and not (n.parent and "experts" in n.parent.path)]
-    hooks = [node.module.register_forward_hook(recorder(".".join(node.path) or "model")) for node in layers]
+    hooks = [
+        node.module.register_forward_hook(recorder(".".join(node.path) or "model"), prepend=True)
+        for node in layers
+    ]
     try:
         with torch.random.fork_rng():
             torch.manual_seed(0)  # the same dropout both times

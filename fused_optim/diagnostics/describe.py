@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
 from ..algorithms.transforms import UserTransform
-from ..common.param_groups import Group, param_name
+from ..common.param_groups import Group, param_name, unwrapped
 from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
 from ..tensors import dtensor
@@ -25,8 +25,7 @@ def describe(optimizer: Optimizer) -> str:
 
     For our optimizers, state that is not made yet counts at the size that it will have, and is not made.
     """
-    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):  # Accelerate's wrapper
-        optimizer = inner
+    optimizer = unwrapped(optimizer)
     rows: list[Sequence[str]] = [_COLUMNS]
     totals = [0, 0, 0]
     children = optimizer.optimizers_dict.values() if isinstance(optimizer, MultiOptimizer) else [optimizer]

@@ -3,8 +3,9 @@
 import hashlib
 import itertools
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,13 @@ GradPlacement = tuple[tuple[Any, ...], torch.dtype]
 
 _SAMPLES = 8
 _DRIFT = 0.1  # replicas may have drifted apart by rounding, but unrelated values differ by more
+
+
+class NoiseSalt(NamedTuple):
+    """What sets an optimizer's rounding noise apart from that of its siblings and of other stages."""
+
+    value: int = 0
+    has_stages: bool = False
 
 
 def is_covered(param: Any) -> bool:
@@ -58,10 +66,14 @@ def check_global_gradient(param: Any, name: str) -> None:
 
 
 def find_params(
-    groups: Sequence[Group], algorithms: Sequence[Algorithm], how: Parallelism, stage: RankGroup
+    groups: Sequence[Group],
+    algorithms: Sequence[Algorithm],
+    how: Parallelism,
+    stage: RankGroup,
+    salt: NoiseSalt = NoiseSalt(),  # noqa: B008
 ) -> list[ParamInfo]:
     """Checks those that the step covers on this rank."""
-    infos, grids, common = [], dict[Any, Grid](), 0
+    infos, grids, common, alike = [], dict[Any, Grid](), 0, Counter[Any]()
     for position, (param, name, group) in enumerate(list_params(groups)):
         if is_covered(param):
             values = dtensor.local(param)
@@ -71,7 +83,14 @@ def find_params(
                 sharding = how.sharding(param, name, stage, grids)
             # Replicas must draw the same rounding noise, whatever parameters of their own they have.
             shard = [index for index, cut in zip(sharding.grid.coordinate, sharding.cuts) if cut]
-            noise_id = zlib.crc32(repr((-1 if sharding.is_marked else common, shard)).encode())
+            stream: object = common
+            if sharding.is_marked and sharding.copies == 1:
+                stream = stage.global_ranks[stage.rank], position
+            elif sharding.is_marked:  # its copies may have other names and places, but have its shape
+                alike[sharding.shape, sharding.copies] += not salt.has_stages
+                stream = sharding.shape, alike[sharding.shape, sharding.copies]
+            is_shared = sharding.is_marked and sharding.copies > 1
+            noise_id = zlib.crc32(repr((stream, shard)).encode(), 0 if is_shared else salt.value)
             infos.append(ParamInfo(param, name, position, group, algorithms[group], sharding, noise_id))
             common += sharding.is_common
     for info in infos:
@@ -177,15 +196,19 @@ class Agreement:
             f"{stage.global_ranks[other]} has {second}.{hint}"
         )
 
-    def check_replicas(self) -> None:
-        """Nothing shows that a plain tensor is a rank's own, such as an expert's, except its values."""
+    def check_replicas(self, checked: Container[str]) -> set[str]:
+        """Nothing shows that a plain tensor is a rank's own, such as an expert's, except its values.
+
+        Returns the names of those that were not `checked` yet.
+        """
         presumed = [
             one
             for one in self.common
-            if not one.sharding.is_marked and (one.sharding.copies > 1 or not dtensor.is_dtensor(one.param))
+            if not (one.sharding.is_marked or one.name in checked)
+            and (one.sharding.copies > 1 or not dtensor.is_dtensor(one.param))
         ]
         if not presumed or self._stage.size == 1:
-            return
+            return set()
         tables = []
         for one in presumed:
             grid, is_plain = one.sharding.grid, not dtensor.is_dtensor(one.param)
@@ -202,6 +225,7 @@ class Agreement:
                     f"{one.name}: ranks hold different values of it, but it is taken to be the same on all. "
                     "Broadcast it, or if it is a rank's own, as an expert is, list it in replicas."
                 )
+        return {one.name for one in presumed}
 
 
 def _sample(values: Tensor) -> Tensor:

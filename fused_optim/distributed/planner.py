@@ -20,7 +20,7 @@ from ..planning.planner import Plan, PlanKey
 from ..planning.tasks import Task, local_tasks
 from ..state.store import StateStore
 from ..tensors.gradients import check_gradient
-from .agreement import Agreement
+from .agreement import Agreement, NoiseSalt
 from .matrices.exchange import Exchange
 from .matrices.ownership import DistributedWeight, Ownership
 from .parallelism import Parallelism
@@ -35,11 +35,23 @@ _CPU_BUCKET_BYTES = 2**24  # gloo allocates a copy of each, and takes twice as l
 class ShardedPlanner:
     """The planner of an optimizer on the ranks of a stage. Each of them plans for itself."""
 
-    def __init__(self, stage: RankGroup, parallelism: Parallelism, store: StateStore, reader: OptionReader):
+    def __init__(
+        self,
+        stage: RankGroup,
+        parallelism: Parallelism,
+        store: StateStore,
+        reader: OptionReader,
+        salt: NoiseSalt,
+    ):
         self._stage, self._store, self._reader = stage, store, reader
-        self._sync = StepSync(stage, parallelism)
+        self._sync = StepSync(stage, parallelism, salt)
         self.plan: Plan | None = None
         self._planned_for: Agreement | None = None
+
+    def forget(self) -> None:
+        """Has all the ranks check and plan anew in the next step."""
+        self.plan = self._planned_for = None
+        self._sync.forget()
 
     def prepare(
         self, groups: Sequence[Group], attributes: Mapping[str, Any]

@@ -14,6 +14,7 @@ from ..tensors.snapshot import Snapshot
 from .agreement import (
     Agreement,
     GradPlacement,
+    NoiseSalt,
     check_global_gradient,
     find_params,
     grad_placement,
@@ -45,14 +46,17 @@ class StepSync:
     do the ranks compare their parameters again.
     """
 
-    def __init__(self, stage: RankGroup, parallelism: Parallelism):
-        self.stage, self._parallelism = stage, parallelism
+    def __init__(self, stage: RankGroup, parallelism: Parallelism, salt: NoiseSalt = NoiseSalt()):  # noqa: B008
+        self.stage, self._parallelism, self._salt = stage, parallelism, salt
         self.agreement: Agreement | None = None
         self._signature: object = None
         self._grad_placements: dict[int, GradPlacement] = {}
         self._passed: dict[int, object] = {}  # the signature of each position's last checked gradient
-        self._has_checked_replicas = False
+        self._checked_replicas: set[str] = set()  # by name, which is the same on every rank
         self._steady: tuple[object, Snapshot] | None = None  # of a step in which every check passed
+
+    def forget(self) -> None:
+        self._signature = self._steady = None
 
     def gather_gradients(
         self, groups: Sequence[Group], read: Callable[[], tuple[Sequence[Algorithm], str]]
@@ -88,16 +92,15 @@ class StepSync:
             with self.stage.failing_together():
                 if failure:
                     raise failure
-                infos = find_params(groups, algorithms, self._parallelism, self.stage)
+                infos = find_params(groups, algorithms, self._parallelism, self.stage, self._salt)
             self.stage.devices = devices_of(params)
             self.stage.start_over()
             agreement = Agreement(self.stage, infos, settings, self._grad_placements)
-            if not self._has_checked_replicas:
-                agreement.check_replicas()
+            self._checked_replicas |= agreement.check_replicas(self._checked_replicas)
             self._grad_placements = {
                 id(agreement.common[n].param): placed for n, placed in agreement.grad_placements.items()
             }
-            self.agreement, self._signature, self._has_checked_replicas = agreement, signature, True
+            self.agreement, self._signature = agreement, signature
             anywhere = self._all_reduce_flags(agreement, grads, is_changed=False)
         assert self.agreement
         assert anywhere is not None

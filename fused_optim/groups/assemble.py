@@ -13,14 +13,17 @@ from fused_optim_kernels.warning import warn
 from ..algorithms.adamw import AdamWAlgorithm
 from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.selection import ALGORITHMS, algorithm_of, naming
-from ..common import validate
+from ..common import torch_private, validate
 from ..common.param_groups import Group
 from ..common.validate import Scalar
 from .assign import Assigner, Assignment, GroupedWeight
+from .gaps import unrouted_hint, warn_of_unsplit
+from .late import LateParams, Place
 from .model_tree import Model, ModelTree
 from .mup import Factors, MuP, warn_of_gaps
 from .name_rules import PLAN_SCALE, NameRule
 from .routing import Routing
+from .tied_logits import TiedLogits, scaled_logits
 from .user_groups import read_groups
 
 
@@ -45,6 +48,8 @@ class ModelGroups(NamedTuple):
 
     groups: list[Group]
     frozen: list[Assignment]  # by a rule
+    late: LateParams
+    tied_logits: list[TiedLogits]
 
 
 class _Draft(NamedTuple):
@@ -53,6 +58,7 @@ class _Draft(NamedTuple):
     group: Group
     is_unscaled: bool
     source: int
+    params: list[tuple[str, Tensor]]
 
 
 @contextmanager
@@ -75,6 +81,7 @@ def make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
 
 def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     tree = ModelTree(model)
+    tree.check_sharded()
     routing, weights = Routing(tree), list(tree.weights.values())
     members = list(map(GroupedWeight, weights))
     if grouping.given_groups is not None:
@@ -84,10 +91,16 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     trained = [assignment for assignment in assignments if not assignment.frozen]
 
     drafts: dict[Hashable, _Draft] = {}
-    for assignment in trained:
+    late = LateParams({}, {}, {}, is_plain=not grouping.writes_multipliers)
+
+    def settle(assignment: Assignment) -> _Draft:
         draft = _draft(assignment, grouping)
         draft = drafts.setdefault(frozenset(map(_comparable, draft.group.items())), draft)
-        draft.group.setdefault("params", []).append((assignment.weight.name, assignment.weight.param))
+        late.options[assignment.weight.name] = draft.group
+        return draft
+
+    for assignment in trained:
+        settle(assignment).params.append((assignment.weight.name, assignment.weight.param))
     ordered = sorted(drafts.values(), key=lambda d: (d.source, ALGORITHMS.index(algorithm_of(d.group))))
     # Loggers show the first group's lr.
     first = next((draft for draft in ordered if draft.is_unscaled), None)
@@ -99,10 +112,31 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     if weights and not trained:
         warn("Every parameter of this model is frozen, so the optimizer has nothing to update.")
     elif grouping.muon and trained and all(one.algorithm is AdamWAlgorithm for one in trained):
-        warn("Muon found no hidden matrix in this model, so AdamW updates all of it.")
+        hint = unrouted_hint(trained)
+        warn(f"Muon found no hidden matrix in this model, so AdamW updates all of it.{hint and ' '}{hint}")
+    elif grouping.muon and (hint := unrouted_hint(trained)):
+        warn(hint)
+    if grouping.muon and grouping.split_fused:
+        warn_of_unsplit(trained)
+
+    listed = {id(member.weight): member for member in members}
+    for weight in weights:
+        if weight.name not in late.options and (
+            weight.param.is_floating_point() or weight.param.is_complex()
+        ):
+            (node, attribute), member = weight.sites[0], listed.get(id(weight))
+            # A frozen rule leaves it trainable under DDP, so there nothing shows that it should join.
+            joins = member is not None and not (node.under_ddp and weight.param.requires_grad)
+            late.places[weight.name] = Place(torch_private.parameter_table(node.module), attribute, joins)
+            try:
+                settle(assigner.assign_one(member or GroupedWeight(weight), thawed=True))
+            except ValueError as error:
+                late.problems[weight.name] = str(error)
+
     # A pipeline stage may have no parameters, and still needs an optimizer with an lr.
-    groups = [draft.group for draft in ordered] or [{"params": []}]
-    return ModelGroups(groups, [assignment for assignment in assignments if assignment.frozen])
+    groups = [draft.group | {"params": draft.params} for draft in ordered] or [{"params": []}]
+    frozen = [assignment for assignment in assignments if assignment.frozen]
+    return ModelGroups(groups, frozen, late, scaled_logits(routing.tied_heads))
 
 
 def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
@@ -112,7 +146,7 @@ def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
     factors = grouping.mup._factors(assignment, defaults | own) if grouping.mup else Factors()
     lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * own.pop("lr_mult", 1.0) * factors.lr
     decay_scale = own.pop("wd_mult", 1.0) * factors.weight_decay
-    if assignment.role == "vector" and not grouping.decay_vectors:
+    if (assignment.role == "vector" or assignment.is_marked_no_decay) and not grouping.decay_vectors:
         own.setdefault("weight_decay", 0.0)
     lr, decay = own.pop("lr", None), own.pop("weight_decay", None)
     # A given group's own lr leaves it in its place.
@@ -124,7 +158,7 @@ def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
     if grouping.writes_multipliers:
         group["lr"], group["lr_mult"] = _scaled(lr, defaults["lr"], lr_scale)
         group["weight_decay"], group["wd_mult"] = _scaled(decay, defaults["weight_decay"], decay_scale)
-    return _Draft(group, is_unscaled, assignment.source)
+    return _Draft(group, is_unscaled, assignment.source, [])
 
 
 def _scaled(own: Scalar | None, default: Scalar, scale: float) -> tuple[Scalar, float | None]:

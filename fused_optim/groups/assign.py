@@ -1,5 +1,6 @@
 """Settles each parameter's options: its own group's first, then the rules', then routing's."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -46,6 +47,13 @@ class Assignment(NamedTuple):
     view: Group  # how it divides into matrices, which μP needs under any algorithm
     options: Group  # the rest of what was set, where it applies
     shards: tuple[int, int]
+    is_marked_no_decay: bool
+    is_unrouted: bool  # routing cannot tell what it is, and the user has not said
+
+    def taps(self) -> int:
+        """The size of a convolution's kernel, which is part of its fan-in, and otherwise 1."""
+        shape = tuple(self.weight.param.shape)
+        return math.prod(shape[MatrixView.of(self.view).count_batch_dims(shape) + 2 :])
 
     def fans(self, *, whole: bool = False, of: Tensor | None = None) -> tuple[int, int]:
         """The global fan-out and fan-in of the largest part, of this parameter or of its like."""
@@ -84,7 +92,8 @@ class Assigner:
         self._matched.update(matching)
         return matching
 
-    def assign_one(self, member: GroupedWeight) -> Assignment:
+    def assign_one(self, member: GroupedWeight, *, thawed: bool = False) -> Assignment:
+        """If it is `thawed`, a rule that freezes it does not count."""
         matching = self._matching(member.weight)
         weight, use = member.weight, self._routing.use(member.weight)
         winners = {
@@ -96,8 +105,8 @@ class Assigner:
         suits_muon = use.suits_muon if role is None else role in ("input", "hidden")
         routed = naming(MuonAlgorithm if self._muon and suits_muon else AdamWAlgorithm)
         algorithm = algorithm_of(routed | options)
-        options.pop(ALGORITHM_KEY.name, None)
-        frozen = options.pop("frozen", False)
+        is_unrouted = options.pop(ALGORITHM_KEY.name, None) is None and (role or use.role) == "unknown"
+        frozen = options.pop("frozen", False) and not thawed
         if not frozen:
             self._check(weight, use, algorithm)
         self._won.update(
@@ -111,7 +120,16 @@ class Assigner:
         skipped = _UNUSED[algorithm]
         options = {"eps" if k == MUON_EPS else k: value for k, value in options.items() if k not in skipped}
         return Assignment(
-            weight, member.source, role or use.role, algorithm, frozen, view, options, use.shards
+            weight,
+            member.source,
+            role or use.role,
+            algorithm,
+            frozen,
+            view,
+            options,
+            use.shards,
+            self._routing.is_marked_no_decay(weight),
+            is_unrouted,
         )
 
     def _check(self, weight: Weight, use: Use, algorithm: type[Algorithm]) -> None:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..common.torch_private import WRAPPED_MODULE_NAMES
+from ..common.torch_private import WRAPPED_MODULE_NAMES, is_gathered_by_fsdp2
+from ..tensors.memory import RESHARD
 
 Model = nn.Module | Sequence[nn.Module]
 
@@ -116,6 +117,12 @@ class ModelTree:
         if len({weight.name for weight in self.weights.values()}) < len(self.weights):
             for weight in self.weights.values():
                 weight.names.insert(0, f"chunk{weight.sites[0].node.chunk}.{weight.name}")
+
+    def check_sharded(self) -> None:
+        for node in self.nodes:
+            if is_gathered_by_fsdp2(node.module):
+                name = ".".join(node.path) or "The model"
+                raise ValueError(f"{name} holds the temporary whole weights that FSDP2 gathers. {RESHARD}")
 
     def _visit(self, wrapped: nn.Module, path: tuple[str, ...], parent: Node | None, chunk: int) -> Node:
         module, under_ddp = unwrap(wrapped)

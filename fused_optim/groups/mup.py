@@ -23,6 +23,7 @@ from ..common import parse, validate
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group
 from ..tensors import dtensor
+from . import tied_logits
 from .assign import Assigner, Assignment, GroupedWeight
 from .layers import MATRIX_ROLES
 from .model_tree import Model, ModelTree, Node, Weight
@@ -30,7 +31,7 @@ from .name_rules import read_rules
 from .routing import Routing
 
 _BASE_STD = 0.02
-_LOGIT_SCALE = "_fused_optim_logit_scale"
+_scale_input = tied_logits.scale_input  # where a release's pickles look for it
 
 
 class Factors(NamedTuple):
@@ -48,7 +49,7 @@ class MuP:
 
     Args:
         width: This model's width. With `base_width`, every fan is taken to grow by their ratio, but the
-            first layer's fan-in and the fan-out of heads and routers.
+            data's and the scores' own, a LoRA's rank, and any that is smaller than that ratio.
         base_width: The width at which the hyperparameters were tuned.
         base_model: In place of the two widths, the model at that width, which may be on the meta device
             and have fewer layers. Each fan is compared with its own counterpart.
@@ -79,6 +80,7 @@ class MuP:
             raise ValueError("std is for the base-width form. The spectral form sets its own.")
         std = _BASE_STD if std is None else parse.positive("std", std)
         tree, name_rules = ModelTree(model), read_rules(rules)
+        tree.check_sharded()
         for rule in name_rules:
             rule.options.pop(ALGORITHM_KEY.name, None)  # both optimizers start from the same weights
         assigner = Assigner(Routing(tree), name_rules, muon=False)
@@ -89,23 +91,27 @@ class MuP:
         for weight, deviation in draws:
             _draw(weight, deviation)
 
-    def scale_tied_logits(self, model: Model) -> float:
-        """Makes a head that shares the embedding's weight multiply its input, and returns the factor.
+    def scale_tied_logits(self, model: Model, *, at: str | None = None) -> float:
+        """Multiplies the input of a head that shares the embedding's weight, and returns the factor.
 
         Such a weight must keep an embedding's size and learning rate, so its logits need the factor. It is
         a forward hook, which a state dict does not save: call this wherever the model is built.
+
+        Args:
+            at: The name of the module whose output is multiplied, or of the head for its input. By default
+                it is the final norm, which a fused loss cannot bypass, or the head if none is evident.
         """
         tree, factor = ModelTree(model), 1.0
-        for head in Routing(tree).tied_heads:
+        routing = Routing(tree)
+        for head in routing.tied_heads:
             weight = tree.weights[id(head.module.weight)]
             fan_in = weight.param.shape[-1]
             if self._base:
                 factor = self._base.like(weight.names).shape[-1] / fan_in
             else:
                 factor = 1 / (self._ratio or fan_in)
-            if _LOGIT_SCALE not in vars(head.module):
-                head.module.register_forward_pre_hook(_scale_input)
-            setattr(head.module, _LOGIT_SCALE, factor)
+            is_only_head = {*routing.heads, *routing.tied_heads} == {head}
+            tied_logits.scale_logits(tree, head, factor, at, is_only_head=is_only_head)
         return factor
 
     def _growth(self, assignment: Assignment) -> tuple[float, float]:
@@ -114,8 +120,11 @@ class MuP:
         if self._base:
             base = assignment.fans(whole=True, of=self._base.like(assignment.weight.names))
             return fan_out / base[0], fan_in / base[1]
-        ratio = self._ratio or 1.0
-        return 1.0 if assignment.role == "output" else ratio, 1.0 if assignment.role == "input" else ratio
+        ratio, parts = self._ratio or 1.0, assignment.weight.name.split(".")
+        # A kernel's taps do not grow, a side below the ratio cannot have, and an adapter's rank is fixed.
+        is_out_fixed = assignment.role == "output" or fan_out < ratio or "lora_A" in parts
+        is_in_fixed = assignment.role == "input" or fan_in < ratio * assignment.taps() or "lora_B" in parts
+        return 1.0 if is_out_fixed else ratio, 1.0 if is_in_fixed else ratio
 
     def _std(self, assignment: Assignment, base_std: float) -> float:
         if assignment.role == "embedding":
@@ -160,10 +169,6 @@ def _draw(weight: Weight, std: float) -> None:
 
 def _spectral_std(fan_out: float, fan_in: float) -> float:
     return min(1, math.sqrt(fan_out / fan_in)) / math.sqrt(fan_in)
-
-
-def _scale_input(head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return inputs[0] * getattr(head, _LOGIT_SCALE), *inputs[1:]
 
 
 class _BaseShapes:
@@ -220,7 +225,7 @@ def _warn_of_unknown(assignments: Sequence[Assignment]) -> None:
 
 def warn_of_gaps(assignments: Sequence[Assignment], tied_heads: Sequence[Node]) -> None:
     _warn_of_unknown(assignments)
-    if unscaled := [".".join(head.path) for head in tied_heads if _LOGIT_SCALE not in vars(head.module)]:
+    if unscaled := [".".join(head.path) for head in tied_heads if not tied_logits.is_scaled(head.module)]:
         warn(
             f"{first_of(unscaled)} shares the embedding's weight, so under μP its logits need a multiplier. "
             "Call MuP.scale_tied_logits(model) first, unless the model scales them by 1/width itself."

@@ -1,8 +1,10 @@
 """Decides what each of a model's parameters is for, and so whether it suits Muon."""
 
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import get_args
 
-from torch import Size, nn
+from torch import Size, Tensor, nn
 
 from .heads import Heads
 from .layers import Role, Use, classify
@@ -15,6 +17,7 @@ class Routing:
     """Each weight's use, from what its layer says and from where that layer stands in the model.
 
     Attributes:
+        heads: The layers that give the model's outputs.
         tied_heads: The heads whose weight is also an embedding.
     """
 
@@ -28,6 +31,8 @@ class Routing:
         for node in heads.outputs | heads.others:
             self._change(node, role="output", suits_muon=False)
         self._mark_input_layer(tree)
+        self.heads = heads.outputs
+        self._no_decay = {id(param) for node in tree.nodes for param in _declared_no_decay(node.module)}
 
         self.tied_heads: list[Node] = []
         tables = {w.param.shape for w in tree.weights.values() if self._has_table(w)}
@@ -44,6 +49,10 @@ class Routing:
         if len(uses) < 2:
             return uses[0] if uses else Use("unknown" if weight.param.ndim > 1 else "vector")
         return min(uses, key=lambda use: (_PRECEDENCE.index(use.role), use.suits_muon))
+
+    def is_marked_no_decay(self, weight: Weight) -> bool:
+        """By the model itself, in Mamba's way or in timm's."""
+        return id(weight.param) in self._no_decay or bool(getattr(weight.param, "_no_weight_decay", False))
 
     def _change(self, node: Node, **changes: object) -> None:
         site = Site(node, "weight")
@@ -76,3 +85,18 @@ class Routing:
         config = getattr(node.parent.module, "config", None) if node.parent else None
         is_declared = getattr(config, "tie_word_embeddings", False) and node.label == "lm_head"
         return bool(is_declared) and weight.param.shape not in tables
+
+
+def _declared_no_decay(module: nn.Module) -> Iterator[Tensor]:
+    """timm's methods give names, which may be globs or a module's, and parts of names."""
+    names, keywords = (
+        list(method())
+        if callable(method := getattr(type(module), name, None) and getattr(module, name))
+        else []
+        for name in ("no_weight_decay", "no_weight_decay_keywords")
+    )
+    if names or keywords:
+        for weight in ModelTree(module).weights.values():
+            is_named = any(fnmatchcase(f"{n}.", f"{glob}.*") for n in weight.names for glob in names)
+            if is_named or any(keyword in weight.name for keyword in keywords):
+                yield weight.param

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from numbers import Real
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
@@ -22,6 +22,9 @@ from ..common.option import Option, read_options
 from ..common.param_groups import Group, group_label
 
 DEFAULT_WORKSPACE_BYTES = 2**30
+
+_SCHEDULED = {"lr": GroupScalar.LR, "weight_decay": GroupScalar.WEIGHT_DECAY}  # new in every step
+_ABSENT = object()
 
 
 class Hyperparameters(NamedTuple):
@@ -52,14 +55,18 @@ def _is_immutable(value: object) -> bool:
 
 
 class OptionReader:
-    """One optimizer's reader. It parses the groups again only when more than an lr may have changed."""
+    """One optimizer's reader. It parses the groups again when more than lr and decay may have changed."""
 
     def __init__(self, choices: Choices, attributes: Sequence[Option], fixed: Group):
         """`attributes` and `fixed` belong to the whole optimizer, so a group cannot have them."""
         self._choices, self._attributes, self._fixed = choices, attributes, fixed
         self._refused = (*(option.name for option in attributes), *fixed)
-        self._keys = (*(option.name for option in options_of(choices)), *self._refused)
-        self._sizes: list[int] | None = None
+        options = (option.name for option in options_of(choices) if option.name not in _SCHEDULED)
+        self._keys = (*options, *self._refused)
+        self.forget()
+
+    def forget(self) -> None:
+        self._group_keys: list[list[str]] | None = None
 
     def read(self, groups: Sequence[Group], attributes: Mapping[str, Any]) -> Hyperparameters:
         checked = read_options(self._attributes, attributes)
@@ -73,33 +80,31 @@ class OptionReader:
         if not self._is_unchanged(groups):
             self._parse_all(groups)
         values, on_device = self._values[:], dict(self._on_device)
-        values[GroupScalar.LR :: len(GroupScalar)] = _learning_rates(groups, on_device)
+        for key, column in _SCHEDULED.items():
+            values[column :: len(GroupScalar)] = _read_column(groups, key, on_device)
         return self._algorithms, values, on_device
 
     def _options(self, groups: Sequence[Group]) -> Iterator[Any]:
         return chain.from_iterable([getter(group) for getter, group in zip(self._getters, groups)])
 
     def _is_unchanged(self, groups: Sequence[Group]) -> bool:
-        if list(map(len, groups)) != self._sizes:
-            return False
-        try:
-            # By identity: `==` on a tensor would wait for its device.
-            return all(map(is_, self._options(groups), self._last_options))
-        except KeyError:
-            return False
+        # By identity: `==` on a tensor would wait for its device.
+        has_same_keys = list(map(list, groups)) == self._group_keys
+        return has_same_keys and all(map(is_, self._options(groups), self._last_options))
 
     def _parse_all(self, groups: Sequence[Group]) -> None:
+        self.forget()
         algorithms, values, on_device = [], array("d"), {}
         alike: dict[tuple[int, ...], tuple[Algorithm, GroupScalars]] = {}
         for index, group in enumerate(groups):
-            identities = tuple(map(id, map(group.get, self._keys)))
+            identities = tuple(map(id, map(group.get, self._keys, repeat(_ABSENT))))
             if identities not in alike:
                 with blaming(group_label(group, index)):
-                    alike[identities] = self._parse_one(group)
+                    alike[identities] = self.read_group(group)
             algorithm, scalars = alike[identities]
             algorithms.append(algorithm)
             for column, number in enumerate(scalars, 1):
-                if isinstance(number, Tensor):
+                if isinstance(number, Tensor) and column not in _SCHEDULED.values():
                     on_device[index * len(GroupScalar) + column] = number
             values.extend(_on_host([math.nan, *scalars]))
 
@@ -109,25 +114,26 @@ class OptionReader:
         self._getters = [getters[keys] for keys in present]
         self._last_options = list(self._options(groups))
         distinct = dict(zip(map(id, self._last_options), self._last_options)).values()
-        self._sizes = list(map(len, groups)) if all(map(_is_immutable, distinct)) else None
+        if all(map(_is_immutable, distinct)):
+            self._group_keys = list(map(list, groups))
 
-    def _parse_one(self, group: Group) -> tuple[Algorithm, GroupScalars]:
+    def read_group(self, group: Group) -> tuple[Algorithm, GroupScalars]:
         for name in self._refused:
             if group.get(name) is not None:
                 raise ValueError(f"{name} applies to the whole optimizer. Pass it to the constructor.")
         return read_group(group, self._choices, self._fixed)
 
 
-def _learning_rates(groups: Sequence[Group], on_device: dict[int, Tensor]) -> "array[float]":
-    lrs: list[Any] = [group.get("lr") for group in groups]
-    if set(map(type, lrs)) == {float} and min(lrs) >= 0 and math.isfinite(sum(lrs)):
-        return array("d", lrs)
+def _read_column(groups: Sequence[Group], key: str, on_device: dict[int, Tensor]) -> "array[float]":
+    values: list[Any] = [group.get(key) for group in groups]
+    if set(map(type, values)) <= {float, int} and min(values, default=0) >= 0 and math.isfinite(sum(values)):
+        return array("d", values)
     for index, group in enumerate(groups):
         with blaming(group_label(group, index)):
-            lrs[index] = validate.scalar("lr", lrs[index])
-        if isinstance(lrs[index], Tensor):
-            on_device[index * len(GroupScalar) + GroupScalar.LR] = lrs[index]
-    return _on_host(lrs)
+            values[index] = validate.scalar(key, values[index])
+        if isinstance(values[index], Tensor):
+            on_device[index * len(GroupScalar) + _SCHEDULED[key]] = values[index]
+    return _on_host(values)
 
 
 def _on_host(scalars: Sequence[validate.Scalar]) -> "array[float]":

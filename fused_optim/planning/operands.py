@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
-from operator import is_
+from operator import attrgetter, is_, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +74,7 @@ class DeviceOperands:
 
     Attributes:
         steps: The step counts, once `locate` has run.
+        clocks: A copy of the store's clock for each parameter, which the kernels advance.
     """
 
     def __init__(self, infos: Sequence[ParamInfo], grads: Sequence[Tensor | None], store: StateStore):
@@ -90,10 +91,16 @@ class DeviceOperands:
         self._has_dtensors = any(map(dtensor.is_dtensor, stored))
         outputs = self._local(stored)
         self._output_guard = LayoutGuard(list(map(Layout.of, outputs)), device)
-        layouts = [_gradient_layout(i.param, local, grads[i.position]) for i, local in zip(infos, outputs)]
+        own = [_resolved(grads[position]) for position in self._positions]
+        usual = {param.dtype: grad.dtype for param, grad in zip(self.params, own) if grad is not None}
+        layouts = [
+            _expected_gradient(param, local, usual) if grad is None else Layout.of(grad)
+            for param, local, grad in zip(self.params, outputs, own)
+        ]
         self._grad_guard = LayoutGuard(layouts, device)
 
         self._step_scalars = torch.zeros(len(infos), len(StepScalar), dtype=wide_dtype(device), device=device)
+        self.clocks = self._step_scalars[:, StepScalar.CLOCK]
         self._key_ids: list[int] | None = None
         self._step_views: Sequence[Tensor] = ()
         self._step_addresses: list[int] = []
@@ -157,19 +164,15 @@ class DeviceOperands:
 
     def _bind_gradients(self, grads: list[Any]) -> tuple[list[Any], list[int], list[bool]]:
         present = [grad is not None for grad in grads]
-        given = list(compress(grads, present))
         try:
-            addresses = self._grad_guard.locate(given, present)
+            addresses = self._grad_guard.locate(grads, present)
         except OutOfDate:
-            if not any(map(memory.is_lazy_view, given)):
+            if not any(map(memory.is_lazy_view, compress(grads, present))):
                 raise
             return self._bind_gradients(list(map(_resolved, grads)))
-        if len(given) < len(grads):
-            # A parameter that has been frozen is dropped, or its matrices would keep their slots.
-            if not all(has_grad or param.requires_grad for has_grad, param in zip(present, self.params)):
-                raise OutOfDate
-            found = iter(addresses)
-            addresses = [next(found) if has_grad else 0 for has_grad in present]
+        # A parameter that has been frozen is dropped, or its matrices would keep their slots.
+        if not all(map(attrgetter("requires_grad"), compress(self.params, map(not_, present)))):
+            raise OutOfDate
         return grads, addresses, present
 
     def _check_overlap(self, outputs: Sequence[Tensor]) -> None:
@@ -203,7 +206,7 @@ def _resolved(grad: Tensor | None) -> Tensor | None:
     return None if grad is None else grad.resolve_conj().resolve_neg()
 
 
-def _gradient_layout(param: Tensor, local: Tensor, grad: Tensor | None) -> Layout:
-    if (grad := _resolved(grad)) is not None:
-        return Layout.of(grad)
-    return Layout.of(torch.empty_like(local, dtype=param.grad_dtype or param.dtype, device="meta"))
+def _expected_gradient(param: Tensor, local: Tensor, usual: Mapping[torch.dtype, torch.dtype]) -> Layout:
+    """`usual` has the dtype of other parameters' gradients, by the parameter's."""
+    dtype = param.grad_dtype or usual.get(param.dtype, param.dtype)
+    return Layout.of(torch.empty_like(local, dtype=dtype, device="meta"))

@@ -1,5 +1,6 @@
 """Keeps a plan from step to step, for as long as it fits."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -71,11 +72,20 @@ class Plan:
             )
             for device, own in by_device.items()
         ]
+        self._store = store
+        self._clock: object = object()
         self.bind(grads)  # which has the last checks
-        store.confirm(info.param for info in infos)
+        store.confirm([(info.name, info.param) for info in infos if grads[info.position] is not None])
 
     def bind(self, grads: Sequence[Tensor | None], is_captured: bool = False) -> list[BoundPlan]:
-        return [plan.bind(grads, is_captured) for plan in self.devices]
+        devices = [plan.bind(grads, is_captured) for plan in self.devices]
+        if devices and (clock := self._store.clock) is not self._clock:  # a new plan, or a load
+            first = self.devices[0].operands
+            start = first.steps.max() if clock is None else clock
+            for plan in self.devices:
+                plan.operands.clocks.copy_(start)
+            self._store.clock = self._clock = first.clocks[0]
+        return devices
 
     def reuse(
         self, key: PlanKey, grads: Sequence[Tensor | None], is_captured: bool = False
@@ -96,7 +106,11 @@ class LocalPlanner:
     def __init__(self, store: StateStore, graphs: GraphGuard):
         self._store, self._graphs = store, graphs
         self.plan: Plan | None = None
+        self.noise_salt = 0
         self._covered: set[int] = set()  # the ids of the last plan's parameters
+
+    def forget(self) -> None:
+        self.plan = None
 
     def reuse(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan] | None:
         """Binds the last plan, or drops it, so that its workspace is freed before the next is allocated."""
@@ -108,24 +122,42 @@ class LocalPlanner:
         return devices
 
     def replan(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan]:
-        params = params_of(groups)
-        infos, grads = list(self._choose(groups, hyper.algorithms)), gradients_of(params)
-        self.plan = Plan(PlanKey.of(groups, params, hyper), groups, infos, grads, self._store, local_tasks)
-        self._covered = {id(info.param) for info in infos}
-        return self.plan.bind(grads)
+        """The first plan covers the parameters with gradients, so one that never has any costs nothing.
 
-    def _choose(self, groups: Sequence[Group], algorithms: Sequence[Algorithm]) -> Iterator[ParamInfo]:
+        Once a first gradient has come late, as idle experts' do, the plan covers all that could get one.
+        """
+        params = params_of(groups)
+        key, grads = PlanKey.of(groups, params, hyper), gradients_of(params)
+
+        def plan(is_wide: bool) -> list[BoundPlan]:
+            infos = list(self._choose(groups, hyper.algorithms, is_wide))
+            self.plan = Plan(key, groups, infos, grads, self._store, local_tasks)
+            self._covered = {id(info.param) for info in infos}
+            return self.plan.bind(grads)
+
+        if self._covered and any(g is not None and id(p) not in self._covered for p, g in zip(params, grads)):
+            # An idle parameter that cannot be stepped is an error only when it has a gradient.
+            with contextlib.suppress(RuntimeError, ValueError):
+                return plan(is_wide=True)
+        return plan(is_wide=False)
+
+    def _choose(
+        self, groups: Sequence[Group], algorithms: Sequence[Algorithm], is_wide: bool
+    ) -> Iterator[ParamInfo]:
         """Checks the parameters and gradients that the next plan will cover.
 
         A trainable parameter stays while its gradient is missing, so that gradients which come and go
         rebuild nothing.
         """
         for position, (param, name, group) in enumerate(list_params(groups)):
-            grad = None if is_lazy(param) else gradient_of(param)
-            if grad is None and not (param.requires_grad and (id(param) in self._covered or param.is_meta)):
+            if is_lazy(param):
+                continue
+            grad, stays = gradient_of(param), is_wide or id(param) in self._covered or param.is_meta
+            if grad is None and not (param.requires_grad and stays):
                 continue
             memory.check_writable(f"{name}: the parameter", param, param.device)
             with blaming(name):
                 algorithms[group].check(param)
             check_gradient(name, param, grad)
-            yield ParamInfo(param, name, position, group, algorithms[group], Sharding.alone(param), position)
+            noise_id = (position + self.noise_salt) % 2**32
+            yield ParamInfo(param, name, position, group, algorithms[group], Sharding.alone(param), noise_id)

@@ -71,6 +71,27 @@ def why_unloadable(
     return None
 
 
+def why_unsavable(entry: Entry, template: Tensor, slots: tuple[StateSlot, ...]) -> str | None:
+    """Shapes are not compared: an empty tensor may stand in for a weight that is offloaded."""
+    if missing := [slot.key for slot in slots if not isinstance(entry.get(slot.key), Tensor)]:
+        return f"state has no tensor {missing[0]}, which its group's options need."
+    needed = {
+        key: value for key, value in entry.items() if key in (MASTER_KEY, *(slot.key for slot in slots))
+    }
+    if has_master(entry) and not (remainder := entry[MASTER_KEY]).is_floating_point():
+        if (remainder.shape, remainder.is_meta) != (template.shape, template.is_meta):
+            return (
+                f"half of its master is the weight, which now has shape {tuple(template.shape)} on "
+                f"{template.device}. Put the weight back first."
+            )
+        needed["the weight, which is half of its master,"] = template
+    for key, value in needed.items():
+        values = dtensor.local(value)
+        if memory.is_plain(values) and values.numel() and not values.untyped_storage().nbytes():
+            return f"{key} has had its storage freed. Put it back first."
+    return why_no_count(entry, slots)
+
+
 def _why_misshapen(entry: Entry, template: Tensor, formats: Sequence[StateFormat]) -> str | None:
     for key in (format.key for format in formats):
         if key not in entry:

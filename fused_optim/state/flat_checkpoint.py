@@ -1,14 +1,14 @@
 """State dicts keyed by parameter name, as `torch.distributed.checkpoint`'s flattened ones are."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import count, repeat
 from typing import Any
 
 from torch import Tensor
 
 from ..common.param_groups import Group
-
-_LISTS = ("params", "param_names")
+from .metadata import LIST_KEYS, with_extras
 
 
 def flatten(state_dict: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -34,35 +34,65 @@ def by_prefix(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return dict(prefixes)
 
 
-def unflatten(prefixes: Mapping[str, Group], groups: Sequence[Group], names: Sequence[str]) -> dict[str, Any]:
-    """The state dict of an optimizer with these groups. Other parameters' keys are passed over."""
-    state, saved_groups, position = {}, [], 0
+def unflatten(
+    prefixes: Mapping[str, Group],
+    groups: Sequence[Group],
+    names: Sequence[str],
+    late: Iterable[str] = (),
+    optional: Container[str] = (),
+) -> dict[str, Any]:
+    """The state dict of an optimizer with these groups. Other parameters' keys are passed over.
+
+    A group whose parameters were saved with different options is divided. The checkpoint may lack `optional`
+    names, and may have `late` ones, which join their like.
+    """
+    found: list[tuple[Group, list[tuple[str, str]]]] = []  # with each parameter's saved name and its own
+
+    def place(name: str, own_name: str, among: int) -> None:
+        options = with_extras(_options(prefixes[f"param_groups.{name}"]))
+        members = next((some for other, some in found[among:] if _are_alike(options, other)), None)
+        if members is None:
+            found.append((options, members := []))
+        members.append((name, own_name))
+
+    remaining, is_named = iter(names), any("param_names" in group for group in groups)
     for group in groups:
-        indices, position = range(position, position + len(group["params"])), position + len(group["params"])
-        first = None
-        for index, param in zip(indices, group["params"]):
-            name = names[index]
-            if f"param_groups.{name}" not in prefixes or (
-                param.requires_grad and f"state.{name}" not in prefixes
-            ):
+        start = len(found)
+        found += [] if group["params"] else [(_options(group), [])]
+        for param, own_name in zip(group["params"], group.get("param_names") or repeat("")):
+            name = next(remaining)
+            has_state = f"state.{name}" in prefixes or not param.requires_grad
+            if f"param_groups.{name}" in prefixes and (has_state or own_name in optional):
+                place(name, own_name, start)
+            elif own_name not in optional:
                 raise ValueError(f"{name} is not in the checkpoint, which must be a flat one.")
-            state[index] = prefixes.get(f"state.{name}", {})
-            options = _options(prefixes[f"param_groups.{name}"])
-            first = first or (name, options)
-            if differing := [
-                key
-                for key in options | first[1]
-                if key != "fused_optim" and not _same(options.get(key), first[1].get(key))
-            ]:
-                raise ValueError(
-                    f"{name} and {first[0]} share a group, but were saved with different {differing[0]}."
-                )
-        saved_groups.append((first[1] if first else _options(group)) | {"params": list(indices)})
-    return {"state": state, "param_groups": saved_groups}
+        if len(found) > start + 1 and not is_named:
+            first, second = (some[0][0] for _, some in found[start : start + 2])
+            raise ValueError(f"{second} and {first} share a group, but were saved with different options.")
+    for name in late:
+        if f"param_groups.{name}" in prefixes:
+            place(name, name, 0)
+
+    saved, places = [name for _, members in found for name, _ in members], count()
+    return {
+        "state": {
+            i: prefixes[f"state.{name}"] for i, name in enumerate(saved) if f"state.{name}" in prefixes
+        },
+        "param_groups": [
+            options
+            | {"params": [next(places) for _ in members]}
+            | ({"param_names": [own for _, own in members]} if is_named else {})
+            for options, members in found
+        ],
+    }
+
+
+def _are_alike(first: Group, second: Group) -> bool:
+    return all(key == "fused_optim" or _same(first.get(key), second.get(key)) for key in first | second)
 
 
 def _options(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in _LISTS}
+    return {key: value for key, value in group.items() if key not in LIST_KEYS}
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -159,7 +159,7 @@ class RemainderMaster(StateFormat):
         if isinstance(live, Tensor) and live.dtype == self.dtype and live.shape == template.shape:
             entry[self.key] = torch.empty_like(live, dtype=torch.float32)
             for whole, weight, remainder in zip(*map(_slabs, (entry[self.key], template, live))):
-                whole.copy_(masters.join(weight.to(whole.device), remainder))
+                whole.copy_(masters.join(weight.to(whole.device, torch.bfloat16), remainder))
 
     def _encoded(self, values: Tensor) -> Tensor:
         return masters.stored_as(values.float(), self.dtype)

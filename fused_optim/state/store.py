@@ -1,15 +1,18 @@
 """Makes the parameters' state."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from fused_optim_kernels.warning import warn
+
 from ..algorithms.base import StateSlot
 from ..algorithms.selection import Choices, algorithm_of
+from ..common.errors import first_of
 from ..common.param_groups import Group, param_name
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
@@ -44,6 +47,10 @@ class StateStore:
     Checkpoint loaders fill in what a fresh optimizer shows them, so even a read must make it. Yet a
     read must change nothing, and the model may be moved, cast or sharded after it. So an entry is
     provisional until its first update, and is made again if its parameter has changed by then.
+
+    Attributes:
+        clock: The steps taken, by which rounding noise is drawn. Unlike a step count, it is never reset and
+            goes on past 2²⁴. `None` starts it at the largest step count.
     """
 
     def __init__(
@@ -53,25 +60,31 @@ class StateStore:
         precision: Precision,
     ) -> None:
         """`template` gives, for a parameter and its name, a tensor that is sharded as its moments are."""
-        self._choices, self.template, self.precision = choices, template, precision
+        self.choices, self.template, self.precision = choices, template, precision
         self.every_slot = tuple(slot for algorithm in choices for slot in algorithm.STATE)
         self.entries: MutableMapping[Tensor, Entry] = defaultdict(dict)
-        self._provisional: dict[Tensor, tuple[Any, ...]] = {}
+        self.provisional: dict[Tensor, tuple[Any, ...]] = {}
+        self.clock: Tensor | None = None
+        self.is_just_loaded = False  # and the load has said which masters are missing
 
     def _slots_for(self, group: Group) -> tuple[StateSlot, ...]:
-        return algorithm_of(group, self._choices).slots_for(group)
+        return algorithm_of(group, self.choices).slots_for(group)
 
     def complete(self, groups: Iterable[Group]) -> None:
-        listed = set()
+        listed, remade = set(), []
         for group_index, group in enumerate(groups):
             slots = self._slots_for(group)
             for index, param in enumerate(group["params"]):
                 listed.add(id(param))
                 if not is_lazy(param):
-                    self._complete_one(param, param_name(group, group_index, index), slots)
+                    self._complete_one(param, name := param_name(group, group_index, index), slots)
+                    remade += [name] * self._add_master(param, name)
+        if remade and not self.is_just_loaded:
+            warn(f"{first_of(remade)} has state but no master weight, which now starts from the weight.")
+        self.is_just_loaded = False
         # Accelerate reads the state, and then swaps the groups' parameters for sharded ones.
-        for param in [param for param in self._provisional if id(param) not in listed]:
-            del self._provisional[param]
+        for param in [param for param in self.provisional if id(param) not in listed]:
+            del self.provisional[param]
             if _is_blank(self.entries.get(param, {})):
                 self.entries.pop(param, None)
 
@@ -84,23 +97,22 @@ class StateStore:
             slots,
         )
         if entry := self.entries.get(param):
-            if self._provisional.get(param, made_for) == made_for or not _is_blank(entry):
-                self._fit_master(param, name, entry)
+            if self.provisional.get(param, made_for) == made_for or not _is_blank(entry):
                 return
         elif not param.requires_grad and gradient_of(param) is None:
             return
         with torch.inference_mode(False):
             self.entries[param] = _blank_entry(self.template(param, name), slots, self.precision)
-        self._provisional[param] = made_for
+        self.provisional[param] = made_for
 
-    def _fit_master(self, param: Tensor, name: str, entry: Entry) -> None:
-        """A checkpoint may have had none, and the model may have been cast."""
-        if (master := self.precision.master(param.dtype)) is None:
-            if self.precision.master_weights:
-                entry.pop(MASTER_KEY, None)
-        elif MASTER_KEY not in entry:
-            with torch.inference_mode(False):
-                entry |= master.allocate(self.template(param, name))
+    def _add_master(self, param: Tensor, name: str) -> bool:
+        """The model may have been cast to 16 bits since its state was made."""
+        master, entry = self.precision.master(param.dtype), self.entries.get(param)
+        if master is None or not entry or MASTER_KEY in entry:
+            return False
+        with torch.inference_mode(False):
+            entry |= master.allocate(self.template(param, name))
+        return True
 
     def preview(self, param: Tensor, name: str, group: Group) -> Entry:
         """A parameter's entry, or one on the meta device that has the sizes it will have."""
@@ -109,7 +121,14 @@ class StateStore:
         sizes = dtensor.local(self.template(param, name)).detach().to("meta")
         return _blank_entry(sizes, self._slots_for(group), self.precision)
 
-    def confirm(self, params: Iterable[Tensor]) -> None:
-        """These parameters are being updated."""
-        for param in params:
-            self._provisional.pop(param, None)
+    def confirm(self, params: Sequence[tuple[str, Tensor]]) -> None:
+        """These parameters are being updated, which leaves behind the master of one that is now wide."""
+        for _, param in params:
+            self.provisional.pop(param, None)
+        if self.precision.master_weights:
+            wide = ((name, self.entries[p]) for name, p in params if not self.precision.master(p.dtype))
+            if stale := [(name, entry) for name, entry in wide if MASTER_KEY in entry]:
+                names = [name for name, _ in stale]
+                warn(f"{first_of(names)} is no longer in 16 bits, so its master is dropped.")
+                for _, entry in stale:
+                    del entry[MASTER_KEY]

@@ -1,7 +1,8 @@
 """Revalidates tensors on every step: users reallocate gradients, replace `p.data` and edit state."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import compress, count
+from operator import gt, ne
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from ..common.torch_private import metadata_guard
 from .memory import Layout, fits_storage, is_lazy_view, is_plain
 
 _BLOCK = 128  # tensors looked at together, so that each is fetched into the cache only once
+
+
+def _fails(*tensors: Tensor) -> bool:
+    return False
 
 
 class OutOfDate(Exception):
@@ -24,9 +29,11 @@ class LayoutGuard:
         self.layouts = layouts
         self._spans = [layout.span() for layout in layouts]
         self._device = device
-        self._present: list[bool] | None = None
-        self._guards: list[Callable[..., bool]] = []  # one for each block
-        self._addresses: list[int] | None = None
+        self._guards: list[Callable[..., bool]] = [_fails] * len(layouts)  # one for each tensor
+        self._block_guards: dict[int, Callable[..., bool]] = {}  # one for each block that has them all
+        self._addresses = [0] * len(layouts)
+        self._present = [False] * len(layouts)
+        self._unchecked: set[int] = set()  # storages
 
     def locate(
         self,
@@ -34,33 +41,45 @@ class LayoutGuard:
         present: list[bool] | None = None,
         on_change: Callable[[Sequence[Tensor]], None] | None = None,
     ) -> list[int]:
-        """Returns the addresses of `tensors`, which stand for the `present` layouts, or for all.
+        """Returns the addresses of `tensors`, with 0 for each that is not `present`.
 
         `on_change` is a further check, too slow to run unless a tensor has moved or changed.
         """
-        blocks = [tensors[start : start + _BLOCK] for start in range(0, len(tensors), _BLOCK)]
-        known = self._addresses is not None and present == self._present
-        layouts = self.layouts if present is None else list(compress(self.layouts, present))
         addresses: list[int] = []
-        for index, block in enumerate(blocks):
-            if not (known and self._guards[index](*block)):
-                known = False
-                if not all(map(self._has_layout, block, layouts[index * _BLOCK : (index + 1) * _BLOCK])):
-                    raise OutOfDate
-            addresses += map(Tensor.data_ptr, block)
+        for start in range(0, len(tensors), _BLOCK):
+            block = tensors[start : start + _BLOCK]
+            if present is None or all(present[start : start + _BLOCK]):
+                if not self._block_guards.get(start, _fails)(*block):
+                    self._check_layouts(block, start)
+                    self._block_guards[start] = metadata_guard(block)
+                addresses += map(Tensor.data_ptr, block)
+            else:
+                for index, (tensor, guard) in enumerate(
+                    zip(block, self._guards[start : start + _BLOCK]), start
+                ):
+                    if tensor is not None and not guard(tensor):
+                        self._check_layouts([tensor], index)
+                        self._guards[index] = metadata_guard([tensor])
+                addresses += [0 if tensor is None else tensor.data_ptr() for tensor in block]
 
-        # Resizing a storage moves it, so storages need no look while every address stays.
-        if not known or addresses != self._addresses:
-            spans = self._spans if present is None else compress(self._spans, present)
-            if not all(map(fits_storage, tensors, spans)):
-                raise OutOfDate
+        if present and present != self._present:  # a freed storage's address is 0 too
+            self._unchecked.update(compress(count(), map(gt, present, self._present)))
+            self._present = present
+        # Resizing a storage moves it, so a storage needs no look while its address stays.
+        if addresses != self._addresses or self._unchecked:
+            moved = compress(count(), map(ne, addresses, self._addresses))
+            for index in self._unchecked.union(moved):
+                if tensors[index] is not None and not fits_storage(tensors[index], self._spans[index]):
+                    raise OutOfDate
             if on_change:
                 on_change(tensors)
-            self._addresses = addresses
-        if not known:
-            self._present, self._guards = present, list(map(metadata_guard, blocks))
-        assert self._addresses is not None
+            self._addresses, self._unchecked = addresses, set()
         return self._addresses  # the same integers as last time, which compare faster than equal ones
+
+    def _check_layouts(self, tensors: Sequence[Any], start: int) -> None:
+        if not all(map(self._has_layout, tensors, self.layouts[start : start + len(tensors)])):
+            raise OutOfDate
+        self._unchecked.update(range(start, start + len(tensors)))
 
     def _has_layout(self, tensor: Any, layout: Layout) -> bool:
         return (

@@ -13,6 +13,11 @@ from ..common.torch_private import has_own_dispatch
 
 Named = tuple[str, Tensor]
 
+RESHARD = (
+    "A forward pass without a backward pass leaves those in the model: build the optimizer before it, or "
+    "call reshard() on each fully_shard module first."
+)
+
 DTYPES = {
     *(torch.float64, torch.float32, torch.bfloat16, torch.float16),
     *(torch.complex128, torch.complex64, torch.complex32),
@@ -93,7 +98,12 @@ def _why_not_addressable(tensor: Tensor, device: torch.device, dtypes: Container
     if tensor.dtype not in dtypes:
         return f"has dtype {tensor.dtype}. Use float64, float32, bfloat16, float16 or a complex dtype."
     if not fits_storage(tensor, Layout.of(tensor).span()):
-        return "reaches past the end of its storage. Was the storage freed or resized?"
+        cause = (
+            ""
+            if tensor.untyped_storage().nbytes()
+            else f" FSDP2 frees the weights that it gathers. {RESHARD}"
+        )
+        return f"reaches past the end of its storage. Was the storage freed or resized?{cause}"
     return None
 
 

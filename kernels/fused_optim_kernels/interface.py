@@ -63,7 +63,7 @@ class StepScalar(IntEnum):
     """The columns of `Operands.step_scalars`: one parameter's numbers for one step, as in csrc/launch.h."""
 
     ACTIVE = 0
-    STEP = 1
+    CLOCK = 1  # counts the unskipped steps, in place and in every row. Rounding noise is drawn by it.
     GRAD_SCALE = 2
     DECAY = 3
     STEP_SIZE = 4
@@ -151,7 +151,7 @@ class Backend(Protocol):
         """Sums the squares of the table's gradients, without overflowing float32."""
 
     def prepare(self, control: Control, step_scalars: Tensor) -> None:
-        """Advances the step counts of the parameters that will be updated, and fills in `step_scalars`."""
+        """Advances the clock and the updated parameters' step counts, and fills in `step_scalars`."""
 
     def update(self, kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
         """Runs one pass over the table. PACK writes `matrices`, and APPLY reads it.

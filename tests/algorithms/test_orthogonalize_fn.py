@@ -142,7 +142,8 @@ def test_copies_keep_it_and_checkpoints_do_not_name_it():
     optimizer.step()
     torch.save(optimizer.state_dict(), file)
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-    assert saved["param_groups"] == named_optimizer(None).state_dict()["param_groups"]
+    (plain := named_optimizer(None)).step()
+    assert saved["param_groups"] == plain.state_dict()["param_groups"]
     copies = [copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))]
     for one in (optimizer, *copies):
         for param in one.param_groups[1]["params"] + one.param_groups[0]["params"]:

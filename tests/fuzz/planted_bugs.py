@@ -49,7 +49,7 @@ BUGS = {
     ),
     "the rounding noise is the same in every step": (
         f"{TRITON}/passes.py",
-        "(tl.uint32)) + step)",
+        "(tl.uint32)) + clock)",
         "(tl.uint32)))",
     ),
     "a step count races with its own load": (f"{TRITON}/prepare.py", "tl.debug_barrier()", "pass"),

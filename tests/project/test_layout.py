@@ -14,12 +14,12 @@ common
 tensors tuning schedule
 algorithms
 state groups
-planning
+planning group_list
 distributed
 step
 optimizer
 adamw muon multi
-loss_scaler diagnostics
+loss_scaler diagnostics resume
 build
 config integrations check demo
 _old_paths __main__

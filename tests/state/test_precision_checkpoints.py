@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import pickle
 
@@ -144,7 +145,10 @@ BF16_MODES = {name: options for name, (dtype, options) in MODES.items() if dtype
 def test_a_checkpoint_converts_to_any_mode(kind, saver, loader):
     first, second = (mixed_optimizer(kind, CPU, BF16, lr=1e-3, **options) for options in (saver, loader))
     take_steps(first, range(2))
-    second.load_state_dict(first.state_dict())
+    had, has = (options.get("master_weights") in ("float32", "remainder") for options in (saver, loader))
+    note = "has master weights, which are dropped" if had else "has no master weights"
+    with contextlib.nullcontext() if had == has else pytest.warns(UserWarning, match=note):
+        second.load_state_dict(first.state_dict())
     copy_weights(first, second)
     for key in ("exp_avg", "exp_avg_sq", "momentum_buffer"):
         for ours, theirs in zip(saved(second, key), saved(first, key), strict=True):
@@ -265,7 +269,8 @@ def test_a_configs_bfloat16_checkpoint_from_before_master_weights_opens(route, t
         dcp.load(template, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
         set_optimizer_state_dict(model, optimizer, template)
     else:
-        optimizer.load_state_dict(found["optimizer"])
+        with pytest.warns(UserWarning, match="has no master weights for 0.weight"):
+            optimizer.load_state_dict(found["optimizer"])
     model.load_state_dict(found["model"])
     for key in ("step", "exp_avg", "exp_avg_sq"):
         assert_identical(

@@ -9,7 +9,7 @@ import torch  # noqa: F401 - loaded first, so that the library shares torch's Op
 
 from ..table import Operand
 
-_ABI_VERSION = 3
+_ABI_VERSION = 4
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
 

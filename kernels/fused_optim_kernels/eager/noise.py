@@ -1,6 +1,6 @@
 """Counter-based stochastic rounding. Every backend draws the same bits for the same element and step.
 
-A full hash of the segment and the step gives a key, and element i draws scramble(key + i·GOLDEN). That is
+A full hash of the segment and the clock gives a key, and element i draws scramble(key + i·GOLDEN). That is
 a bijection of the key, so each element's noise is uniform and independent from step to step. The one
 cheap round only has to hide the pattern along the segment.
 """
@@ -21,10 +21,10 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16 & 0xFFFF)
 
 
-def random_bits(noise_id: int, step: Tensor, position: int, shape: torch.Size) -> Tensor:
+def random_bits(noise_id: int, clock: Tensor, position: int, shape: torch.Size) -> Tensor:
     """32 bits for each element of `shape`, of which the first is number `position` in its segment."""
-    key = _mix(_mix(torch.full((), noise_id, device=step.device).int()) + step.int())
-    counter = torch.arange(position, position + shape.numel(), device=step.device).int()
+    key = _mix(_mix(torch.full((), noise_id, device=clock.device).int()) + clock.long().int())
+    counter = torch.arange(position, position + shape.numel(), device=clock.device).int()
     return _scramble(counter * _GOLDEN + key).view(shape)
 
 

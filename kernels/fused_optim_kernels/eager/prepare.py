@@ -11,18 +11,19 @@ from ..interface import CLIP_EPS, SMALLEST_EPS, Control, StepScalar
 def prepare(control: Control, step_scalars: Tensor) -> None:
     group_scalars = control.group_scalars.index_select(0, control.groups.clamp(min=0))
     lr, weight_decay, beta1, beta2, eps, grad_scale, debias, nesterov, cautious = group_scalars.unbind(1)
-    active = control.groups >= 0
+    is_taken: Tensor | bool = True
     if control.sum_squares is not None:
         norm = control.sum_squares.sqrt()
         if control.max_norm < math.inf:
             grad_scale = grad_scale * (control.max_norm / (norm + CLIP_EPS)).clamp(max=1)
         if control.skip_nonfinite:
-            active &= norm.isfinite()
+            is_taken = norm.isfinite()
+    active = (control.groups >= 0) & is_taken
     step = control.steps.add_(active).clamp(min=1).to(group_scalars.dtype)
 
     columns = {
         StepScalar.ACTIVE: active.to(group_scalars.dtype),
-        StepScalar.STEP: step,
+        StepScalar.CLOCK: step_scalars[:, StepScalar.CLOCK] + is_taken,
         StepScalar.GRAD_SCALE: grad_scale,
         StepScalar.DECAY: 1 - lr * weight_decay,
         StepScalar.STEP_SIZE: lr / (1 - debias * beta1**step),

@@ -34,7 +34,7 @@ class Slab:
 
     @cached_property
     def noise(self) -> Tensor:
-        return random_bits(self.segment.noise_id, self.wide[C.STEP], self.position, self.views[PARAM].shape)
+        return random_bits(self.segment.noise_id, self.wide[C.CLOCK], self.position, self.views[PARAM].shape)
 
     @cached_property
     def segment_sum(self) -> Tensor:

@@ -48,7 +48,7 @@ PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER = _constants(*Operand)
 ) = _constants(*GroupScalar)
 (
     ACTIVE,
-    STEP,
+    CLOCK,
     GRAD_SCALE,
     DECAY,
     STEP_SIZE,

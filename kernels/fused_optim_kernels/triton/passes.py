@@ -31,7 +31,7 @@ def segment_constants(
     else:
         gain = tl.load(segment + c.GAIN).to(tl.float64, bitcast=True)
         scale = tl.load(step_scalars + c.STEP_SIZE) * gain / VARIANT.matrix_scale
-    step = tl.load(step_scalars + c.STEP).to(tl.uint32)
+    clock = tl.load(step_scalars + c.CLOCK).to(tl.uint32)
     return (
         tl.load(step_scalars + c.GRAD_SCALE).to(REAL),
         tl.load(step_scalars + c.BETA1).to(REAL),
@@ -44,7 +44,7 @@ def segment_constants(
         scale.to(REAL),
         tl.load(step_scalars + c.NESTEROV) != 0,
         tl.load(step_scalars + c.CAUTIOUS) != 0,
-        mix(mix(tl.load(segment + c.NOISE_ID).to(tl.uint32)) + step),
+        mix(mix(tl.load(segment + c.NOISE_ID).to(tl.uint32)) + clock),
     )
 
 

@@ -34,7 +34,7 @@ def _prepare(
     inside = param_index < param_count
     group = tl.load(groups + param_index, inside, other=-1)
     scalars = group_scalars + tl.maximum(group, 0) * c.GROUP_SCALARS
-    active = group >= 0
+    is_taken = inside
 
     grad_scale = tl.load(scalars + c.GROUP_GRAD_FACTOR)
     if sum_squares is not None:
@@ -43,8 +43,10 @@ def _prepare(
             clip = tl.full((), max_norm, tl.float64) / (norm + tl.full((), c.CLIP_EPS, tl.float64))
             grad_scale *= tl.where(clip > 1, 1.0, clip)  # not `minimum`, which would drop a NaN
         if skip_nonfinite != 0:
-            active &= tl.broadcast_to(norm, (BLOCK,)) < float("inf")  # the interpreter mistypes a scalar one
+            # The interpreter mistypes a scalar comparison.
+            is_taken &= tl.broadcast_to(norm, (BLOCK,)) < float("inf")
 
+    active = is_taken & (group >= 0)
     count = tl.load(steps + param_index, inside, other=0) + active.to(tl.float32)
     step = tl.maximum(count, 1.0).to(tl.float64)
 
@@ -53,8 +55,8 @@ def _prepare(
     beta2 = tl.load(scalars + c.GROUP_BETA2)
     debias = tl.load(scalars + c.GROUP_DEBIAS)
     out = step_scalars + param_index * c.STEP_SCALARS
+    clock = tl.load(out + c.CLOCK, inside, other=0) + is_taken.to(tl.float64)
     tl.store(out + c.ACTIVE, active.to(tl.float64), inside)
-    tl.store(out + c.STEP, step, inside)
     tl.store(out + c.GRAD_SCALE, grad_scale, inside)
     tl.store(out + c.DECAY, 1 - lr * tl.load(scalars + c.GROUP_WEIGHT_DECAY), inside)
     tl.store(out + c.STEP_SIZE, lr / (1 - debias * _power(beta1, step)), inside)
@@ -69,6 +71,7 @@ def _prepare(
     # The compiler may let several warps load a count. None may find it already advanced.
     tl.debug_barrier()
     tl.store(steps + param_index, count, inside)
+    tl.store(out + c.CLOCK, clock, inside)
 
 
 def prepare(control: Control, step_scalars: Tensor) -> None:

@@ -1,0 +1,67 @@
+"""Says what routing could not do, with the rule that does it."""
+
+import re
+from collections.abc import Sequence
+
+from torch.nn.parameter import is_lazy
+
+from fused_optim_kernels.warning import warn
+
+from ..algorithms.matrix import MatrixAlgorithm
+from ..common.errors import first_of
+from .assign import Assignment
+
+_LARGE_SHARE = 0.1
+_SMALLEST_SIDE = 4  # of a matrix that may be a dense map, and not a few vectors or taps
+_FUSED = re.compile(
+    r"qkv|query_key_value|(^|[._])(to_|w)?kv($|[._](?![ab]_))|gate_up|w1[23]|kqv|qv_", re.IGNORECASE
+)
+
+
+def _pattern(names: Sequence[str]) -> str:
+    """For all of them and their like in other layers."""
+    parts = ([r"\d+" if part.isdigit() else re.escape(part) for part in name.split(".")] for name in names)
+    kinds = dict.fromkeys(map(r"\.".join, parts))
+    return f'r"^{next(iter(kinds))}$"' if len(kinds) == 1 else f'r"^({"|".join(kinds)})$"'
+
+
+def unrouted_hint(assignments: Sequence[Assignment]) -> str:
+    """Sentences for a warning, if a large share of the matrices has AdamW only because it is unknown."""
+    sized = [one for one in assignments if not is_lazy(one.weight.param)]
+    unknown = [
+        one.weight
+        for one in sized
+        if one.is_unrouted and sum(size >= _SMALLEST_SIDE for size in one.weight.param.shape) >= 2
+    ]
+    elements = sum(weight.param.numel() for weight in unknown)
+    routed = sum(one.weight.param.numel() for one in sized if issubclass(one.algorithm, MatrixAlgorithm))
+    if not unknown or elements < _LARGE_SHARE * (elements + routed):
+        return ""
+    rules = []
+    for ndim in sorted({weight.param.ndim for weight in unknown}):
+        names = [weight.name for weight in unknown if weight.param.ndim == ndim]
+        is_convolution = all(".parametrizations." in f".{name}" or name.endswith("_v") for name in names)
+        view = "" if ndim == 2 else f', "batch_dims": {0 if is_convolution else ndim - 2}'
+        rules.append(f'{{"pattern": {_pattern(names)}, "role": "hidden"{view}}}')
+    share, first = elements / (elements + routed), first_of([weight.name for weight in unknown])
+    return (
+        f"{share:.0%} of what may be hidden matrices gets AdamW, since routing cannot tell what {first} is "
+        f'for. For Muon, give build_optimizer rules=[{", ".join(rules)}], with "transposed": True if they '
+        'are stored (in, out). To keep AdamW, write "use_muon": False in the place of the role.'
+    )
+
+
+def warn_of_unsplit(assignments: Sequence[Assignment]) -> None:
+    """Whether a QKV is concatenated or interleaved by head does not show, so none is guessed."""
+    matrices = [one for one in assignments if issubclass(one.algorithm, MatrixAlgorithm)]
+    whole = [one.weight.name for one in matrices if "split" not in one.view]
+    how = '"split": the parts\' sizes}, with "interleaved": True if they repeat for each head'
+    if fused := [name for name in whole if _FUSED.search(name) and ".lora_A." not in name]:
+        warn(
+            f"split_fused does not know the parts of {first_of(fused)}, and leaves it whole. Add the rule "
+            f'{{"pattern": {_pattern(fused)}, {how}.'
+        )
+    elif matrices and len(whole) == len(matrices):
+        warn(
+            f'split_fused found no fused weight. If there is one, add the rule {{"pattern": its name, {how}.'
+        )

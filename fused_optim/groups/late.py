@@ -1,0 +1,148 @@
+"""The parameters of a model that its optimizer was built without, and the groups that they get later."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fused_optim_kernels.warning import warn
+
+from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms.matrix_view import VIEW_OPTIONS
+from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming
+from ..common.errors import first_of
+from ..common.param_groups import Group
+from ..tensors.gradients import gradient_of
+from .name_rules import FOREIGN_KEYS
+
+
+class Place(NamedTuple):
+    """Where a model keeps a parameter. Holding the tensor would keep it alive after sharding replaced it."""
+
+    table: dict[str, Any]
+    attribute: str
+    joins_when_trainable: bool  # and not only through `add_param_group`
+
+    @property
+    def param(self) -> Any:
+        return self.table.get(self.attribute)
+
+
+@dataclass
+class LateParams:
+    """What building from a model found, for the parameters that were frozen or left out.
+
+    Attributes:
+        places: Of those parameters, by name.
+        options: Of every parameter. Those with equal settings share one dict.
+        problems: What building would have raised, had a parameter been trainable.
+        is_plain: Whether the optimizer is a `Muon(model)`, whose groups are routing's alone.
+    """
+
+    places: dict[str, Place]
+    options: dict[str, Group]
+    problems: dict[str, str]
+    is_plain: bool
+    _waiting: tuple[list[Any], list[str]] | None = field(default=None, init=False)
+    _names: dict[int, str] = field(default_factory=dict, init=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_names": {}}  # a copy's tensors have other ids
+
+    def look_again(self) -> None:
+        self._waiting = None
+
+    def absent(self, groups: Sequence[Group]) -> dict[str, Tensor]:
+        """Those that are not in the groups, under their names or under others."""
+        ids = {id(param) for group in groups for param in group["params"]}
+        names = {name for group in groups for name in group.get("param_names", ())}
+        found = ((name, place.param) for name, place in self.places.items() if name not in names)
+        return {name: param for name, param in found if param is not None and id(param) not in ids}
+
+    def thawed(self, groups: Sequence[Group], *, with_a_gradient: bool) -> list[str]:
+        """Those that should join now. It runs on each read of the groups, so finding none is quick."""
+        if self._waiting is not None:
+            params = list(map(dict.get, *self._waiting))
+            if not any(map(getattr, params, repeat("requires_grad"), repeat(False))):
+                return []
+            if with_a_gradient and all(param is None or gradient_of(param) is None for param in params):
+                return []
+        waiting = {n: p for n, p in self.absent(groups).items() if self.places[n].joins_when_trainable}
+        self._waiting = [self.places[n].table for n in waiting], [self.places[n].attribute for n in waiting]
+        found = [name for name, param in waiting.items() if param.requires_grad]
+        return [] if with_a_gradient and all(gradient_of(waiting[n]) is None for n in found) else found
+
+    def name_of(self, param: Tensor) -> str | None:
+        name = self._names.get(id(param))
+        if name is None or self.places[name].param is not param:
+            self._names = {id(place.param): name for name, place in self.places.items()}
+        return self._names.get(id(param))
+
+    def options_of(self, name: str) -> Group:
+        if name in self.problems:
+            raise ValueError(self.problems[name])
+        return self.options[name]
+
+    def by_options(self, names: Iterable[str]) -> Iterator[tuple[Group, list[str]]]:
+        found: dict[int, tuple[Group, list[str]]] = {}
+        for name in names:
+            options = self.options_of(name)
+            found.setdefault(id(options), (options, []))[1].append(name)
+        return iter(found.values())
+
+    def home_of(self, options: Group, groups: Iterable[Group]) -> Group | None:
+        """The group that parameters with these options would have been in. A load may have rerouted it."""
+        keys = [(option.name, option.default) for option in VIEW_OPTIONS]
+        for group in groups:
+            is_routed_alike = algorithm_of(group) is algorithm_of(options) and all(
+                group.get(*key) == options.get(*key) for key in keys
+            )
+            if is_routed_alike and any(self.options.get(n) is options for n in group.get("param_names", ())):
+                return group
+        return None
+
+    def route(self, given: Group, named: Sequence[tuple[str, Tensor]], *, muon: bool) -> list[Group]:
+        """The parts of an added group. Its own options come first, and rules' and μP's scales multiply."""
+        own = {key: value for key, value in given.items() if key not in ("params", "param_names")}
+        parts: list[Group] = []
+        made: dict[int, Group] = {}
+        strangers: list[str] = []
+        for name, param in named:
+            known = self.name_of(param)
+            options = self.options_of(known) if known else _STRANGER[muon]
+            strangers += [name] * (known is None and param.ndim > 1)
+            if id(options) not in made:
+                part: Group = _beneath(own, options) | {"params": []}
+                made[id(options)] = next((other for other in parts if _are_alike(other, part)), part)
+                parts += [part] * (made[id(options)] is part)
+            made[id(options)]["params"].append((name, param))
+        if muon and strangers and ALGORITHM_KEY.name not in own:
+            warn(
+                f"{first_of(strangers)} was not in the model when the optimizer was built, so it cannot be "
+                f"routed, and gets AdamW. Give its group {ALGORITHM_KEY.name}=True or False."
+            )
+        return parts
+
+
+_STRANGER = {False: {}, True: naming(AdamWAlgorithm)}
+
+
+def _beneath(own: Group, options: Group) -> Group:
+    part = options | own
+    if "lr" in own and "lr_mult" not in own:  # which a scheduler works out anew
+        scale = part.pop("lr_mult", None)
+        part["lr"] = own["lr"] if scale in (None, 1) else own["lr"] * scale
+    if "weight_decay" in own and "wd_mult" not in own:
+        part.pop("wd_mult", None)
+    if ALGORITHM_KEY.name in own and algorithm_of(own) is not algorithm_of(options):
+        unused = {*FOREIGN_KEYS[algorithm_of(own)], "eps"} - own.keys()
+        return {key: value for key, value in part.items() if key not in unused}
+    return part
+
+
+def _are_alike(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(
+        key == "params" or first[key] is second[key] or (first[key] == second[key]) is True for key in first
+    )

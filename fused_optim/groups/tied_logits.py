@@ -1,0 +1,93 @@
+"""μP's multiplier on the logits of a head that shares the embedding's weight."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_optim_kernels.warning import warn
+
+from ..common import validate
+from .model_tree import ModelTree, Node
+
+# Attributes of the model's modules. A release's pickles have the first, on a head that scales its input.
+FACTOR = "_fused_optim_logit_scale"
+_FEATURE_FACTOR = "_fused_optim_feature_scale"
+_FED_BY = "_fused_optim_logits_scaled_at"
+_CALLS = "_fused_optim_head_calls"
+
+_FINAL_NORM = re.compile(r"(.*_)?(norm|ln|ln_f|ln_out|norm_f|final_?(layer_?)?norm)")
+
+
+def is_scaled(head: nn.Module) -> bool:
+    return FACTOR in vars(head) or _FED_BY in vars(head)
+
+
+def scale_logits(tree: ModelTree, head: Node, factor: float, at: str | None, *, is_only_head: bool) -> None:
+    """Scaling the final norm's output also serves a fused loss, which never calls the head."""
+    nodes = {".".join(node.path): node for node in tree.nodes if node.chunk == head.chunk}
+    if at is not None and at not in nodes:
+        raise ValueError(f"at={at!r} is no module of this model.{validate.suggestion(at, nodes)}")
+    if is_scaled(head.module):  # a second call only changes the factor
+        source = vars(head.module).get(_FED_BY, [head.module])[0]
+        if at is not None and nodes[at].module is not source:
+            raise ValueError(f"at={at!r} contradicts an earlier call, which scales these logits elsewhere.")
+    else:
+        found = nodes[at] if at is not None else _final_norm(tree, head) if is_only_head else None
+        source = (found or head).module
+        if source is head.module:
+            source.register_forward_pre_hook(scale_input)
+        else:
+            setattr(head.module, _FED_BY, [source])  # in a list, or it would become a child
+            source.register_forward_hook(_scale_output)
+    setattr(source, FACTOR if source is head.module else _FEATURE_FACTOR, factor)
+
+
+def _final_norm(tree: ModelTree, head: Node) -> Node | None:
+    """A norm that stands between the blocks and the head, with nothing else that has weights."""
+    before = [
+        node for node in tree.nodes[: tree.nodes.index(head)] if node.params and node.chunk == head.chunk
+    ]
+    if len(before) < 2 or not any(map(str.isdigit, before[-2].path)):
+        return None
+    norm = before[-1]
+    is_named = _FINAL_NORM.fullmatch(norm.label) and not re.search(
+        "emb|in|pre", norm.label.replace("final", "")
+    )
+    is_norm = all(param.ndim == 1 for _, param in norm.params)
+    return norm if is_named and is_norm and not norm.in_numbered_block else None
+
+
+def _scale_output(norm: nn.Module, inputs: Any, output: Any) -> Any:
+    factor = getattr(norm, _FEATURE_FACTOR)
+    return output * factor if isinstance(output, Tensor) else (output[0] * factor, *output[1:])
+
+
+def scale_input(head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    if torch.is_grad_enabled() and (calls := getattr(head, _CALLS, None)) is not None:
+        calls["any"] = True
+    return inputs[0] * getattr(head, FACTOR), *inputs[1:]
+
+
+class TiedLogits:
+    """An optimizer's step hook, which notices a head that scales its own input but is never called."""
+
+    def __init__(self, head: Node):
+        self._head, self._name = head.module, ".".join(head.path)
+        self._calls = vars(head.module).setdefault(_CALLS, {})
+        self._calls["any"] = False
+
+    def __call__(self, *_: object) -> None:
+        if not self._calls["any"] and getattr(self._head.weight, "grad", None) is not None:
+            self._calls["any"] = True
+            warn(
+                f"{self._name} has a gradient but was never called. If a fused loss reads its weight, those "
+                f"logits lack μP's factor of {getattr(self._head, FACTOR):g}. Name the module whose output "
+                'the loss reads, as in scale_tied_logits(model, at="model.norm").'
+            )
+
+
+def scaled_logits(heads: Sequence[Node]) -> list[TiedLogits]:
+    return [TiedLogits(head) for head in heads if vars(head.module).get(FACTOR, 1) != 1]

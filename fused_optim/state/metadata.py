@@ -1,0 +1,86 @@
+"""What a group holds beside its options: a format version, and one JSON string.
+
+`torch.distributed.checkpoint` drops other top-level keys, fails on any group key that a checkpoint lacks,
+and reads only those that the fresh optimizer has. So all that a format adds goes inside the string.
+"""
+
+import contextlib
+import json
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..common import validate
+from ..common.param_groups import Group
+
+FORMAT_VERSION = 1
+METADATA_KEYS = ("format_version", "fused_optim")
+LIST_KEYS = ("params", "param_names")
+SCHEDULED = ("lr", "weight_decay", "momentum", "betas")
+
+
+class GroupMetadata(NamedTuple):
+    """The JSON string's fields. A live group has the first three, and saving adds the others."""
+
+    given: Mapping[str, Any] = {}  # the `SCHEDULED` options, as they were when the group was made
+    is_added: bool = False  # by `add_param_group`, to an optimizer that was built from a model
+    follows: Sequence[float] = ()  # the distance to the group whose lr it follows, and the ratio
+    skipped_steps: int = 0
+    clock: int | None = None
+    entries: int = 0  # these two counts show if a parameter's state has gone missing
+    masters: int = 0
+    late: int = 0  # how many of the optimizer's parameters joined it after it was built
+    extras: Mapping[str, Any] = {}  # a copy of the keys that a fresh optimizer may lack
+
+    def stamp(self, group: Group) -> None:
+        fields = {key: value for key, value in self._asdict().items() if value != self._field_defaults[key]}
+        group.update(format_version=FORMAT_VERSION, fused_optim=json.dumps(fields))
+
+    def live(self) -> "GroupMetadata":
+        return GroupMetadata(self.given, self.is_added, self.follows)
+
+
+_KINDS = {"given": dict, "extras": dict, "follows": list, "clock": int | None}
+
+
+def read_metadata(group: Mapping[str, Any]) -> GroupMetadata:
+    """Also checks the version. torch's groups have neither."""
+    version = group.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"The checkpoint has format version {version!r}, but this fused_optim reads version "
+            f"{FORMAT_VERSION}. Upgrade fused_optim."
+        )
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        fields = json.loads(group.get("fused_optim", "{}")).items()
+        known = {key: value for key, value in fields if key in GroupMetadata._fields}
+        if all(isinstance(value, _KINDS.get(key, int)) for key, value in known.items()):
+            return GroupMetadata(**known)
+    raise ValueError(f"The checkpoint's fused_optim is damaged: {group['fused_optim']!r}.")
+
+
+def plain(value: Any) -> Any:
+    """With numbers in the place of tensors. One on a device is read."""
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
+        return value.item()
+    return tuple(map(plain, value)) if validate.is_sequence(value) else value
+
+
+def as_json(group: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    """Those of the values that JSON can hold."""
+    values = ((key, plain(value)) for key, value in group.items() if isinstance(key, str) and key in keys)
+    return {key: value for key, value in values if _fits_json(value)}
+
+
+def _fits_json(value: Any) -> bool:
+    return (
+        all(map(_fits_json, value))
+        if isinstance(value, tuple)
+        else isinstance(value, str | int | float | None)
+    )
+
+
+def with_extras(saved: Group) -> Group:
+    """A saved group with the keys that `torch.distributed.checkpoint` did not read."""
+    return {key: validate.as_tuples(value) for key, value in read_metadata(saved).extras.items()} | saved

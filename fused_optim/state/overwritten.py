@@ -1,0 +1,90 @@
+"""Which of the user's own options a load replaces. What a schedule has done to them is not counted."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fused_optim_kernels.warning import warn
+
+from ..algorithms.selection import Choices, algorithm_of
+from ..common.errors import first_of
+from ..common.option import Option
+from ..common.param_groups import Group, list_params
+from .metadata import SCHEDULED, plain, read_metadata
+
+_ALGORITHM = "algorithm"
+_OF_ANY_GROUP = (Option("lr"), Option("lr_mult"), Option("wd_mult"), Option("capturable"))
+# By which a group that does not record what it was given shows that a scheduler has set an option.
+_SCHEDULERS_MARKS = {"weight_decay": "wd_mult", "momentum": "max_momentum", "betas": "max_momentum"}
+_EXAMPLES = 3
+
+
+class Overwritten(NamedTuple):
+    """One parameter's option, with the user's value and the checkpoint's."""
+
+    name: str
+    key: str
+    own: Any
+    saved: Any
+
+
+def find_overwritten(
+    before: Sequence[Group], after: Sequence[Group], choices: Choices
+) -> Iterator[Overwritten]:
+    was_in = {id(param): group for param, _, group in list_params(before)}
+    found: dict[tuple[int, int], list[tuple[str, Any, Any]]] = {}
+    for param, name, group in list_params(after):
+        if (old := was_in.get(id(param))) is not None:
+            if (old, group) not in found:
+                found[old, group] = list(_differences(before[old], after[group], choices))
+            yield from (Overwritten(name, *difference) for difference in found[old, group])
+
+
+def _differences(live: Group, loaded: Group, choices: Choices) -> Iterator[tuple[str, Any, Any]]:
+    algorithm = algorithm_of(live, choices)
+    if algorithm is not algorithm_of(loaded, choices):
+        yield _ALGORITHM, None, None
+        return
+    given, saved_given = read_metadata(live).given, read_metadata(loaded).given
+    for option in (*_OF_ANY_GROUP, *algorithm.OPTIONS):
+        key = option.name
+        if key not in loaded or not (key in live or option.is_omitted):
+            continue
+        own, saved = live.get(key, option.default), loaded[key]
+        if key in SCHEDULED and "initial_lr" in live:
+            own = given.get(key, own)
+        origin = saved_given.get(key, loaded.get(f"initial_{key}", saved))
+        if not saved_given and "initial_lr" in loaded and _SCHEDULERS_MARKS.get(key) in loaded:
+            continue
+        if not (_is_same(own, saved) or _is_same(own, origin)):
+            yield key, plain(own), plain(origin if "initial_lr" in loaded else saved)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    first, second = plain(first), plain(second)
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(_is_same, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)  # a tensor may be float32
+    return first is second or (first == second) is True
+
+
+def warn_of_overwritten(overwritten: Iterable[Overwritten]) -> None:
+    names: dict[str, dict[str, list[str]]] = {}
+    for name, key, own, saved in overwritten:
+        names.setdefault(key, {}).setdefault(f"{own!r} becomes {saved!r}", []).append(name)
+    sentences = []
+    for rerouted in names.pop(_ALGORITHM, {}).values():
+        sentences.append(
+            f"The checkpoint and routing disagree on the rule of {first_of(rerouted)}. The saved one is kept."
+        )
+    if names:
+        listed = []
+        for key, changes in names.items():
+            examples = [
+                f"{change} for {first_of(some)}" for change, some in list(changes.items())[:_EXAMPLES]
+            ]
+            listed.append(f"{key} ({', '.join(examples + ['and others'] * (len(changes) > _EXAMPLES))})")
+        sentences.append(f"The checkpoint overwrites this optimizer's {'; '.join(listed)}.")
+    if sentences:
+        warn(" ".join([*sentences, "To take only the state, load with keep_options=True."]))
