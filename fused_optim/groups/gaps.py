@@ -10,6 +10,7 @@ from fused_optim_kernels.warning import warn
 from ..algorithms.matrix import MatrixAlgorithm
 from ..common.errors import first_of
 from .assign import Assignment
+from .model_tree import Weight
 
 _LARGE_SHARE = 0.1
 _SMALLEST_SIDE = 4  # of a matrix that may be a dense map, and not a few vectors or taps
@@ -23,6 +24,12 @@ def _pattern(names: Sequence[str]) -> str:
     parts = ([r"\d+" if part.isdigit() else re.escape(part) for part in name.split(".")] for name in names)
     kinds = dict.fromkeys(map(r"\.".join, parts))
     return f'r"^{next(iter(kinds))}$"' if len(kinds) == 1 else f'r"^({"|".join(kinds)})$"'
+
+
+def _is_stack(weight: Weight) -> bool:
+    """Routing knows those of three dimensions. A kernel has far fewer taps than channels."""
+    shape = weight.param.shape
+    return len(shape) > 3 and min(shape[-2:]) >= min(shape[:2])
 
 
 def unrouted_hint(assignments: Sequence[Assignment]) -> str:
@@ -40,8 +47,8 @@ def unrouted_hint(assignments: Sequence[Assignment]) -> str:
     rules = []
     for ndim in sorted({weight.param.ndim for weight in unknown}):
         names = [weight.name for weight in unknown if weight.param.ndim == ndim]
-        is_convolution = all(".parametrizations." in f".{name}" or name.endswith("_v") for name in names)
-        view = "" if ndim == 2 else f', "batch_dims": {0 if is_convolution else ndim - 2}'
+        is_stack = all(_is_stack(weight) for weight in unknown if weight.param.ndim == ndim)
+        view = "" if ndim == 2 else f', "batch_dims": {ndim - 2 if is_stack else 0}'
         rules.append(f'{{"pattern": {_pattern(names)}, "role": "hidden"{view}}}')
     share, first = elements / (elements + routed), first_of([weight.name for weight in unknown])
     return (

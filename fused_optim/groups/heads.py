@@ -1,6 +1,8 @@
 """Finds the layers whose outputs are scores rather than hidden features: heads and MoE routers."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -11,6 +13,16 @@ from .model_tree import ModelTree, Node, Site, unwrap
 _HEADS = {"head", "lm_head", "classifier", "score"}
 # Inside a block, these name hidden layers.
 _TOP_LEVEL_HEADS = {"output", "output_layer", "embed_out", "unembed", "logits", "qa_outputs"}
+# These also name hidden layers, so they count only where the model does not go on with the output.
+_HINT = re.compile(
+    r"(.*_)?(heads?|classifier|clf|logits|score|pred|predictor)(_.*)?|(class|bbox)_embed"
+    r"|(.*_)?(conv|proj)_(out|post)(_.*)?|(.*_)?(out|output|final)_(conv|layer|linear|proj|projection)"
+)
+_CONDITIONING = re.compile(
+    r"(^|[._])(time|timestep|t_?emb|cond|condition|caption|adaln|modulation|embedder)($|[._])", re.IGNORECASE
+)
+_READERS_OF_A_WIDTH = 3  # an output's size is read by fewer: a denoiser's first layer, or a decoder's
+_COLOURS = 4
 
 
 class Heads:
@@ -20,6 +32,7 @@ class Heads:
         outputs: Layers that give the model's own outputs.
         others: Routers, gates with one output, and adapters on either.
         inner: The hidden layers of a head that has several.
+        stems: Convolutions that read pixels or samples, wherever they stand.
     """
 
     def __init__(self, tree: ModelTree, uses: Mapping[Site, Use]):
@@ -39,15 +52,23 @@ class Heads:
                 self._add_head(node, self.others)
             for child in _beside_base_model(node):
                 self._add_head(child, self.outputs)
-        if not self.outputs:
-            self._guess_last_layer(tree)
+
+        layers = [node for node in tree.nodes if node in self._layers]
+        self._readers = Counter(self._fans(node)[1] for node in layers[1:])  # the first reads the data
+        found = {layer for node in tree.nodes for layer in self._hinted_at(node)}
+        found |= self._last_layer(tree, layers, found)
+        self.outputs |= found - self.others - self.inner
+        self.outputs |= set(filter(self._is_twin, layers)) - self.others - self.inner
+        self.stems = set(filter(self._is_stem, layers)) - self.outputs - self.others
 
     def _fans(self, node: Node) -> tuple[int, int]:
         """The outputs and inputs of a layer, or zeros while it is lazy."""
         param, use = dict(node.params)["weight"], self._uses[Site(node, "weight")]
         if is_lazy(param) or param.ndim < 2:
             return 0, 0
-        fan_out, fan_in = param.shape[1::-1] if use.view.get("transposed") else param.shape[:2]
+        groups: int = vars(node.module).get("groups", 1)
+        sides = param.shape[0], param.shape[1] * (groups if self._is_convolution(node) else 1)
+        fan_out, fan_in = sides[::-1] if use.view.get("transposed") else sides
         return fan_out * use.shards[0], fan_in * use.shards[1]
 
     def _is_named_as_head(self, node: Node) -> bool:
@@ -95,10 +116,76 @@ class Heads:
             self._experts[block] = counts
         return self._experts[block]
 
-    def _guess_last_layer(self, tree: ModelTree) -> None:
+    def _is_convolution(self, node: Node) -> bool:
+        return "batch_dims" in self._uses[Site(node, "weight")].view
+
+    def _is_stem(self, node: Node) -> bool:
+        fan_out, fan_in = self._fans(node)
+        most = _COLOURS - node.in_numbered_block  # a small block's own bottleneck may have four channels
+        is_dense = self._is_convolution(node) and node.module.groups == 1
+        return is_dense and 0 < fan_in <= most < fan_out and self._readers[fan_in] < _READERS_OF_A_WIDTH
+
+    def _is_read(self, node: Node, times: int = 1) -> bool:
+        """Whether layers take inputs of the size of its output. That of a lazy one is unknown."""
+        fan_out = self._fans(node)[0]
+        return not fan_out or self._readers[fan_out] >= times
+
+    def _hinted_at(self, node: Node) -> Iterator[Node]:
+        """The ends of a module whose name suggests a head."""
+        if node.in_numbered_block or not _HINT.fullmatch(node.label):
+            return
+        for layer in (part for part in _beneath(node) if part in self._layers):
+            assert layer.parent
+            fan_out, fan_in = self._fans(layer)
+            is_last = layer is [child for child in layer.parent.children if child in self._layers][-1]
+            is_end = is_last or _HINT.fullmatch(layer.label) or layer.parent.label.endswith("heads")
+            if fan_out < fan_in:
+                gives_scores = fan_out <= _COLOURS or not self._is_read(layer, _READERS_OF_A_WIDTH)
+            else:  # a multiple of the width is cut into features
+                gives_scores = not (self._is_read(layer) or layer.in_numbered_block) and fan_out % fan_in
+            if is_end and gives_scores and not _is_aside(layer):
+                yield layer
+
+    def _last_layer(self, tree: ModelTree, layers: Sequence[Node], hinted: set[Node]) -> set[Node]:
+        """A guess, which needs more evidence the more is known of other heads."""
         linears = [node for node in tree.nodes if isinstance(node.module, nn.Linear)]
-        if linears and not linears[-1].in_numbered_block and linears[-1] not in self.others:
-            self.outputs.add(linears[-1])
+        linear = next((node for node in reversed(linears) if not _is_conditioning(node)), None)
+        if linear and (linear.in_numbered_block or linear in self.others):
+            linear = None
+        if linear in self._layers and not self._is_read(linear):
+            return {linear}
+        convolution = next((node for node in reversed(layers) if self._is_convolution(node)), None)
+        if convolution and self._ends_in(convolution, layers):
+            return {convolution}
+        if not linear or self.outputs:
+            return set()
+        is_hidden = hinted and (linear not in self._layers or self._is_read(linear, _READERS_OF_A_WIDTH))
+        return set() if is_hidden else {linear}
+
+    def _ends_in(self, convolution: Node, layers: Sequence[Node]) -> bool:
+        fan_out, fan_in = self._fans(convolution)
+        if self._is_read(convolution, 2) or _is_aside(convolution):
+            return False
+        if fan_out <= _COLOURS < fan_in or (fan_out == self._fans(layers[0])[1] < fan_in):
+            return True
+        is_pointwise = set(convolution.module.kernel_size) == {1}  # type: ignore[arg-type]
+        is_at_the_end = convolution is layers[-1] and not convolution.in_numbered_block
+        return is_at_the_end and (fan_out < fan_in or is_pointwise) and not self._is_read(convolution)
+
+    def _is_twin(self, node: Node) -> bool:
+        """A second head has as many outputs as the first."""
+        if node.in_numbered_block or self._is_read(node) or _is_aside(node):
+            return False
+        return any(self._fans(head)[0] == self._fans(node)[0] for head in self.outputs & self._layers)
+
+
+def _is_conditioning(node: Node) -> bool:
+    """Whether it feeds a timestep or a prompt in."""
+    return bool(_CONDITIONING.search(".".join(node.path)))
+
+
+def _is_aside(node: Node) -> bool:
+    return _is_conditioning(node) or "lora_A" in node.path
 
 
 def _declared_head(module: nn.Module) -> nn.Module | None:
@@ -130,3 +217,9 @@ def _outside_blocks(node: Node) -> Iterator[Node]:
     for child in node.children:
         if not (isinstance(node.module, nn.ModuleList) and child.children):
             yield from _outside_blocks(child)
+
+
+def _beneath(node: Node) -> Iterator[Node]:
+    yield node
+    for child in node.children:
+        yield from _beneath(child)

@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from ..common.param_groups import Group
 from .model_tree import Node, Site, class_names
 
-Role = Literal["embedding", "vector", "unknown", "output", "input", "hidden"]
+Role = Literal["embedding", "vector", "filter", "unknown", "output", "input", "hidden"]
 MATRIX_ROLES = ("input", "hidden", "output")
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -18,6 +18,7 @@ _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTrans
 _GATES = {nn.LSTM: 4, nn.LSTMCell: 4, nn.GRU: 3, nn.GRUCell: 3}
 _LEARNED_INPUT = re.compile(r"emb|token|(^|[._])(pos|position|positions|positional|pe|wpe|cls)($|[._])")
 _ROUTER = re.compile(r"(^|[._])(router|gate)(\.weight|_weight)?$")
+_ELEMENTWISE = ("A_log",)  # Mamba's rates, one for each channel and state
 _EXPERT_COUNTS = ("num_experts", "n_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -48,7 +49,7 @@ def classify(site: Site, param: Tensor) -> Use:
         return Use("vector")
     if use := _layer_weight(node, attribute, param):
         return use
-    if is_lazy(param) or "norm" in type(module).__name__.lower():
+    if is_lazy(param) or "norm" in type(module).__name__.lower() or attribute in _ELEMENTWISE:
         return Use("vector")
 
     # A bare parameter, whose name is all that says what it is.
@@ -59,8 +60,9 @@ def classify(site: Site, param: Tensor) -> Use:
     if sum(size > 1 for size in param.shape) < 2:
         return Use("vector")
     is_factor = isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS, ParametrizationList))
-    if param.ndim == 3 and not is_factor and (min(param.shape) > 1 or _holds_experts(node)):
-        return _expert_stack(node, attribute)
+    if param.ndim == 3 and not is_factor and (_may_be_stack(*param.shape) or _holds_experts(node)):
+        is_head = attribute.rpartition("_")[2] in ("head", "heads") and not node.in_numbered_block
+        return Use("output") if is_head else _expert_stack(node, attribute)
     is_router = param.ndim == 2 and (param.shape[0] in expert_counts(module) or _ROUTER.search(words))
     return Use("output" if is_router else "unknown")
 
@@ -74,6 +76,9 @@ def _layer_weight(node: Node, attribute: str, param: Tensor) -> Use | None:
         return _matrix(fused={"split": gates[0]} if gates and "_hr" not in attribute else {})
     if attribute != "weight":
         return None
+    is_convolution = isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS))
+    if is_convolution and 1 < module.groups == module.in_channels:  # type: ignore[operator]
+        return Use("filter")  # each channel has its own, so no matrix mixes them
     if isinstance(module, _CONVOLUTIONS):
         return _matrix({"batch_dims": 0})
     if isinstance(module, _TRANSPOSED_CONVOLUTIONS):
@@ -102,6 +107,12 @@ def _hand_made_shards(module: Any, kinds: set[str], param: Tensor) -> tuple[int,
     if kinds & {"ColumnParallelLinear", "RowParallelLinear"} and hasattr(module, "output_size"):
         return module.output_size // param.shape[0], module.input_size // param.shape[1]
     return None
+
+
+def _may_be_stack(count: int, rows: int, columns: int) -> bool:
+    """And not a convolution's (out, in, taps), nor attention's (width, heads, head size)."""
+    is_kernel = columns < 16 and count >= 4 * columns
+    return min(count, rows, columns) > 1 and not is_kernel and count != rows * columns
 
 
 def _holds_experts(node: Node) -> bool:

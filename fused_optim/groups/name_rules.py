@@ -22,7 +22,7 @@ PARSERS: dict[str, parse.Parser] = {
     "lr": parse.scalar,
     "lr_scale": parse.real,
     "frozen": parse.flag,
-    "role": parse.one_of("embedding", "input", "hidden", "output", "vector"),
+    "role": parse.one_of("embedding", "input", "hidden", "output", "vector", "filter"),
     **parsers_of(options_of(ALGORITHMS)),
 }
 VIEW_KEYS = [option.name for option in VIEW_OPTIONS]

@@ -31,6 +31,8 @@ class Routing:
         for node in heads.outputs | heads.others:
             self._change(node, role="output", suits_muon=False)
         self._mark_input_layer(tree)
+        for node in heads.stems:
+            self._change(node, role="input")
         self.heads = heads.outputs
         self._no_decay = {id(param) for node in tree.nodes for param in _declared_no_decay(node.module)}
 

@@ -1,10 +1,12 @@
+import re
+
 import pytest
 import torch
 from torch import nn
 
-from fused_optim import Muon
+from fused_optim import Muon, build_optimizer
 from fused_optim.demo.model import GPT
-from tests.support.models import Experts, Moe, mlp
+from tests.support.models import Experts, Moe, by_name, mlp
 
 
 def routes(model):
@@ -66,9 +68,9 @@ def test_a_tied_weight_comes_once_and_a_frozen_one_not_at_all():
 
 
 def test_a_declared_head_is_believed():
-    model = mlp()
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
     model.get_output_embeddings = lambda: model[0]
-    assert [name for name, route in routes(model).items() if route == {}] == ["2.weight", "4.weight"]
+    assert [name for name, route in routes(model).items() if route == {}] == ["1.weight", "2.weight"]
 
 
 @pytest.mark.parametrize(
@@ -140,3 +142,79 @@ def test_a_module_that_refers_to_its_owner():
     model = mlp()
     model[0].owner = model
     assert routes(model) == routes(mlp())
+
+
+def on_adamw(model):
+    return [name for name, route in routes(model).items() if route == "adamw" and "bias" not in name]
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.ConvTranspose1d])
+@pytest.mark.parametrize("multiplier", [1, 2])
+def test_a_depthwise_filter_gets_adamw_and_still_decays(kind, multiplier):
+    model = in_a_block(
+        dense=kind(8, 8, 4), grouped=kind(8, 8, 4, groups=2), own=kind(8, 8 * multiplier, 4, groups=8)
+    )
+    assert on_adamw(model) == ["0.own.weight"]
+    assert by_name(build_optimizer(model, decay_vectors=False), "weight_decay")["0.own.weight"] == 0.01
+
+
+@pytest.mark.parametrize("head", ["conv_out", "last"])
+@pytest.mark.parametrize("timestep", ["time_mlp", "mlp"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_denoisers_head_is_its_last_convolution_and_not_its_timestep_mlp(head, timestep, order):
+    ends = [
+        (head, nn.Conv1d(64, 4, 3)),
+        (timestep, nn.ModuleDict({"up": nn.Linear(64, 256), "down": nn.Linear(256, 64)})),
+    ]
+    blocks = nn.Sequential(*(in_a_block(conv=nn.Conv1d(64, 64, 3)) for _ in range(2)))
+    model = nn.ModuleDict([("conv_in", nn.Conv1d(4, 64, 3)), ("blocks", blocks), *ends[::order]])
+    assert on_adamw(model) == [f"{head}.weight"]
+
+
+def test_a_convolution_before_a_flattening_head_is_hidden():
+    model = nn.Sequential(nn.Conv2d(3, 64, 3), nn.Conv2d(64, 32, 3), nn.Flatten(), nn.Linear(32 * 49, 10))
+    assert on_adamw(model) == ["3.weight"]
+
+
+def test_a_second_head_is_known_by_its_size_and_a_hidden_layer_of_that_size_is_not_one():
+    layers = {
+        "a": nn.Linear(4, 16),
+        "b": nn.Linear(16, 16),
+        "other": nn.Linear(16, 10),
+        "fc": nn.Linear(16, 10),
+    }
+    assert on_adamw(nn.ModuleDict(layers)) == ["other.weight", "fc.weight"]
+    assert on_adamw(nn.Sequential(nn.Linear(4, 10), nn.Linear(10, 10))) == ["1.weight"]
+
+
+def bare(*shape):
+    block = nn.ModuleDict({"mix": nn.Linear(16, 16), "mlp": nn.ParameterDict({"w": torch.ones(shape)})})
+    return nn.Sequential(block)
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch_dims"), [((64, 16), None), ((2, 2, 16, 16), 2), ((16, 16, 3), 0), ((16, 4, 4), 0)]
+)
+def test_a_large_share_on_adamw_is_announced_with_a_rule_that_works(shape, batch_dims):
+    with pytest.warns(UserWarning, match=r"\d\d% of what may be hidden matrices .* 0.mlp.w is for") as caught:
+        Muon(bare(*shape))
+    rules = eval(re.search(r"rules=(\[.*\])", str(caught[0].message))[1])
+    optimizer = build_optimizer(bare(*shape), optimizer_type="muon", rules=rules)
+    assert (by_name(optimizer, "use_muon")["0.mlp.w"], by_name(optimizer, "batch_dims")["0.mlp.w"]) == (
+        True,
+        batch_dims,
+    )
+    build_optimizer(bare(*shape), optimizer_type="muon", rules=[{"pattern": "mlp", "use_muon": False}])
+
+
+def test_split_fused_says_when_it_finds_nothing():
+    with pytest.warns(UserWarning, match="split_fused found no fused weight"):
+        build_optimizer(mlp(), optimizer_type="muon", split_fused=True)
+
+
+def test_mambas_no_decay_mark_counts_unless_a_rule_overrides_it():
+    model = mlp()
+    model[2].weight._no_weight_decay = True
+    for options, decay in (({}, 0), ({"rules": [{"pattern": "2.weight", "weight_decay": 0.5}]}, 0.5)):
+        decays = by_name(build_optimizer(model, decay_vectors=False, **options), "weight_decay")
+        assert (decays["0.weight"], decays["2.weight"]) == (0.01, decay)
