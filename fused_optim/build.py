@@ -73,7 +73,7 @@ def build_optimizer(
     returns a `MultiOptimizer` of two, `"ep"` and `"non_ep"`. The first fourteen arguments are VeOmni's.
 
     Args:
-        model: A model, or a list of its chunks. Parameters that need no gradient are left out.
+        model: A model, or a list of its chunks. A frozen parameter joins when it is unfrozen.
         betas: AdamW's, as is `eps`, under either `optimizer_type`.
         fused: Changes nothing: the step is always fused.
         optimizer_type: `"adamw"`, or `"muon"` for Muon on the hidden matrices and AdamW on the rest.
@@ -86,7 +86,7 @@ def build_optimizer(
             wins.
         rules: Mappings of a `"pattern"`, for `re.search`, and any of `lr_scale`, `frozen`, `role` and
             the group options. For each option, the first matching rule that sets it wins.
-        decay_vectors: Whether norms and biases decay.
+        decay_vectors: Whether norms and biases decay, and what the model itself marks as free of decay.
         split_fused: Has Muon treat the parts of the fused weights that routing knows as separate matrices.
         mup: Scales each matrix's learning rate and decay for its width.
         expert_mesh_dims: A DTensor whose mesh has a dimension of one of these names is an expert.

@@ -88,13 +88,13 @@ class GroupList:
         if "params" not in group:
             raise ValueError(f"{label} has no 'params'.")
         group = _read_by_torch(dict(group), {})
-        parts = [group]
+        parts, routed = [group], []
         if self.late and group["params"]:
             names = group.get("param_names")
             known = list(map(self.late.name_of, group["params"]))
             if not names or (muon and ALGORITHM_KEY.name not in group and any(known)):
                 names = names or [name or f"param_groups.{start}.{i}" for i, name in enumerate(known)]
-                parts = self.late.route(group, list(zip(names, group["params"])), muon=muon)
+                parts = self.late.route(group, routed := list(zip(names, group["params"])), muon=muon)
         with blaming(label):
             parts = [self._complete(part, defaults, fill_in) for part in parts]
 
@@ -105,6 +105,8 @@ class GroupList:
                 lr, distance = parts[-1]["lr"], len(parts) - 1 - index
                 follows = (distance, float(part["lr"] / lr)) if distance and lr else (distance, 1.0)
                 read_metadata(part)._replace(is_added=True, follows=follows if distance else ()).stamp(part)
+        if self.late and muon and ALGORITHM_KEY.name not in group:
+            self.late.warn_of_strangers(routed)
         for old, lists in others:
             old.update(lists)
         if "named_params" not in given:

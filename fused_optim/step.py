@@ -35,7 +35,8 @@ class LossScale(NamedTuple):
         values = [getattr(optimizer, name, None) for name in cls._fields]
         if all(value is None for value in values):
             return None
-        return cls(*(v if v is None else torch.as_tensor(dtensor.local(v)).reshape(()) for v in values))
+        found = (torch.tensor(v, device="cpu") if isinstance(v, int | float) else v for v in values)
+        return cls(*(v if v is None else dtensor.local(v).reshape(()) for v in found))
 
 
 class GradNorm(NamedTuple):

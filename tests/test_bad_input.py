@@ -2,6 +2,7 @@
 
 import math
 import re
+import tracemalloc
 
 import pytest
 import torch
@@ -282,3 +283,14 @@ def test_an_unsupported_dtype_is_refused():
     param.grad = param.detach().clone()
     with pytest.raises(RuntimeError, match=r"w: the parameter has dtype torch\.float8_e4m3fn"):
         AdamW([("w", param)]).step()
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_huge_split_is_refused_before_anything_is_allocated(interleaved):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="split"):
+            Muon([{"params": [nn.Parameter(torch.ones(4, 4))], "split": 10**9, "interleaved": interleaved}])
+        assert tracemalloc.get_traced_memory()[1] < 10**8
+    finally:
+        tracemalloc.stop()

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from fused_optim import AdamW, Muon, OptimizerConfig
-from tests.support.models import Moe, by_name, train
+from tests.support.models import Moe, by_name, mlp, train
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -244,3 +244,21 @@ def test_float16_weights_without_loss_scaling_are_not_passed_over_in_silence():
 def test_bad_input(given, message):
     with pytest.raises(ValueError, match=message):
         OptimizerConfig.from_dict(given)
+
+
+@pytest.mark.parametrize(
+    ("given", "later"),
+    [
+        ({}, {"fp16": True}),
+        ({}, {"bf16": False}),
+        ({}, {"params_dtype": torch.float16}),
+        ({"fp16": True}, {"fp16": False}),
+    ],
+)
+def test_a_precision_field_can_be_set_later(given, later):
+    config = OptimizerConfig(**given)
+    replaced = dataclasses.replace(config, **later)
+    for name, value in later.items():
+        setattr(config, name, value)
+    assert config == replaced == OptimizerConfig(**given | later)
+    config.build_optimizer(mlp().to(config.params_dtype))

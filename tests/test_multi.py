@@ -191,3 +191,21 @@ def test_standalone_clipping_does_not_overflow_and_refuses_bad_input():
         clip_grad_norm_(param, 2.0, error_if_nonfinite=True)
     with pytest.raises(ValueError, match="norm_type must be 2"):
         clip_grad_norm_(param, 2.0, norm_type=1)
+
+
+def test_state_is_a_view_through_which_writes_reach_the_children():
+    train(model := Moe(), optimizer := multi(model), [0])
+    param = model.out.weight
+    (child,) = (child for child in optimizer.optimizers_dict.values() if param in child.state)
+    entry = optimizer.state[param]
+    del optimizer.state[param]
+    assert param not in child.state
+    assert optimizer.state.get(param) is None
+    optimizer.state[param] = entry
+    assert child.state[param] is entry
+    assert set(optimizer.state) == set(model.parameters())
+    optimizer.state.clear()
+    train(model, optimizer, [1])
+    assert {int(entry["step"]) for entry in optimizer.state.values()} == {1}
+    with pytest.raises(KeyError, match="in none of the MultiOptimizer's children"):
+        optimizer.state[torch.ones(1)] = {}

@@ -152,6 +152,6 @@ class Assigner:
                 warn_of_no_match(rule, weights)
             elif not (rule in used or unmatched_only or rule.label.startswith("no_decay")):  # lists overlap
                 warn(
-                    f"{rule.label}: '{rule.text}' has no effect. Each parameter that it matches is frozen, "
-                    "has these options from an earlier rule or its own group, or has no use for them."
+                    f"{rule.label}: '{rule.text}' has no effect. Each parameter that it matches is frozen "
+                    "for now, has these options from an earlier rule or its group, or has no use for them."
                 )

@@ -122,7 +122,7 @@ class Heads:
     def _is_stem(self, node: Node) -> bool:
         fan_out, fan_in = self._fans(node)
         most = _COLOURS - node.in_numbered_block  # a small block's own bottleneck may have four channels
-        is_dense = self._is_convolution(node) and node.module.groups == 1
+        is_dense = self._is_convolution(node) and vars(node.module)["groups"] == 1
         return is_dense and 0 < fan_in <= most < fan_out and self._readers[fan_in] < _READERS_OF_A_WIDTH
 
     def _is_read(self, node: Node, times: int = 1) -> bool:
@@ -142,7 +142,7 @@ class Heads:
             if fan_out < fan_in:
                 gives_scores = fan_out <= _COLOURS or not self._is_read(layer, _READERS_OF_A_WIDTH)
             else:  # a multiple of the width is cut into features
-                gives_scores = not (self._is_read(layer) or layer.in_numbered_block) and fan_out % fan_in
+                gives_scores = not (self._is_read(layer) or layer.in_numbered_block or fan_out % fan_in == 0)
             if is_end and gives_scores and not _is_aside(layer):
                 yield layer
 

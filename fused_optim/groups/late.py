@@ -108,22 +108,22 @@ class LateParams:
         own = {key: value for key, value in given.items() if key not in ("params", "param_names")}
         parts: list[Group] = []
         made: dict[int, Group] = {}
-        strangers: list[str] = []
         for name, param in named:
             known = self.name_of(param)
             options = self.options_of(known) if known else _STRANGER[muon]
-            strangers += [name] * (known is None and param.ndim > 1)
             if id(options) not in made:
                 part: Group = _beneath(own, options) | {"params": []}
                 made[id(options)] = next((other for other in parts if _are_alike(other, part)), part)
                 parts += [part] * (made[id(options)] is part)
             made[id(options)]["params"].append((name, param))
-        if muon and strangers and ALGORITHM_KEY.name not in own:
+        return parts
+
+    def warn_of_strangers(self, named: Sequence[tuple[str, Tensor]]) -> None:
+        if strangers := [name for name, param in named if self.name_of(param) is None and param.ndim > 1]:
             warn(
                 f"{first_of(strangers)} was not in the model when the optimizer was built, so it cannot be "
                 f"routed, and gets AdamW. Give its group {ALGORITHM_KEY.name}=True or False."
             )
-        return parts
 
 
 _STRANGER = {False: {}, True: naming(AdamWAlgorithm)}

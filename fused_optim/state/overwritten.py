@@ -48,9 +48,9 @@ def _differences(live: Group, loaded: Group, choices: Choices) -> Iterator[tuple
     given, saved_given = read_metadata(live).given, read_metadata(loaded).given
     for option in (*_OF_ANY_GROUP, *algorithm.OPTIONS):
         key = option.name
-        if key not in loaded or not (key in live or option.is_omitted):
+        if not (option.is_omitted or (key in loaded and key in live)):
             continue
-        own, saved = live.get(key, option.default), loaded[key]
+        own, saved = live.get(key, option.default), loaded.get(key, option.default)
         if key in SCHEDULED and "initial_lr" in live:
             own = given.get(key, own)
         origin = saved_given.get(key, loaded.get(f"initial_{key}", saved))

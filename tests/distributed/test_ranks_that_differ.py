@@ -298,3 +298,40 @@ def test_grad_scaler_unscales_shards_and_skips_on_all_ranks():
         optimizer.zero_grad()
     plain.train(plain.optimizer("muon"), [0, 2])
     torch.testing.assert_close(scaled.weights(), plain.weights(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("how", ["unfrozen", "added"])
+def test_a_late_weight_that_differs_between_ranks_is_refused_as_an_early_one_is(how):
+    late = weight(4, 4, seed=dist.get_rank())
+    grad, late.grad = late.requires_grad_(False).grad, None
+    named = [("a", weight(4, 4)), ("b", late)]
+    optimizer = Muon(named if how == "unfrozen" else named[:1], process_group=dist.group.WORLD)
+    optimizer.step()
+    late.requires_grad_(True).grad = grad
+    if how == "added":
+        optimizer.add_param_group({"params": named[1:]})
+    assert_refused(optimizer, "b: ranks hold different values")
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "ep+fsdp1"])
+def test_a_sharded_layer_that_is_unfrozen_follows_the_unsharded_run(layout):
+    weights = []
+    for run in (start(layout), start("single")):
+        run.model.layers["0"].requires_grad_(False)
+        run.train(optimizer := run.optimizer("muon"), [0])
+        run.model.requires_grad_(True)
+        run.train(optimizer, [1, 2])
+        weights.append(run.weights())
+    torch.testing.assert_close(*weights)
+
+
+def test_weights_that_fsdp2_has_left_gathered_are_named_as_the_cause():
+    run = start("fsdp")
+    with torch.no_grad():
+        run.model(torch.arange(4, device=device()))
+    with pytest.raises(ValueError, match=r"FSDP2.*reshard"):
+        run.optimizer("muon")
+    optimizer = AdamW(run.model.parameters())
+    run.backward(0)
+    with pytest.raises(RuntimeError, match=r"FSDP2.*reshard"):
+        optimizer.step()

@@ -7,9 +7,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
+    get_model_state_dict,
     get_optimizer_state_dict,
+    set_model_state_dict,
 )
 
+from fused_optim import load_checkpoint
 from tests.support.checkpoints import load, read, shared_folder
 from tests.support.layouts import full, start
 
@@ -52,7 +55,8 @@ def test_a_resumed_run_is_the_unbroken_run(layout, rule, flat, asynchronous, dty
         norms = unbroken.train(optimizer, range(2, 4))
         if asynchronous:
             saving.result()
-        load(resumed, fresh, folder, flat)
+        with pytest.warns(UserWarning, match="overwrites this optimizer's weight_decay"):
+            load(resumed, fresh, folder, flat)
     identical(resumed.train(fresh, range(2, 4)), norms)
     identical(resumed.weights(), unbroken.weights())
 
@@ -149,3 +153,21 @@ def test_a_checkpoint_of_another_size_is_refused_with_nothing_changed():
         with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
             dcp.load({"optimizer": optimizer}, checkpoint_id=folder)
     identical(moments(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader", "flat"),
+    [("fsdp", "zero1", False), ("ep+fsdp1", "fsdp+tp", True), ("pp+tp", "ep", True)],
+)
+def test_load_checkpoint_reshards_after_the_rules_have_changed(saver, loader, flat):
+    first, second = start(saver), start(loader)
+    first.train(optimizer := first.optimizer("muon"), range(2))
+    rules = [{"pattern": r"wide\.weight", "split": (6, 12)}, {"pattern": "scale", "use_muon": True}]
+    fresh = second.optimizer("muon", rules=[*rules, {"pattern": "0.norm", "lr_scale": 3}])
+    with shared_folder() as folder:
+        dcp.save(read(first, optimizer, flat), checkpoint_id=folder)
+        with pytest.warns(UserWarning, match="overwrites this optimizer's lr"):
+            load_checkpoint(fresh, folder)
+        dcp.load(weights := {"model": get_model_state_dict(second.model)}, checkpoint_id=folder)
+    set_model_state_dict(second.model, weights["model"])
+    torch.testing.assert_close(second.train(fresh, range(2, 4)), first.train(optimizer, range(2, 4)))

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from fused_optim import AdamW, Muon
+from fused_optim import AdamW, Muon, load_checkpoint
 from tests.support.fixtures import released
 from tests.support.models import Moe, by_name, train
 from tests.support.tensors import assert_identical
@@ -46,8 +46,16 @@ def test_loading_keeps_the_saved_groups_and_says_so(model, saved):
     assert_carries_on(model, optimizer, scheduler, saved)
 
 
+def test_one_call_carries_a_distributed_checkpoint_over(model, saved, tmp_path):
+    dcp.save({"optimizer": saved["distributed"]}, checkpoint_id=tmp_path)
+    optimizer = Muon(model)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.9**t)
+    with pytest.warns(UserWarning, match="The saved one is kept"):
+        load_checkpoint(optimizer, tmp_path)
+    assert_carries_on(model, optimizer, scheduler, saved)
+
+
 def test_a_distributed_checkpoint_opens_in_groups_built_from_its_own(model, saved, tmp_path):
-    """The recipe in docs/checkpoints.md."""
     dcp.save({"optimizer": saved["distributed"]}, checkpoint_id=tmp_path / "step")
     dcp_to_torch_save(tmp_path / "step", tmp_path / "step.pt")
     saved_groups = torch.load(tmp_path / "step.pt")["optimizer"]["param_groups"]

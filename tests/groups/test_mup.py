@@ -178,3 +178,31 @@ def test_activations_move_alike_at_every_width_only_under_mup(rule, form):
     batches = torch.randint(16, (4, 16, 9))
     check = coordinate_check(build, lambda model, batch: model(batch), batches, (32, 256), steps=3, seeds=1)
     assert check.spread > 4 if form == "standard" else check.spread < 2, check
+
+
+def test_an_adapters_rank_does_not_grow():
+    def build(width):
+        adapter = {"lora_A": nn.Linear(width, 32, bias=False), "lora_B": nn.Linear(32, width, bias=False)}
+        return nn.Sequential(nn.ModuleDict(adapter))
+
+    by_widths, by_model = (
+        by_name(build_optimizer(build(256), 1.0, mup=mup), "lr")
+        for mup in (MuP(width=256, base_width=64), MuP(base_model=build(64)))
+    )
+    assert by_widths == by_model == {"0.lora_A.weight": 1 / 4, "0.lora_B.weight": 1}
+
+
+def test_a_loss_that_bypasses_a_scaled_head_is_noticed_and_can_be_served():
+    mup, tokens = MuP(width=64, base_width=8), torch.arange(5)
+    mup.scale_tied_logits(model := Moe(64, tied=True))
+    optimizer = build_optimizer(model, mup=mup)
+    (model.layers(model.embed(tokens)) @ model.out.weight.T).sum().backward()
+    with pytest.warns(UserWarning, match=r"out has a gradient but was never called.*factor of 0.125.*at="):
+        optimizer.step()
+
+    mup.scale_tied_logits(model := Moe(64, tied=True), at="layers")
+    expected = Moe(64, tied=True)(tokens) / 8
+    torch.testing.assert_close(model.layers(model.embed(tokens)) @ model.out.weight.T, expected)
+    torch.testing.assert_close(model(tokens), expected)
+    with pytest.raises(ValueError, match=r"at='layer' is no module.*layers"):
+        mup.scale_tied_logits(model, at="layer")

@@ -149,3 +149,13 @@ def test_the_widths_alone_give_what_the_base_model_does():
         )
         for key in ("lr", "weight_decay"):
             assert by_name(by_widths, key) == pytest.approx(by_name(by_model, key))
+
+
+@pytest.mark.parametrize("case", ["llama-tied", "gpt2"])
+def test_a_fused_loss_that_reads_a_tied_head_gets_the_models_own_logits(case):
+    model, tokens = CASES[case][0]().eval(), torch.randint(1, 50, (2, 8))
+    expected = model(tokens).logits / 8
+    MuP(width=16, base_width=2).scale_tied_logits(model)
+    for one in (model, copy.deepcopy(model)):
+        torch.testing.assert_close(one(tokens).logits, expected)
+        torch.testing.assert_close(one.base_model(tokens)[0] @ one.lm_head.weight.T, expected)

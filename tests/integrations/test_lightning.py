@@ -5,13 +5,13 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
 
 from fused_optim import OptimizerParamScheduler, build_optimizer
-from tests.support.models import Moe
+from tests.support.models import Moe, by_name
 from tests.support.ranks import Ranks
 from tests.support.tensors import assert_identical
 
@@ -126,3 +126,39 @@ def test_ddp_follows_torch_and_resumes(tmp_path):
         assert_identical(*ranks.run(under_ddp, folder=tmp_path))
     finally:
         ranks.stop()
+
+
+class FineTuned(lightning.LightningModule):
+    def __init__(self, optimizer_type):
+        super().__init__()
+        self.backbone, self.head, self.optimizer_type = Moe(), nn.Linear(11, 11), optimizer_type
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.head(self.backbone(batch[0, :-1])), batch[0, 1:])
+
+    def configure_optimizers(self):
+        return build_optimizer(self, 0.01, optimizer_type=self.optimizer_type)
+
+
+@types
+def test_a_backbone_that_a_callback_adds_is_routed_trained_and_resumed(optimizer_type, tmp_path):
+    def fine_tune(resume=None):
+        module = FineTuned(optimizer_type)
+        saving = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, enable_version_counter=False)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=4, callbacks=[BackboneFinetuning(1), saving], **quiet
+        )
+        tokens = torch.randint(11, (2, 17), generator=torch.Generator().manual_seed(0))
+        trainer.fit(module, torch.utils.data.DataLoader(tokens), ckpt_path=resume, weights_only=True)
+        return module, trainer.optimizers[0]
+
+    module, optimizer = fine_tune()
+    lrs = by_name(optimizer, "lr")
+    assert {lr for name, lr in lrs.items() if "backbone" in name} == {0.004}  # a tenth, doubled twice
+    assert not any(map(torch.equal, module.backbone.parameters(), Moe().parameters()))
+    if optimizer_type == "muon":
+        routes = by_name(optimizer, "use_muon")
+        assert (routes["backbone.layers.0.mix.weight"], routes["backbone.embed.weight"]) == (True, False)
+    for epoch in (0, 2):
+        assert_identical(fine_tune(tmp_path / f"epoch={epoch}.ckpt")[0].state_dict(), module.state_dict())

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 from fused_optim import AdamW, Muon
 from fused_optim.planning import planner
@@ -80,3 +81,14 @@ def test_adamw_needs_no_workspace():
     optimizer = mixed_optimizer(AdamW, CPU)
     optimizer.step()
     assert [device.workspace.nbytes for device in optimizer._engine.planner.plan.devices] == [0]
+
+
+def test_first_gradients_that_keep_arriving_plan_twice_in_all(kind):
+    params = [nn.Parameter(torch.ones(4, 4)) for _ in range(9)]
+    optimizer = kind(params)
+    with mock.patch.object(planner, "DevicePlan", wraps=planner.DevicePlan) as planning:
+        for param in params:
+            param.grad = torch.eye(4)
+            optimizer.step()
+    assert planning.call_count == 2
+    assert [optimizer.state[param]["step"] for param in params] == list(range(9, 0, -1))

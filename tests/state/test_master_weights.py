@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fused_optim import AdamW, Muon, clip_grad_norm_
+from fused_optim import AdamW, MultiOptimizer, Muon, clip_grad_norm_
 from tests.support.models import mixed_optimizer
 from tests.support.modes import BF16, FP16, FP32, saved
 from tests.support.targets import CPU
@@ -220,3 +220,55 @@ def test_main_grad_is_zeroed_in_place_and_is_stale_once_frozen():
     optimizer.zero_grad()
     assert [bool((param == 1).all()) for param in params] == [False, True]
     assert not buffer[0].any()
+
+
+def one_per_cent_steps(optimizer, count, between=lambda step: None):
+    """How many spacings each weight has moved after steps of a hundredth of one."""
+    for step in range(count):
+        for param in params_of(optimizer):
+            param.grad = -torch.ones_like(param)
+        optimizer.step()
+        between(step)
+    return [(param.float() - 1) * 128 for param in params_of(optimizer)]
+
+
+def ones(target=CPU):
+    param = nn.Parameter(torch.ones(2000, dtype=BF16, device=target.device))
+    return AdamW([param], 0.01 / 128, weight_decay=0, master_weights="stochastic", backend=target.backend)
+
+
+@pytest.mark.parametrize("reset", ["clear", "delete", "past 2²⁴"])
+def test_rounding_noise_never_repeats(reset):
+    optimizer = ones()
+
+    def between(step):
+        if reset == "past 2²⁴" and step == 0:
+            state_dict = optimizer.state_dict()
+            entry = state_dict["state"][0]
+            entry["step"].fill_(2**24)
+            entry["exp_avg"].fill_(-1)
+            entry["exp_avg_sq"].fill_(1)
+            state_dict["param_groups"][0].pop("fused_optim")  # as a checkpoint without a clock has it
+            optimizer.load_state_dict(state_dict)
+        elif reset == "clear" and step % 10 == 9:
+            optimizer.state.clear()
+        elif reset == "delete":
+            del optimizer.state[params_of(optimizer)[0]]
+
+    (moved,) = one_per_cent_steps(optimizer, 1000, between)
+    # A binomial of 1,000 draws at 1%.
+    assert (moved.mean().item(), moved.std().item()) == pytest.approx((10, 9.9**0.5), rel=0.06)
+
+
+def test_noise_goes_on_after_a_reset_on_every_backend(target):
+    optimizer = ones(target)
+    first = one_per_cent_steps(optimizer, 1)[0]
+    optimizer.state.clear()
+    second = one_per_cent_steps(optimizer, 1)[0] - first
+    assert min(first.sum(), second.sum()) > 5 > (first * second).sum()
+
+
+def test_the_children_of_a_multi_optimizer_share_no_noise():
+    children = {"a": ones(), "b": ones()}
+    model = nn.ParameterList(params_of(child)[0] for child in children.values())
+    assert torch.corrcoef(torch.stack(one_per_cent_steps(MultiOptimizer(model, children), 100)))[0, 1] < 0.1

@@ -28,10 +28,7 @@ def shared_folder():
 
 
 def read(run, optimizer, flat):
-    options = StateDictOptions(flatten_optimizer_state_dict=flat)
-    is_stateful = isinstance(optimizer, MultiOptimizer)
-    saved = optimizer if is_stateful else get_optimizer_state_dict(run.model, optimizer, options=options)
-    return {"model": get_model_state_dict(run.model), "optimizer": saved}
+    return {"model": get_model_state_dict(run.model), "optimizer": _saved_form(run.model, optimizer, flat)}
 
 
 def load(run, optimizer, folder, flat, alone=False):
@@ -41,3 +38,24 @@ def load(run, optimizer, folder, flat, alone=False):
     if saved["optimizer"] is not optimizer:
         options = StateDictOptions(flatten_optimizer_state_dict=flat)
         set_optimizer_state_dict(run.model, optimizer, saved["optimizer"], options=options)
+
+
+def plain_load(model, optimizer, folder, flat=False):
+    """torch's own recipe, for a folder from `save`."""
+    template = {"optimizer": _saved_form(model, optimizer, flat)}
+    dcp.load(template, checkpoint_id=folder)
+    if template["optimizer"] is not optimizer:
+        options = StateDictOptions(flatten_optimizer_state_dict=flat)
+        set_optimizer_state_dict(model, optimizer, template["optimizer"], options=options)
+
+
+def save(model, optimizer, folder, flat=False):
+    dcp.save({"optimizer": _saved_form(model, optimizer, flat)}, checkpoint_id=folder)
+    return folder
+
+
+def _saved_form(model, optimizer, flat):
+    if isinstance(optimizer, MultiOptimizer):
+        return optimizer
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    return get_optimizer_state_dict(model, optimizer, options=options)

@@ -1,0 +1,153 @@
+"""Parameters that are unfrozen or added after the optimizer was built from their model."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from fused_optim import Muon, MuP, OptimizerParamScheduler, build_optimizer
+from tests.support.models import Moe, by_name, train
+from tests.support.tensors import assert_identical, params_of, snapshot, through_a_file
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+RULES = [{"pattern": r"0\.mix|embed", "lr_scale": 3}]
+BUILDERS = {
+    "Muon": lambda model: Muon(model, 0.01),
+    "adamw": lambda model: build_optimizer(model, 0.01, rules=RULES, decay_vectors=False),
+    "muon": lambda model: build_optimizer(model, 0.01, optimizer_type="muon", rules=RULES, mup=MuP()),
+}
+SCHEDULERS = {
+    "none": lambda optimizer: None,
+    "ours": lambda o: OptimizerParamScheduler(o, 0, 0.01, 0, 1, 9, "cosine", 0.01, 0.1, 9, "linear"),
+    "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 9),
+    "sequential": lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o, total_iters=3), lr_scheduler.ExponentialLR(o, 0.5)], [3]
+    ),
+}
+builders = pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
+
+
+def frozen_start(build):
+    """Without any experts, so that they need a group of their own."""
+    (model := Moe()).layers[0].requires_grad_(False)
+    model.layers[1].experts.requires_grad_(False)
+    return model, build(model)
+
+
+def assert_close(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=1e-5, atol=1e-6)
+
+
+@builders
+@pytest.mark.parametrize("make", SCHEDULERS.values(), ids=SCHEDULERS)
+def test_an_unfrozen_layer_trains_as_if_it_had_been_there_and_idle(build, make):
+    model, optimizer = frozen_start(build)
+    expected = build(twin := Moe())
+    for param, like in zip(twin.parameters(), model.parameters()):
+        param.requires_grad_(like.requires_grad)
+    for one, its in ((model, optimizer), (twin, expected)):
+        scheduler = make(its)
+        train(one, its, range(2), scheduler)
+        train(one.requires_grad_(True), its, range(2, 5), scheduler)
+    assert by_name(optimizer, "lr") == pytest.approx(by_name(expected, "lr"))
+    assert_close(model, twin)
+    assert not torch.equal(model.layers[0].mix.weight, Moe().layers[0].mix.weight)
+
+
+def test_a_layer_that_a_rule_froze_trains_once_it_is_unfrozen_and_its_gradients_are_cleared():
+    optimizer = build_optimizer(model := Moe(), rules=[{"pattern": "layers.0", "frozen": True}])
+    train(model, optimizer, [0])
+    train(model.requires_grad_(True), optimizer, [1])
+    assert optimizer.state[model.layers[0].mix.weight]["step"] == 1
+    assert all(param.grad is None for param in model.parameters())
+
+
+def test_a_loss_scaler_sees_the_first_gradients_of_an_unfrozen_layer():
+    def run(enabled):
+        model, optimizer = frozen_start(lambda model: build_optimizer(model, 0.1, eps=1.0))
+        scaler = torch.amp.GradScaler("cpu", enabled=enabled)
+        scaler.scale(model.requires_grad_(True)(torch.arange(5)).square().mean()).backward()
+        scaler.step(optimizer)
+        return model
+
+    assert_close(run(True), run(False))
+
+
+@builders
+@pytest.mark.parametrize("is_late_at_save", [False, True])
+@pytest.mark.parametrize("is_late_at_load", [False, True])
+def test_a_checkpoint_from_before_or_after_loads_before_or_after(build, is_late_at_save, is_late_at_load):
+    (model, unbroken), (twin, resumed) = frozen_start(build), frozen_start(build)
+    train(model, unbroken, [0])
+    train(model.requires_grad_(True) if is_late_at_save else model, unbroken, [1])
+    train(twin.requires_grad_(True) if is_late_at_load else twin, resumed, [7])
+    twin.load_state_dict(model.state_dict())
+    resumed.load_state_dict(through_a_file(unbroken.state_dict()))
+    train(model.requires_grad_(True), unbroken, range(2, 4))
+    train(twin.requires_grad_(True), resumed, range(2, 4))
+    assert_identical(twin.state_dict(), model.state_dict())
+
+
+@builders
+def test_a_program_that_unfreezes_nothing_saves_nothing_for_the_frozen(build):
+    model, optimizer = frozen_start(build)
+    train(model, optimizer, [0])
+    assert len(optimizer.state_dict()["state"]) == sum(p.requires_grad for p in model.parameters())
+
+
+@builders
+def test_an_added_group_of_bare_tensors_is_named_and_routed(build):
+    model, optimizer = frozen_start(build)
+    optimizer.add_param_group({"params": model.layers[0].requires_grad_(True).parameters(), "lr": 0.001})
+    whole = build(Moe())
+    added = [f"layers.0.{name}" for name, _ in model.layers[0].named_parameters()]
+    for key in {"use_muon", "transposed", "weight_decay"} & whole.defaults.keys():
+        assert [by_name(optimizer, key)[name] for name in added] == [by_name(whole, key)[n] for n in added]
+    lrs = [by_name(whole, "lr")[name] / 10 for name in added]
+    assert [by_name(optimizer, "lr")[name] for name in added] == pytest.approx(lrs)
+
+    optimizer.param_groups[-1]["lr"] *= 2  # as Lightning does, which takes it for the whole group
+    train(model, optimizer, [0])
+    assert [by_name(optimizer, "lr")[name] / 2 for name in added] == pytest.approx(lrs)
+
+
+def test_a_layer_that_has_joined_unasked_can_still_be_added():
+    model, optimizer = frozen_start(Muon)
+    train(model.requires_grad_(True), optimizer, [0])
+    optimizer.add_param_group({"params": [model.layers[0].mix.weight], "lr": 0.5})
+    train(model, optimizer, [1])
+    assert by_name(optimizer, "lr")["layers.0.mix.weight"] == 0.5
+    assert optimizer.state[model.layers[0].mix.weight]["step"] == 2
+    with pytest.raises(ValueError, match=r"already listed as out.weight"):
+        optimizer.add_param_group({"params": [model.out.weight]})
+
+
+def test_a_matrix_from_outside_the_model_gets_adamw_and_a_warning():
+    optimizer = Muon(Moe())
+    with pytest.warns(UserWarning, match="was not in the model .* use_muon=True or False"):
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(4, 4))]})
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(4, 4))], "use_muon": True})
+    assert [group["use_muon"] for group in optimizer.param_groups[-2:]] == [False, True]
+
+
+def test_a_late_parameter_gets_the_checks_of_an_early_one_before_anything_changes():
+    rules = [{"pattern": "1.mix.weight", "split": 2}, {"pattern": "mix.weight|embed", "split": 3, "lr": 0.1}]
+    model, optimizer = frozen_start(lambda model: build_optimizer(model, optimizer_type="muon", rules=rules))
+    train(model, optimizer, [0])
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"layers.0.mix.weight.*split"):
+        train(model.requires_grad_(True), optimizer, [1])
+    model.layers[0].requires_grad_(False)
+    model.layers[1].experts.requires_grad_(False)
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_a_copy_finds_its_own_models_layers():
+    model, optimizer = copy.deepcopy(original := frozen_start(Muon))
+    train(model.requires_grad_(True), optimizer, [0])
+    assert set(params_of(optimizer)) == set(model.parameters())
+    assert len(params_of(original[1])) < len(params_of(optimizer))
