@@ -128,6 +128,8 @@ class OptimizerConfig:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What was worked out from the other precision fields follows a change in one."""
+        if not hasattr(self, name) and (hint := validate.suggestion(name, self.__dataclass_fields__)):
+            warn(f"{name!r} is not a field of OptimizerConfig, and changes nothing.{hint}")
         super().__setattr__(name, value)
         if name in _DERIVABLE and (derived := vars(self).get("_derived")) is not None:
             vars(self)["_derived"] = derived = {key: was for key, was in derived.items() if key != name}

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fused_optim_kernels.warning import warn
+
 from .algorithms.muon import MuonAlgorithm
 from .algorithms.selection import ALGORITHM_KEY, Choices, options_of
 from .common import validate
@@ -178,11 +180,15 @@ class GroupList:
                 built = defaults | next(
                     (options[n] for n in leader.get("param_names", ()) if n in options), {}
                 )
-                if unit := float(built[key]):
+                if unit := float(
+                    leader.get("initial_lr", built[key]) if _is_tensor_lr(built, key) else built[key]
+                ):
                     break
             else:
                 continue
             ratio = float(made[key]) / unit
+            if _is_tensor_lr(built, key):
+                ratio = (made.get("lr_mult") or 1) / (built.get("lr_mult") or 1)
             for name in _RATES if key == "lr" else [key]:
                 if name in leader:
                     group[name] = leader[name] if ratio == 1 else leader[name] * ratio
@@ -193,6 +199,16 @@ class GroupList:
                 read_metadata(group)._replace(follows=(place - index, ratio)).stamp(group)
 
 
+def warn_of_frozen_additions(groups: Sequence[Group]) -> None:
+    """On a resume, Lightning's fine-tuning callbacks bring back their groups, but freeze the layers again."""
+    for index, group in enumerate(groups):
+        if read_metadata(group).is_added and not any(param.requires_grad for param in group["params"]):
+            warn(
+                f"{group_label(group, index)} was added to the run that has been loaded, but is frozen now. "
+                "To go on training it, set requires_grad again."
+            )
+
+
 def _read_by_torch(group: Group, defaults: Group) -> Group:
     """torch sees the group alone, since it compares each with all before it in quadratic time."""
     alone: Any = SimpleNamespace(param_groups=[], defaults=defaults)
@@ -200,3 +216,8 @@ def _read_by_torch(group: Group, defaults: Group) -> Group:
         warnings.filterwarnings("ignore", ".*duplicate parameters")  # refused by name
         Optimizer.add_param_group(alone, group)
     return group
+
+
+def _is_tensor_lr(group: Group, key: str) -> bool:
+    """Schedulers change such a one in place, so it no longer shows what it was built with."""
+    return key == "lr" and isinstance(group[key], Tensor)

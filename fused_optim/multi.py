@@ -1,7 +1,9 @@
 """Several optimizers that act as one, with VeOmni's interface."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -72,6 +74,20 @@ class _StateView(MutableMapping[Tensor, Any]):
     def clear(self) -> None:
         for child in self._children.values():
             child.state.clear()
+
+    def copy(self) -> dict[Tensor, Any]:
+        return dict(self)
+
+    def detach(self) -> None:
+        """It keeps the entries, as a dict that has been replaced would, and the children start anew."""
+        children, self._owners = self._children, {}
+        self._children = {key: _holder_of(child) for key, child in children.items()}
+        for child in children.values():
+            child.state = defaultdict(dict)
+
+
+def _holder_of(child: Optimizer) -> Any:
+    return SimpleNamespace(state=child.state, param_groups=child.param_groups)
 
 
 class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
@@ -147,7 +163,8 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
     def state(self, entries: Mapping[Tensor, Any]) -> None:
         entries = dict(entries)
         owners = list(map(self._state.owner, entries))
-        self._state.clear()
+        self._state.detach()
+        self._state = _StateView(self.optimizers_dict)
         for owner, (param, entry) in zip(owners, entries.items()):
             owner.state[param] = entry
 
@@ -292,7 +309,7 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
             overwritten: list[Overwritten] = []
             for key, names in self._names().items():
                 if isinstance(child := self.optimizers_dict[key], FusedOptimizer):
-                    nested = child._unflatten(prefixes, names)
+                    nested = child._unflatten(prefixes, names, keep_options)
                     overwritten += child._load(nested, keep_options, owns=owns, is_filtered=True)
                 else:
                     child.load_state_dict(flat_checkpoint.unflatten(prefixes, child.param_groups, names))

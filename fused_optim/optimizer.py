@@ -19,9 +19,9 @@ from .common import parse, torch_private, validate
 from .common.errors import blaming
 from .common.option import Option, read_options
 from .common.param_groups import Group, group_label, param_name, params_of
-from .common.schedulers import resize_schedulers
+from .common.schedulers import is_positional, rebase_schedulers, resize_schedulers, schedulers_of
 from .distributed.parallelism import Parallelism
-from .group_list import GroupList
+from .group_list import GroupList, warn_of_frozen_additions
 from .groups.late import LateParams
 from .groups.named_params import StageGroups
 from .planning.cuda_graphs import GraphGuard
@@ -83,6 +83,7 @@ class FusedOptimizer(Optimizer):
     def _reset_runtime(self) -> None:
         self._state_is_complete = False
         self._exported: list[Group] | None = None
+        self._after_load: list[Callable[[list[Group]], None]] = []  # they wait for the next step
         self._list = GroupList(self._ALGORITHMS)
         self._store = StateStore(self._ALGORITHMS, self._parallelism.state_template, self._precision)
         reader = OptionReader(self._ALGORITHMS, self._ATTRIBUTES, self._fixed_options())
@@ -140,7 +141,10 @@ class FusedOptimizer(Optimizer):
 
     @torch_private.never_compiled
     def _step_input(self) -> StepInput:
-        return self._engine, self._settled_groups(), self._attributes()
+        groups = self._settled_groups()
+        while self._after_load:
+            self._after_load.pop()(groups)
+        return self._engine, groups, self._attributes()
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -304,7 +308,7 @@ class FusedOptimizer(Optimizer):
 
         before, optional = self._list.groups, set(map(plain_name, self._list.joined()))
         groups = self._groups_to_load_into(saved_groups, optional, keep_options)
-        saved = checkpoint.Checkpoint(state_dict["state"], saved_groups, groups, optional)
+        saved = checkpoint.Checkpoint(state_dict["state"], saved_groups, groups, optional, keep_options)
         if not keep_options:
             groups = saved.merge_groups(self._store)
         algorithms = [self._check_group(group, index) for index, group in enumerate(groups)]
@@ -327,13 +331,24 @@ class FusedOptimizer(Optimizer):
         self._engine.skipped = saved.most("skipped_steps")
         self.param_groups = groups
         torch_private.run_load_post_hooks(self)
-        return [] if keep_options else list(find_overwritten(before, groups, self._ALGORITHMS))
+        self._after_load = [warn_of_frozen_additions]
+        if not keep_options:
+            return find_overwritten(before, groups, self._ALGORITHMS)
+        if "initial_lr" in groups[0] and any(is_positional(one) for one, _, _ in schedulers_of(groups)):
+            saved.advance_rates()
+            self._after_load.append(rebase_schedulers)  # whose own load may yet bring back the old rates
+        return []
 
-    def _unflatten(self, prefixes: Mapping[str, Group], names: Sequence[str]) -> dict[str, Any]:
+    def _unflatten(
+        self, prefixes: Mapping[str, Group], names: Sequence[str], keep_options: bool
+    ) -> dict[str, Any]:
         """Its own part of a flat state dict, whose keys have these `names` for its parameters."""
         late, groups = self._list.late, self._list.groups
+        optional = self._list.joined()
+        if keep_options and any(prefix.startswith("param_groups.") for prefix in prefixes):
+            optional = {name for group in groups for name in group.get("param_names", ())}
         return flat_checkpoint.unflatten(
-            prefixes, groups, names, late.absent(groups) if late else (), self._list.joined()
+            prefixes, groups, names, late.absent(groups) if late else (), optional
         )
 
     def _groups_to_load_into(self, saved: list[Group], optional: set[str], keep_options: bool) -> list[Group]:

@@ -79,7 +79,7 @@ def load_checkpoint(
     if isinstance(target, MultiOptimizer):
         target._load(flat, keep_options, owns=True)
     else:
-        nested = target._unflatten(flat_checkpoint.by_prefix(flat), names[""])
+        nested = target._unflatten(flat_checkpoint.by_prefix(flat), names[""], keep_options)
         load_together([target], lambda: warn_of_overwritten(target._load(nested, keep_options, owns=True)))
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import math
 
@@ -133,7 +134,8 @@ def test_the_config_overrides_a_checkpoints_schedule_unless_told_not_to(use_chec
     config = OptimizerConfig(lr=1, total_training_steps=10, use_checkpoint_opt_param_scheduler=use_checkpoint)
     saved, resumed = built(config), built(dataclasses.replace(config, lr=2))
     saved[1].step(5)
-    with pytest.warns(UserWarning, match=r"overwrites this optimizer's lr \(2.0 becomes 1.0"):
+    overwriting = pytest.warns(UserWarning, match=r"overwrites this optimizer's lr \(2.0 becomes 1.0")
+    with overwriting if use_checkpoint else contextlib.nullcontext():
         resumed[0].load_state_dict(saved[0].state_dict())
     resumed[1].load_state_dict(saved[1].state_dict())
     assert resumed[0].param_groups[0]["lr"] == lr
@@ -262,3 +264,8 @@ def test_a_precision_field_can_be_set_later(given, later):
         setattr(config, name, value)
     assert config == replaced == OptimizerConfig(**given | later)
     config.build_optimizer(mlp().to(config.params_dtype))
+
+
+def test_a_misspelt_field_that_is_set_later_warns():
+    with pytest.warns(UserWarning, match="Did you mean 'total_training_steps'"):
+        OptimizerConfig().total_steps = 7

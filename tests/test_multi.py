@@ -209,3 +209,13 @@ def test_state_is_a_view_through_which_writes_reach_the_children():
     assert {int(entry["step"]) for entry in optimizer.state.values()} == {1}
     with pytest.raises(KeyError, match="in none of the MultiOptimizer's children"):
         optimizer.state[torch.ones(1)] = {}
+
+
+def test_state_that_was_set_aside_can_be_put_back():
+    optimizer = multi(model := Moe())
+    train(model, optimizer, range(2))
+    before, aside = snapshot(optimizer), optimizer.state
+    optimizer.state = {}
+    assert not any(entry["step"] for entry in optimizer.state.copy().values())
+    optimizer.state = aside
+    assert_identical(snapshot(optimizer), before)

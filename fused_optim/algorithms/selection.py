@@ -57,5 +57,7 @@ def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
     named = algorithm_of(saved) if "use_muon" in saved else None
     is_marked = algorithm.SAVED_MARK in saved or named is MuonAlgorithm  # other Muons save no `ns_steps`
     if named not in (None, algorithm) or not is_marked:
-        raise ValueError(f"it uses {algorithm.NAME}, but the saved group did not.")
+        raise ValueError(
+            f"it uses {algorithm.NAME}, but the saved group did not. To keep it, load with keep_options=True."
+        )
     return algorithm.merge_saved(group, saved)

@@ -1,7 +1,8 @@
-"""Keeps torch's schedulers working when an optimizer changes its own number of groups."""
+"""Keeps torch's schedulers, whose lists have an item for each group, in step with an optimizer's groups."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -11,28 +12,45 @@ _RATES = ("base_lrs", "max_lrs", "min_lrs", "_last_lr")
 _OTHERS = ("lr_lambdas", "base_momentums", "max_momentums")
 
 
-def resize_schedulers(groups: Sequence[Group], old_count: int) -> None:
-    """Their lists have an item for each group. A new group gets the first one's schedule, at its own lr.
-
-    An optimizer has no reference to its schedulers, so they are searched for. That is rare, and takes as
-    long as a garbage collection.
-    """
-    if len(groups) == old_count:
-        return
+def instances_of(base: type) -> list[Any]:
+    """All that are alive. It takes as long as a garbage collection, so it is for rare events."""
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, LRScheduler)}
-    for scheduler in (one for one in objects if type(one) in kinds):
-        scheduled = getattr(vars(scheduler).get("optimizer"), "param_groups", ())
-        start = next((index for index, group in enumerate(scheduled) if group is groups[0]), None)
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, base)}
+    return [one for one in objects if type(one) in kinds]
+
+
+def schedulers_of(groups: Sequence[Group]) -> Iterator[tuple[Any, list[Group], int]]:
+    """Each with all its groups, and the place of these. An optimizer has no reference to its schedulers."""
+    for scheduler in instances_of(LRScheduler):
+        scheduled = list(getattr(vars(scheduler).get("optimizer"), "param_groups", ()))
+        for start in (index for index, group in enumerate(scheduled) if group is groups[0]):
+            yield scheduler, scheduled, start
+
+
+def is_positional(scheduler: Any) -> bool:
+    """Ours keeps nothing for each group."""
+    return not hasattr(scheduler, "num_steps")
+
+
+def resize_schedulers(groups: Sequence[Group], old_count: int) -> None:
+    """A new group gets the first one's schedule, at its own lr."""
+    for scheduler, scheduled, start in schedulers_of(groups) if len(groups) != old_count else ():
         for name in (*_RATES, *_OTHERS):
             values = vars(scheduler).get(name)
-            if start is None or not isinstance(values, list) or len(values) == len(scheduled):
+            if not isinstance(values, list) or len(values) == len(scheduled):
                 continue
             new = [values[start]] * (len(groups) - old_count)
             if name in _RATES and (unit := _first_lr(groups[0])):
                 new = [value * (_first_lr(group) / unit) for value, group in zip(new, groups[old_count:])]
             kept = start + min(old_count, len(groups))
             setattr(scheduler, name, [*values[:kept], *new, *values[start + old_count :]])
+
+
+def rebase_schedulers(groups: Sequence[Group]) -> None:
+    """Puts the groups' own rates back into schedulers that have loaded those of other groups."""
+    for scheduler, scheduled, _ in schedulers_of(groups):
+        if is_positional(scheduler) and "base_lrs" in vars(scheduler):
+            scheduler.base_lrs = list(map(_first_lr, scheduled))
 
 
 def _first_lr(group: Group) -> float:

@@ -113,7 +113,7 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
         warn("Every parameter of this model is frozen, so the optimizer has nothing to update.")
     elif grouping.muon and trained and all(one.algorithm is AdamWAlgorithm for one in trained):
         hint = unrouted_hint(trained)
-        warn(f"Muon found no hidden matrix in this model, so AdamW updates all of it.{hint and ' '}{hint}")
+        warn(f"Muon found no hidden matrix to train, so AdamW updates all of this model.{hint and ' '}{hint}")
     elif grouping.muon and (hint := unrouted_hint(trained)):
         warn(hint)
     if grouping.muon and grouping.split_fused:

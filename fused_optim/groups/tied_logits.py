@@ -30,19 +30,22 @@ def scale_logits(tree: ModelTree, head: Node, factor: float, at: str | None, *, 
     nodes = {".".join(node.path): node for node in tree.nodes if node.chunk == head.chunk}
     if at is not None and at not in nodes:
         raise ValueError(f"at={at!r} is no module of this model.{validate.suggestion(at, nodes)}")
+    # peft's wrapper calls a copy of the head in its place.
+    entrance = (head.parent if head.label == "original_module" and head.parent else head).module
     if is_scaled(head.module):  # a second call only changes the factor
         source = vars(head.module).get(_FED_BY, [head.module])[0]
         if at is not None and nodes[at].module is not source:
             raise ValueError(f"at={at!r} contradicts an earlier call, which scales these logits elsewhere.")
     else:
         found = nodes[at] if at is not None else _final_norm(tree, head) if is_only_head else None
-        source = (found or head).module
-        if source is head.module:
+        source = found.module if found else entrance
+        if source is not head.module:
+            setattr(head.module, _FED_BY, [source])  # in a list, or it would become a child
+        if source in (head.module, entrance):
             source.register_forward_pre_hook(scale_input)
         else:
-            setattr(head.module, _FED_BY, [source])  # in a list, or it would become a child
             source.register_forward_hook(_scale_output)
-    setattr(source, FACTOR if source is head.module else _FEATURE_FACTOR, factor)
+    setattr(source, FACTOR if source in (head.module, entrance) else _FEATURE_FACTOR, factor)
 
 
 def _final_norm(tree: ModelTree, head: Node) -> Node | None:

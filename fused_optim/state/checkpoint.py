@@ -18,7 +18,7 @@ from ..common.param_groups import Group, group_label, list_params
 from ..tensors import dtensor
 from .checks import has_master, saved_formats, why_unloadable, why_unsavable
 from .formats import MASTER_KEY, Entry, StateFormat, scales_key
-from .matching import group_numbers, is_by_name, match, plain_name
+from .matching import group_numbers, is_by_name, match, plain_name, plain_names
 from .metadata import LIST_KEYS, METADATA_KEYS, GroupMetadata, as_json, read_metadata
 from .precision import Precision
 from .store import StateStore, step_count
@@ -104,11 +104,15 @@ class Checkpoint:
         saved_groups: list[Group],
         groups: list[Group],
         optional: Collection[str],
+        is_any_optional: bool,
     ):
-        """`optional` has the names of the parameters that it need not hold."""
+        """`optional` has the names of the parameters that it need not hold. Others get a warning, at best."""
         self._state, self._saved_groups, self._groups = state, saved_groups, groups
         self._metadata = list(map(read_metadata, saved_groups))
-        self._places = match(groups, saved_groups, optional)
+        names = plain_names(groups) or []
+        self._places = match(groups, saved_groups, set(names) if is_any_optional else optional)
+        if lacking := [n for n, place in zip(names, self._places) if place is None and n not in optional]:
+            warn(f"{first_of(lacking)} is not in the checkpoint, and starts without state.")
         self._keys = [key for group in saved_groups for key in group["params"]]
         self._entries = [None if place is None else state.get(self._keys[place]) for place in self._places]
         self._restarted: set[int] = set()
@@ -150,6 +154,17 @@ class Checkpoint:
                 f"passed on all of its options. {USE_LOAD_CHECKPOINT}"
             )
         return groups
+
+    def advance_rates(self) -> None:
+        """Moves each group's own lr as far along its schedule as the saved one was."""
+        saved_in = group_numbers(self._saved_groups)
+        pairs = zip(group_numbers(self._groups), self._places)
+        sources = {index: saved_in[place] for index, place in pairs if place is not None}
+        for index, group in enumerate(self._groups):
+            saved = self._saved_groups[sources.get(index, 0)]
+            if saved.get("initial_lr") and "initial_lr" in group:
+                lr = float(group["initial_lr"]) * float(saved["lr"]) / float(saved["initial_lr"])
+                group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
 
     def check_state(self, algorithms: Sequence[Algorithm], store: StateStore, *, may_restart: bool) -> None:
         """With `may_restart`, another algorithm's moments are dropped, and not refused."""

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..common.param_groups import Group
+from .matching import NEWLY_TRAINABLE
 from .metadata import LIST_KEYS, with_extras
 
 
@@ -65,7 +66,9 @@ def unflatten(
             if f"param_groups.{name}" in prefixes and (has_state or own_name in optional):
                 place(name, own_name, start)
             elif own_name not in optional:
-                raise ValueError(f"{name} is not in the checkpoint, which must be a flat one.")
+                is_flat = any(prefix.startswith("param_groups.") for prefix in prefixes)
+                hint = f". {NEWLY_TRAINABLE}" if is_flat else ", which must be a flat one."
+                raise ValueError(f"{name} is not in the checkpoint{hint}")
         if len(found) > start + 1 and not is_named:
             first, second = (some[0][0] for _, some in found[start : start + 2])
             raise ValueError(f"{second} and {first} share a group, but were saved with different options.")

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ..algorithms.selection import ALGORITHM_KEY, Choices, algorithm_of, naming
 from ..common.param_groups import Group, list_params
+from ..common.schedulers import is_positional, schedulers_of
 from ..common.torch_private import WRAPPED_MODULE_NAMES
 from .metadata import read_metadata
 
+NEWLY_TRAINABLE = "If it was frozen then, load with keep_options=True."
 _WRAPPERS = re.compile(rf"^(module\.|_orig_mod\.)+|({'|'.join(WRAPPED_MODULE_NAMES)})\.")
 
 
@@ -53,8 +55,9 @@ def match(
         if not (is_alike and all(places.get(name, place) == place for place, name in enumerate(ours))):
             if differing := sorted(set(theirs) - set(ours) | set(ours) - {*theirs, *optional}):
                 side = "checkpoint" if differing[0] in places else "optimizer"
+                hint = f" {NEWLY_TRAINABLE}" if places.keys() <= set(ours) else ""
                 raise ValueError(
-                    f"{differing[0]} is only in the {side}. Names that differ: {len(differing)}."
+                    f"{differing[0]} is only in the {side}. Names that differ: {len(differing)}.{hint}"
                 )
             return list(map(places.get, ours))
     if not is_alike:
@@ -97,10 +100,11 @@ def regroup_as_saved(
         )
         # A run with late parameters has them in the order in which they came.
         has_history = any(read_metadata(group).late for group in saved_groups)
+        is_enough = only_if_needed and not has_history
         if (
             fits
             and (ours == theirs or not has_history)
-            and (now == then or (only_if_needed and not has_history))
+            and (now == then or (is_enough and not _has_saved_lists(groups, saved_groups)))
         ):
             return None
     regrouped: list[Group] = [
@@ -111,3 +115,8 @@ def regroup_as_saved(
         for key, value in zip(("param_names", "params"), named[plain]):
             regrouped[then[plain]][key].append(value)
     return regrouped
+
+
+def _has_saved_lists(groups: Sequence[Group], saved_groups: Sequence[Group]) -> bool:
+    """Whether a scheduler's checkpoint may have an item for each of the saved groups, in their order."""
+    return "initial_lr" in saved_groups[0] and all(is_positional(one) for one, _, _ in schedulers_of(groups))

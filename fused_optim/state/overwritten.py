@@ -10,6 +10,7 @@ from ..algorithms.selection import Choices, algorithm_of
 from ..common.errors import first_of
 from ..common.option import Option
 from ..common.param_groups import Group, list_params
+from ..common.schedulers import schedulers_of
 from .metadata import SCHEDULED, plain, read_metadata
 
 _ALGORITHM = "algorithm"
@@ -28,9 +29,14 @@ class Overwritten(NamedTuple):
     saved: Any
 
 
-def find_overwritten(
-    before: Sequence[Group], after: Sequence[Group], choices: Choices
-) -> Iterator[Overwritten]:
+def find_overwritten(before: Sequence[Group], after: Sequence[Group], choices: Choices) -> list[Overwritten]:
+    found = list(_overwritten(before, after, choices))
+    if found and any(getattr(one, "_keeps_own", False) for one, _, _ in schedulers_of(after)):
+        return [one for one in found if one.key not in ("lr", "weight_decay")]  # which it will set anew
+    return found
+
+
+def _overwritten(before: Sequence[Group], after: Sequence[Group], choices: Choices) -> Iterator[Overwritten]:
     was_in = {id(param): group for param, _, group in list_params(before)}
     found: dict[tuple[int, int], list[tuple[str, Any, Any]]] = {}
     for param, name, group in list_params(after):

@@ -1,5 +1,6 @@
 """Parameters that are unfrozen or added after the optimizer was built from their model."""
 
+import contextlib
 import copy
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from fused_optim import Muon, MuP, OptimizerParamScheduler, build_optimizer
+from fused_optim import MultiOptimizer, Muon, MuP, OptimizerParamScheduler, build_optimizer
 from tests.support.models import Moe, by_name, train
 from tests.support.tensors import assert_identical, params_of, snapshot, through_a_file
 
@@ -151,3 +152,55 @@ def test_a_copy_finds_its_own_models_layers():
     train(model.requires_grad_(True), optimizer, [0])
     assert set(params_of(optimizer)) == set(model.parameters())
     assert len(params_of(original[1])) < len(params_of(optimizer))
+
+
+@pytest.mark.filterwarnings("ignore:.*frozen for now")
+def test_a_late_group_beside_a_tensor_lr_starts_where_the_schedule_is():
+    def lrs(lr):
+        model, optimizer = frozen_start(lambda model: build_optimizer(model, lr, rules=rules))
+        scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+        train(model, optimizer, range(2), scheduler)
+        train(model.requires_grad_(), optimizer, range(2), scheduler)
+        return {name: float(lr) for name, lr in by_name(optimizer, "lr").items()}
+
+    rules = [{"pattern": "experts", "lr_scale": 0.5}]
+    assert lrs(torch.tensor(0.01)) == pytest.approx(lrs(0.01))
+
+
+@pytest.mark.parametrize("make", [SCHEDULERS["lambda"], SCHEDULERS["cosine"]], ids=["lambda", "cosine"])
+@pytest.mark.parametrize("keep_options", [False, True])
+def test_a_resume_under_other_rules_keeps_the_schedule_and_one_sides_rates(make, keep_options):
+    def run(rules, steps):
+        optimizer = build_optimizer(model := Moe(), 0.01, rules=rules)
+        train(model, optimizer, range(steps), scheduler := make(optimizer))
+        return model, optimizer, scheduler
+
+    old, new = (
+        [{"pattern": "mix", "lr_scale": 9}],
+        [{"pattern": "embed", "lr": 0.5}, {"pattern": "mix", "lr": 0.2}],
+    )
+    (_, saved, saved_scheduler), (model, optimizer, scheduler) = run(old, 3), run(new, 0)
+    with contextlib.nullcontext() if keep_options else pytest.warns(UserWarning, match="overwrites"):
+        optimizer.load_state_dict(saved.state_dict(), keep_options=keep_options)
+    scheduler.load_state_dict(saved_scheduler.state_dict())
+    for steps in (3, 4, 5):
+        assert by_name(optimizer, "lr") == pytest.approx(
+            by_name(run(new if keep_options else old, steps)[1], "lr")
+        )
+        train(model, optimizer, [steps], scheduler)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_second_stage_that_is_built_with_more_to_train(flat):
+    def build(model):
+        return MultiOptimizer(model, {"all": Muon(model)}) if flat else Muon(model)
+
+    model, first = frozen_start(build)
+    train(model, first, range(2))
+    saved, second = copy.deepcopy(first.state_dict()), build(model.requires_grad_())
+    with pytest.raises(ValueError, match="If it was frozen then, load with keep_options=True"):
+        second.load_state_dict(saved)
+    with pytest.warns(UserWarning, match=r"layers\.0.* starts without state"):
+        second.load_state_dict(saved, keep_options=True)
+    assert_identical(second.state[model.out.weight], first.state[model.out.weight])
+    assert second.state[model.layers[0].mix.weight]["step"] == 0

@@ -159,3 +159,11 @@ def test_a_fused_loss_that_reads_a_tied_head_gets_the_models_own_logits(case):
     for one in (model, copy.deepcopy(model)):
         torch.testing.assert_close(one(tokens).logits, expected)
         torch.testing.assert_close(one.base_model(tokens)[0] @ one.lm_head.weight.T, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")
+def test_tied_logits_are_scaled_where_peft_has_copied_the_head():
+    model = lora(llama(tie_word_embeddings=True), "q_proj", modules_to_save=["lm_head"])
+    before = model(tokens := torch.arange(6)[None]).logits
+    assert MuP(width=16, base_width=4).scale_tied_logits(model) == 0.25
+    torch.testing.assert_close(model(tokens).logits, before / 4)

@@ -142,8 +142,10 @@ class FineTuned(lightning.LightningModule):
 
 @types
 def test_a_backbone_that_a_callback_adds_is_routed_trained_and_resumed(optimizer_type, tmp_path):
-    def fine_tune(resume=None):
+    def fine_tune(resume=None, unfreezes=False):
         module = FineTuned(optimizer_type)
+        if unfreezes:  # the callback forgets to
+            module.on_train_start = module.backbone.requires_grad_
         saving = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1, enable_version_counter=False)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(
@@ -161,4 +163,7 @@ def test_a_backbone_that_a_callback_adds_is_routed_trained_and_resumed(optimizer
         routes = by_name(optimizer, "use_muon")
         assert (routes["backbone.layers.0.mix.weight"], routes["backbone.embed.weight"]) == (True, False)
     for epoch in (0, 2):
-        assert_identical(fine_tune(tmp_path / f"epoch={epoch}.ckpt")[0].state_dict(), module.state_dict())
+        resumed, _ = fine_tune(tmp_path / f"epoch={epoch}.ckpt", unfreezes=epoch > 0)
+        assert_identical(resumed.state_dict(), module.state_dict())
+    with pytest.warns(UserWarning, match=r"backbone.* is frozen now"):
+        fine_tune(tmp_path / "epoch=2.ckpt")
