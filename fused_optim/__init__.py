@@ -8,6 +8,7 @@ from .diagnostics.coordinate_check import coordinate_check
 from .diagnostics.describe import describe
 from .distributed.clipping import clip_grad_norm_
 from .groups.mup import MuP
+from .integrations.megatron import get_megatron_optimizer
 from .integrations.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters
 from .integrations.transformers import use_in_trainer
 from .loss_scaler import DynamicLossScaler
@@ -32,6 +33,7 @@ __all__ = [
     "coordinate_check",
     "describe",
     "get_custom_lr_for_named_parameters",
+    "get_megatron_optimizer",
     "load_checkpoint",
     "use_in_trainer",
 ]

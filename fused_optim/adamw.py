@@ -53,6 +53,11 @@ class AdamW(FusedOptimizer):
         replicas: The exceptions. It maps parameters, or patterns of their names, to the number of ranks
             in the whole job that hold the same values: 1 for a rank's own experts.
         use_distributed_optimizer: Shards the state of plain tensors over `process_group` (ZeRO-1).
+        tensor_parallel_group: The ranks that hold the shards of each plain tensor that Megatron or nanotron
+            has marked as one. Beside it, `process_group` may be just the data-parallel ranks. With it or
+            either of the next two, all ranks must build the optimizer together.
+        expert_parallel_group: The ranks that hold other experts where Megatron has set `allreduce=False`.
+        expert_tensor_parallel_group: `tensor_parallel_group` for those experts, if theirs is another.
     """
 
     _ALGORITHMS = (AdamWAlgorithm,)
@@ -82,6 +87,9 @@ class AdamW(FusedOptimizer):
         pipeline_group: Any = None,
         replicas: Replicas | None = None,
         use_distributed_optimizer: bool = False,
+        tensor_parallel_group: Any = None,
+        expert_parallel_group: Any = None,
+        expert_tensor_parallel_group: Any = None,
     ):
         arguments = dict(locals())
         defaults = {"lr": lr, "foreach": foreach, "capturable": capturable, "fused": fused}

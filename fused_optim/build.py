@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .adamw import AdamW
@@ -13,16 +14,19 @@ from .common import parse, validate
 from .common.option import parsers_of
 from .common.param_groups import Group
 from .common.validate import Scalar
-from .distributed.parallelism import EXPERT_DIMS, is_expert
+from .distributed.plain_shards import GROUP_ARGUMENTS
+from .groups import children, veomni
 from .groups.assemble import GroupingOptions, make_groups
 from .groups.assign import Assignment
-from .groups.model_tree import Model, ddp_group
+from .groups.model_ranks import ddp_group, framework_groups
+from .groups.model_tree import Model
 from .groups.mup import MuP, read_mup
 from .groups.name_rules import PARSERS, VIEW_KEYS, read_no_decay, read_plan, read_rules
 from .multi import MultiOptimizer
 from .muon import Muon
 from .optimizer import FusedOptimizer
 from .state.precision import MASTER_WEIGHTS, parse_state_dtype
+from .tensors.meshes import EXPERT_DIMS, is_expert
 
 read_optimizer_type = parse.one_of("adamw", "adam", "muon")
 
@@ -64,13 +68,15 @@ def build_optimizer(
     split_fused: bool = False,
     mup: MuP | Mapping[str, Any] | str | None = None,
     expert_mesh_dims: Iterable[str] = EXPERT_DIMS,
+    muon_kwargs: Mapping[str, Any] | None = None,
+    optimizer_config: Any = None,
     **optimizer_options: Any,
 ) -> FusedOptimizer | MultiOptimizer:
     """Returns an `AdamW` or a `Muon` over the trainable parameters of a model or a list of model chunks.
 
     A given group's own options come first, then the rules', the no-decay lists' and the arguments'. The
     scales of rules, the plan and μP multiply. `describe` shows the result. With expert parallelism, it
-    returns a `MultiOptimizer` of two, `"ep"` and `"non_ep"`. The first fourteen arguments are VeOmni's.
+    returns a `MultiOptimizer` of two, `"ep"` and `"non_ep"`. The positional arguments are VeOmni's.
 
     Args:
         model: A model, or a list of its chunks. A frozen parameter joins when it is unfrozen.
@@ -90,6 +96,9 @@ def build_optimizer(
         split_fused: Has Muon treat the parts of the fused weights that routing knows as separate matrices.
         mup: Scales each matrix's learning rate and decay for its width.
         expert_mesh_dims: A DTensor whose mesh has a dimension of one of these names is an expert.
+        muon_kwargs: VeOmni's options for Muon's groups, with its defaults: no decay, for one.
+        optimizer_config: VeOmni's, of which the `muon_*` fields are read as `muon_kwargs`. With it, or on a
+            model that VeOmni has cut, the result has VeOmni's children, under its names.
         optimizer_options: The optimizer's other keyword arguments, such as `max_grad_norm`.
     """
     given = {key: value for key, value in locals().items() if not parse.is_none(value)}
@@ -98,7 +107,12 @@ def build_optimizer(
     mup = read_mup("mup", mup)
     arguments = {key: PARSERS[key](key, given[key]) for key in ("lr", "weight_decay")}
     arguments |= _read_optimizer_options(optimizer_options, is_muon)
-    if is_muon or arguments.get("use_distributed_optimizer"):  # otherwise, replicas have nothing to say
+    divides_work = is_muon or arguments.get("use_distributed_optimizer")
+    if (
+        divides_work or arguments.get("max_grad_norm") or arguments.get("skip_nonfinite")
+    ) and arguments.keys().isdisjoint(("replicas", *GROUP_ARGUMENTS)):
+        arguments = framework_groups(model) | arguments
+    if divides_work:  # otherwise, replicas have nothing to say
         arguments.setdefault("process_group", ddp_group(model))
     adamw = {key: PARSERS[key](key, given[key]) for key in ("betas", "eps")}
     if is_muon:
@@ -106,12 +120,19 @@ def build_optimizer(
         arguments |= _muon_arguments(given, arguments.get("adjust_lr_fn"), mup)
     else:
         arguments |= adamw
+    if adapters := veomni.shared_adapters(model):
+        copies = torch.distributed.get_world_size() // adapters[0].device_mesh.size()  # type: ignore[attr-defined]
+        arguments["replicas"] = dict.fromkeys(adapters, copies) | arguments.get("replicas", {})
+    if given["muon_kwargs"] and not is_muon:
+        raise ValueError('muon_kwargs contradicts optimizer_type="adamw".')
+    of_veomni = given["optimizer_config"], given["muon_kwargs"]
     kind = Muon if is_muon else AdamW
 
     grouping = GroupingOptions(
         muon=is_muon,
         defaults=kind([{"params": []}], **arguments).defaults,
         adamw_defaults=adamw | {"amsgrad": False} if is_muon else {},
+        matrix_options=veomni.muon_options(*of_veomni, arguments["lr"]) if is_muon else {},
         given_groups=None if parse.is_none(param_groups) else param_groups,
         rules=[
             *read_rules(rules),
@@ -124,15 +145,30 @@ def build_optimizer(
     )
     groups, frozen, late, hooks = make_groups(model, grouping)
     dims = parse.items("expert_mesh_dims", given["expert_mesh_dims"])
-    experts, others = _split_off_experts(groups, dims)
-    optimizer: FusedOptimizer | MultiOptimizer
-    optimizer = main = kind(others or [{"params": []}], **arguments)
-    if experts:
-        of_experts = {name: place for name, place in late.places.items() if is_expert(place.param, dims)}
-        optimizer = MultiOptimizer(model, {"ep": (child := kind(experts, **arguments)), "non_ep": main})
-        child._adopt(replace(late, places=of_experts))
-        late = replace(late, places={n: place for n, place in late.places.items() if n not in of_experts})
-    main._adopt(late, hooks)
+    veomni.check_whole_matrices(model, groups)
+    has_veomnis = bool(dims) and (
+        veomni.has_cut(model) or (is_muon and given["optimizer_config"] is not None)
+    )
+
+    def child_of(param: Tensor, options: Mapping[str, Any]) -> str:
+        if has_veomnis:
+            return veomni.child_of(param, options, is_cut=veomni.has_cut(model))
+        return "ep" if is_expert(param, dims) else "non_ep"
+
+    parts = children.divide(groups, child_of)
+    if not (has_veomnis and parts):
+        parts.setdefault("non_ep", [{"params": []}])
+    names = sorted(parts, key=lambda name: ("muon" not in name, "non_" in name, name))
+    built = {name: kind(parts[name], **arguments) for name in names}
+    for name, own in children.divide_late(late, child_of, names).items():
+        built[name]._adopt(own, hooks if name == names[-1] else ())
+    optimizer: FusedOptimizer | MultiOptimizer = built[names[-1]]
+    if names != ["non_ep"]:
+        optimizer = MultiOptimizer(model, built)
+        veomni.leave_lists(model)
+        if has_veomnis:
+            optimizer.optimizers_dict = veomni.Children(built)
+            optimizer.register_load_state_dict_post_hook(veomni.warn_of_unread_state)
     _freeze(frozen, optimizer)
     return optimizer
 
@@ -177,16 +213,6 @@ def _muon_arguments(given: Group, scale: str | None, mup: MuP | None) -> Group:
         "adjust_lr_fn": scale,
         "matched_adamw_rms": None if is_default_beside_another_scale else rms,
     }
-
-
-def _split_off_experts(groups: Sequence[Group], dims: Sequence[str]) -> tuple[list[Group], list[Group]]:
-    experts: list[Group] = []
-    others: list[Group] = []
-    for group in groups:
-        for found, wanted in ((experts, True), (others, False)):
-            if named := [pair for pair in group["params"] if is_expert(pair[1], dims) == wanted]:
-                found.append(group | {"params": named})
-    return experts, others
 
 
 def _freeze(frozen: Sequence[Assignment], optimizer: Optimizer) -> None:

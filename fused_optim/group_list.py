@@ -17,6 +17,7 @@ from .common.errors import blaming
 from .common.param_groups import Group, group_label, list_params, params_of
 from .groups.late import LateParams
 from .groups.named_params import as_torch_group
+from .groups.stray_keys import warn_of_stray_keys
 from .state.metadata import LIST_KEYS, METADATA_KEYS, SCHEDULED, GroupMetadata, as_json, read_metadata
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # the last three are torch's schedulers'
@@ -102,6 +103,7 @@ class GroupList:
 
         others = self._without(parts)
         for index, part in enumerate(parts):
+            warn_of_stray_keys(part, start + index, self._choices)
             check(part, start + index)
             if self.late:
                 lr, distance = parts[-1]["lr"], len(parts) - 1 - index
@@ -180,9 +182,7 @@ class GroupList:
                 built = defaults | next(
                     (options[n] for n in leader.get("param_names", ()) if n in options), {}
                 )
-                if unit := float(
-                    leader.get("initial_lr", built[key]) if _is_tensor_lr(built, key) else built[key]
-                ):
+                if unit := 1.0 if _is_tensor_lr(built, key) else float(built[key]):
                     break
             else:
                 continue

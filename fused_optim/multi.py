@@ -103,6 +103,8 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
         key_names: The order in which they step.
     """
 
+    _is_multi_optimizer = True  # by which VeOmni knows one
+
     def __init__(
         self, root_model: Model, optimizers: Mapping[str, Optimizer], key_names: Iterable[str] | None = None
     ):
@@ -280,6 +282,10 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
         A name that is in two children is a `KeyError`.
         """
         return torch_private.run_save_hooks(self, self._flat_state_dict)
+
+    def _sparse_state_dict(self) -> dict[str, Any]:
+        """What VeOmni saves. Its own would leave out the children that have not stepped."""
+        return self.state_dict()
 
     def _flat_state_dict(self) -> dict[str, Any]:
         merged: dict[str, Any] = {}

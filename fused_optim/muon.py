@@ -15,16 +15,20 @@ from .algorithms.adamw import AdamWAlgorithm
 from .algorithms.muon import DEFAULT_STEPS, MuonAlgorithm
 from .algorithms.selection import ALGORITHMS, algorithm_of, naming
 from .common import parse, torch_private, validate
+from .common.callers import caller_in
 from .common.option import Option, group_defaults
 from .common.param_groups import Group
 from .common.validate import Scalar
 from .distributed.parallelism import Replicas
+from .distributed.plain_shards import GROUP_ARGUMENTS
 from .groups.assemble import GroupingOptions, make_groups
+from .groups.model_ranks import framework_groups
 from .groups.model_tree import Model, is_model
 from .optimizer import FusedOptimizer
 from .planning.hyperparameters import DEFAULT_WORKSPACE_BYTES
 
 _CAPTURABLE = Option("capturable", validate.flag, default=False, is_omitted=True)
+_TRAINERS = {"params", "weight_decay"}
 
 
 class Muon(FusedOptimizer):
@@ -116,12 +120,18 @@ class Muon(FusedOptimizer):
         pipeline_group: Any = None,
         replicas: Replicas | None = None,
         use_distributed_optimizer: bool = False,
+        tensor_parallel_group: Any = None,
+        expert_parallel_group: Any = None,
+        expert_tensor_parallel_group: Any = None,
     ):
         arguments = dict(locals())
         if not (orthogonalize_fn is None or callable(orthogonalize_fn)):
             raise ValueError(f"orthogonalize_fn must be a function, but is {orthogonalize_fn!r}.")
         self._orthogonalize_fn = orthogonalize_fn
-        if validate.flag("route", route) and not is_model(params):
+        route, given_groups = validate.flag("route", route), None
+        if (trained := _trainers_model(params, route)) is not None:
+            params, given_groups = trained, params
+        elif route and not is_model(params):
             params = _model_behind(params)
         is_routed = is_model(params) and not isinstance(params, nn.ParameterList)
         defaults = {"lr": lr, **naming(MuonAlgorithm)} | group_defaults(
@@ -134,8 +144,16 @@ class Muon(FusedOptimizer):
         shape_scale.select(defaults)
         found = None
         if is_routed:
-            grouping = GroupingOptions(muon=True, defaults=defaults, writes_multipliers=False)
+            grouping = GroupingOptions(
+                muon=True,
+                defaults=defaults,
+                given_groups=given_groups,
+                writes_multipliers=given_groups is not None,
+            )
             found = make_groups(cast(Model, params), grouping)
+            if all(arguments[name] is None for name in ("replicas", *GROUP_ARGUMENTS)):
+                known = framework_groups(cast(Model, params))
+                arguments |= {name: group for name, group in known.items() if arguments[name] is None}
         super().__init__(found.groups if found else cast(ParamsT, params), defaults, arguments)
         if found:
             self._adopt(found.late, found.tied_logits)
@@ -163,6 +181,16 @@ class Muon(FusedOptimizer):
             group.setdefault("betas", group.pop("adamw_betas", self.adamw_betas))
             group.setdefault("eps", group.pop("adamw_eps", self.adamw_eps))
             group.setdefault("amsgrad", False)
+
+
+def _trainers_model(params: Any, route: bool) -> nn.Module | None:
+    """transformers' Trainer passes bare tensors, in a group with decay and one without."""
+    if not (isinstance(params, list) and all(isinstance(g, dict) and g.keys() == _TRAINERS for g in params)):
+        return None
+    if not params or (frame := caller_in("transformers.trainer")) is None:
+        return None
+    needs_routing = route or any(param.ndim < 2 for group in params for param in group["params"])
+    return frame.f_locals.get("opt_model") if needs_routing else None
 
 
 def _model_behind(params: object) -> nn.Module:

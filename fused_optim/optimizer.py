@@ -14,6 +14,7 @@ from fused_optim_kernels import BACKEND_NAMES
 from fused_optim_kernels.warning import warn
 
 from .algorithms.base import Algorithm
+from .algorithms.matrix import MatrixAlgorithm
 from .algorithms.selection import Choices, options_of
 from .common import parse, torch_private, validate
 from .common.errors import blaming
@@ -69,8 +70,7 @@ class FusedOptimizer(Optimizer):
 
     def __init__(self, params: ParamsT, defaults: Group, arguments: Mapping[str, Any]):
         """`arguments` are all those of the subclass's constructor."""
-        of_ranks = ("process_group", "pipeline_group", "replicas", "use_distributed_optimizer")
-        self._parallelism = Parallelism(*(arguments[name] for name in of_ranks))
+        self._parallelism = Parallelism(**{name: arguments[name] for name in Parallelism.ARGUMENTS})
         self._precision = Precision.read(arguments["master_weights"], arguments["state_dtype"])
         for option in self._ATTRIBUTES:
             setattr(self, option.name, arguments[option.name])
@@ -227,7 +227,10 @@ class FusedOptimizer(Optimizer):
         for place, param in enumerate(group["params"]):
             if not is_lazy(param):
                 with blaming(param_name(group, index, place)):
-                    algorithm.check(param)
+                    is_matrix = isinstance(algorithm, MatrixAlgorithm)
+                    algorithm.check(
+                        param, self._parallelism.whole_shape(param) if is_matrix else tuple(param.shape)
+                    )
                     if param.requires_grad:
                         self._precision.check(param)
         return algorithm

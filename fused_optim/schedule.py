@@ -1,5 +1,6 @@
 """Megatron's scheduler of learning rate and weight decay, as a torch `LRScheduler`."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,6 +16,8 @@ from .common.errors import blaming
 from .common.param_groups import Group, group_label, unwrapped
 
 FORMAT_VERSION = 1
+_LIMITS = frozenset({"max_lr", "min_lr", "start_wd", "end_wd"})  # that a group can have
+_FLAGS = {"use_checkpoint_opt_param_scheduler": "_takes_saved", "override_opt_param_scheduler": "_keeps_own"}
 
 # Each falls from 1 to 0 as its argument goes from 0 to 1.
 _FALLS: dict[str, Callable[[float], float]] = {
@@ -69,12 +72,8 @@ class Curves:
                 f"{self._show('lr_warmup_steps')} must be below {self._show('lr_decay_steps')}, "
                 "which includes the warm-up."
             )
-        room = self.lr_decay_steps - self.lr_warmup_steps
-        if self.lr_decay_style == "WSD" and not 0 < (self.wsd_decay_steps or 0) <= room:
-            raise ValueError(
-                f"WSD needs wsd_decay_steps from 1 to the {room} steps after the warm-up, "
-                f"but it is {self.wsd_decay_steps}."
-            )
+        if self.lr_decay_style == "WSD" and not self.wsd_decay_steps:
+            raise ValueError(f"WSD needs wsd_decay_steps above 0, but it is {self.wsd_decay_steps}.")
         if self.wd_incr_style == "constant" and self.start_wd != self.end_wd:
             raise ValueError(
                 f"wd_incr_style='constant' contradicts {self._show('start_wd')} and {self._show('end_wd')}."
@@ -84,6 +83,18 @@ class Curves:
 
     def _show(self, name: str) -> str:
         return f"{name}={getattr(self, name)!r}"
+
+    def of_group(self, group: Mapping[str, Any], lr_mult: float) -> "Curves":
+        """With a group's own limits. Its `max_lr` takes the place of its multiplier, as in Megatron."""
+        scale = 1.0 if "max_lr" in group else lr_mult
+        scaled = {key: getattr(self, key) * scale for key in ("init_lr", "max_lr", "min_lr")}
+        own = copy.copy(self)
+        vars(own).update(scaled, **{key: parse.real(key, group[key]) for key in _LIMITS if key in group})
+        if own.wd_incr_style == "constant" and own.start_wd != own.end_wd:
+            raise ValueError(
+                f"wd_incr_style='constant' contradicts {own._show('start_wd')} and {own._show('end_wd')}."
+            )
+        return own
 
     def lr(self, steps: int) -> float:
         warmup, end, style = self.lr_warmup_steps, self.lr_decay_steps, self.lr_decay_style
@@ -115,13 +126,16 @@ class OptimizerParamScheduler(LRScheduler):
     """A scheduler of each group's `lr` and `weight_decay`: the schedule's, times the group's multipliers.
 
     The multipliers are a group's `lr_mult` and `wd_mult`. A group without them is given them, from the
-    ratio of its values to the optimizer's, so that scaled and no-decay groups stay so.
+    ratio of its values to the optimizer's, so that scaled and no-decay groups stay so. A group's own
+    `max_lr`, `min_lr`, `start_wd` and `end_wd` replace the schedule's. The arguments are also attributes.
 
     Args:
+        optimizer: One of torch's kind or of Megatron's, whose groups' multipliers are 1 unless they say.
         lr_decay_steps: The step at which the lr reaches `min_lr`. It includes the warm-up.
         lr_decay_style: `"constant"`, `"linear"`, `"cosine"`, `"inverse-square-root"` or `"WSD"`.
         wd_incr_style: `"constant"`, `"linear"` or `"cosine"`.
-        use_checkpoint_opt_param_scheduler: On loading, take the checkpoint's schedule.
+        use_checkpoint_opt_param_scheduler: On loading, take the checkpoint's schedule. It is the default
+            on an optimizer of Megatron's kind alone.
         override_opt_param_scheduler: On loading, keep this schedule. With neither, the two must match.
         wsd_decay_steps: The length of WSD's final decay.
         lr_wsd_decay_style: `"exponential"` (the default), `"linear"`, `"cosine"` or `"minus_sqrt"`.
@@ -131,7 +145,7 @@ class OptimizerParamScheduler(LRScheduler):
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Any,
         init_lr: float,
         max_lr: float,
         min_lr: float,
@@ -142,13 +156,13 @@ class OptimizerParamScheduler(LRScheduler):
         end_wd: float,
         wd_incr_steps: int | None,
         wd_incr_style: str,
-        use_checkpoint_opt_param_scheduler: bool = False,
+        use_checkpoint_opt_param_scheduler: bool | None = None,
         override_opt_param_scheduler: bool = False,
         wsd_decay_steps: int | None = None,
         lr_wsd_decay_style: str | None = None,
     ):
         given, flag = locals(), parse.optional(parse.flag)
-        if not isinstance(optimizer, Optimizer):
+        if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"optimizer must be an Optimizer, but is {type(optimizer).__name__}.")
         self._curves = curves = Curves(**{name: given[name] for name in PARSERS})
         self._takes_saved = flag("use_checkpoint_opt_param_scheduler", use_checkpoint_opt_param_scheduler)
@@ -157,12 +171,35 @@ class OptimizerParamScheduler(LRScheduler):
             raise ValueError("use_checkpoint_opt_param_scheduler contradicts override_opt_param_scheduler.")
         self._lr = _Multipliers(optimizer, "lr", "lr_mult", [curves.max_lr])
         self._decay = _Multipliers(optimizer, "weight_decay", "wd_mult", [curves.end_wd, curves.start_wd])
-        super().__init__(optimizer)
+        self._own_values(optimizer.param_groups, 0)  # a bad one is refused before any group is written
+        if isinstance(optimizer, Optimizer):
+            super().__init__(optimizer)
+            return
+        self._takes_saved = not self._keeps_own if self._takes_saved is None else self._takes_saved
+        self.optimizer, self.last_epoch = optimizer, 0
+        self._write()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in PARSERS:
+            return getattr(self._curves, name)
+        if name in _FLAGS:
+            return bool(getattr(self, _FLAGS[name]))
+        raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in PARSERS:
+            self._curves = replace(self._curves, **{name: value})
+        else:
+            super().__setattr__(_FLAGS.get(name, name), value)
 
     @property
     def num_steps(self) -> int:
-        """The sum of all increments so far."""
+        """The sum of all increments so far. After setting it, `step(0)` writes the groups."""
         return self.last_epoch
+
+    @num_steps.setter
+    def num_steps(self, value: int) -> None:
+        self.last_epoch = parse.integer(least=0)("num_steps", value)
 
     def step(self, increment: int = 1) -> None:  # type: ignore[override]
         """Advances by `increment`, which may count samples or tokens if the schedule's lengths do."""
@@ -170,17 +207,41 @@ class OptimizerParamScheduler(LRScheduler):
         self._stop_rewriting()
         self._write()
 
-    def get_lr(self) -> list[float | Tensor]:
-        return list(self._lr.times(self._curves.lr(max(self.last_epoch, 0)), self.optimizer.param_groups))
+    def get_lr(self, param_group: Group | None = None) -> Any:
+        """A group's lr, as in Megatron. Without a group, a list of every group's, as in torch."""
+        if param_group is None:
+            return list(map(self.get_lr, self.optimizer.param_groups))
+        if (multiplier := self._lr.peek(param_group)) is None and "max_lr" not in param_group:
+            return float(param_group["lr"])
+        return self._curves.of_group(param_group, multiplier or 0.0).lr(max(self.last_epoch, 0))
+
+    def get_wd(self, param_group: Group | None = None) -> float:
+        """The decay before any `wd_mult`, as in Megatron."""
+        return self._curves.of_group(param_group or {}, 1.0).weight_decay(max(self.last_epoch, 0))
 
     def get_last_lr(self) -> list[float | Tensor]:
         lrs = [group["lr"] for group in self.optimizer.param_groups]
         return [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs]
 
+    def _own_values(self, groups: Sequence[Group], steps: int) -> tuple[dict[int, float], dict[int, float]]:
+        """The lrs and the decays of the groups that have limits of their own, by the group's id."""
+        lrs, decays = {}, {}
+        for index, group in enumerate(groups):
+            if not group.keys().isdisjoint(_LIMITS):
+                lr_mult, wd_mult = self._lr.peek(group), self._decay.peek(group)
+                with blaming(group_label(group, index)):
+                    curves = self._curves.of_group(group, lr_mult or 0.0)
+                if lr_mult is not None or "max_lr" in group:
+                    lrs[id(group)] = curves.lr(steps)
+                if wd_mult is not None:
+                    decays[id(group)] = curves.weight_decay(steps) * wd_mult
+        return lrs, decays
+
     def _write(self) -> None:
-        groups = self.optimizer.param_groups
-        self._lr.write(self._curves.lr(self.last_epoch), groups)
-        self._decay.write(self._curves.weight_decay(self.last_epoch), groups)
+        groups, steps = self.optimizer.param_groups, self.last_epoch
+        lrs, decays = self._own_values(groups, steps)
+        self._lr.write(self._curves.lr(steps), groups, lrs)
+        self._decay.write(self._curves.weight_decay(steps), groups, decays)
 
     def state_dict(self) -> dict[str, Any]:
         """Numbers and strings under Megatron's keys, the same whatever the optimizer's groups."""
@@ -210,7 +271,8 @@ class OptimizerParamScheduler(LRScheduler):
         self._stop_rewriting()
         if state_dict.get("sets_lr", True):
             self._write()
-            if self._keeps_own:  # the optimizer's checkpoint, if it comes second, has the old schedule's lr
+            # The optimizer's checkpoint, if it comes second, has the old schedule's lr.
+            if self._keeps_own and isinstance(self.optimizer, Optimizer):
                 self._rewrite = unwrapped(self.optimizer).register_load_state_dict_post_hook(
                     lambda _: self._write()
                 )
@@ -236,9 +298,14 @@ class OptimizerParamScheduler(LRScheduler):
 class _Multipliers:
     """One option's multipliers, which stand in the groups, where the optimizer's checkpoint saves them."""
 
-    def __init__(self, optimizer: Optimizer, option: str, key: str, peaks: Sequence[float]):
-        self._option, self._key = option, key
-        self._unit = self._find_unit(optimizer, peaks)
+    _is_megatrons = False  # whose groups' values say nothing. A release's pickle lacks it.
+
+    def __init__(self, optimizer: Any, option: str, key: str, peaks: Sequence[float]):
+        self._option, self._key, self._is_megatrons = option, key, not isinstance(optimizer, Optimizer)
+        self._unit = peaks[0] if self._is_megatrons else self._find_unit(optimizer, peaks)
+
+    def _has_own_peak(self, group: Group) -> bool:
+        return ("max_lr" if self._option == "lr" else "end_wd") in group
 
     def _value(self, group: Group) -> float:
         """As it was before any scheduler."""
@@ -247,7 +314,11 @@ class _Multipliers:
     def _find_unit(self, optimizer: Optimizer, peaks: Sequence[float]) -> float:
         """The value that stands for a multiplier of 1. The constructor's may be one that no group uses."""
         default = float(optimizer.defaults.get(self._option, 0.0))
-        lacking = {i: group for i, group in enumerate(optimizer.param_groups) if self._key not in group}
+        lacking = {
+            i: group
+            for i, group in enumerate(optimizer.param_groups)
+            if self._key not in group and not self._has_own_peak(group)
+        }
         values = set(map(self._value, lacking.values())) - {0.0}
         if not values or (default and (default == peaks[0] or len(lacking) < len(optimizer.param_groups))):
             return default
@@ -263,25 +334,26 @@ class _Multipliers:
             )
         return values.pop()
 
-    def _of(self, group: Group) -> float | None:
+    def peek(self, group: Group) -> float | None:
         """`None` leaves the group's value alone."""
-        if self._key not in group:
-            value = self._value(group)
-            is_plain = math.isclose(value, self._unit, rel_tol=1e-6)
-            group[self._key] = 1.0 if is_plain else value / self._unit if self._unit else None
-        multiplier: float | None = group[self._key]
-        return multiplier
+        multiplier: float | None = group.get(self._key, 1.0)
+        if self._key in group or self._is_megatrons or self._has_own_peak(group) or self._option not in group:
+            return multiplier
+        value = self._value(group)
+        is_plain = math.isclose(value, self._unit, rel_tol=1e-6)
+        return 1.0 if is_plain else value / self._unit if self._unit else None
 
-    def times(self, value: float, groups: Sequence[Group]) -> list[float]:
-        multipliers = zip(groups, map(self._of, groups))
-        return [float(group[self._option]) if m is None else value * m for group, m in multipliers]
-
-    def write(self, value: float, groups: Sequence[Group]) -> None:
+    def write(self, value: float, groups: Sequence[Group], own: Mapping[int, float]) -> None:
+        """`own` has some groups' whole values, by their ids."""
         option, key = self._option, self._key
         filled: dict[int, tuple[float, float | None]] = {}
         for group in groups:
-            held, multiplier = group.get(option), group[key] if key in group else self._of(group)
+            if key not in group:
+                group[key] = self.peek(group)
+            held, multiplier = group.get(option), group[key]
             scaled = float(group[option]) if multiplier is None else value * multiplier
+            if own and id(group) in own:
+                scaled, multiplier = own[id(group)], id(group)  # so that it parts from a shared tensor
             if type(held) is float or not isinstance(held, Tensor):  # the first test is far quicker
                 group[option] = scaled
             elif filled.setdefault(id(held), (scaled, multiplier)) == (scaled, multiplier):

@@ -11,6 +11,7 @@ from fused_optim_kernels.table import wide_dtype
 
 from .common import torch_private
 from .common.param_groups import Group, params_of
+from .distributed import scattered_gradients
 from .distributed.agreement import NoiseSalt
 from .distributed.parallelism import Parallelism
 from .distributed.planner import ShardedPlanner
@@ -66,6 +67,7 @@ class Engine:
         self.norm: GradNorm | Tensor | None = None
         self.skipped: int | Tensor = 0
         self.sibling = 0  # its number in a `MultiOptimizer`
+        self._scattered: list[scattered_gradients.Bucket] = []
         self._is_mid_step = False
 
     def begin(self) -> None:
@@ -100,6 +102,17 @@ class Engine:
         if isinstance(self.planner, LocalPlanner):
             return hyper, self.planner.replan(groups, hyper)
         return self.planner.prepare(groups, attributes)
+
+    def inspect_marks(self, groups: Sequence[Group], measures: bool) -> list[scattered_gradients.Bucket]:
+        """Once for each plan. Returns the gradients that the step must gather first."""
+        plan = self.planner.plan
+        assert plan
+        if plan.is_inspected_for not in (True, measures):
+            if measures:
+                self._parallelism.check_norm(groups, self.pipeline is not None)
+            self._scattered = scattered_gradients.find_buckets(params_of(groups))
+            plan.is_inspected_for = measures
+        return self._scattered
 
     def record(self, norm: GradNorm | None, skips: bool) -> None:
         # A graph's replays and the steps between them must all write to the same tensors.
@@ -137,6 +150,10 @@ def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
         for engine in engines:
             engine.begin()
         steps = _plan(inputs, reduces)
+        buckets = [
+            bucket for engine, groups, _ in inputs for bucket in engine.inspect_marks(groups, measures)
+        ]
+        scattered_gradients.gather(buckets)
         for engine, (hyper, _) in zip(engines, steps):
             engine.graphs.begin_step((hyper.skip_nonfinite, measures, reduces))
         norm = _measure(engines, steps, measures, loss_scale) if reduces else None

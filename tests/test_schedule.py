@@ -271,7 +271,6 @@ def test_accelerate_prepares_and_steps_it():
         ({"lr_warmup_steps": 20}, "lr_warmup_steps=20 must be below lr_decay_steps=20"),
         ({"lr_warmup_steps": 0.1}, "lr_warmup_steps must be an integer"),
         ({"lr_decay_style": "wsd"}, "WSD needs wsd_decay_steps"),
-        (wsd(None) | {"wsd_decay_steps": 17}, "from 1 to the 16 steps after the warm-up"),
         ({"end_wd": 0.2}, "wd_incr_style='constant' contradicts"),
         (RISING | {"start_wd": 0.5}, "start_wd=0.5 must not be above end_wd"),
         (RISING | {"wd_incr_steps": 0}, "needs wd_incr_steps above 0"),

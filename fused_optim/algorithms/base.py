@@ -92,8 +92,8 @@ class Algorithm:
     def describe(cls, group: Group) -> str:
         return cls.NAME
 
-    def check(self, param: Tensor) -> None:
-        """Raises a `ValueError` if it cannot update this parameter."""
+    def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
+        """Raises a `ValueError` if it cannot update this parameter, whose whole has `shape`."""
 
     def prelude(self, formats: Formats) -> Pass | None:
         """A pass over all of a parameter, which runs before its segments' own."""

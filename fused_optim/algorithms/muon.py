@@ -16,9 +16,10 @@ from torch import Tensor
 from fused_optim_kernels import int8_formats
 from fused_optim_kernels.table import Operand
 
-from ..common import parse, torch_private, validate
+from ..common import parse, validate
 from ..common.option import Option
 from ..common.param_groups import Group
+from ..tensors import marks
 from . import ns_coefficients, shape_scale
 from .base import SHARED_OPTIONS, Algorithm, GroupScalars, StateSlot
 from .matrix import MatrixAlgorithm
@@ -78,11 +79,9 @@ class MuonAlgorithm(MatrixAlgorithm):
         ]
         return " ".join([cls.NAME, group.get("adjust_lr_fn") or "original", *view]).replace("=True", "")
 
-    def check(self, param: Tensor) -> None:
-        if param.ndim < 2 and torch_private.is_flattened_by_fsdp1(param):
-            raise ValueError(
-                "FSDP1 has flattened it, but Muon needs whole matrices. Use FSDP2 (fully_shard)."
-            )
+    def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
+        if param.ndim < 2 and (cause := marks.flat_partition(param)):
+            raise ValueError(f"Muon needs whole matrices, but {cause}. AdamW works as it is.")
         if param.ndim < 2 or param.is_complex():
             found = f"dtype {param.dtype}" if param.is_complex() else f"shape {tuple(param.shape)}"
             raise ValueError(
@@ -90,4 +89,4 @@ class MuonAlgorithm(MatrixAlgorithm):
                 "use_muon=False, or pass the whole model, as Muon(model), to have it routed to AdamW. "
                 "route=True does that for model.parameters()."
             )
-        self.view.check(tuple(param.shape))
+        self.view.check(shape)

@@ -1,22 +1,15 @@
 """Keeps torch's schedulers, whose lists have an item for each group, in step with an optimizer's groups."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from .callers import instances_of
 from .param_groups import Group
 
 _RATES = ("base_lrs", "max_lrs", "min_lrs", "_last_lr")
 _OTHERS = ("lr_lambdas", "base_momentums", "max_momentums")
-
-
-def instances_of(base: type) -> list[Any]:
-    """All that are alive. It takes as long as a garbage collection, so it is for rare events."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, base)}
-    return [one for one in objects if type(one) in kinds]
 
 
 def schedulers_of(groups: Sequence[Group]) -> Iterator[tuple[Any, list[Group], int]]:

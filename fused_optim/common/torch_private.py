@@ -30,6 +30,13 @@ def has_own_dispatch(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def tensors_in(subclass: Any) -> dict[str, Tensor]:
+    """Those that it declares, or else its attributes'."""
+    declares = hasattr(subclass, "__tensor_flatten__")
+    names = subclass.__tensor_flatten__()[0] if declares else [n for n in vars(subclass) if n != "main_grad"]
+    return {name: held for name in names if isinstance(held := getattr(subclass, name), Tensor)}
+
+
 def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A check that as many other tensors match these in all but their addresses and values.
 

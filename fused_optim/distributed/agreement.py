@@ -76,16 +76,16 @@ def find_params(
     infos, grids, common, alike = [], dict[Any, Grid](), 0, Counter[Any]()
     for position, (param, name, group) in enumerate(list_params(groups)):
         if is_covered(param):
-            values = dtensor.local(param)
+            values = dtensor.checked_local(f"{name}: the parameter", param)
             check_writable(f"{name}: the parameter", values, values.device)
             with blaming(name):
-                algorithms[group].check(param)
                 sharding = how.sharding(param, name, stage, grids)
+                algorithms[group].check(param, sharding.shape)
             # Replicas must draw the same rounding noise, whatever parameters of their own they have.
             shard = [index for index, cut in zip(sharding.grid.coordinate, sharding.cuts) if cut]
             stream: object = common
             if sharding.is_marked and sharding.copies == 1:
-                stream = stage.global_ranks[stage.rank], position
+                stream = stage.global_ranks[min(sharding.grid.coordinate_of)], position
             elif sharding.is_marked:  # its copies may have other names and places, but have its shape
                 alike[sharding.shape, sharding.copies] += not salt.has_stages
                 stream = sharding.shape, alike[sharding.shape, sharding.copies]
@@ -171,7 +171,7 @@ class Agreement:
             placements = getattr(one.param, "placements", "ZeRO-1" if sharding.is_zero else "plain")
             lines.append(
                 f"{name}: {sharding.shape}, {one.param.dtype}, on {device.type}, {placements}, "
-                f"mesh {sharding.grid.sizes}, {sharding.copies} copies | "
+                f"mesh {sharding.grid.sizes}, {sharding.copies} copies | {sharding.cuts}, "
                 f"{one.algorithm}, {len(one.algorithm.slots)} moments, "
                 f"device {devices.index(device)}, order {orders[sharding.grid]}"
             )
@@ -212,18 +212,18 @@ class Agreement:
         tables = []
         for one in presumed:
             grid, is_plain = one.sharding.grid, not dtensor.is_dtensor(one.param)
-            table = torch.full((1 if is_plain else len(grid), 2, _SAMPLES), -torch.inf, device="cpu")
+            replicas = grid.sizes[-1] if is_plain else 1
+            table = torch.full((len(grid) // replicas, 2, _SAMPLES), -torch.inf, device="cpu")
             sample = _sample(dtensor.local(one.param))
-            table[0 if is_plain else list(grid.rank_at).index(grid.coordinate)] = torch.stack(
-                [sample, -sample]
-            )
+            table[list(grid.rank_at).index(grid.coordinate) // replicas] = torch.stack([sample, -sample])
             tables.append(table)
         extremes = self._stage.all_reduce(torch.cat(tables), "MAX").split([len(table) for table in tables])
         for one, table in zip(presumed, extremes):
             if table.sum(1).norm() > _DRIFT * table.abs().amax(1).norm():
                 raise RuntimeError(
                     f"{one.name}: ranks hold different values of it, but it is taken to be the same on all. "
-                    "Broadcast it, or if it is a rank's own, as an expert is, list it in replicas."
+                    "Broadcast it, or if it is a rank's own, as an expert is, list it in replicas. A "
+                    "shard of Megatron's or nanotron's needs its marks, and tensor_parallel_group."
                 )
         return {one.name for one in presumed}
 

@@ -18,8 +18,10 @@ from ..common.param_groups import Group, list_params
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable
+from . import scattered_gradients
 from .agreement import find_params, grad_placement
 from .parallelism import Parallelism, Replicas
+from .plain_shards import GROUP_ARGUMENTS
 from .rank_group import RankGroup
 from .step_sync import StepSync
 
@@ -35,6 +37,9 @@ def clip_grad_norm_(
     process_group: Any = None,
     pipeline_group: Any = None,
     replicas: Replicas | None = None,
+    tensor_parallel_group: Any = None,
+    expert_parallel_group: Any = None,
+    expert_tensor_parallel_group: Any = None,
 ) -> Tensor:
     """As `torch.nn.utils.clip_grad_norm_`, over any mix of meshes, plain tensors and pipeline stages.
 
@@ -48,8 +53,13 @@ def clip_grad_norm_(
     named = {id(item[1]): item for item in reversed(listed) if isinstance(item, tuple)}
     params = list(dict.fromkeys(item[1] if isinstance(item, tuple) else item for item in listed))
     group = {"params": params, "param_names": [named[id(p)][0] for p in params if id(p) in named]}
-    parallelism = Parallelism(process_group, pipeline_group, replicas)
+    groups = dict(
+        zip(GROUP_ARGUMENTS, (tensor_parallel_group, expert_parallel_group, expert_tensor_parallel_group))
+    )
+    parallelism = Parallelism(process_group, pipeline_group, replicas, **groups)
     stage, pipeline = parallelism.find_ranks(params, measures=True)
+    parallelism.check_norm([group], pipeline is not None)
+    scattered_gradients.gather(scattered_gradients.find_buckets(params))
 
     if stage:
         counted = _local_gradients(group, parallelism, stage)

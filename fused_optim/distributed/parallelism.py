@@ -13,13 +13,16 @@ from torch.nn.parameter import is_lazy
 from fused_optim_kernels.warning import warn
 
 from ..common import torch_private, validate
-from ..tensors import dtensor
+from ..common.errors import blaming
+from ..common.param_groups import Group, list_params
+from ..tensors import dtensor, marks
 from ..tensors.dtensor import Cut
+from ..tensors.meshes import dim_names, lost_dim, root_size
 from ..tensors.sharding import Grid, Sharding, zero_slice
+from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, cut_of, whole_shape
 from .rank_group import RankGroup
 
-EXPERT_DIMS = ("ep", "efsdp", "ep_fsdp")
-_PIPELINE_DIM, _EXPERT_DIM = "pp", "ep"
+_PIPELINE_DIM = "pp"
 _EVEN_ENOUGH = 1.05  # the largest slice of ZeRO-1 over the mean
 
 Replicas = Mapping[str | Tensor, int]
@@ -36,7 +39,11 @@ def _as_rank_group(name: str, group: Any) -> RankGroup | None:
 
 
 class Parallelism:
-    """An optimizer's `process_group`, `pipeline_group`, `replicas` and `use_distributed_optimizer`."""
+    """An optimizer's process groups, `replicas` and `use_distributed_optimizer`."""
+
+    ARGUMENTS = ("process_group", "pipeline_group", "replicas", "use_distributed_optimizer", *GROUP_ARGUMENTS)
+
+    _shards: PlainShards | None = None  # a release's pickle lacks it
 
     def __init__(
         self,
@@ -44,7 +51,9 @@ class Parallelism:
         pipeline_group: Any = None,
         replicas: Replicas | None = None,
         use_distributed_optimizer: bool = False,
+        **groups: Any,
     ):
+        """With any of `GROUP_ARGUMENTS` among `groups`, it is a collective."""
         self.stage, self.pipeline = (
             _as_rank_group("process_group", process_group),
             _as_rank_group("pipeline_group", pipeline_group),
@@ -52,6 +61,10 @@ class Parallelism:
         self._shards_state = validate.flag("use_distributed_optimizer", use_distributed_optimizer)
         if self._shards_state and not self.stage:
             raise ValueError("use_distributed_optimizer=True needs a process_group, such as DDP's.")
+        if any(found := [_as_rank_group(name, groups.get(name)) for name in GROUP_ARGUMENTS]):
+            self._has_process_group = self.stage is not None
+            self._shards = PlainShards(self.stage, *found)
+            self.stage = self._shards.stage
         if (
             self.stage
             and self.pipeline
@@ -68,7 +81,7 @@ class Parallelism:
                 self._marked[key] = count
             else:
                 self._patterns.append((validate.pattern(key), count))
-        self._zero_meshes: dict[str, Any] = {}
+        self._zero_meshes: dict[Any, Any] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         renamed = {"team": "stage"}  # in a release's pickles
@@ -93,9 +106,10 @@ class Parallelism:
                 raise ValueError("replicas needs a process_group or a pipeline_group.")
             stage = RankGroup(None)
         pipeline = self.pipeline or _pipeline_of(meshes, stage)
-        if measures and stage and not (self.stage or pipeline) and stage.size < dist.get_world_size():
+        is_said = self._has_process_group if self._shards else self.stage
+        if measures and stage and not (is_said or pipeline) and stage.size < dist.get_world_size():
             warn(
-                f"The gradient norm covers the {stage.size} ranks of the parameters' meshes, of "
+                f"The gradient norm covers the {stage.size} ranks of the parameters' meshes or groups, of "
                 f"{dist.get_world_size()}. If the others hold other stages, pass pipeline_group. If they "
                 "hold replicas, pass process_group to say so."
             )
@@ -105,34 +119,63 @@ class Parallelism:
             one.devices = devices_of(params)
         return stage, pipeline
 
-    def _zero_dim(self, param: Tensor, name: str) -> int | None:
-        """The dimension along which ZeRO-1 divides a parameter's state: the first that divides evenly."""
-        if not self._shards_state or not self.stage or self.stage.size == 1:
+    def check_norm(self, groups: Sequence[Group], has_pipeline: bool) -> None:
+        """Refuses a norm that would cover only this rank's part of the model."""
+        listed = [(param, name) for param, name, _ in list_params(groups) if not is_lazy(param)]
+        for param, name in listed[:1]:  # FSDP1's user can say how its parts add up
+            if not torch_private.is_flattened_by_fsdp1(param) and (cause := marks.flat_partition(param)):
+                raise ValueError(
+                    f"{name}: the gradient norm needs all of it, but {cause}, or let the trainer clip."
+                )
+        for param, name in listed:
+            with blaming(name):
+                if not self.mark(param, name):
+                    check_groups(self._shards, param)
+                stages = marks.is_megatrons(param) and not has_pipeline and marks.megatron_group("pp")
+                if stages and stages.size() > 1:
+                    raise ValueError("it is in one of Megatron's pipeline stages. Pass pipeline_group.")
+
+    def whole_shape(self, param: Tensor) -> tuple[int, ...]:
+        """It raises for a marked shard whose group was not given."""
+        return whole_shape(param, cut_of(self._shards, param))
+
+    def _zero_cut(self, param: Tensor, name: str) -> tuple[int, RankGroup] | None:
+        """The dimension along which ZeRO-1 divides its state, the first even one, and the ranks."""
+        if not self._shards_state or not (ranks := self.stage):
             return None
         if dtensor.is_dtensor(param) or is_lazy(param) or param.numel() < 2 or self.mark(param, name):
             return None
-        waste = [-(-size // self.stage.size) * self.stage.size / size for size in param.shape]
-        return min(range(param.ndim), key=lambda dim: max(waste[dim], _EVEN_ENOUGH))
+        if self._shards:
+            with blaming(name):
+                ranks = self._shards.place(param)[0].replicas
+        waste = [-(-size // ranks.size) * ranks.size / size for size in param.shape]
+        dim = min(range(param.ndim), key=lambda dim: max(waste[dim], _EVEN_ENOUGH))
+        return (dim, ranks) if ranks.size > 1 else None
 
     def state_template(self, param: Tensor, name: str) -> Tensor:
         """A tensor that lies on the ranks as the parameter's moments do."""
-        if (dim := self._zero_dim(param, name)) is None or not self.stage:
-            return param
+        values: Tensor = dtensor.unwrapped(param)
+        if (found := self._zero_cut(param, name)) is None:
+            return values
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.tensor import DTensor, Shard
 
-        kind = "cpu" if param.is_meta else param.device.type
-        if kind not in self._zero_meshes:
-            self._zero_meshes[kind] = DeviceMesh.from_group(self.stage.group, kind)
-        own = zero_slice(param, dim, self.stage.size, self.stage.rank)
+        (dim, ranks), kind = found, "cpu" if param.is_meta else param.device.type
+        if (kind, ranks.group) not in self._zero_meshes:
+            self._zero_meshes[kind, ranks.group] = DeviceMesh.from_group(ranks.group, kind)
+        own, mesh = zero_slice(values, dim, ranks.size, ranks.rank), self._zero_meshes[kind, ranks.group]
         strides = torch.empty(param.shape, device="meta").stride()
-        return DTensor.from_local(
-            own, self._zero_meshes[kind], [Shard(dim)], shape=param.shape, stride=strides
-        )
+        return DTensor.from_local(own, mesh, [Shard(dim)], shape=param.shape, stride=strides)
 
     def sharding(self, param: Any, name: str, stage: RankGroup, grids: dict[Any, Grid]) -> Sharding:
         """`grids` is a cache."""
         mark, shape = self.mark(param, name), tuple(param.shape)
+        zero = Cut(found[0]) if (found := self._zero_cut(param, name)) else None
+        if self._shards and not (mark or dtensor.is_dtensor(param)):
+            (grid, _), cut = self._shards.place(param)
+            copies = marks.stages_sharing(param, set(stage.global_ranks)) if self.pipeline else 1
+            is_marked = copies > 1 or marks.is_own_expert(param)
+            return Sharding(whole_shape(param, cut), grid, (cut, zero), copies, is_marked, zero is not None)
         key = param.device_mesh if dtensor.is_dtensor(param) else "alone" if mark else "plain"
         if key not in grids:
             if dtensor.is_dtensor(param):
@@ -146,42 +189,21 @@ class Parallelism:
         if not dtensor.is_dtensor(param):
             if mark:
                 return Sharding(shape, grid, (), mark, is_marked=True)
-            dim = self._zero_dim(param, name)
-            return Sharding(shape, grid, (None if dim is None else Cut(dim),), is_zero=dim is not None)
+            return Sharding(shape, grid, (zero,), is_zero=zero is not None)
         others = stage.size // len(grid)
-        if mark is None and _is_stripped_of_ep(key):
-            mark = max(1, others // (_root_size(key, _EXPERT_DIM) or others))
+        if mark is None and (lost := lost_dim(key)):
+            mark = max(1, others // (root_size(key, lost) or others))
         sharding = Sharding(shape, grid, dtensor.cuts_of(param), mark or others, is_marked=mark is not None)
         expected = tuple(sum(span.length for span in spans) for spans in sharding.spans())
-        if (found := tuple(dtensor.local(param).shape)) != expected and math.prod(found) + math.prod(
-            expected
-        ):
+        if (held := tuple(dtensor.local(param).shape)) != expected and math.prod(held) + math.prod(expected):
             raise ValueError(
-                f"its placements {param.placements} imply a local shape {expected}, but it has {found}."
+                f"its placements {param.placements} imply a local shape {expected}, but it has {held}."
             )
         return sharding
 
 
 def devices_of(params: Sequence[Any]) -> list[torch.device]:
     return list(dict.fromkeys(dtensor.local(param).device for param in params))
-
-
-def _dim_names(mesh: Any) -> Sequence[str]:
-    return mesh.mesh_dim_names or ()
-
-
-def is_expert(param: Any, dims: Sequence[str]) -> bool:
-    return dtensor.is_dtensor(param) and not set(dims).isdisjoint(_dim_names(param.device_mesh))
-
-
-def _is_stripped_of_ep(mesh: Any) -> bool:
-    """VeOmni gives each expert rank its experts as whole DTensors, on a mesh without the `ep` dimension."""
-    return _EXPERT_DIM not in _dim_names(mesh) and not set(EXPERT_DIMS).isdisjoint(_dim_names(mesh))
-
-
-def _root_size(mesh: Any, name: str) -> int | None:
-    root = torch_private.root_mesh(mesh)
-    return int(root.size(_dim_names(root).index(name))) if name in _dim_names(root) else None
 
 
 def _ranks(mesh: Any) -> set[int]:
@@ -196,12 +218,12 @@ def _stage_of(meshes: Sequence[Any]) -> RankGroup:
     """The largest mesh, if it holds all the others. Otherwise the stage of the mesh that they came from."""
     largest = max(meshes, key=lambda mesh: mesh.size())
     ranks, needed = _ranks(largest), set().union(*map(_ranks, meshes))
-    if needed == ranks and not _is_stripped_of_ep(largest):
+    if needed == ranks and not lost_dim(largest):
         return _group_of_mesh(largest)
     root = torch_private.root_mesh(largest)
     mesh = root.mesh
-    if _PIPELINE_DIM in _dim_names(root):
-        mesh = mesh.select(_dim_names(root).index(_PIPELINE_DIM), root.get_local_rank(_PIPELINE_DIM))
+    if _PIPELINE_DIM in dim_names(root):
+        mesh = mesh.select(dim_names(root).index(_PIPELINE_DIM), root.get_local_rank(_PIPELINE_DIM))
     ranks = set(mesh.flatten().tolist())
     if not needed <= ranks:
         raise ValueError("No one mesh holds all the parameters' ranks. Pass them as process_group.")
@@ -210,7 +232,7 @@ def _stage_of(meshes: Sequence[Any]) -> RankGroup:
 
 def _pipeline_of(meshes: Sequence[Any], stage: RankGroup | None) -> RankGroup | None:
     for mesh in meshes:
-        if (_root_size(mesh, _PIPELINE_DIM) or 1) > 1:
+        if (root_size(mesh, _PIPELINE_DIM) or 1) > 1:
             pipeline = RankGroup(torch_private.root_mesh(mesh).get_group(_PIPELINE_DIM))
             if stage and len({*stage.global_ranks} & {*pipeline.global_ranks}) > 1:
                 raise ValueError(

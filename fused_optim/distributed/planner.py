@@ -146,8 +146,8 @@ def _to_gather(
     slices: dict[tuple[int, Any, Any], list[GatherSlice]] = defaultdict(list)
     for param in params:
         tensor, sharding, grid = param.info.param, param.info.sharding, param.info.sharding.grid
-        if sharding.is_zero and (cut := sharding.cuts[0]):
-            slices[0, grid.groups[0], tensor.dtype] += zero_slices(tensor, cut.dim, grid.sizes[0])
+        if sharding.is_zero and (cut := sharding.cuts[-1]):
+            slices[0, grid.groups[-1], tensor.dtype] += zero_slices(tensor, cut.dim, grid.sizes[-1])
         elif weight := weights.get(param.info.position):
             # Only the owner has updated the master, and any replica may save it or be the next owner.
             for operand in filter(param.formats.__contains__, (Operand.PARAM, Operand.MASTER)):

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from fused_optim_kernels.interface import Backend
 from fused_optim_kernels.table import Operands
 
 from ..planning.tasks import Task
+from ..tensors import dtensor
 from ..tuning.tuner import Tuner
 from .rank_group import RankGroup
 
@@ -31,7 +32,7 @@ class GatherSlice(NamedTuple):
 
     def view(self, operands: Operands) -> Tensor:
         tensor = operands.tensors[self.tensor] if isinstance(self.tensor, int) else self.tensor
-        values = cast(Tensor, tensor).data  # the step bumps the versions of those that it has changed
+        values = dtensor.local(tensor).data  # the step bumps the versions of those that it has changed
         found: Tensor = values.as_strided(self.shape, self.strides, values.storage_offset() + self.offset)
         return found
 

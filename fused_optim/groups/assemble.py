@@ -34,6 +34,7 @@ class GroupingOptions:
     muon: bool
     defaults: Group  # the optimizer's
     adamw_defaults: Group = field(default_factory=dict)  # where Muon's AdamW groups have others
+    matrix_options: Group = field(default_factory=dict)  # for Muon's groups, beneath the rules
     given_groups: Any = None
     rules: Sequence[NameRule] = ()
     decay_vectors: bool = True
@@ -142,7 +143,11 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
 def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
     is_matrix = issubclass(assignment.algorithm, MatrixAlgorithm)
     defaults = grouping.defaults if is_matrix else grouping.defaults | grouping.adamw_defaults
-    own = assignment.options | (assignment.view if is_matrix else {})
+    own = (
+        grouping.matrix_options | assignment.options | assignment.view
+        if is_matrix
+        else dict(assignment.options)
+    )
     factors = grouping.mup._factors(assignment, defaults | own) if grouping.mup else Factors()
     lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * own.pop("lr_mult", 1.0) * factors.lr
     decay_scale = own.pop("wd_mult", 1.0) * factors.weight_decay
@@ -155,9 +160,12 @@ def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
     group = {key: value for key, value in own.items() if not _is_default(key, value, defaults)}
     if grouping.muon:
         group |= naming(assignment.algorithm)
+    group |= {key: group[key] * lr_scale for key in ("max_lr", "min_lr") if key in group}  # for the scheduler
     if grouping.writes_multipliers:
         group["lr"], group["lr_mult"] = _scaled(lr, defaults["lr"], lr_scale)
         group["weight_decay"], group["wd_mult"] = _scaled(decay, defaults["weight_decay"], decay_scale)
+        if "end_wd" in group:  # which stands in the place of its own decay
+            group["wd_mult"] = 0.0 if decay == 0 else decay_scale
     return _Draft(group, is_unscaled, assignment.source, [])
 
 

@@ -18,6 +18,7 @@ from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming, spelling
 from ..common import torch_private
 from ..common.errors import blaming
 from ..common.param_groups import Group
+from ..tensors import marks
 from .layers import Role, Use
 from .model_tree import Weight
 from .name_rules import FOREIGN_KEYS, MUON_EPS, VIEW_KEYS, NameRule, warn_of_no_match
@@ -64,8 +65,8 @@ class Assignment(NamedTuple):
                 raise ValueError(f"μP needs this matrix's full shape, but it {found}.")
             unsplit = {"split": None, "interleaved": False} if whole else {}
             view = MatrixView.of(self.view | unsplit)
-            fan_out, fan_in = view.fans(tuple(param.shape))
-        return (fan_out * self.shards[0], fan_in * self.shards[1]) if of is None else (fan_out, fan_in)
+            counts = self.shards if of is None else (1, 1)
+            return view.fans((param.shape[0] * counts[0], param.shape[1] * counts[1], *param.shape[2:]))
 
 
 class Assigner:
@@ -136,10 +137,11 @@ class Assigner:
         with blaming(weight.name):
             if algorithm is not AdamWAlgorithm and not self._muon:
                 raise ValueError(f'{spelling(algorithm)} contradicts optimizer_type="adamw".')
-            if issubclass(algorithm, MatrixAlgorithm) and use.shards != (1, 1):
+            is_unmarked_shard = use.shards != (1, 1) and marks.shard_of(weight.param) is None
+            if issubclass(algorithm, MatrixAlgorithm) and is_unmarked_shard:
                 raise ValueError(SHARDED_BY_HAND)
             if self._muon and torch_private.is_flat_parameter(weight.param):
-                raise ValueError("FSDP1 has flattened the model's matrices, so Muon cannot update them.")
+                raise ValueError(f"Muon needs whole matrices, but {marks.flat_partition(weight.param)}.")
 
     def warn_of_idle_rules(
         self, weights: Sequence[Weight], *, views_matter: bool = False, unmatched_only: bool = False

@@ -8,6 +8,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..common.param_groups import Group
+from ..tensors import marks
 from .model_tree import Node, Site, class_names
 
 Role = Literal["embedding", "vector", "filter", "unknown", "output", "input", "hidden"]
@@ -87,7 +88,9 @@ def _layer_weight(node: Node, attribute: str, param: Tensor) -> Use | None:
         parts = param.shape[-1] // param.shape[0] if node.label == "c_attn" else 1
         return _matrix({"transposed": True}, {"split": parts} if parts > 1 else {})
     if shards := _hand_made_shards(module, kinds, param):
-        return _matrix(shards=shards)
+        return _matrix(fused=_fused_by_hand(node, param, shards[0]), shards=shards)
+    if _is_like_linear(module, param) and param.ndim > 2:  # torchtitan's gate and up, and its experts
+        return _matrix({"batch_dims": param.ndim - 2} if param.ndim > 3 else {})._replace(is_stack=True)
     if isinstance(module, nn.Linear) or _is_like_linear(module, param):
         return _matrix(fused={"split": 2} if node.label == "gate_up_proj" else {})
     return None
@@ -95,7 +98,7 @@ def _layer_weight(node: Node, attribute: str, param: Tensor) -> Use | None:
 
 def _is_like_linear(module: nn.Module, param: Tensor) -> bool:
     sides = getattr(module, "out_features", None), getattr(module, "in_features", None)
-    return not is_lazy(param) and sides == tuple(param.shape)
+    return not is_lazy(param) and sides == tuple(param.shape)[-2:]
 
 
 def _hand_made_shards(module: Any, kinds: set[str], param: Tensor) -> tuple[int, int] | None:
@@ -106,7 +109,27 @@ def _hand_made_shards(module: Any, kinds: set[str], param: Tensor) -> tuple[int,
         return 1, module.world_size
     if kinds & {"ColumnParallelLinear", "RowParallelLinear"} and hasattr(module, "output_size"):
         return module.output_size // param.shape[0], module.input_size // param.shape[1]
+    if (
+        _is_like_linear(module, param)
+        and param.ndim == 2
+        and (shard := marks.shard_of(param))
+        and shard.ranks
+    ):
+        return (1, len(shard.ranks)) if shard.dim else (len(shard.ranks), 1)  # Transformer Engine's
     return None
+
+
+def _fused_by_hand(node: Node, param: Tensor, count: int) -> Group:
+    """Megatron stores Q, K and V by query group. Other fused weights show their parts in their marks."""
+    config: Any = getattr(node.module, "config", None)
+    if node.label == "linear_qkv" and hasattr(config, "num_query_groups"):
+        size = config.kv_channels
+        queries = config.num_attention_heads // config.num_query_groups * size
+        if param.shape[0] * count == config.num_query_groups * (queries + 2 * size):  # it has no gate
+            return {"split": (queries, size, size), "interleaved": True}
+    shard = marks.shard_of(param)
+    is_fused = shard and shard.dim == 0 and len(shard.chunks) > 1
+    return {"split": tuple(size * count for size in shard.chunks)} if shard and is_fused else {}
 
 
 def _may_be_stack(count: int, rows: int, columns: int) -> bool:

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ..common.torch_private import WRAPPED_MODULE_NAMES, is_gathered_by_fsdp2
 from ..tensors.memory import RESHARD
@@ -84,16 +83,6 @@ def unwrap(module: nn.Module) -> tuple[nn.Module, bool]:
         under_ddp |= "DistributedDataParallel" in class_names(module)
         module = child
     return module, under_ddp
-
-
-def ddp_group(model: Model) -> Any:
-    """The process group of torch's DDP, if it wraps the whole model, or each chunk with the same one."""
-    groups = set()
-    for module in model if isinstance(model, list | tuple) else [model]:
-        while isinstance(module, nn.Module) and not isinstance(module, DistributedDataParallel):
-            module = next((c for label, c in module.named_children() if label in WRAPPED_MODULE_NAMES), None)
-        groups.add(module.process_group if isinstance(module, DistributedDataParallel) else None)
-    return groups.pop() if len(groups) == 1 else None
 
 
 class ModelTree:

@@ -22,7 +22,7 @@ from ..algorithms.shape_scale import ShapeScale
 from ..common import parse, validate
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group
-from ..tensors import dtensor
+from ..tensors import dtensor, marks
 from . import tied_logits
 from .assign import Assigner, Assignment, GroupedWeight
 from .layers import MATRIX_ROLES
@@ -158,6 +158,9 @@ def _draw(weight: Weight, std: float) -> None:
     param, own = weight.param, dtensor.local(weight.param)
     if dtensor.is_dtensor(param) and own.is_cpu:  # where torch would give all shards the same values
         own.copy_(dtensor.part_for(param, own.new_empty(param.shape).normal_(std=std)))
+    elif place := marks.place_of(param):  # all ranks may have one seed
+        seed = hash((int(torch.randint(2**31, (), device="cpu")), *place)) % 2**63
+        own.normal_(std=std, generator=None if own.is_meta else torch.Generator(own.device).manual_seed(seed))
     else:
         nn.init.normal_(param, std=std)
     for node, _ in weight.sites:

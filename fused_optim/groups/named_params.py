@@ -1,7 +1,7 @@
 """Groups in nanotron's form, which list (name, parameter) pairs under `"named_params"`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,43 +10,72 @@ from ..algorithms.muon import MuonAlgorithm
 from ..algorithms.selection import algorithm_of, naming
 from ..common.param_groups import Group
 
-SHARDED_BY_HAND = "its layer holds one shard as a plain tensor, but Muon needs the whole matrix."
+SHARDED_BY_HAND = (
+    "its layer holds one shard as a plain tensor without marks, but Muon needs the whole matrix."
+)
+_ROUTE = "_fused_optim_route"
 
 
 class StageGroups(list[Group]):
     """A pipeline stage's groups. Empty means that it has no parameters, and is no slip to refuse."""
 
 
-class RoutedParams(list[tuple[str, Tensor]]):
-    """Named parameters with what Muon needs to know, since nanotron's groups have only these and an lr."""
+class Route(NamedTuple):
+    """What Muon needs to know of a parameter, since nanotron's groups have only its name and an lr."""
 
-    suits_muon = False
-    is_shard = False
-    muon_options: Mapping[str, Any] = {}
-    lr_factor = 1.0  # already in the group's lr
+    name: str
+    lr: float
+    lr_factor: float  # already in the lr
+    suits_muon: bool
+    is_unmarked_shard: bool
+    muon_options: Mapping[str, Any]
+
+
+class RoutedParams(list[tuple[str, Tensor]]):
+    """One named parameter, with its route."""
+
+    route: Route
+
+
+def routed_group(param: Tensor, route: Route) -> Group:
+    """The tensor gets the route too, since nanotron's `NamedOptimizer` passes on a bare list."""
+    named = RoutedParams([(route.name, param)])
+    named.route = route
+    setattr(param, _ROUTE, tuple(route))  # plain, since `torch.save` keeps a tensor's attributes
+    return {"named_params": named, "lr": route.lr}
+
+
+def _route_of(group: Mapping[str, Any]) -> Route | None:
+    if isinstance(named := group.get("named_params"), RoutedParams):
+        return named.route
+    params, lr = group.get("params"), group.get("lr")
+    if not (isinstance(params, list) and len(params) == 1 and hasattr(params[0], _ROUTE)):
+        return None
+    # It outlives the groups that it was made for, so it must not apply to any other.
+    route = Route(*getattr(params[0], _ROUTE))
+    return route if isinstance(lr, float) and lr == route.lr else None
 
 
 def has_mup_lr(group: Mapping[str, Any]) -> bool:
-    named = group.get("named_params")
-    return isinstance(named, RoutedParams) and named.lr_factor != 1
+    route = _route_of(group)
+    return route is not None and route.lr_factor != 1
 
 
 def as_torch_group(group: Group, *, muon: bool) -> Group:
-    """A new group without `"named_params"`, which would put the weights into every checkpoint."""
-    if "named_params" not in group:
+    """The group routed, and without `"named_params"`, which would put the weights into every checkpoint."""
+    route = _route_of(group) if muon else None
+    if "named_params" in group:
+        if "params" in group:
+            raise ValueError("it has both 'params' and 'named_params'. Give one of them.")
+        group = dict(group)
+        group["params"] = list(group.pop("named_params"))
+    if route is None:
         return group
-    if "params" in group:
-        raise ValueError("it has both 'params' and 'named_params'. Give one of them.")
-    group = dict(group)
-    named = group.pop("named_params")
-    group["params"] = list(named)
-    if not (muon and isinstance(named, RoutedParams)):
-        return group
-    group = naming(MuonAlgorithm if named.suits_muon else AdamWAlgorithm) | group
+    group = naming(MuonAlgorithm if route.suits_muon else AdamWAlgorithm) | group
     if algorithm_of(group) is MuonAlgorithm:
-        if named.is_shard:
-            raise ValueError(f"{named[0][0]}: {SHARDED_BY_HAND}")
-        group = {**named.muon_options, **group}
+        if route.is_unmarked_shard:
+            raise ValueError(f"{route.name}: {SHARDED_BY_HAND}")
+        group = {**route.muon_options, **group}
         if "lr" in group:
-            group["lr"] = group["lr"] / named.lr_factor
+            group["lr"] = group["lr"] / route.lr_factor
     return group

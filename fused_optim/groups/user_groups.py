@@ -14,10 +14,10 @@ from .assign import GroupedWeight
 from .model_tree import ModelTree, Weight
 from .name_rules import PARSERS, parse_options
 from .named_params import as_torch_group, has_mup_lr
+from .stray_keys import NEAR_ENOUGH_FOR_A_TYPO
 
 _REPLACED = ("params", "param_names", "initial_lr")
-_MULTIPLIERS = ("lr_mult", "wd_mult")  # Megatron's
-_NEAR_ENOUGH_FOR_A_TYPO = 0.8  # any other key is the user's own label, as in torch
+_FOR_THE_SCHEDULER = ("lr_mult", "wd_mult", "max_lr", "min_lr", "start_wd", "end_wd")  # Megatron's
 
 
 def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[GroupedWeight]:
@@ -46,10 +46,10 @@ def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[
 def _read_own_options(group: Group) -> Group:
     own = parse_options({key: value for key, value in group.items() if key in PARSERS})
     for key, value in group.items():
-        if key in _MULTIPLIERS:
+        if key in _FOR_THE_SCHEDULER:
             own[key] = parse.real(key, value)
         elif key not in PARSERS and key not in _REPLACED:
-            if hint := validate.suggestion(key, [*PARSERS, "params"], _NEAR_ENOUGH_FOR_A_TYPO):
+            if hint := validate.suggestion(key, [*PARSERS, "params"], NEAR_ENOUGH_FOR_A_TYPO):
                 raise ValueError(f"{key!r} is not an option.{hint}")
             own[key] = value
     return own

@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..build import build_optimizer, read_optimizer_type
-from ..common import parse
+from ..build import KEYWORDS, build_optimizer, read_optimizer_type
+from ..common import parse, validate
 from ..groups.model_tree import ModelTree
 from ..tensors import dtensor
 
@@ -30,10 +31,12 @@ def use_in_trainer(trainer: Any, **options: Any) -> None:
     The parameters that it exempts from decay stay exempt, unless `decay_vectors` is given.
 
     Args:
-        options: `build_optimizer`'s other arguments, such as `optimizer_type`, `rules` and `mup`.
+        options: `build_optimizer`'s other arguments, such as `optimizer_type`, `rules` and `mup`. They can
+            also stand in `optim_args`, as `"optimizer_type=muon,state_dtype=int8"`.
     """
     if not hasattr(trainer, "optimizer_cls_and_kwargs"):
         raise TypeError(f"trainer must be a transformers.Trainer, but is {type(trainer).__name__}.")
+    options = _with_optim_args(options, trainer.args.optim_args)
     for name in _THE_TRAINERS.keys() & options.keys():
         raise ValueError(f"{name} comes from the Trainer. Set {_THE_TRAINERS[name]} in TrainingArguments.")
     if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
@@ -47,6 +50,18 @@ def use_in_trainer(trainer: Any, **options: Any) -> None:
         _Factory,
         {"trainer": trainer, "options": options, "clipping": clipping},
     )
+
+
+def _with_optim_args(options: dict[str, Any], optim_args: str | None) -> dict[str, Any]:
+    found = dict(options)
+    for item in filter(str.strip, (optim_args or "").split(",")):
+        key, equals, value = map(str.strip, item.partition("="))
+        if not equals:
+            raise ValueError(f"optim_args must be written as key=value,key=value, but has {item!r}.")
+        validate.known_keys("an argument of build_optimizer, but is in optim_args", [key], KEYWORDS)
+        if str(found.setdefault(key, value)) != value:
+            raise ValueError(f"{key}={value} in optim_args contradicts {key}={found[key]!r}.")
+    return found
 
 
 class _Factory:
@@ -69,7 +84,23 @@ class _Factory:
             model, args.learning_rate, betas, args.adam_epsilon, args.weight_decay, **options
         )
         clipping.serve(optimizer)
+        decayed = set(trainer.get_decay_parameter_names(model))
+        ids = {id(param) for name, param in model.named_parameters() if name in decayed}
+        optimizer.register_load_state_dict_pre_hook(partial(_group_as_the_trainer_does, ids))
         return optimizer
+
+
+def _group_as_the_trainer_does(decayed: set[int], optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Its own checkpoints have two groups, without names, even where neither has any decay."""
+    saved = state_dict.get("param_groups", ())
+    if len(optimizer.param_groups) == 1 and len(saved) == 2 and "param_names" not in saved[0]:
+        (group,) = optimizer.param_groups
+        named = list(zip(group["param_names"], group["params"]))
+        parts = ([pair for pair in named if (id(pair[1]) in decayed) == decays] for decays in (True, False))
+        optimizer.param_groups = [
+            group | {"param_names": [name for name, _ in part], "params": [param for _, param in part]}
+            for part in parts
+        ]
 
 
 def _no_decay_rules(model: nn.Module, decayed_names: Iterable[str]) -> list[dict[str, Any]]:

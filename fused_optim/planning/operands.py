@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
-from operator import attrgetter, is_, not_
+from operator import attrgetter, is_, is_not, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +88,7 @@ class DeviceOperands:
         self._zero_indices = [index for index, info in enumerate(infos) if info.sharding.is_zero]
 
         stored = self._stored([store.entries[param] for param in self.params])
-        self._has_dtensors = any(map(dtensor.is_dtensor, stored))
+        self._has_subclasses = any(map(is_not, locals_of(stored), stored))
         outputs = self._local(stored)
         self._output_guard = LayoutGuard(list(map(Layout.of, outputs)), device)
         own = [_resolved(grads[position]) for position in self._positions]
@@ -111,7 +111,7 @@ class DeviceOperands:
 
     def _local(self, tensors: list[Tensor]) -> list[Tensor]:
         """What this rank's kernels write of the `_stored` tensors."""
-        outputs = locals_of(tensors) if self._has_dtensors else tensors
+        outputs = locals_of(tensors) if self._has_subclasses else tensors
         for index in self._zero_indices:
             outputs[index] = self._infos[index].sharding.local(outputs[index])
         return outputs

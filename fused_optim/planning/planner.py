@@ -74,6 +74,7 @@ class Plan:
         ]
         self._store = store
         self._clock: object = object()
+        self.is_inspected_for: bool | None = None  # a step that measures the norm, or one that does not
         self.bind(grads)  # which has the last checks
         store.confirm([(info.name, info.param) for info in infos if grads[info.position] is not None])
 
@@ -155,9 +156,13 @@ class LocalPlanner:
             grad, stays = gradient_of(param), is_wide or id(param) in self._covered or param.is_meta
             if grad is None and not (param.requires_grad and stays):
                 continue
-            memory.check_writable(f"{name}: the parameter", param, param.device)
+            label = f"{name}: the parameter"
+            is_sharded = dtensor.is_dtensor(param)  # without a process group
+            memory.check_writable(
+                label, param if is_sharded else dtensor.checked_local(label, param), param.device
+            )
             with blaming(name):
-                algorithms[group].check(param)
+                algorithms[group].check(param, tuple(param.shape))
             check_gradient(name, param, grad)
             noise_id = (position + self.noise_salt) % 2**32
             yield ParamInfo(param, name, position, group, algorithms[group], Sharding.alone(param), noise_id)

@@ -1,6 +1,7 @@
 """Which elements of a tensor a rank holds, from a DTensor's placements."""
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..common import torch_private
+from . import wrappers
 
 
 class Span(NamedTuple):
@@ -27,6 +29,7 @@ class Cut(NamedTuple):
 
     dim: int
     stripes: int = 1  # the dimension is first divided into these, and a rank holds a chunk of each
+    blocks: tuple[int, ...] = ()  # or into ones of these sizes
 
 
 def is_dtensor(value: object) -> bool:
@@ -35,8 +38,30 @@ def is_dtensor(value: object) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """A DTensor's own memory. Any other value is returned as it is."""
+    """A DTensor's or a wrapper's own memory. Any other value is returned as it is."""
+    return wrappers.inner(_shard(tensor))
+
+
+def _shard(tensor: Any) -> Any:
     return torch_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
+
+
+def unwrapped(param: Any) -> Any:
+    """A parameter as it would be without a wrapper subclass, which its state must not get."""
+    wrappers.learn(shard := _shard(param))
+    if (values := wrappers.inner(shard)) is shard:
+        return param
+    if shard is param:
+        return values
+    sizes = {"shape": param.shape, "stride": param.stride()}
+    return type(param).from_local(values.detach(), param.device_mesh, param.placements, **sizes)
+
+
+def checked_local(name: str, param: Tensor) -> Any:
+    """`local`, of a parameter that is about to be planned for."""
+    wrappers.learn(shard := _shard(param))
+    wrappers.check_transparent(name, shard)
+    return wrappers.inner(shard)
 
 
 def cuts_of(tensor: Any) -> tuple[Cut | None, ...]:
@@ -59,17 +84,20 @@ def spans_at(
     return tuple(
         _apply(
             (Span(0, length),),
-            tuple((cut.stripes, size, index) for cut, size, index in axes if cut.dim == dim),
+            tuple((cut.blocks or cut.stripes, size, index) for cut, size, index in axes if cut.dim == dim),
         )
         for dim, length in enumerate(shape)
     )
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _apply(spans: Spans, cuts: tuple[tuple[int, int, int], ...]) -> Spans:
+def _apply(spans: Spans, cuts: tuple[tuple[int | tuple[int, ...], int, int], ...]) -> Spans:
     if not cuts:
         return _joined(spans)
     (stripes, count, index), later = cuts[0], cuts[1:]
+    if isinstance(stripes, tuple):  # only a dimension's first cut has blocks
+        blocks = map(Span, itertools.accumulate(stripes, initial=0), stripes)
+        return _apply(sum((_chunk((block,), count, index) for block in blocks), ()), later)
     if later and stripes == math.prod(size for _, size, _ in later):
         # This is how FSDP2 says that it sharded last, and only that order gives its uneven sizes.
         return _joined(_chunk(_apply(spans, later), count, index))

@@ -90,7 +90,7 @@ def _why_not_addressable(tensor: Tensor, device: torch.device, dtypes: Container
         return f"is sparse ({tensor.layout}), which is not supported. An embedding needs sparse=False."
     if not is_plain(tensor):
         kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
-        return f"is a {kind}, and only plain tensors are supported."
+        return f"is a {kind}, and only plain tensors are supported, or wrappers of one."
     if tensor.is_meta:
         return "is on the meta device, and so has no values. Materialise the model before step()."
     if tensor.device != device:

@@ -64,7 +64,7 @@ class Sharding(NamedTuple):
     cuts: tuple[Cut | None, ...]
     copies: int = 1  # how many such grids, in the whole job, hold the same values
     is_marked: bool = False  # the user has said how many; other ranks' parameters here may be other ones
-    is_zero: bool = False  # every rank holds the whole parameter, and the cuts are its state's
+    is_zero: bool = False  # the last axis replicates the parameter, and its cut is the state's
 
     @classmethod
     def alone(cls, param: Tensor) -> "Sharding":
@@ -90,11 +90,11 @@ class Sharding(NamedTuple):
 
     def local(self, tensor: Tensor) -> Tensor:
         """The part of the parameter, or of its gradient, that this rank updates."""
+        found: Tensor = dtensor.local(tensor)
         if not self.is_zero:
-            found: Tensor = dtensor.local(tensor)
             return found
-        assert self.cuts[0]
-        return zero_slice(tensor, self.cuts[0].dim, self.grid.sizes[0], self.grid.coordinate[0])
+        assert self.cuts[-1]
+        return zero_slice(found, self.cuts[-1].dim, self.grid.sizes[-1], self.grid.coordinate[-1])
 
 
 def zero_slice(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..common import torch_private
-from . import dtensor
+from . import dtensor, wrappers
 
 
 def _are_dtensors(tensors: Sequence[Any]) -> list[bool]:
@@ -21,10 +21,10 @@ def locals_of(tensors: Sequence[Any]) -> list[Any]:
     """`dtensor.local` of each, several times as fast."""
     are_dtensors = _are_dtensors(tensors)
     found = torch_private.local_tensors(list(compress(tensors, are_dtensors)))
-    if len(found) == len(tensors):
-        return found
-    take = iter(found).__next__
-    return [take() if is_dtensor else tensor for tensor, is_dtensor in zip(tensors, are_dtensors)]
+    if len(found) < len(tensors):
+        take = iter(found).__next__
+        found = [take() if is_dtensor else tensor for tensor, is_dtensor in zip(tensors, are_dtensors)]
+    return list(map(wrappers.inner, found)) if wrappers.are_any_in(set(map(type, found))) else found
 
 
 class Snapshot:

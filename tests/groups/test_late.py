@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 
 import pytest
 import torch
@@ -154,7 +155,6 @@ def test_a_copy_finds_its_own_models_layers():
     assert len(params_of(original[1])) < len(params_of(optimizer))
 
 
-@pytest.mark.filterwarnings("ignore:.*frozen for now")
 def test_a_late_group_beside_a_tensor_lr_starts_where_the_schedule_is():
     def lrs(lr):
         model, optimizer = frozen_start(lambda model: build_optimizer(model, lr, rules=rules))
@@ -164,6 +164,7 @@ def test_a_late_group_beside_a_tensor_lr_starts_where_the_schedule_is():
         return {name: float(lr) for name, lr in by_name(optimizer, "lr").items()}
 
     rules = [{"pattern": "experts", "lr_scale": 0.5}]
+    warnings.filterwarnings("ignore", ".*frozen for now")
     assert lrs(torch.tensor(0.01)) == pytest.approx(lrs(0.01))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, fields, replace
 from typing import Any
@@ -11,16 +12,19 @@ from torch.optim import Optimizer
 
 from fused_optim_kernels.warning import warn
 
-from . import build, schedule
-from .common import parse, validate
-from .common.errors import blaming
-from .groups.model_tree import Model, ddp_group
-from .groups.mup import MuP, read_mup
-from .groups.name_rules import read_rules
-from .loss_scaler import DynamicLossScaler
-from .multi import MultiOptimizer
-from .optimizer import FusedOptimizer
-from .schedule import OptimizerParamScheduler
+from .. import build, schedule
+from ..common import parse, validate
+from ..common.errors import blaming
+from ..groups.model_ranks import ddp_group, scatters_gradients
+from ..groups.model_tree import Model, ModelTree
+from ..groups.mup import MuP, read_mup
+from ..groups.name_rules import read_rules
+from ..groups.routing import Routing
+from ..loss_scaler import DynamicLossScaler
+from ..multi import MultiOptimizer
+from ..optimizer import FusedOptimizer
+from ..schedule import OptimizerParamScheduler
+from . import foreign
 
 _steps = parse.integer(least=-math.inf)  # verl writes -1 for "not set"
 _PARSERS: dict[str, parse.Parser] = {
@@ -30,10 +34,13 @@ _PARSERS: dict[str, parse.Parser] = {
     "lr_decay_style": schedule.PARSERS["lr_decay_style"],
     "lr_wsd_decay_style": schedule.PARSERS["lr_wsd_decay_style"],
     "weight_decay_incr_style": schedule.PARSERS["wd_incr_style"],
-    "params_dtype": parse.dtype,
+    **dict.fromkeys(("params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), parse.dtype),
+    **dict.fromkeys(("loss_scale_window", "hysteresis"), parse.integer(least=1)),
+    "muon_split_qkv": parse.flag,
+    "muon_tp_mode": parse.one_of("duplicated", "distributed", "blockwise"),
     **dict.fromkeys(("lr", "min_lr", "eps", "weight_decay", "start_weight_decay"), parse.real),
     **dict.fromkeys(("lr_warmup_init", "lr_warmup_steps_ratio"), parse.real),
-    **dict.fromkeys(("initial_loss_scale", "min_loss_scale"), parse.positive),
+    **dict.fromkeys(("initial_loss_scale", "min_loss_scale", "loss_scale"), parse.positive),
     **dict.fromkeys(
         ("total_training_steps", "lr_decay_steps", "lr_warmup_steps", "lr_wsd_decay_steps"), _steps
     ),
@@ -43,7 +50,6 @@ _PARSERS: dict[str, parse.Parser] = {
 }
 # The names by which Megatron and `build_optimizer` know the same things.
 _ALIASES = {"adam_eps": "eps", "optimizer_type": "optimizer", "max_grad_norm": "clip_grad"}
-_BETA_ALIASES = ("adam_beta1", "adam_beta2")
 _DERIVABLE = ("bf16", "fp16", "params_dtype", "initial_loss_scale", "min_loss_scale")
 
 
@@ -84,8 +90,16 @@ class OptimizerConfig:
     params_dtype: torch.dtype | None = None
     initial_loss_scale: float | None = None
     min_loss_scale: float | None = None
+    loss_scale: float | None = None
+    loss_scale_window: int = 1000
+    hysteresis: int = 2
     use_precision_aware_optimizer: bool = False
+    exp_avg_dtype: torch.dtype | None = None
+    exp_avg_sq_dtype: torch.dtype | None = None
     store_param_remainders: bool = False
+
+    muon_split_qkv: bool = False
+    muon_tp_mode: str = "duplicated"
 
     override_optimizer_config: Mapping[str, Any] | None = None
 
@@ -93,18 +107,17 @@ class OptimizerConfig:
     _derived: InitVar[Mapping[str, Any] | None] = None
 
     @classmethod
-    def from_dict(cls, mapping: Mapping[str, Any]) -> "OptimizerConfig":
-        """Takes any mapping, such as OmegaConf's. Hydra's `_target_` is ignored."""
-        given = parse.fields("The config", mapping)
-        given.pop("_target_", None)
+    def from_dict(cls, mapping: Any) -> "OptimizerConfig":
+        """Takes any mapping, such as OmegaConf's, and verl's and Megatron's own configs and dataclasses."""
+        given = foreign.translate(parse.fields("The config", mapping), cls.lr, cls.betas)
         names = [field.name for field in fields(cls)]
         for key in given:
-            if key not in names and key in (*build.KEYWORDS, *_ALIASES, *_BETA_ALIASES):
+            if key not in names and key in (*build.KEYWORDS, *_ALIASES):
                 place = (
                     f"Call it {_ALIASES[key]}" if key in _ALIASES else "Put it in override_optimizer_config"
                 )
                 raise ValueError(f"{key!r} is not a config key. {place}.")
-        validate.known_keys("a config key", given, names)
+        validate.known_keys("a config key", given, [*names, *foreign.KEYS])
         return cls(**given)
 
     def __post_init__(self, _derived: Mapping[str, Any] | None) -> None:
@@ -118,10 +131,11 @@ class OptimizerConfig:
             elif field.name in _PARSERS:
                 value = _PARSERS[field.name](field.name, value)
             setattr(self, field.name, value)
-        self.betas = parse.betas("betas", list(map(overrides.get, _BETA_ALIASES, self.betas)))  # type: ignore[assignment]
+        self.betas = parse.betas("betas", list(map(overrides.get, foreign.BETA_ALIASES, self.betas)))  # type: ignore[assignment]
         read_rules(self.rules)
         read_mup("mup", self.mup)
         self._check_schedule()
+        self._state_dtype()
         unset = [name for name in _DERIVABLE if getattr(self, name) is None]
         self._settle_precision()
         vars(self)["_derived"] = {name: getattr(self, name) for name in unset}
@@ -143,7 +157,7 @@ class OptimizerConfig:
             return {}
         given = parse.fields("it", self.override_optimizer_config)
         known = [field.name for field in fields(self) if field.name != "override_optimizer_config"]
-        known += [*_ALIASES, *_BETA_ALIASES, *build.KEYWORDS]
+        known += [*_ALIASES, *foreign.BETA_ALIASES, *build.KEYWORDS]
         validate.known_keys("a config key or an argument of build_optimizer", given, known)
         return {_ALIASES.get(key, key): value for key, value in given.items()}
 
@@ -164,6 +178,36 @@ class OptimizerConfig:
             raise ValueError("start_weight_decay contradicts weight_decay_incr_style='constant'.")
         if self.lr_decay_style == "WSD" and (self.lr_wsd_decay_steps or 0) <= 0:
             raise ValueError("lr_decay_style='WSD' needs lr_wsd_decay_steps.")
+
+    def _state_dtype(self) -> torch.dtype | None:
+        dtypes = {self.exp_avg_dtype, self.exp_avg_sq_dtype} - {None}
+        if len(dtypes) > 1:
+            raise ValueError("exp_avg_dtype must be exp_avg_sq_dtype: the moments have one dtype.")
+        if self.use_precision_aware_optimizer:
+            return dtypes.pop() if dtypes else torch.bfloat16
+        if dtypes - {torch.float32}:
+            raise ValueError(f"exp_avg_dtype={dtypes.pop()} needs use_precision_aware_optimizer=True.")
+        return None
+
+    def _megatrons_muon_rules(self, model: Model) -> list[dict[str, Any]]:
+        if self.optimizer != "muon" or not (self.muon_split_qkv or self.muon_tp_mode == "blockwise"):
+            return []
+        routing = Routing(tree := ModelTree(model))
+        if self.muon_tp_mode == "blockwise" and any(
+            routing.use(w).shards != (1, 1) for w in tree.weights.values()
+        ):
+            raise ValueError(
+                "muon_tp_mode='blockwise' would orthogonalise each shard alone, which is not implemented. "
+                "Set it to 'duplicated'."
+            )
+        fused = (
+            w for w in tree.weights.values() if self.muon_split_qkv and w.name.endswith("linear_qkv.weight")
+        )
+        return [
+            {"pattern": f"^{re.escape(w.name)}$", **split}
+            for w in fused
+            if w.param.requires_grad and (split := routing.use(w).fused)
+        ]
 
     def _settle_precision(self) -> None:
         flags = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -198,13 +242,19 @@ class OptimizerConfig:
         own = {key: getattr(config, key) for key in build.KEYWORDS if key in names}
         own |= {"optimizer_type": config.optimizer, "max_grad_norm": config.clip_grad or None}
         own["master_weights"] = "remainder" if config.store_param_remainders else "float32"
-        own["state_dtype"] = torch.bfloat16 if config.use_precision_aware_optimizer else None
+        own["state_dtype"] = config._state_dtype()
         for key in arguments.keys() & {"lr", "weight_decay"}:
             raise ValueError(f"Set {key} in the config, which the scheduler also reads.")
-        extra = {k: v for k, v in config._overrides().items() if k not in names and k not in _BETA_ALIASES}
-        if (extra | arguments).get("process_group") is None and ddp_group(model) is None:
+        extra = {
+            k: v for k, v in config._overrides().items() if k not in names and k not in foreign.BETA_ALIASES
+        }
+        if (extra | arguments).get("process_group") is None and not (
+            ddp_group(model) or scatters_gradients(model)
+        ):
             del own["use_distributed_optimizer"]  # there is nothing to shard over
-        optimizer = build.build_optimizer(model, **(own | extra | arguments))
+        own |= extra | arguments
+        own["rules"] = [*parse.items("rules", own["rules"]), *config._megatrons_muon_rules(model)]
+        optimizer = build.build_optimizer(model, **own)
         dtypes = {param.dtype for group in optimizer.param_groups for param in group["params"]}
         if torch.float16 in dtypes and not config.fp16:
             warn("The model has float16 weights, but without fp16=True the config's scaler scales no loss.")
@@ -214,6 +264,13 @@ class OptimizerConfig:
         """A `DynamicLossScaler` with these further `arguments`. Without `fp16` it changes nothing."""
         config = replace(self)
         scales = {"initial_scale": config.initial_loss_scale, "min_scale": config.min_loss_scale}
+        if config.loss_scale:
+            scales = {
+                "initial_scale": config.loss_scale,
+                "min_scale": config.loss_scale,
+                "growth_factor": 1.0,
+            }
+        scales |= {"growth_interval": config.loss_scale_window, "hysteresis": config.hysteresis}
         own: dict[str, Any] = scales if config.fp16 else {"enabled": False}
         return DynamicLossScaler(**(own | arguments))
 

@@ -1,0 +1,179 @@
+"""Translates the keys of verl's and Megatron's configs that are no fields of ours.
+
+One that we do not implement passes only at a value where it changes nothing.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..algorithms import ns_coefficients, shape_scale
+from ..common import parse, validate
+
+BETA_ALIASES = ("adam_beta1", "adam_beta2")
+_OVERRIDES = "override_optimizer_config"
+_RENAMED = {
+    "adam_eps": "eps",
+    "grad_clip": "clip_grad",
+    "lr_min": "min_lr",
+    "lr_start": "lr_warmup_init",
+    "lr_scheduler_type": "lr_decay_style",
+    "warmup_style": "lr_decay_style",
+}
+# Each with its reader, its one harmless value, and what to do in its place.
+_OFF: dict[str, tuple[parse.Parser, Any, str]] = {
+    **dict.fromkeys(("decoupled_lr", "decoupled_min_lr"), (parse.real, None, " Write a rule.")),
+    "apply_wd_to_qk_layernorm": (parse.flag, False, " Write a rule."),
+    "decoupled_weight_decay": (parse.flag, True, ""),
+    "main_params_dtype": (parse.dtype, torch.float32, " See master_weights."),
+    **dict.fromkeys(("fp8_recipe", "config_logger_dir"), (lambda _, value: value or None, None, "")),
+    **dict.fromkeys(
+        (
+            *("reuse_grad_buf_for_mxfp8_param_ag", "optimizer_cpu_offload", "log_num_zeros_in_grad"),
+            *("overlap_param_gather", "overlap_param_gather_with_optimizer_step"),
+        ),
+        (parse.flag, False, ""),
+    ),
+}
+_OFF_UNDER_COSINE: dict[str, tuple[parse.Parser, Any, str]] = {
+    "num_cycles": (parse.real, 0.5, ""),
+    "zero_indexed_step": (parse.flag, True, ""),
+    "lr_decay_ratio": (parse.real, 1.0, " Set lr_decay_steps."),
+}
+_OFF_UNDER_MUON: dict[str, tuple[parse.Parser, Any, str]] = {
+    "muon_scalar_optimizer": (parse.one_of("adam", "adamw", "lion"), "adam", ""),
+    "use_layer_wise_distributed_optimizer": (parse.flag, False, " Muon's work is divided anyway."),
+    "use_layer_wise_param_layout": (parse.flag, False, ""),
+}
+# These belong to features that must be off, to timing, or to the trainer's own buffers.
+_INERT = (
+    *("optimizer_offload_fraction", "use_torch_optimizer_for_cpu_offload", "overlap_cpu_optimizer_d2h_h2d"),
+    *(
+        "pin_cpu_grads",
+        "pin_cpu_params",
+        "sgd_momentum",
+        "timers",
+        "barrier_with_L1_time",
+        "main_grads_dtype",
+    ),
+    *("_target_", "route"),
+)
+_OF_MUON = (
+    *("muon_momentum", "muon_nesterov", "muon_use_nesterov", "muon_num_ns_steps", "muon_coefficient_type"),
+    *("muon_scale_mode", "muon_extra_scale_factor", "muon_match_adamw_update_rms", "muon_fp32_matmul_prec"),
+)
+KEYS = (
+    *(*_RENAMED, *BETA_ALIASES, *_OFF, *_OFF_UNDER_COSINE, *_OFF_UNDER_MUON, *_INERT, *_OF_MUON),
+    *("min_lr_ratio", "optimizer_impl"),
+)
+
+_SCALES = {
+    "spectral": shape_scale.MATCH_RMS,
+    "shape_scaling": "original",
+    "unit_rms_norm": shape_scale.SPECTRAL,
+}
+_COEFFICIENTS = {
+    "simple": ns_coefficients.DEFAULT,
+    "polar_express": "polar_express",
+    # From modded-nanogpt, by way of NVIDIA's Emerging-Optimizers.
+    "quintic": (
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+
+
+def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) -> dict[str, Any]:
+    """The same config in our fields."""
+    own = {key: value for key, value in config.items() if key not in KEYS}
+    foreign = {key: value for key, value in config.items() if key in KEYS and not parse.is_none(value)}
+    overrides = {} if parse.is_none(own.get(_OVERRIDES)) else parse.fields(_OVERRIDES, own[_OVERRIDES])
+    for key in [
+        key for key in overrides if key in KEYS and key not in ("muon_momentum", "adam_eps", *BETA_ALIASES)
+    ]:
+        foreign[key] = overrides.pop(key)
+
+    for key, name in _RENAMED.items():
+        if key in foreign:
+            if key in ("adam_eps", "lr_min", "lr_start") and own.get(name) not in (None, foreign[key]):
+                raise ValueError(f"{key}={foreign[key]} contradicts {name}={own[name]}.")
+            own[name] = foreign[key]  # as in verl, its older names win
+    if foreign.keys() & BETA_ALIASES:
+        betas = parse.betas("betas", own.get("betas") or default_betas)
+        own["betas"] = tuple(map(foreign.get, BETA_ALIASES, betas))
+
+    def setting(name: str) -> Any:
+        return overrides.get(name, own.get(name))
+
+    if foreign.get("min_lr_ratio"):
+        lr = default_lr if parse.is_none(setting("lr")) else parse.real("lr", setting("lr"))
+        own["min_lr"] = parse.real("min_lr_ratio", foreign["min_lr_ratio"]) * lr
+    if "lr_scheduler_type" in config or "optimizer_impl" in config:  # verl's FSDP and VeOmni engines
+        own.setdefault("decay_vectors", True)
+    if "decoupled_weight_decay" in config:
+        own |= _megatrons_precision(own)
+
+    kind = str(overrides.get("optimizer_type", setting("optimizer"))).lower()
+    if (source := foreign.get("optimizer_impl")) and (
+        source not in ("torch.optim", "fused_optim") or kind == "adam"
+    ):
+        raise ValueError(
+            f"optimizer_impl={source!r} with optimizer={setting('optimizer')!r} is not one of ours."
+        )
+    is_cosine = str(setting("lr_decay_style")).lower() == "cosine"
+    _check_off(foreign, _OFF | (_OFF_UNDER_COSINE if is_cosine else {}))
+    if kind == "muon":
+        _check_off(foreign, _OFF_UNDER_MUON)
+        overrides = _muon_arguments(foreign, own.get("betas") or default_betas) | overrides
+    return own | ({_OVERRIDES: overrides} if overrides or own.get(_OVERRIDES) else {})
+
+
+def _check_off(foreign: Mapping[str, Any], table: Mapping[str, tuple[parse.Parser, Any, str]]) -> None:
+    for key, (read, harmless, advice) in table.items():
+        if not parse.is_none(foreign.get(key)) and read(key, foreign[key]) != harmless:
+            raise ValueError(f"{key}={foreign[key]!r} is not implemented. Leave it at {harmless}.{advice}")
+
+
+def _megatrons_precision(own: Mapping[str, Any]) -> dict[str, Any]:
+    """Its dataclass has defaults here that count only beside other fields."""
+    has_remainders = all(map(own.get, ("store_param_remainders", "use_precision_aware_optimizer", "bf16")))
+    is_narrow = own.get("bf16") or own.get("fp16")
+    return {"store_param_remainders": has_remainders} | ({"params_dtype": None} if is_narrow else {})
+
+
+def _muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
+    names = {"muon_momentum": "muon_momentum", "muon_num_ns_steps": "ns_steps"}
+    names |= dict.fromkeys(("muon_nesterov", "muon_use_nesterov"), "nesterov")
+    found = {name: foreign[key] for key, name in names.items() if key in foreign}
+    if "muon_fp32_matmul_prec" in foreign:
+        precision = validate.choice(
+            "muon_fp32_matmul_prec", foreign["muon_fp32_matmul_prec"], ("medium", "high", "highest")
+        )
+        found |= {"ns_dtype": torch.float32} if precision == "highest" else {}
+    if not foreign.keys() & {
+        "muon_scale_mode",
+        "muon_extra_scale_factor",
+        "muon_coefficient_type",
+        "muon_match_adamw_update_rms",
+    }:
+        return found
+
+    kind = parse.one_of(*_COEFFICIENTS)(
+        "muon_coefficient_type", foreign.get("muon_coefficient_type", "quintic")
+    )
+    mode = parse.one_of(*_SCALES)("muon_scale_mode", foreign.get("muon_scale_mode", "spectral"))
+    factor = parse.positive("muon_extra_scale_factor", foreign.get("muon_extra_scale_factor", 1.0))
+    if parse.flag("muon_match_adamw_update_rms", foreign.get("muon_match_adamw_update_rms", False)):
+        if factor != 1:
+            raise ValueError("muon_match_adamw_update_rms contradicts muon_extra_scale_factor.")
+        beta = float(parse.betas("betas", betas)[0])
+        factor = math.sqrt((1 - beta) / (1 + beta))
+    if mode != "spectral" and factor != 1:
+        raise ValueError("muon_extra_scale_factor is implemented only for muon_scale_mode='spectral'.")
+    scale = {"matched_adamw_rms": factor} if mode == "spectral" else {"adjust_lr_fn": _SCALES[mode]}
+    return found | scale | {"ns_coefficients": _COEFFICIENTS[kind]}

@@ -1,0 +1,211 @@
+"""Megatron's interface to an optimizer, which verl's Megatron engine uses too."""
+
+import math
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..common import parse
+from ..common.param_groups import Group, params_of
+from ..config import OptimizerConfig
+from ..groups.model_ranks import framework_groups
+from ..groups.model_tree import Model, ModelTree
+from ..optimizer import FusedOptimizer
+from ..state.formats import MASTER_KEY
+from ..state.metadata import read_metadata
+from ..tensors import dtensor
+
+# Megatron turns these into overrides.
+_OF_OVERRIDES = ("decoupled_lr", "decoupled_min_lr", "apply_wd_to_qk_layernorm")
+_GROUP_IDENTITY = ("lr_mult", "wd_mult", "max_lr", "end_wd")
+
+
+def get_megatron_optimizer(
+    config: Any,
+    model_chunks: Model,
+    config_overrides: Mapping[Any, Any] | None = None,
+    use_gloo_process_groups: bool = True,
+    dump_param_to_param_group_map: None = None,
+    **arguments: Any,
+) -> "MegatronOptimizer":
+    """A replacement for Megatron's function of this name. All ranks must call it together.
+
+    The result's `step()` returns success, the gradient norm and `None` for the count of zeros. It also has
+    `scale_loss`, `get_loss_scale`, `reload_model_params` and `sharded_state_dict`, and ours as `optimizer`.
+
+    Args:
+        config: Megatron's `OptimizerConfig`, or ours.
+        config_overrides: Megatron's. By default they are the standard ones of its config.
+        use_gloo_process_groups: Changes nothing.
+        dump_param_to_param_group_map: Is refused. Use `describe`.
+        arguments: `build_optimizer`'s, such as `rules`, `mup` and `state_dtype`.
+    """
+    if dump_param_to_param_group_map is not None:
+        raise ValueError(
+            "dump_param_to_param_group_map is not implemented. Print describe(result.optimizer)."
+        )
+    ours = config
+    if not isinstance(config, OptimizerConfig):
+        fields = parse.fields("config", config)
+        ours = OptimizerConfig.from_dict(
+            {key: value for key, value in fields.items() if key not in _OF_OVERRIDES}
+        )
+        if config_overrides is None:
+            from megatron.core.optimizer import get_standard_config_overrides
+
+            config_overrides = get_standard_config_overrides(config)
+    if config_overrides is not None:
+        arguments = {
+            "param_groups": _groups(model_chunks, config_overrides),
+            "decay_vectors": True,
+        } | arguments
+    limit = {"max_grad_norm": ours.clip_grad or math.inf}
+    optimizer = ours.build_optimizer(model_chunks, **limit | framework_groups(model_chunks) | arguments)
+    if not isinstance(optimizer, FusedOptimizer):
+        raise ValueError("Megatron's FSDP is not supported. Use its DistributedDataParallel.")
+    return MegatronOptimizer(optimizer, ours, config)
+
+
+def _groups(model: Model, overrides: Mapping[Any, Any]) -> list[Group]:
+    groups: dict[frozenset[Any], list[Tensor]] = {frozenset(): []}
+    for weight in ModelTree(model).weights.values():
+        matching = (own for key, own in overrides.items() if key.matches(weight.param, weight.names[-1]))
+        items = frozenset(item for own in matching for item in own.items())
+        if len(dict(items)) < len(items):
+            raise ValueError(f"{weight.name}: config_overrides contradict each other: {sorted(items)}.")
+        groups.setdefault(items, []).append(weight.param)
+    return [dict(sorted(items), params=params) for items, params in groups.items()]
+
+
+class MegatronOptimizer:
+    """One of our optimizers and its loss scaler, behind Megatron's methods."""
+
+    is_stub_optimizer = False
+
+    def __init__(self, optimizer: FusedOptimizer, ours: OptimizerConfig, config: Any):
+        self.optimizer, self.config, self.grad_scaler = optimizer, config, ours.build_loss_scaler()
+        self.chained_optimizers = [self]
+        self._can_overflow = ours.fp16
+        for group in optimizer.param_groups:  # Megatron's scheduler reads limits, and no `lr_mult`
+            group["initial_lr"] = group["lr"]
+            if (scale := group.get("lr_mult", 1)) != 1 and "max_lr" not in group:
+                group.update(max_lr=group["lr"], min_lr=group.get("min_lr", ours.min_lr * (scale or 0)))
+            if group.get("wd_mult", 1) is None:
+                group.update(start_wd=group["weight_decay"], end_wd=group["weight_decay"], wd_mult=1.0)
+            group["default_config"] = "max_lr" not in group
+        optimizer._complete_state()  # now, since verl frees the weights' storage before it reads the state
+
+    @property
+    def param_groups(self) -> list[Group]:
+        return self.optimizer.param_groups
+
+    @property
+    def state(self) -> MutableMapping[Tensor, Any]:
+        return self.optimizer.state
+
+    def get_parameters(self) -> list[Tensor]:
+        return params_of(self.param_groups)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in Megatron, the `main_grad`s are left to `zero_grad_buffer`."""
+        torch.optim.Optimizer.zero_grad(self.optimizer, set_to_none)
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return self.grad_scaler.scale(loss)
+
+    def get_loss_scale(self) -> Tensor:
+        params = self.get_parameters()
+        return self.scale_loss(torch.ones(1, device=params[0].device if params else None))
+
+    def step(self) -> tuple[bool, float | None, None]:
+        self.grad_scaler.step(self.optimizer)
+        self.grad_scaler.update()
+        assert self.optimizer.grad_norm is not None
+        norm = self.optimizer.grad_norm.item()
+        is_skipped = not math.isfinite(norm) and (self._can_overflow or self.optimizer.skip_nonfinite)
+        return not is_skipped, None if is_skipped else norm, None
+
+    def reload_model_params(self, state_dict: None = None) -> None:
+        """Starts the masters again from the weights."""
+        if state_dict is not None:
+            raise ValueError(
+                "Masters cannot be loaded from a model's state_dict. They start from its weights."
+            )
+        for entry in self.state.values():
+            entry.pop(MASTER_KEY, None)
+        self.optimizer._store.is_just_loaded = True
+        self.optimizer._complete_state()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's own. Under the distributed optimizer, every rank must save it."""
+        return {"optimizer": self.optimizer.state_dict(), "grad_scaler": self.grad_scaler.state_dict()}
+
+    def sharded_state_dict(
+        self, model_sharded_state_dict: Any, is_loading: bool = False, metadata: Any = None
+    ) -> dict[str, Any]:
+        """A collective. The moments are sharded as the model is, and all else is the same on every rank."""
+        from megatron.core.dist_checkpointing import optimizer as sharding
+
+        saved = self.optimizer.state_dict()
+        like = sharding.get_param_id_to_sharded_param_map(model_sharded_state_dict, self.get_parameters())
+        moments = {
+            index: {
+                key: sharding.make_sharded_optimizer_tensor(
+                    like[index], _whole(value, is_loading), f"optimizer.state.{key}"
+                )
+                for key, value in entry.items()
+                if key != "step"
+            }
+            for index, entry in saved["state"].items()
+        }
+        counts = read_metadata(saved["param_groups"][0])
+        steps = {float(entry["step"]) for entry in saved["state"].values()}
+        rates = {_identity(g): (float(g["lr"]), float(g["weight_decay"])) for g in saved["param_groups"]}
+        everyones: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, (steps, counts.clock or 0, rates))
+        if len(steps := set().union(*(one[0] for one in everyones))) > 1:
+            raise ValueError(f"Megatron's checkpoints hold one step count, but the parameters have {steps}.")
+        return {
+            "moments": moments,
+            "step": max(steps, default=0.0),
+            "clock": max(one[1] for one in everyones),
+            "skipped_steps": counts.skipped_steps,
+            "rates": {key: list(value) for one in everyones for key, value in one[2].items()},
+            "grad_scaler": self.grad_scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes either of ours. A sharded one has the lr and decay, and the other options are kept."""
+        if "moments" not in state_dict and "format_version" not in state_dict.get("grad_scaler", {}):
+            raise ValueError("This is not a checkpoint of fused_optim's. Megatron's own do not open here.")
+        if "moments" in state_dict:
+            self._load_sharded(state_dict)
+        else:
+            self.optimizer.load_state_dict(state_dict["optimizer"])
+        self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
+
+    def _load_sharded(self, saved: Mapping[str, Any]) -> None:
+        groups = torch.optim.Optimizer.state_dict(self.optimizer)["param_groups"]
+        for group in groups:
+            totals = {key: saved[key] for key in ("clock", "skipped_steps")}
+            read_metadata(group)._replace(**totals).stamp(group)
+        state = {index: {"step": saved["step"], **entry} for index, entry in saved["moments"].items()}
+        self.optimizer.load_state_dict({"state": state, "param_groups": groups}, keep_options=True)
+        for group in self.param_groups:
+            group.update(zip(("lr", "weight_decay"), saved["rates"].get(_identity(group), ())))
+
+
+def _identity(group: Group) -> str:
+    """Of a schedule, which groups on any stage may share."""
+    return repr(tuple(map(group.get, _GROUP_IDENTITY)))
+
+
+def _whole(value: Any, is_loading: bool) -> Tensor:
+    """ZeRO-1's slices are gathered on the host, one tensor at a time."""
+    if is_loading:  # not the live one, so that a failed load changes nothing
+        return torch.empty(value.shape, dtype=value.dtype, device="cpu")
+    whole: Tensor = value.full_tensor().cpu() if dtensor.is_dtensor(value) else value
+    return whole

@@ -1,0 +1,203 @@
+import functools
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import fused_optim
+from fused_optim import AdamW, Muon, MuP, OptimizerConfig, clip_grad_norm_
+from tests.frameworks.megatron_on_cpu import backward, gather, gpt, set_up
+from tests.support.checkpoints import shared_folder
+
+pytestmark = pytest.mark.ranks
+
+LAYOUTS = {
+    "dp": {},
+    "tp": {"tp": 2},
+    "zero": {"scatters": True},
+    "tp+zero": {"tp": 2, "scatters": True},
+    "tp+pp": {"tp": 2, "pp": 2},
+    "pp+zero": {"pp": 2, "scatters": True},
+    "moe": {"etp": 1},
+    "ep+zero": {"ep": 2, "etp": 1, "scatters": True},
+    "ep+etp": {"tp": 2, "ep": 2, "etp": 2},
+    "tp,ep": {"tp": 2, "ep": 2, "etp": 1},
+}
+MUON = {"optimizer": "muon", "muon_tp_mode": "duplicated", "muon_extra_scale_factor": 0.2}
+
+
+def start(layout, build=fused_optim.get_megatron_optimizer, schedule=None, dtype=torch.float32, **options):
+    chunk = gpt(**LAYOUTS[layout], dtype=dtype)
+    from megatron.core import optimizer, optimizer_param_scheduler
+
+    given = {"lr": 0.01, "min_lr": 0.001, "weight_decay": 0.1, "clip_grad": 0.5, "adam_eps": 1e-4}
+    given |= {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16, "params_dtype": dtype}
+    config = optimizer.OptimizerConfig(
+        use_distributed_optimizer=chunk.ddp_config.use_distributed_optimizer, **given | options
+    )
+    built = (build or optimizer.get_megatron_optimizer)(config, [chunk])
+    chunk.config.grad_scale_func = built.scale_loss
+    schedule = schedule or optimizer_param_scheduler.OptimizerParamScheduler
+    return chunk, built, schedule(built, 0.002, 0.01, 0.001, 1, 8, "cosine", 0.05, 0.1, 8, "linear")
+
+
+def train(run, steps):
+    chunk, optimizer, scheduler = run
+    norms = []
+    for step in steps:
+        optimizer.zero_grad()
+        backward(chunk, step)
+        is_done, norm, _ = optimizer.step()
+        scheduler.step(int(is_done))
+        norms.append(norm and float(norm))
+    return norms, gather(chunk.module)
+
+
+def assert_close(first, second):
+    torch.testing.assert_close(first, second, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name not in ("dp", "moe", "tp,ep")])
+def test_adamw_follows_megatrons_and_the_schedulers_change_places(layout):
+    decoupled = {"decoupled_lr": 0.02, "decoupled_min_lr": 0.0}
+    theirs = train(start(layout, None, fused_optim.OptimizerParamScheduler, **decoupled), range(3))
+    assert min(theirs[0]) > 0.5  # so each step clips
+    assert_close(train(start(layout, **decoupled), range(3)), theirs)
+
+
+def test_muon_follows_torchs_layout_free_run():
+    """Megatron's gradients, on whole plain tensors."""
+    chunk, optimizer, _ = start("tp", **MUON, muon_scale_mode="spectral")
+    whole = {name: nn.Parameter(value) for name, value in gather(chunk.module).items()}
+    (group,) = [group for group in optimizer.param_groups if group.get("split")]
+    assert (group["split"], group["interleaved"], group["nesterov"]) == ((8, 4, 4), True, False)
+    groups = [
+        {key: value for key, value in group.items() if key not in ("param_names", "max_lr")}
+        | {"params": [whole[name] for name in group["param_names"]]}
+        for group in optimizer.param_groups
+    ]
+    plain = Muon(groups, max_grad_norm=0.5)
+    for step in range(2):
+        backward(chunk, step)
+        for name, gradient in gather(chunk.module, lambda param: param.main_grad).items():
+            whole[name].grad = gradient
+        plain.step()
+        assert optimizer.step()[1] == pytest.approx(plain.grad_norm.item())
+    assert_close(gather(chunk.module), whole)
+
+
+@functools.cache
+def unsharded(layout):
+    return train(
+        start(layout, functools.partial(fused_optim.get_megatron_optimizer, **SCALED), **MUON), range(3)
+    )
+
+
+SCALED = {
+    "split_fused": True,
+    "mup": MuP(width=16, base_width=8),
+    "rules": [{"pattern": "proj", "lr_scale": 2}],
+}
+
+
+@pytest.mark.parametrize("layout", ["tp+zero", "tp+pp", "ep+zero", "ep+etp", "tp,ep"])
+def test_muon_follows_the_unsharded_run(layout):
+    assert_close(unsharded(layout), unsharded("moe" if "ep" in layout else "dp"))
+
+
+def checkpoint(run, is_loading=False):
+    chunk, optimizer, scheduler = run
+    model = chunk.sharded_state_dict(metadata={"dp_cp_group": chunk.dp_cp_group})
+    return {
+        "model": model,
+        "optimizer": optimizer.sharded_state_dict(model, is_loading),
+        "scheduler": scheduler.state_dict(),
+    }
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader", "dtype", "options"),
+    [
+        ("tp+zero", "tp+zero", torch.bfloat16, MUON),
+        ("ep+zero", "ep+zero", torch.bfloat16, {}),
+        ("tp+pp", "tp+pp", torch.float16, {"initial_loss_scale": 2**20, "hysteresis": 1}),
+        ("tp+pp", "zero", torch.float32, MUON),
+    ],
+)
+def test_a_resume_from_its_distributed_checkpoint(saver, loader, dtype, options):
+    first = start(saver, dtype=dtype, **options)
+    from megatron.core import dist_checkpointing
+
+    norms, _ = train(first, range(8 if dtype == torch.float16 else 2))
+    assert norms[-1]
+    assert (norms[0] is None) == (dtype == torch.float16)
+    with shared_folder() as folder:
+        dist_checkpointing.save(checkpoint(first), folder)
+        expected = train(first, range(8, 10))
+        second = start(loader, dtype=dtype, **options)
+        loaded = dist_checkpointing.load(checkpoint(second, is_loading=True), folder)
+    for part, key in zip((second[0].module, *second[1:]), ("model", "optimizer", "scheduler")):
+        part.load_state_dict(loaded[key])
+    exact = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+    (exact if saver == loader else assert_close)(train(second, range(8, 10)), expected)
+
+
+@pytest.mark.parametrize("layout", ["tp+zero", "ep+etp", "tp+pp"])
+def test_the_builders_and_bare_parameters_give_one_norm(layout):
+    (expected,), _ = train(start(layout, None), [0])
+    chunk = gpt(**LAYOUTS[layout])
+    groups = chunk.module.pg_collection
+    given = {"process_group": groups.dp_cp, "pipeline_group": groups.pp, "tensor_parallel_group": groups.tp}
+    given |= {"expert_parallel_group": groups.ep}
+    for build in (
+        lambda: OptimizerConfig(lr=0).build_optimizer([chunk]),
+        lambda: AdamW(chunk.parameters(), 0, max_grad_norm=1, **given),
+    ):
+        backward(chunk, 0)
+        (optimizer := build()).step()
+        assert optimizer.grad_norm.item() == pytest.approx(expected)
+    backward(chunk, 0)
+    assert clip_grad_norm_(chunk.parameters(), 1, **given).item() == pytest.approx(expected)
+
+
+def test_shards_without_their_group_are_refused():
+    chunk = gpt(tp=2)
+    backward(chunk, 0)
+    with pytest.raises(ValueError, match="Pass that group as tensor_parallel_group"):
+        Muon([chunk.module.decoder.layers[0].mlp.linear_fc1.weight])
+    with pytest.raises(ValueError, match="Pass that group as tensor_parallel_group"):
+        AdamW(chunk.parameters(), max_grad_norm=1).step()
+    with pytest.raises(ValueError, match="Set it to 'duplicated'"):
+        start("tp", optimizer="muon")
+
+
+def test_mup_draws_each_shard_and_expert_anew():
+    model = gpt(**LAYOUTS["ep+etp"]).module
+    torch.manual_seed(0)
+    MuP().initialize(model)
+    weights = [value for name, value in gather(model).items() if "0.mlp" in name and "fc1" in name]
+    assert len(torch.cat(weights).unique(dim=0)) == 4 * 48
+
+
+@pytest.mark.parametrize("style", ["constant", "linear", "cosine", "inverse-square-root", "WSD"])
+def test_the_scheduler_is_megatrons(style):
+    set_up()
+    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+    def run(kind, wsd_steps, wsd_style):
+        groups = [{}, {"max_lr": 5e-3}, {"min_lr": 0, "wd_mult": 0.5}, {"start_wd": 0.2, "end_wd": 0.3}]
+        arguments = 1e-5, 1e-3, 1e-4, 4, 20, style, 0.0, 0.1, 15, "cosine"
+        optimizer, values = SimpleNamespace(param_groups=groups), []
+        scheduler = kind(optimizer, *arguments, wsd_decay_steps=wsd_steps, lr_wsd_decay_style=wsd_style)
+        for scheduler.num_steps in range(24):
+            scheduler.step(0)
+            values += [scheduler.get_wd(), scheduler.max_lr, *map(scheduler.get_lr, groups)]
+            values += [group[key] for group in groups for key in ("lr", "weight_decay")]
+        return values
+
+    for wsd in itertools.product((5, 18), ("linear", "exponential")):
+        assert run(fused_optim.OptimizerParamScheduler, *wsd) == pytest.approx(
+            run(OptimizerParamScheduler, *wsd)
+        )
