@@ -14,8 +14,9 @@ from fused_optim.diagnostics.coordinate_check import CoordinateCheck
 
 _HEADER = """# API reference
 
-The names in `fused_optim.__all__` are the whole public interface, and `fused_optim.__version__` is its
-version. `docs/make_api.py` makes this page from the docstrings.
+The names in `fused_optim.__all__` and [torchtitan's `FusedOptim`](frameworks.md#torchtitan) are the whole
+public interface, and `fused_optim.__version__` is its version. `docs/make_api.py` makes this page from
+the docstrings.
 """
 
 

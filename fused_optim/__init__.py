@@ -1,4 +1,4 @@
-"""Fused AdamW and Muon for PyTorch. The names exported here are the whole public interface."""
+"""Fused AdamW and Muon for PyTorch. The names exported here, and torchtitan's front, are public."""
 
 from . import _old_paths  # noqa: F401
 from .adamw import AdamW
@@ -9,7 +9,7 @@ from .diagnostics.describe import describe
 from .distributed.clipping import clip_grad_norm_
 from .groups.mup import MuP
 from .integrations.megatron import get_megatron_optimizer
-from .integrations.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters
+from .integrations.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters, use_in_nanotron
 from .integrations.transformers import use_in_trainer
 from .loss_scaler import DynamicLossScaler
 from .multi import MultiOptimizer
@@ -35,5 +35,6 @@ __all__ = [
     "get_custom_lr_for_named_parameters",
     "get_megatron_optimizer",
     "load_checkpoint",
+    "use_in_nanotron",
     "use_in_trainer",
 ]

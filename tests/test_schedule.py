@@ -1,6 +1,7 @@
 import io
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -280,3 +281,43 @@ def test_accelerate_prepares_and_steps_it():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         schedule(**options)
+
+
+@pytest.mark.parametrize("lr", [9.0, torch.tensor(9.0)])
+def test_a_groups_own_limits_replace_the_schedules(lr):
+    groups = {}, {"max_lr": 5, "lr": 5}, {"min_lr": 3}, {"start_wd": 0.2, "end_wd": 0.8}
+    scheduler = schedule(plain(*groups, lr=lr, weight_decay=0.4), **RISING)
+    scheduler.step(3)
+    assert values(scheduler, "weight_decay") == pytest.approx([0.2, 0.2, 0.2, 0.5])
+    scheduler.num_steps = 12
+    scheduler.step(0)
+    assert values(scheduler) == scheduler.get_lr() == [5, 3, 6, 5]
+    assert (scheduler.get_lr({"max_lr": 3}), scheduler.get_wd(), scheduler.max_lr) == (2, 0.4, 9)
+
+
+def test_rules_and_mup_scale_a_groups_own_limits():
+    groups = [
+        {
+            "params": (model := Moe()).parameters(),
+            "lr": 4,
+            "max_lr": 4,
+            "weight_decay": 1,
+            "start_wd": 1,
+            "end_wd": 1,
+        }
+    ]
+    optimizer = build_optimizer(model, 9, param_groups=groups, rules=[{"pattern": "embed", "lr_scale": 2}])
+    schedule(optimizer).step(4)
+    assert [by_name(optimizer, "lr")[name] for name in ("embed.weight", "out.weight")] == [8, 4]
+    assert set(by_name(optimizer, "weight_decay").values()) == {1}
+
+
+def test_an_optimizer_of_megatrons_kind_takes_a_checkpoints_schedule():
+    scheduler = schedule(SimpleNamespace(param_groups=[{"lr": 0.0, "wd_mult": 0.5}]))
+    scheduler.load_state_dict({"num_steps": 4, "max_lr": 7})
+    assert values(scheduler) + values(scheduler, "weight_decay") == [7, 0.05]
+
+
+def test_wsd_may_begin_inside_the_warm_up():
+    scheduler = schedule(lr_decay_style="WSD", wsd_decay_steps=20, lr_wsd_decay_style="linear")
+    assert trace(scheduler, 6)[3:6] == [7, 9, 7]

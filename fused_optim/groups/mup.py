@@ -28,7 +28,7 @@ from .assign import Assigner, Assignment, GroupedWeight
 from .layers import MATRIX_ROLES
 from .model_tree import Model, ModelTree, Node, Weight
 from .name_rules import read_rules
-from .routing import Routing
+from .routing import Routing, tied_weight
 
 _BASE_STD = 0.02
 _scale_input = tied_logits.scale_input  # where a release's pickles look for it
@@ -104,7 +104,7 @@ class MuP:
         tree, factor = ModelTree(model), 1.0
         routing = Routing(tree)
         for head in routing.tied_heads:
-            weight = tree.weights[id(head.module.weight)]
+            weight = tree.weights[id(tied_weight(head))]
             fan_in = weight.param.shape[-1]
             if self._base:
                 factor = self._base.like(weight.names).shape[-1] / fan_in

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import get_args
+from typing import Any, get_args
 
 from torch import Size, Tensor, nn
 
@@ -39,7 +39,9 @@ class Routing:
         self.tied_heads: list[Node] = []
         tables = {w.param.shape for w in tree.weights.values() if self._has_table(w)}
         for node in tree.nodes:
-            if isinstance(node.module, nn.Linear) or node in heads.outputs:
+            if _borrowed_weight(node) is not None:
+                self.tied_heads.append(node)
+            elif isinstance(node.module, nn.Linear) or node in heads.outputs:
                 weight = tree.weights.get(id(dict(node.params).get("weight")))
                 if weight and self._is_tied(node, weight, node in heads.outputs, tables):
                     self._change(node, role="embedding", suits_muon=False)
@@ -87,6 +89,20 @@ class Routing:
         config = getattr(node.parent.module, "config", None) if node.parent else None
         is_declared = getattr(config, "tie_word_embeddings", False) and node.label == "lm_head"
         return bool(is_declared) and weight.param.shape not in tables
+
+
+def _borrowed_weight(node: Node) -> Tensor | None:
+    """Megatron's tied head has none of its own, and is handed the embedding's in each call."""
+    model: Any = node.parent and node.parent.module
+    is_tied = node.label == "output_layer" and getattr(model, "share_embeddings_and_output_weights", False)
+    return (
+        model.shared_embedding_or_output_weight() if is_tied and "weight" not in dict(node.params) else None
+    )
+
+
+def tied_weight(head: Node) -> Tensor:
+    borrowed = _borrowed_weight(head)
+    return dict(head.params)["weight"] if borrowed is None else borrowed
 
 
 def _declared_no_decay(module: nn.Module) -> Iterator[Tensor]:

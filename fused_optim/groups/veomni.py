@@ -130,5 +130,6 @@ def warn_of_unread_state(optimizer: Optimizer) -> None:
     if 0 < len(blank := [name for param, name in listed if is_blank(param)]) < len(listed):
         warn(
             f"The checkpoint has no state for {first_of(blank)}, which starts without. If it was saved under "
-            f"another algorithm, give it that one by a rule with {ALGORITHM_KEY.name}."
+            f"another algorithm, give it that one by a rule with {ALGORITHM_KEY.name}. VeOmni's own builder "
+            "gives routers Muon."
         )

@@ -1,18 +1,45 @@
-"""nanotron's interface to μP."""
+"""nanotron's front: our optimizers in its trainer, and its interface to μP."""
 
-from collections.abc import Iterable
+import importlib
+import json
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
 
+import torch.distributed as dist
 from torch import Tensor
 
 from ..algorithms import shape_scale
-from ..common import parse
+from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms.selection import algorithm_of
+from ..build import KEYWORDS, build_optimizer, read_optimizer_type
+from ..common import parse, validate
+from ..common.param_groups import Group, list_params
 from ..groups.assign import Assigner, GroupedWeight
 from ..groups.layers import MATRIX_ROLES
 from ..groups.model_tree import Model, ModelTree
-from ..groups.named_params import RoutedParams, StageGroups
+from ..groups.name_rules import read_rules
+from ..groups.named_params import Route, StageGroups, routed_group
 from ..groups.routing import Routing
+from ..muon import Muon
+from ..optimizer import FusedOptimizer
+from ..state.metadata import LIST_KEYS, METADATA_KEYS, as_json
+from ..tensors import marks
+
+__all__ = ["ParametrizationMethod", "get_custom_lr_for_named_parameters", "use_in_nanotron"]
+
+# Options that stay nanotron's, and their places under `optimizer` in its config.
+_NANOTRONS = {
+    "lr": "learning_rate_scheduler.learning_rate",
+    "betas": "optimizer_factory.adam_beta1 and adam_beta2",
+    "eps": "optimizer_factory.adam_eps",
+    "weight_decay": "weight_decay",
+    "max_grad_norm": "clip_grad",
+    "use_distributed_optimizer": "zero_stage",
+}
+_NOT_INHERITED = (*LIST_KEYS, *METADATA_KEYS, "lr_mult", "wd_mult")
 
 
 class ParametrizationMethod(Enum):
@@ -49,11 +76,160 @@ def get_custom_lr_for_named_parameters(
         seen.add(id(param))
         weight = tree.weights[id(param)]
         assignment = assigner.assign_one(GroupedWeight(weight))
-        named = RoutedParams([(name, param)])
-        named.suits_muon, named.is_shard = routing.use(weight).suits_muon, assignment.shards != (1, 1)
-        named.muon_options = assignment.view | ({"adjust_lr_fn": shape_scale.SPECTRAL} if is_spectral else {})
+        factor = 1.0
         if is_spectral and assignment.role in MATRIX_ROLES:
             fan_out, fan_in = assignment.fans()
-            named.lr_factor = fan_out / fan_in
-        groups.append({"named_params": named, "lr": lr * named.lr_factor})
+            factor = fan_out / fan_in
+        is_unmarked = assignment.shards != (1, 1) and marks.shard_of(param) is None
+        options = assignment.view | ({"adjust_lr_fn": shape_scale.SPECTRAL} if is_spectral else {})
+        route = Route(name, lr * factor, factor, routing.use(weight).suits_muon, is_unmarked, options)
+        groups.append(routed_group(param, route))
     return groups
+
+
+def use_in_nanotron(**options: Any) -> None:
+    """Has each of nanotron's `DistributedTrainer`s that is made from now on step with our AdamW or Muon.
+
+    The learning rate and its schedule, betas, eps, decay, clipping, float32 accumulation, ZeRO-1 and the
+    checkpoints stay nanotron's. Muon needs `zero_stage: 0`. Under nanotron's μP, Muon scales its matrices
+    by √(fan_out/fan_in), in place of that rule's factor.
+
+    Args:
+        options: `build_optimizer`'s, such as `optimizer_type="muon"`, `rules`, `mup` or `state_dtype`.
+    """
+    options = {key: value for key, value in options.items() if not parse.is_none(value)}
+    for key in options:
+        if key in _NANOTRONS:
+            raise ValueError(f"{key} stays nanotron's. Set optimizer.{_NANOTRONS[key]} in its config.")
+        if key == "param_groups":
+            raise ValueError("param_groups cannot be given, since nanotron makes the groups. Use rules.")
+        if key not in KEYWORDS:
+            raise TypeError(f"use_in_nanotron has no option {key!r}.{validate.suggestion(key, KEYWORDS)}")
+    options["optimizer_type"] = read_optimizer_type("optimizer_type", options.get("optimizer_type", "adamw"))
+    if "rules" in options:
+        options["rules"] = parse.items("rules", options["rules"])
+        if any(rule.options.get("frozen") for rule in read_rules(options["rules"])):
+            raise ValueError("A frozen rule would act after nanotron has made its gradient buffers.")
+
+    trainer: Any = importlib.import_module("nanotron.trainer")
+    trainer.init_optimizer_and_grad_accumulator = partial(_init_optimizer, options)
+    trainer.load_optimizer = _load_optimizer
+    # nanotron's loads leave the state on the CPU until the first step, and assert that. Ours do not.
+    trainer.state_dict_to_device = lambda state_dict, device: None
+
+
+def _init_optimizer(
+    options: Group, parametrization_method: Any, model: Model, optimizer_args: Any, parallel_context: Any
+) -> tuple[Any, Any]:
+    factory, is_muon = optimizer_args.optimizer_factory, options["optimizer_type"] == "muon"
+    if factory.name != "adamW":
+        raise ValueError(f"optimizer_factory.name is {factory.name!r}, but use_in_nanotron needs 'adamW'.")
+    if is_muon and optimizer_args.zero_stage:
+        raise ValueError("Muon needs whole matrices, but nanotron's ZeRO-1 flattens them. Set zero_stage=0.")
+    if parametrization_method.name == ParametrizationMethod.SPECTRAL_MUP.name:
+        if "mup" in options:
+            raise ValueError("init_method.use_mup gives nanotron's μP lr, which mup= would scale again.")
+        options = ({"adjust_lr_fn": shape_scale.SPECTRAL} if is_muon else {}) | options
+    built = build_optimizer(
+        model,
+        lr=optimizer_args.learning_rate_scheduler.learning_rate,
+        betas=(factory.adam_beta1, factory.adam_beta2),
+        eps=factory.adam_eps,
+        weight_decay=optimizer_args.weight_decay,
+        **options,
+    )
+    ours = cast(FusedOptimizer, built)  # only DTensors make a MultiOptimizer
+
+    outer, accumulator = importlib.import_module("nanotron.helpers").init_optimizer_and_grad_accumulator(
+        parametrization_method, model, optimizer_args, parallel_context
+    )
+    named = outer
+    while named.optimizer is not outer.get_base_optimizer():
+        named = named.optimizer
+    if accumulator is not None:
+        _mark_copies(accumulator)
+    _regroup(ours, named.param_groups, named.id_to_name)
+    _check_tied(ours.param_groups, parallel_context.pp_pg)
+    named.optimizer = ours
+    named.state_dict, named.load_state_dict = partial(_state_dict, ours), partial(_load_state_dict, ours)
+    return outer, accumulator
+
+
+def _mark_copies(accumulator: Any) -> None:
+    for pair in accumulator.parameters.values():
+        setattr(pair["fp32"], marks.ORIGINAL, pair["half"])
+    marked = accumulator.state_dict  # `torch.save` would follow the marks
+    accumulator.state_dict = lambda: {name: copy.detach() for name, copy in marked().items()}
+
+
+def _regroup(ours: FusedOptimizer, theirs: list[Group], names: Mapping[int, str]) -> None:
+    """Gives it nanotron's groups, which its checkpoints count on: one a parameter, or a copy or a slice."""
+    built, defaults = ours.param_groups, ours.defaults
+    settled = {id(param): built[index] for param, _, index in list_params(built)}
+    ours.param_groups, ours._list.late = [], None
+    for group in theirs:
+        own: Group = {"params": []}  # as ZeRO leaves it, for a frozen parameter or an empty slice
+        for tensor in group["params"]:
+            param = getattr(tensor, marks.ORIGINAL, tensor)
+            if found := settled.get(id(getattr(param, "orig_data", param))):
+                own = {key: value for key, value in found.items() if key not in _NOT_INHERITED}
+                own["params"] = [(names[id(tensor)], tensor)]
+                if algorithm_of(own, ours._ALGORITHMS) is AdamWAlgorithm and group["lr"] != defaults["lr"]:
+                    own["lr"] = group["lr"] * (own["lr"] / defaults["lr"])
+                if group["weight_decay"] != defaults["weight_decay"]:
+                    own["weight_decay"] = group["weight_decay"]
+        ours.add_param_group(own)
+
+
+def _check_tied(groups: list[Group], pipeline: Any) -> None:
+    """A rule may match a tied weight under one stage's name for it alone, and then the copies would drift."""
+    if pipeline.size() == 1:
+        return
+    own = {
+        name: as_json(groups[i], groups[i].keys() - set(_NOT_INHERITED)) for _, name, i in list_params(groups)
+    }
+    stages: list[Any] = [None] * pipeline.size()
+    dist.all_gather_object(stages, own, group=pipeline)
+    first: dict[str, Group] = {}
+    for name, options in (item for stage in stages for item in stage.items()):
+        other = first.setdefault(name, options)
+        if differing := [key for key in {**other, **options} if other.get(key) != options.get(key)]:
+            raise ValueError(
+                f"{name} is tied across pipeline stages, which give it different values of {differing[0]}. "
+                "Make each rule match all of its names."
+            )
+
+
+def _names(ours: FusedOptimizer) -> dict[int, str]:
+    return {index: name for index, (_, name, _) in enumerate(list_params(ours.param_groups))}
+
+
+def _state_dict(ours: FusedOptimizer) -> dict[str, Any]:
+    """`NamedOptimizer`'s finds the names by the entries' identity, which 8-bit state does not keep."""
+    return ours.state_dict() | {"names": _names(ours)}
+
+
+def _load_state_dict(ours: FusedOptimizer, state_dict: dict[str, Any], map_location: Any = None) -> None:
+    """`NamedOptimizer`'s wants the same keys in all entries, and casts them to the weights' dtype."""
+    saved, names = state_dict["names"], _names(ours)
+    for index in sorted({*saved, *names}):
+        if saved.get(index) != names.get(index):
+            raise ValueError(
+                f"Parameter {index} is {names.get(index)}, but in the checkpoint it is {saved.get(index)}."
+            )
+    ours.load_state_dict(state_dict)
+
+
+def _load_optimizer(optimizer: Any, parallel_context: Any, root_folder: Path, **others: Any) -> None:
+    """nanotron reshards only entries that all have the same keys, of one dtype."""
+    saved = json.loads((root_folder / "optimizer" / "optimizer_config.json").read_text())["parallelism"]
+    then = int(saved["tp_size"]), int(saved["pp_size"])
+    ours = optimizer.get_base_optimizer()
+    is_resharded = then != (parallel_context.tp_pg.size(), parallel_context.pp_pg.size())
+    if is_resharded and (isinstance(ours, Muon) or ours.master_weights in ("float32", "remainder")):
+        raise ValueError(
+            f"nanotron cannot reshard {'Muon' if isinstance(ours, Muon) else 'master_weights'}. Resume with "
+            f"tp={then[0]} and pp={then[1]}, as it was saved, or set checkpoints.load_optimizer to false."
+        )
+    load = importlib.import_module("nanotron.serialize.optimizer").load_optimizer
+    load(optimizer, parallel_context, root_folder, **others)

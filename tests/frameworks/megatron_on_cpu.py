@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing
 import zlib
 
 import torch
@@ -19,11 +20,15 @@ def set_up():
     torch.Tensor.type = lambda t, *args, **kwargs: (
         type_of(t, *args, **kwargs) if args or kwargs else type_of(t).replace("torch.", "torch.cuda.")
     )
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils
 
     random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
     moe_utils.te_general_gemm = None
+    # Its checkpoints fork writers, and would start a server that outlives the ranks.
+    multiprocessing.current_process().daemon = False
+    filesystem_async._results_queue = multiprocessing.get_context("fork").Queue()
     all_to_all = dist.all_to_all_single
 
     def with_lists(output, input, output_split_sizes=None, input_split_sizes=None, *args, **kwargs):
@@ -148,6 +153,7 @@ def gpt(tp=1, pp=1, ep=1, etp=None, scatters=False, dtype=torch.float32):
             chunks = value.chunk(param.partition_stride * group.size(), param.partition_dim)
             value = torch.cat(chunks[group.rank() :: group.size()], param.partition_dim)
         param.data.copy_(value)
+    model.train(tp == 1 or not experts)  # or it would insist on sequence parallelism, which needs fused norms
     wrapping = DistributedDataParallelConfig(use_distributed_optimizer=scatters, grad_reduce_in_fp32=True)
     return DistributedDataParallel(config, wrapping, model)
 

@@ -1,5 +1,6 @@
 import functools
 import itertools
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import fused_optim
 from fused_optim import AdamW, Muon, MuP, OptimizerConfig, clip_grad_norm_
 from tests.frameworks.megatron_on_cpu import backward, gather, gpt, set_up
 from tests.support.checkpoints import shared_folder
+from tests.support.models import by_name
 
 pytestmark = pytest.mark.ranks
 
@@ -67,16 +69,15 @@ def test_adamw_follows_megatrons_and_the_schedulers_change_places(layout):
     assert_close(train(start(layout, **decoupled), range(3)), theirs)
 
 
-def test_muon_follows_torchs_layout_free_run():
-    """Megatron's gradients, on whole plain tensors."""
-    chunk, optimizer, _ = start("tp", **MUON, muon_scale_mode="spectral")
+@pytest.mark.parametrize("layout", ["tp", "ep+etp", "tp,ep"])
+def test_muon_follows_a_step_on_the_gathered_tensors(layout):
+    chunk, optimizer, _ = start(layout, **MUON)
     whole = {name: nn.Parameter(value) for name, value in gather(chunk.module).items()}
-    (group,) = [group for group in optimizer.param_groups if group.get("split")]
-    assert (group["split"], group["interleaved"], group["nesterov"]) == ((8, 4, 4), True, False)
+    (fused,) = [group for group in optimizer.param_groups if group.get("split")]
+    assert (fused["split"], fused["interleaved"], fused["nesterov"]) == ((8, 4, 4), True, False)
+    like = {re.sub(r"\d+\.", "", name): g for g in optimizer.param_groups for name in g["param_names"]}
     groups = [
-        {key: value for key, value in group.items() if key not in ("param_names", "max_lr")}
-        | {"params": [whole[name] for name in group["param_names"]]}
-        for group in optimizer.param_groups
+        like[re.sub(r"\d+\.", "", name)] | {"params": [p], "param_names": [name]} for name, p in whole.items()
     ]
     plain = Muon(groups, max_grad_norm=0.5)
     for step in range(2):
@@ -88,28 +89,31 @@ def test_muon_follows_torchs_layout_free_run():
     assert_close(gather(chunk.module), whole)
 
 
+def with_rules_and_mup(config, chunks):
+    mup, rules = MuP(width=16, base_width=8), [{"pattern": "proj", "lr_scale": 2}]
+    mup.scale_tied_logits(chunks)
+    return fused_optim.get_megatron_optimizer(config, chunks, split_fused=True, mup=mup, rules=rules)
+
+
 @functools.cache
-def unsharded(layout):
-    return train(
-        start(layout, functools.partial(fused_optim.get_megatron_optimizer, **SCALED), **MUON), range(3)
+def trained(layout):
+    run = start(layout, with_rules_and_mup, **MUON)
+    result = train(run, range(3))
+    lrs = by_name(run[1], "lr")  # under Megatron's own scheduler
+    assert lrs["decoder.layers.0.self_attention.linear_proj.weight"] == pytest.approx(
+        2 * lrs["decoder.layers.0.self_attention.linear_qkv.weight"]
     )
+    return result
 
 
-SCALED = {
-    "split_fused": True,
-    "mup": MuP(width=16, base_width=8),
-    "rules": [{"pattern": "proj", "lr_scale": 2}],
-}
-
-
-@pytest.mark.parametrize("layout", ["tp+zero", "tp+pp", "ep+zero", "ep+etp", "tp,ep"])
+@pytest.mark.parametrize("layout", ["tp+zero", "tp+pp", "ep+zero"])
 def test_muon_follows_the_unsharded_run(layout):
-    assert_close(unsharded(layout), unsharded("moe" if "ep" in layout else "dp"))
+    assert_close(trained(layout), trained("moe" if "ep" in layout else "dp"))
 
 
 def checkpoint(run, is_loading=False):
     chunk, optimizer, scheduler = run
-    model = chunk.sharded_state_dict(metadata={"dp_cp_group": chunk.dp_cp_group})
+    model = chunk.module.sharded_state_dict(metadata={"dp_cp_group": chunk.dp_cp_group})
     return {
         "model": model,
         "optimizer": optimizer.sharded_state_dict(model, is_loading),

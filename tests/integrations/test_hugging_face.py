@@ -6,7 +6,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
-from fused_optim import AdamW, MuP, build_optimizer, use_in_trainer
+from fused_optim import AdamW, Muon, MuP, build_optimizer, use_in_trainer
 from tests.support.hugging_face import assert_follows, killed_and_resumed, llama, outcome, trainer_of
 from tests.support.models import Moe, by_name, train
 from tests.support.tensors import assert_identical
@@ -132,3 +132,31 @@ def test_accelerate_prepares_saves_and_loads_it(tmp_path, optimizer_type):
         accelerator.save_state(tmp_path)
     assert_identical(copy.deepcopy(prepared.state_dict()), model.state_dict())
     assert_identical(wrapped.optimizer.grad_norm, optimizer.grad_norm)
+
+
+def test_optim_args_are_options(tmp_path):
+    trainer = trainer_of(llama(), tmp_path, {}, optim_args="optimizer_type=muon, state_dtype=int8")
+    assert (type(optimizer := trainer.create_optimizer()), optimizer.state_dtype) == (Muon, torch.int8)
+    with pytest.raises(ValueError, match="Did you mean 'state_dtype'"):
+        trainer_of(llama(), tmp_path, {}, optim_args="state_type=int8")
+
+
+@pytest.mark.parametrize("options", [{}, {"route": True}])
+def test_muon_as_the_trainers_optimizer_class_is_routed(tmp_path, options):
+    trainer = trainer_of(llama(), tmp_path, max_steps=2)
+    trainer.optimizer_cls_and_kwargs = Muon, {"lr": 0.01, **options}
+    trainer.train()
+    optimizer = trainer.optimizer.optimizer
+    assert by_name(optimizer, "use_muon") == by_name(Muon(llama()), "use_muon")
+    decays = by_name(optimizer, "weight_decay")
+    assert (decays["model.norm.weight"], decays["lm_head.weight"]) == (0, 0.1)
+
+
+def test_a_stock_checkpoint_without_decay_goes_on(tmp_path):
+    def run(options, resume=None):
+        trainer = trainer_of(llama(), tmp_path, options, weight_decay=0, save_steps=3)
+        return outcome(trainer, resume_from_checkpoint=resume and str(tmp_path / resume))
+
+    theirs = run(None)
+    assert_follows(run({}, "checkpoint-3"), theirs)
+    assert_follows(run({}, "checkpoint-6"), theirs)  # which ours has written since, in two groups

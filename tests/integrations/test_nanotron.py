@@ -1,4 +1,8 @@
 import copy
+import io
+import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,6 +10,7 @@ from torch import nn
 
 from fused_optim import AdamW, Muon, MuP, ParametrizationMethod, build_optimizer
 from fused_optim import get_custom_lr_for_named_parameters as get_groups
+from fused_optim.integrations.nanotron import use_in_nanotron
 from tests.support.models import Moe, by_name, train
 
 STANDARD, SPECTRAL_MUP = ParametrizationMethod.STANDARD, ParametrizationMethod.SPECTRAL_MUP
@@ -111,3 +116,125 @@ def test_bad_input():
         get_groups(STANDARD, 1.0, copy.deepcopy(model).named_parameters(), model)
     with pytest.raises(ValueError, match="both 'params' and 'named_params'"):
         AdamW([{"params": model.parameters(), "named_params": []}])
+
+
+def stripped(groups):
+    """As `NamedOptimizer` passes them on."""
+    return [{"lr": group["lr"], "params": [param for _, param in group["named_params"]]} for group in groups]
+
+
+def test_muon_routes_groups_that_have_lost_their_names():
+    named, bare = Moe(layers=1), Moe(layers=1)
+    for model, strip in ((named, list), (bare, stripped)):
+        train(model, Muon(strip(get_groups(SPECTRAL_MUP, 0.01, model.named_parameters(), model))), range(2))
+    torch.testing.assert_close(bare.state_dict(), named.state_dict(), rtol=0, atol=0)
+
+
+def test_the_route_on_a_tensor_applies_to_no_other_group():
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Linear(8, 16, bias=False), nn.Linear(16, 2))
+    get_groups(SPECTRAL_MUP, 1.0, model.named_parameters(), model)
+    first, second = model[0].weight, model[1].weight
+    for params, lr, expected in (([second], 2.0, 1), ([second], 3.0, 3), ([second, first], 2.0, 2)):
+        assert Muon([{"params": params, "lr": lr}]).param_groups[0]["lr"] == expected
+    assert torch.equal(reloaded(second), second)
+
+
+def reloaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+ALONE = SimpleNamespace(**dict.fromkeys(("tp_pg", "pp_pg"), SimpleNamespace(size=lambda: 1)))
+
+
+class Named:
+    """Like nanotron's `NamedOptimizer` over float32 copies, and like its accumulator."""
+
+    def __init__(self, model):
+        named = model.named_parameters()
+        self.parameters = {n: {"half": p, "fp32": p.detach().float().requires_grad_()} for n, p in named}
+        self.copies = {name: pair["fp32"] for name, pair in self.parameters.items()}
+        self.id_to_name = {id(tensor): name for name, tensor in self.copies.items()}
+        self.optimizer = torch.optim.AdamW([{"params": [p]} for p in self.copies.values()], 0.01, (0.8, 0.9))
+
+    param_groups = property(lambda self: self.optimizer.param_groups)
+
+    def get_base_optimizer(self):
+        return self.optimizer
+
+    def step(self):
+        for tensor in self.copies.values():
+            tensor.grad = tensor.detach().cos()
+        self.optimizer.step()
+
+
+@pytest.fixture
+def trainer(monkeypatch):
+    def init(method, model, *_):
+        named = Named(model)
+        return named, SimpleNamespace(parameters=named.parameters, state_dict=lambda: named.copies)
+
+    helpers = SimpleNamespace(init_optimizer_and_grad_accumulator=init)
+    monkeypatch.setitem(sys.modules, "nanotron.helpers", helpers)
+    monkeypatch.setitem(sys.modules, "nanotron.trainer", trainer := SimpleNamespace())
+    return trainer
+
+
+def init_optimizer(trainer, name="adamW", zero_stage=0):
+    config = SimpleNamespace(
+        optimizer_factory=SimpleNamespace(name=name, adam_beta1=0.8, adam_beta2=0.9, adam_eps=1e-8),
+        learning_rate_scheduler=SimpleNamespace(learning_rate=0.01),
+        weight_decay=0.01,
+        zero_stage=zero_stage,
+    )
+    return trainer.init_optimizer_and_grad_accumulator(STANDARD, Moe(layers=1).bfloat16(), config, ALONE)
+
+
+def test_adamw_takes_the_place_of_nanotrons(trainer):
+    use_in_nanotron()
+    (ours, accumulator), theirs = init_optimizer(trainer), Named(Moe(layers=1).bfloat16())
+    assert isinstance(ours.optimizer, AdamW)
+    for named in (ours, theirs, ours, theirs):
+        named.step()
+    torch.testing.assert_close(reloaded(accumulator.state_dict()), theirs.copies)
+    assert not any(map(vars, accumulator.state_dict().values()))
+
+
+def test_muons_8_bit_state_is_saved_by_name_and_loads(trainer):
+    use_in_nanotron(optimizer_type="muon", state_dtype="int8")
+    (first, _), (second, _) = init_optimizer(trainer), init_optimizer(trainer)
+    first.step()
+    saved = reloaded(first.state_dict())
+    assert saved["names"] == dict(enumerate(first.copies))
+    second.load_state_dict(saved, map_location="cpu")
+    torch.testing.assert_close(second.state_dict()["state"], saved["state"], rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"0 is embed\.weight, but in the checkpoint it is other"):
+        second.load_state_dict(saved | {"names": saved["names"] | {0: "other"}})
+
+
+@pytest.mark.parametrize("options", [{"optimizer_type": "muon"}, {"master_weights": "float32"}])
+def test_what_nanotron_cannot_reshard_is_refused(trainer, tmp_path, options):
+    use_in_nanotron(**options)
+    (tmp_path / "optimizer").mkdir()
+    saved = {"parallelism": {"tp_size": "2", "pp_size": "1"}}
+    (tmp_path / "optimizer" / "optimizer_config.json").write_text(json.dumps(saved))
+    with pytest.raises(ValueError, match="Resume with tp=2 and pp=1"):
+        trainer.load_optimizer(init_optimizer(trainer)[0], ALONE, tmp_path)
+
+
+def test_what_stays_nanotrons_is_refused(trainer):
+    for key in ("lr", "betas", "eps", "weight_decay", "max_grad_norm", "use_distributed_optimizer"):
+        with pytest.raises(ValueError, match=f"{key} stays nanotron's"):
+            use_in_nanotron(**{key: 1})
+    with pytest.raises(ValueError, match="nanotron makes the groups"):
+        use_in_nanotron(param_groups=[])
+    with pytest.raises(ValueError, match="frozen rule"):
+        use_in_nanotron(rules=[{"pattern": "embed", "frozen": True}])
+    with pytest.raises(TypeError, match="Did you mean 'state_dtype'"):
+        use_in_nanotron(state_type="int8")
+    assert not vars(trainer)
+    use_in_nanotron(optimizer_type="muon")
+    with pytest.raises(ValueError, match="Set zero_stage=0"):
+        init_optimizer(trainer, zero_stage=1)
+    with pytest.raises(ValueError, match="needs 'adamW'"):
+        init_optimizer(trainer, name="sgd")

@@ -126,8 +126,10 @@ def test_the_yaml_builds_optimizers():
     from hydra.utils import instantiate
     from omegaconf import OmegaConf
 
-    hydra, verl = map(OmegaConf.create, blocks(ROOT / "docs/trainers.md", "yaml"))
-    model = a_gpt()["model"]
+    hydra, actor = (
+        OmegaConf.create(*blocks(ROOT / f"docs/{page}.md", "yaml")) for page in ("trainers", "frameworks")
+    )
+    model, verl = a_gpt()["model"], actor.optim
     assert instantiate(hydra, params=model.parameters()).state_dtype == torch.int8
     optimizer = getattr(fused_optim, verl.optimizer)(model.parameters(), **verl.override_optimizer_config)
     assert {group["use_muon"] for group in optimizer.param_groups} == {True, False}

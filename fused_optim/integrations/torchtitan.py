@@ -1,0 +1,156 @@
+"""torchtitan's parameter update, with our optimizer. Importing this imports torchtitan."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchtitan.components.optim import AdamW, GradientClipper, Optim, OptimizersContainer
+
+from ..algorithms.adamw import AdamWAlgorithm
+from ..build import build_optimizer
+from ..common import parse
+from ..common.errors import first_of
+from ..multi import MultiOptimizer
+from ..state.flat_checkpoint import by_prefix
+
+__all__ = ["FusedOptim"]
+
+_OF_A_PATTERN = ("lr", "betas", "eps", "weight_decay")
+_SET_ELSEWHERE = {
+    **{key: f"Write AdamW.Config({key}=...)." for key in _OF_A_PATTERN},
+    "max_grad_norm": "Write FusedOptim.Config(max_norm=...).",
+    "skip_nonfinite": "Leave it out: torchtitan stops at a norm that is not finite.",
+    "pipeline_group": "Leave it out: it is torchtitan's pp mesh.",
+    "expert_mesh_dims": "Leave it out: one optimizer takes the experts too.",
+}
+# Its load fails on a key that the file lacks, so an AdamW group has none but those of its own AdamW.
+_SAVED_OF_ADAMW = (*_OF_A_PATTERN, "initial_lr", "amsgrad", "maximize")
+
+
+class FusedOptim(Optim):
+    """torchtitan's `Optim`, with one optimizer of ours for all the model's parts, which clips in its step.
+
+    Write `FusedOptim.Config` in the place of `Optim.Config`. The last `AdamW.Config` gives `lr`, `betas`,
+    `eps` and `weight_decay`, and each earlier one becomes a rule, after those in `options`.
+    """
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(Optim.Config):
+        """`Optim.Config`, with `build_optimizer`'s other arguments as `options`."""
+
+        options: dict[str, Any] = field(default_factory=dict)
+
+    def __init__(
+        self, config: Config, *, model_parts: list[nn.Module], parallelism_context: Any, **others: Any
+    ):
+        _check(config)  # here, since recipes change a config after they have made it
+        _check_covered(config.optimizer.optimizers, model_parts)
+        arguments = _arguments(config) | {"pipeline_group": parallelism_context.get_optional_mesh("pp")}
+        parts: dict[str, Any] = {
+            "optimizer": _Container.Config(arguments=arguments),
+            "gradient_clipper": _LeftToTheStep.Config(),
+        }
+        super().__init__(
+            replace(config, **parts),
+            model_parts=model_parts,
+            parallelism_context=parallelism_context,
+            **others,
+        )
+
+    def _update(self, loss: Tensor) -> Tensor:
+        super()._update(loss)
+        norm: Tensor = self.optimizers.optimizers[0].grad_norm
+        return norm
+
+
+class _LeftToTheStep(GradientClipper):
+    """A clipper that does nothing, so that torchtitan checks only the loss before the step."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(GradientClipper.Config):
+        pass
+
+    def clip_grad_norm_(self, parameters: list[nn.Parameter], *_: Any, **__: Any) -> Tensor:
+        return torch.zeros((), device="cpu")
+
+
+class _Container(OptimizersContainer):
+    """One optimizer, with a state dict that is keyed as torchtitan's is."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(OptimizersContainer.Config):
+        arguments: dict[str, Any]
+
+    def __init__(self, config: Config, *, model_parts: list[nn.Module], **_: Any):
+        optimizer = build_optimizer(model_parts, expert_mesh_dims=(), **config.arguments)
+        self.model_parts, self.optimizers = model_parts, [optimizer]
+        self._by_name = MultiOptimizer(model_parts, {"all": optimizer})
+        self._post_init([{"params": [p for group in optimizer.param_groups for p in group["params"]]}])
+
+    def step(self, closure: None = None) -> None:
+        """The check comes before the model's hooks, some of which change weights."""
+        (optimizer,) = self.optimizers
+        optimizer.step(closure)
+        assert optimizer.grad_norm is not None
+        message = "The gradient norm is not finite. Stopping, with no weight changed."
+        torch._assert_async(optimizer.grad_norm.isfinite(), message)
+
+    def state_dict(self) -> dict[str, Any]:
+        flat = self._by_name.state_dict()
+        for prefix, options in by_prefix(flat).items():
+            if prefix.startswith("param_groups.") and AdamWAlgorithm.SAVED_MARK in options:
+                for key in options.keys() - _SAVED_OF_ADAMW:
+                    del flat[f"{prefix}.{key}"]
+        return flat
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._by_name.load_state_dict(state_dict)
+
+
+def _check(config: FusedOptim.Config) -> None:
+    if config.enable_cuda_graph:
+        raise ValueError("FusedOptim cannot be captured by torchtitan. Write enable_cuda_graph=False.")
+    if not config.max_norm:
+        raise ValueError("max_norm=0 would zero every gradient. To clip nothing, write max_norm=math.inf.")
+    if type(config.gradient_clipper) is not GradientClipper.Config:
+        raise ValueError("FusedOptim clips in its step, by max_norm. Leave gradient_clipper out.")
+    if type(config.optimizer) is not OptimizersContainer.Config or not config.optimizer.optimizers:
+        raise ValueError(
+            'FusedOptim needs optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*")]).'
+        )
+    for one in config.optimizer.optimizers:
+        if type(one) is not AdamW.Config:
+            raise ValueError(
+                f"FusedOptim cannot take the {type(one).__qualname__} of {one.pattern!r}. Write "
+                'AdamW.Config, and for Muon add options={"optimizer_type": "muon"}.'
+            )
+    for key in parse.fields("options", config.options):
+        if key in _SET_ELSEWHERE:
+            raise ValueError(f"options cannot have {key}. {_SET_ELSEWHERE[key]}")
+
+
+def _check_covered(configs: Sequence[Any], model_parts: Sequence[nn.Module]) -> None:
+    names = (name for part in model_parts for name, param in part.named_parameters() if param.requires_grad)
+    if left := [name for name in names if not any(re.search(one.pattern, name) for one in configs)]:
+        raise ValueError(f'No pattern matches {first_of(left)}. End with AdamW.Config(pattern=".*").')
+
+
+def _arguments(config: FusedOptim.Config) -> dict[str, Any]:
+    *earlier, last = config.optimizer.optimizers
+    options = dict(config.options)
+    if any(one.moment_dtype != last.moment_dtype for one in earlier):
+        raise ValueError("FusedOptim keeps all moments alike. Write one moment_dtype in every AdamW.Config.")
+    if last.moment_dtype == "bfloat16":
+        if "state_dtype" in options:
+            raise ValueError('options cannot have state_dtype beside moment_dtype="bfloat16". Leave one out.')
+        options["state_dtype"] = torch.bfloat16
+    rules = [{key: getattr(one, key) for key in ("pattern", *_OF_A_PATTERN)} for one in earlier]
+    return options | {
+        **{key: getattr(last, key) for key in _OF_A_PATTERN},
+        "rules": [*parse.items("rules", options.get("rules")), *rules],
+        "max_grad_norm": config.max_norm,
+        "skip_nonfinite": True,
+    }
