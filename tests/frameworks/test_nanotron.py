@@ -56,8 +56,9 @@ def unsharded(params, rates, *, mup=False, split=False, clip=True):
     optimizer = Muon(groups, weight_decay=DECAY, adamw_betas=BETAS, adamw_eps=EPS, ns_dtype="float32")
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [*rates, 0].__getitem__)
     for step in range(1, len(rates) + 1):
+        factor = CLIP / norm(params, step) if clip else 1
         for name, weight in weights.items():
-            weight.grad = whole(name, params[name], step) * (CLIP / norm(params, step) if clip else 1)
+            weight.grad = whole(name, params[name], step) * factor
         optimizer.step()
         schedule.step()
     return {name: shard(weight.detach(), params[name]) for name, weight in weights.items()}
@@ -146,7 +147,7 @@ def test_loads_that_cannot_work_are_refused():
     with shared_folder() as folder:
         Run(MUON, folder).train(2).save()
         for layout in ({"tp": 4}, {"pp": 2}):
-            with pytest.raises(ValueError, match="cannot reshard Muon. Resume with tp=2 and pp=1"):
+            with pytest.raises(ValueError, match=r"cannot reshard Muon\. Resume with tp=2 and pp=1"):
                 Run(MUON, folder, resume=True, **layout)
         with pytest.raises(ValueError, match="it uses AdamW, but the saved group did not"):
             Run({}, folder, resume=True)

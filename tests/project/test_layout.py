@@ -21,7 +21,8 @@ optimizer
 adamw muon multi
 loss_scaler diagnostics resume
 build
-config integrations check demo
+config check demo
+integrations
 _old_paths __main__
 __init__
 """
