@@ -73,3 +73,23 @@ struct Alternate {
     pairs[op] = is_high ? (bits & kHighHalf) | (pairs[op] & ~kHighHalf) : (pairs[op] & kHighHalf) | bits >> 16;
   }
 };
+
+constexpr int64_t kShortRun = 64;  // below this, finding each run costs more than gathering it
+
+template <class Word, bool kGather>
+void copy_words(char* tile, char* element, int64_t stride, int64_t count) {
+  for (int64_t i = 0; i < count; ++i, tile += sizeof(Word), element += stride * int64_t(sizeof(Word))) {
+    write(kGather ? tile : element, read<Word>(kGather ? element : tile));
+  }
+}
+
+// Between strided elements of `size` bytes and a contiguous tile.
+template <bool kGather>
+void copy_elements(char* tile, char* first, int64_t size, int64_t stride, int64_t count) {
+  if (stride == 1 && count >= kShortRun) return void(std::memcpy(kGather ? tile : first, kGather ? first : tile, count * size));
+  const auto copy = size == 1   ? copy_words<uint8_t, kGather>
+                    : size == 2 ? copy_words<uint16_t, kGather>
+                    : size == 4 ? copy_words<uint32_t, kGather>
+                                : copy_words<uint64_t, kGather>;
+  copy(tile, first, stride, count);
+}

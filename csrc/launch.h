@@ -1,4 +1,4 @@
-// What Python hands to the kernels. These mirror table.py and interface.py, field for field.
+// What Python hands to the kernels. These mirror table.py, line_table.py and interface.py, field for field.
 #pragma once
 
 // All standard headers come in here, before any file switches its instruction set: their inline
@@ -12,13 +12,15 @@
 namespace fused_optim {
 
 // Raise it with any change to this file, here and in cpu/library.py, so that a stale build is refused.
-constexpr int kAbiVersion = 4;
+constexpr int kAbiVersion = 5;
 constexpr int64_t kChunk = 8192;
+constexpr int64_t kTileOuter = 256, kTileInner = 1024;
 constexpr double kClipEps = 1e-6;
 constexpr double kSmallestEps = 0x1p-110;
 
-enum Operand { kParam, kGrad, kState0, kState1, kState2, kMatrix, kMaster, kOperands };
+enum Operand { kParam, kGrad, kState0, kState1, kState2, kMatrix, kMaster, kAverage, kOperands };
 enum Pass : int32_t { kSumSquares, kAdamW, kMomentumAndNorm, kPack, kApply, kMomentum, kPasses };
+enum LinePass : int32_t { kSumAlong, kSumAcross, kSumProducts, kApplyLines, kLinePasses };
 enum Format : int32_t {
   kAbsent, kFloat32, kBFloat16, kFloat16, kFloat64, kRemainder, kInt8AdamFirst, kInt8AdamSecond, kInt8Momentum
 };
@@ -42,7 +44,7 @@ struct Dim {
 };
 
 struct GroupScalars {
-  double lr, weight_decay, beta1, beta2, eps, grad_factor, debias, nesterov, cautious;
+  double lr, weight_decay, beta1, beta2, eps, grad_factor, debias, nesterov, cautious, ema_decay;
 };
 
 struct Control {
@@ -57,6 +59,20 @@ struct Control {
 struct StepScalars {
   double active, clock, grad_scale, decay, step_size;
   double beta1, one_minus_beta1, beta2, one_minus_beta2, root_debias2, eps, nesterov, cautious;
+  double lr, one_minus_ema_decay;
+};
+
+struct Place {
+  int64_t matrix, outer_start, outer_step, inner_start, inner_step, along_layer, across_layer, products_layer;
+};
+
+struct Lines {
+  const Place* places;
+  const void* outer_factors;
+  const void* inner_factors;
+  double* numbers;
+  int64_t layer_size;
+  LinePass pass;
 };
 
 struct Launch {
@@ -73,6 +89,7 @@ struct Launch {
   Format formats[kOperands];
   Pass pass;
   int32_t stochastic;
+  const Lines* lines;  // if it is not null, its pass runs
 };
 
 void prepare(const Control& control, StepScalars* step_scalars);

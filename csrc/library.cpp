@@ -37,8 +37,9 @@ void on_threads(int threads, const Work& work) {
 
 void run_chunks(Kernel* kernel, const Launch& launch, int threads) {
   const int64_t chunks = launch.chunk_count;
-  if (threads < 2 || chunks < 2 * kChunksPerThread) return kernel(launch, 0, chunks);
-  threads = int(std::min<int64_t>(threads, chunks / kChunksPerThread));
+  const int64_t least = launch.lines ? 1 : kChunksPerThread;  // a tile is up to 32 chunks
+  if (threads < 2 || chunks < 2 * least) return kernel(launch, 0, chunks);
+  threads = int(std::min<int64_t>(threads, chunks / least));
   const int64_t turn = std::clamp<int64_t>(chunks / (threads * 8), 1, kLongestTurn);
   std::atomic<int64_t> next{0};
   on_threads(threads, [&] {
@@ -49,6 +50,7 @@ void run_chunks(Kernel* kernel, const Launch& launch, int threads) {
 }
 
 bool has_loop_for(const Launch& launch) {
+  if (launch.lines) return launch.lines->pass >= 0 && launch.lines->pass < kLinePasses;
   if (launch.pass < 0 || launch.pass >= kPasses) return false;
   if (launch.pass == kSumSquares) return true;
   const Format* formats = launch.formats;
@@ -86,7 +88,7 @@ bool fused_optim_run(Kernel* kernel, const Launch* launch, int threads) {
   const Format* formats = launch->formats;
   if (std::count(formats, formats + kOperands, kFloat64)) kernel = run_float64;
   run_chunks(kernel, *launch, threads);
-  if (launch->pass == kSumSquares || launch->pass == kMomentumAndNorm) sum_segments(*launch);
+  if (!launch->lines && (launch->pass == kSumSquares || launch->pass == kMomentumAndNorm)) sum_segments(*launch);
   return true;
 }
 

@@ -24,7 +24,7 @@ constexpr unsigned used_by(Pass pass) {
 template <class Real>
 struct Constants {
   Real grad_scale, decay, step_size, beta1, one_minus_beta1, beta2, one_minus_beta2;
-  Real root_debias2, eps, matrix_scale;
+  Real root_debias2, eps, matrix_scale, one_minus_ema_decay;
   bool active, nesterov, amsgrad, cautious, stochastic, int8;
   uint32_t noise_key;
 };
@@ -44,6 +44,7 @@ Constants<Real> constants_of(const Launch& launch, int64_t segment_index) {
   k.cautious = c.cautious != 0;
   k.stochastic = launch.stochastic;
   k.int8 = is_int8(launch.formats[kState0]);
+  k.one_minus_ema_decay = c.one_minus_ema_decay;
   k.grad_scale = c.grad_scale;
   k.decay = c.decay;
   k.step_size = c.step_size * segment.gain / launch.matrix_scale;
@@ -72,6 +73,16 @@ inline void descend(const Io& io, const Constants<typename L::Real>& k, typename
 template <class L, class Io>
 inline typename L::Vec averaged(const Io& io, const Constants<typename L::Real>& k, typename L::Vec grad) {
   return io.load(kState0) * k.beta1 + grad * k.one_minus_beta1;
+}
+
+// Of the weights as they are stored. It follows the loop that wrote them, while they are in the cache.
+template <class L>
+inline void average_weights(const Format* format, char* const* at, typename L::Real rest, int64_t count) {
+  for (int64_t i = 0; i < count; i += L::kWidth) {
+    const Consecutive<L> io{format, at, i, {}};
+    const typename L::Vec average = io.load(kAverage);
+    io.store(kAverage, average + (io.load_weight() - average) * rest);
+  }
 }
 
 // A few vectors, each of whose operands one of `ios` loads and stores. They take each phase together, so that

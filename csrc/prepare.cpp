@@ -33,6 +33,8 @@ void prepare(const Control& control, StepScalars* step_scalars) {
     c.eps = std::max(group.eps, kSmallestEps);
     c.nesterov = group.nesterov;
     c.cautious = group.cautious;
+    c.lr = group.lr;
+    c.one_minus_ema_decay = 1 - group.ema_decay;
   }
 }
 

@@ -15,6 +15,7 @@ class Variant {
       used |= bit(op);
       formats[op] = launch.formats[op];
     }
+    if (written_by(kPass) & bit(kParam)) formats[kAverage] = launch.formats[kAverage];
     if constexpr (kPass == kMomentum) {
       loop = sweep<L, kPass, UnknownButInt8<kPass>>;
     } else {

@@ -1,9 +1,9 @@
 // Walks a chunk of a segment, whatever its strides, and feeds it to `sweep` as contiguous memory.
 // Included inside an instruction set's namespace.
 #include "variant.h"
+#include "lines.h"
 
-constexpr int64_t kTile = 256;     // a tile of doubles for each operand stays well inside L1
-constexpr int64_t kShortRun = 64;  // below this, finding each run costs more than gathering it
+constexpr int64_t kTile = 256;  // a tile of doubles for each operand stays well inside L1
 
 template <class L, Pass kPass>
 class SegmentWalker {
@@ -19,7 +19,7 @@ class SegmentWalker {
     // An idle matrix is still multiplied with its batch, so it is packed as zeros.
     if (!k_.active && kPass != kPack) return 0;
     bool in_runs = k_.active && (segment_.ndim == 1 || dims_[0].size >= kShortRun);
-    for (int op = 0; op < kOperands; ++op) in_runs &= !(variant_.used & bit(op)) || dims_[0].stride[op] == 1;
+    for (int op = 0; op < kOperands; ++op) in_runs &= !uses(op) || dims_[0].stride[op] == 1;
     if (k_.int8) in_runs &= !variant_.is_decoded && (segment_.ndim == 1 || dims_[0].size % kBlock == 0);
 
     double sum = 0;
@@ -39,6 +39,8 @@ class SegmentWalker {
   }
 
  private:
+  bool uses(int op) const { return variant_.formats[op] != kAbsent; }
+
   int64_t left_in_run(int64_t position) const { return dims_[0].size - position % dims_[0].size; }
 
   char* base_of(int op) const { return op == kMatrix ? launch_.matrices : launch_.addresses[segment_.tensor[op]]; }
@@ -58,13 +60,15 @@ class SegmentWalker {
     for (int op = 0; op < kOperands; ++op) {
       if (is_int8(variant_.formats[op])) pointers.scales[op] = scales_of(op) + position / kBlock;
     }
-    return variant_.loop(variant_.formats, k_, pointers, position, count);
+    const double sum = variant_.loop(variant_.formats, k_, pointers, position, count);
+    if (uses(kAverage)) average_weights<L>(variant_.formats, pointers.at, k_.one_minus_ema_decay, count);
+    return sum;
   }
 
   double in_place(int64_t position, int64_t count) const {
     Pointers pointers{};
     for (int op = 0; op < kOperands; ++op) {
-      if (variant_.used & bit(op)) pointers.at[op] = locate(op, position);
+      if (uses(op)) pointers.at[op] = locate(op, position);
     }
     return sweep_over(pointers, position, count);
   }
@@ -75,14 +79,15 @@ class SegmentWalker {
     const int64_t padded = (count + unit_ - 1) / unit_ * unit_;
     Pointers pointers{};
     for (int op = 0; op < kOperands; ++op) {
-      if (!(variant_.used & bit(op))) continue;
+      if (!uses(op)) continue;
       pointers.at[op] = tiles[op];
       std::memset(tiles[op], 0, padded * size_of(variant_.formats[op]));
       if (k_.active) transfer</*kGather=*/true>(op, tiles[op], position, count);
     }
     const double sum = k_.active ? sweep_over(pointers, position, padded) : 0;
     for (int op = 0; op < kOperands; ++op) {
-      const bool is_written = variant_.used & written_by(kPass) & bit(op) && !(op == kState0 && variant_.is_decoded);
+      const bool is_written =
+          uses(op) && (written_by(kPass) | bit(kAverage)) & bit(op) && !(op == kState0 && variant_.is_decoded);
       if (is_written) transfer</*kGather=*/false>(op, tiles[op], position, count);
     }
     return sum;
@@ -96,22 +101,9 @@ class SegmentWalker {
       char* first = locate(op, position);
       if (op == kState0 && variant_.is_decoded) {
         decode<L, Int8<int8_format_of(kPass)>>(base_of(op), scales_of(op), first - base_of(op), stride, run, tile);
-      } else if (stride == 1 && run >= kShortRun) {
-        std::memcpy(kGather ? tile : first, kGather ? first : tile, run * size);
       } else {
-        const auto copy = size == 1   ? copy_run<uint8_t, kGather>
-                          : size == 2 ? copy_run<uint16_t, kGather>
-                          : size == 4 ? copy_run<uint32_t, kGather>
-                                      : copy_run<uint64_t, kGather>;
-        copy(tile, first, stride, run);
+        copy_elements<kGather>(tile, first, size, stride, run);
       }
-    }
-  }
-
-  template <class Word, bool kGather>
-  static void copy_run(char* tile, char* element, int64_t stride, int64_t count) {
-    for (int64_t i = 0; i < count; ++i, tile += sizeof(Word), element += stride * int64_t(sizeof(Word))) {
-      write(kGather ? tile : element, read<Word>(kGather ? element : tile));
     }
   }
 
@@ -133,6 +125,7 @@ void run_pass(const Launch& launch, int64_t begin, int64_t end) {
 
 template <class L, int kPass = 0>
 void run(const Launch& launch, int64_t begin, int64_t end) {
+  if (kPass == 0 && launch.lines) return run_lines<L>(launch, begin, end);
   if (launch.pass == kPass) return run_pass<L, Pass(kPass)>(launch, begin, end);
   if constexpr (kPass + 1 < kPasses) run<L, kPass + 1>(launch, begin, end);
 }

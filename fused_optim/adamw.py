@@ -34,6 +34,9 @@ class AdamW(FusedOptimizer):
         differentiable: Is refused, since the kernels run outside autograd.
         cautious_weight_decay: Decays an element only where the update does not move it away from zero
             (arXiv 2510.12402). A group can have its own.
+        hyperball: Keeps each matrix's norm at its first value, and makes `lr` the size of a step relative to
+            that norm. Such a group takes matrices alone, and has no weight decay.
+        ema_decay: Keeps a float32 moving average of each weight, for `averaged`. A group can have its own.
         max_grad_norm: Clips the 2-norm of all gradients together to this, inside the step and without
             rewriting them. `inf` only measures. The norm is left in `grad_norm`.
         skip_nonfinite: A step with an Inf or NaN gradient changes no parameter, state or step count, and
@@ -77,6 +80,8 @@ class AdamW(FusedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         cautious_weight_decay: bool = False,
+        hyperball: bool = False,
+        ema_decay: Scalar | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         master_weights: str | None = None,

@@ -16,7 +16,7 @@ from .common.param_groups import Group
 from .common.validate import Scalar
 from .distributed.plain_shards import GROUP_ARGUMENTS
 from .groups import children, veomni
-from .groups.assemble import GroupingOptions, make_groups
+from .groups.assemble import GroupingOptions, for_hidden, make_groups
 from .groups.assign import Assignment
 from .groups.model_ranks import ddp_group, framework_groups
 from .groups.model_tree import Model
@@ -66,6 +66,7 @@ def build_optimizer(
     rules: Iterable[Mapping[str, Any]] | None = None,
     decay_vectors: bool = True,
     split_fused: bool = False,
+    per_head: bool = False,
     mup: MuP | Mapping[str, Any] | str | None = None,
     expert_mesh_dims: Iterable[str] = EXPERT_DIMS,
     muon_kwargs: Mapping[str, Any] | None = None,
@@ -94,12 +95,14 @@ def build_optimizer(
             the group options. For each option, the first matching rule that sets it wins.
         decay_vectors: Whether norms and biases decay, and what the model itself marks as free of decay.
         split_fused: Has Muon treat the parts of the fused weights that routing knows as separate matrices.
+        per_head: Makes each head of Q, K and V a matrix of its own. A rule can give the sizes.
         mup: Scales each matrix's learning rate and decay for its width.
         expert_mesh_dims: A DTensor whose mesh has a dimension of one of these names is an expert.
         muon_kwargs: VeOmni's options for Muon's groups, with its defaults: no decay, for one.
         optimizer_config: VeOmni's, of which the `muon_*` fields are read as `muon_kwargs`. With it, or on a
             model that VeOmni has cut, the result has VeOmni's children, under its names.
-        optimizer_options: The optimizer's other keyword arguments, such as `max_grad_norm`.
+        optimizer_options: The optimizer's other keyword arguments, such as `max_grad_norm`. `algorithm`
+            and `hyperball` are for the hidden matrices.
     """
     given = {key: value for key, value in locals().items() if not parse.is_none(value)}
     given = {name: argument.default for name, argument in _ARGUMENTS.items()} | given
@@ -107,9 +110,17 @@ def build_optimizer(
     mup = read_mup("mup", mup)
     arguments = {key: PARSERS[key](key, given[key]) for key in ("lr", "weight_decay")}
     arguments |= _read_optimizer_options(optimizer_options, is_muon)
+    of_hidden = for_hidden(arguments | {"per_head": parse.flag("per_head", given["per_head"])})
+    if of_hidden["per_head"] and not (is_muon or of_hidden["hyperball"] or rules):
+        raise ValueError('per_head contradicts optimizer_type="adamw", but with hyperball=True.')
+    if not is_muon:
+        arguments.pop("hyperball", None)
     divides_work = is_muon or arguments.get("use_distributed_optimizer")
     if (
-        divides_work or arguments.get("max_grad_norm") or arguments.get("skip_nonfinite")
+        divides_work
+        or of_hidden["hyperball"]
+        or arguments.get("max_grad_norm")
+        or arguments.get("skip_nonfinite")
     ) and arguments.keys().isdisjoint(("replicas", *GROUP_ARGUMENTS)):
         arguments = framework_groups(model) | arguments
     if divides_work:  # otherwise, replicas have nothing to say
@@ -133,6 +144,7 @@ def build_optimizer(
         defaults=kind([{"params": []}], **arguments).defaults,
         adamw_defaults=adamw | {"amsgrad": False} if is_muon else {},
         matrix_options=veomni.muon_options(*of_veomni, arguments["lr"]) if is_muon else {},
+        for_hidden=of_hidden,
         given_groups=None if parse.is_none(param_groups) else param_groups,
         rules=[
             *read_rules(rules),
@@ -187,7 +199,7 @@ KEYWORDS = (
 
 def _read_optimizer_options(given: Group, is_muon: bool) -> Group:
     for key, value in given.items():
-        if key in VIEW_KEYS:
+        if key in VIEW_KEYS or key.startswith("sinkhorn_"):
             raise TypeError(f"{key} describes one weight. Set it in a rule or a group.")
         if key not in KEYWORDS:
             raise TypeError(f"build_optimizer has no argument {key!r}.{validate.suggestion(key, KEYWORDS)}")

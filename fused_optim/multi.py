@@ -17,6 +17,7 @@ from .optimizer import FusedOptimizer, load_together
 from .state import flat_checkpoint
 from .state.overwritten import Overwritten, warn_of_overwritten
 from .step import LossScale, step
+from .weights import Holder, WeightEdits
 
 
 class _StateView(MutableMapping[Tensor, Any]):
@@ -90,7 +91,7 @@ def _holder_of(child: Optimizer) -> Any:
     return SimpleNamespace(state=child.state, param_groups=child.param_groups)
 
 
-class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
+class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, WeightEdits):
     """Several optimizers that step together, so that they clip by one norm and skip the same steps.
 
     Its `state_dict` is flat, and keyed by the names in `root_model`. Pass it to `dcp.save` and `dcp.load`
@@ -150,6 +151,9 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren):
     @property
     def _ours(self) -> list[FusedOptimizer]:
         return [child for child in self.optimizers_dict.values() if isinstance(child, FusedOptimizer)]
+
+    def _holders(self) -> list[Holder]:
+        return [child._holder for child in self._ours]
 
     @property
     def param_groups(self) -> list[Group]:  # type: ignore[override]

@@ -12,8 +12,10 @@ from fused_optim_kernels.restarts import Polynomial
 
 from .algorithms import ns_coefficients, shape_scale
 from .algorithms.adamw import AdamWAlgorithm
-from .algorithms.muon import DEFAULT_STEPS, MuonAlgorithm
-from .algorithms.selection import ALGORITHMS, algorithm_of, naming
+from .algorithms.matrix_view import PER_HEAD
+from .algorithms.muon import DEFAULT_STEPS
+from .algorithms.normuon import NorMuonAlgorithm
+from .algorithms.selection import ALGORITHMS, BY_NAME, algorithm_of, naming, uninherited
 from .common import parse, torch_private, validate
 from .common.callers import caller_in
 from .common.option import Option, group_defaults
@@ -21,9 +23,10 @@ from .common.param_groups import Group
 from .common.validate import Scalar
 from .distributed.parallelism import Replicas
 from .distributed.plain_shards import GROUP_ARGUMENTS
-from .groups.assemble import GroupingOptions, make_groups
+from .groups.assemble import GroupingOptions, for_hidden, make_groups
 from .groups.model_ranks import framework_groups
 from .groups.model_tree import Model, is_model
+from .groups.stray_keys import warn_of_idle_options
 from .optimizer import FusedOptimizer
 from .planning.hyperparameters import DEFAULT_WORKSPACE_BYTES
 
@@ -54,13 +57,19 @@ class Muon(FusedOptimizer):
         momentum: μ, which can be a one-element tensor.
         nesterov: Chooses U, as above.
         ns_steps: How many polynomials Newton-Schulz applies.
-        ns_coefficients: One (a, b, c), one for each of `ns_steps`, `"polar_express"`, or `"degree9"`, which
-            needs `ns_steps=3`. A schedule that diverges is refused.
+        ns_coefficients: One (a, b, c), one for each of `ns_steps`, `"polar_express"`, `"degree9"` with
+            `ns_steps=3`, or `"deepseek_v4"` with `ns_steps=10`. A schedule that diverges is refused.
         eps: A floor under the Frobenius norm ‖U‖, below which a matrix gets a smaller update. With `1e-30`,
             the update does not depend on the gradient's size.
         adjust_lr_fn: Chooses s. `None` or `"original"` gives √max(1, A/B), `"match_rms_adamw"` gives
             `matched_adamw_rms`·√max(A, B), and `"spectral_unclamped"` gives √(A/B).
         route: Takes `model.parameters()` for the model itself, for loaders that pass nothing else.
+        algorithm: `"muon"`, `"normuon"` or `"sinkhorn"`, for the groups that name none and have no
+            `use_muon=False`. A group or a rule can also name `"adamw"`. docs/algorithms.md has them all.
+        per_head: Makes each head of a model's Q, K and V a matrix of its own. In a group it is a head's size.
+        hyperball: As in `AdamW`, for the groups of Muon and NorMuon. An AdamW group can have its own.
+        normuon_beta2: NorMuon's β₂.
+        normuon_rows: Gives NorMuon a second moment for each row, and not for each line of the long side.
         matched_adamw_rms: The update's RMS under `"match_rms_adamw"`, which giving it selects. At the
             default of 0.2, AdamW's `lr` and decay carry over.
         adamw_betas: For `use_muon=False` groups without `betas` of their own.
@@ -101,6 +110,12 @@ class Muon(FusedOptimizer):
         adjust_lr_fn: str | None = None,
         *,
         route: bool = False,
+        algorithm: str | None = None,
+        per_head: bool = False,
+        hyperball: bool = False,
+        ema_decay: Scalar | None = None,
+        normuon_beta2: Scalar = 0.95,
+        normuon_rows: bool = False,
         matched_adamw_rms: float | None = None,
         adamw_betas: tuple[Scalar, Scalar] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
@@ -134,8 +149,11 @@ class Muon(FusedOptimizer):
         elif route and not is_model(params):
             params = _model_behind(params)
         is_routed = is_model(params) and not isinstance(params, nn.ParameterList)
-        defaults = {"lr": lr, **naming(MuonAlgorithm)} | group_defaults(
-            (*MuonAlgorithm.OPTIONS, _CAPTURABLE), arguments
+        hidden = BY_NAME[parse.one_of("muon", "normuon", "sinkhorn")("algorithm", algorithm or "muon")]
+        if validate.flag("per_head", per_head) and not is_routed:
+            PER_HEAD.check("per_head", True)
+        defaults = {"lr": lr, **naming(hidden)} | group_defaults(
+            (*NorMuonAlgorithm.OPTIONS, _CAPTURABLE), arguments | {"per_head": False}
         )
         if isinstance(ns_dtype, str):
             defaults["ns_dtype"] = parse.dtype("ns_dtype", ns_dtype)
@@ -147,6 +165,7 @@ class Muon(FusedOptimizer):
             grouping = GroupingOptions(
                 muon=True,
                 defaults=defaults,
+                for_hidden=for_hidden(arguments),
                 given_groups=given_groups,
                 writes_multipliers=given_groups is not None,
             )
@@ -155,6 +174,7 @@ class Muon(FusedOptimizer):
                 known = framework_groups(cast(Model, params))
                 arguments |= {name: group for name, group in known.items() if arguments[name] is None}
         super().__init__(found.groups if found else cast(ParamsT, params), defaults, arguments)
+        warn_of_idle_options(self._list.groups, self.defaults)
         if found:
             self._adopt(found.late, found.tied_logits)
 
@@ -177,7 +197,10 @@ class Muon(FusedOptimizer):
 
     def _fill_in(self, group: Group) -> None:
         shape_scale.select(group)
-        if algorithm_of(group) is AdamWAlgorithm:
+        algorithm = algorithm_of(self.defaults | group)
+        group.update(uninherited(algorithm, self.defaults) | group)
+        super()._fill_in(group)
+        if algorithm is AdamWAlgorithm:
             group.setdefault("betas", group.pop("adamw_betas", self.adamw_betas))
             group.setdefault("eps", group.pop("adamw_eps", self.adamw_eps))
             group.setdefault("amsgrad", False)

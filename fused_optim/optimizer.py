@@ -15,7 +15,7 @@ from fused_optim_kernels.warning import warn
 
 from .algorithms.base import Algorithm
 from .algorithms.matrix import MatrixAlgorithm
-from .algorithms.selection import Choices, options_of
+from .algorithms.selection import Choices, algorithm_of, options_of
 from .common import parse, torch_private, validate
 from .common.errors import blaming
 from .common.option import Option, read_options
@@ -36,6 +36,7 @@ from .state.precision import Precision
 from .state.store import StateStore
 from .step import Engine, GradNorm, LossScale, StepInput, step
 from .tensors.gradients import zero_main_grads
+from .weights import Holder, WeightEdits
 
 Loss = TypeVar("Loss")
 
@@ -51,7 +52,7 @@ def _check_limit(name: str, value: Any) -> float:
     return validate.positive(f"{name} (None turns clipping off)", value, finite=False)
 
 
-class FusedOptimizer(Optimizer):
+class FusedOptimizer(Optimizer, WeightEdits):
     """The base of `AdamW` and `Muon`, which add a signature and name their algorithms."""
 
     _ALGORITHMS: ClassVar[Choices]
@@ -89,6 +90,7 @@ class FusedOptimizer(Optimizer):
         reader = OptionReader(self._ALGORITHMS, self._ATTRIBUTES, self._fixed_options())
         graphs = GraphGuard([option.name for option in options_of(self._ALGORITHMS)])
         self._engine = Engine(reader, self._store, self._parallelism, graphs)
+        self._holder = Holder(self._list, self._store, self._parallelism)
 
     def _fixed_options(self) -> Group:
         """Those of the whole optimizer that only its constructor sets."""
@@ -141,6 +143,7 @@ class FusedOptimizer(Optimizer):
 
     @torch_private.never_compiled
     def _step_input(self) -> StepInput:
+        self._refuse_if_averaged("A step")
         groups = self._settled_groups()
         while self._after_load:
             self._after_load.pop()(groups)
@@ -169,6 +172,9 @@ class FusedOptimizer(Optimizer):
 
     def _fill_in(self, group: Group) -> None:
         """Sets the options of a new group that `defaults` cannot give."""
+        whole = self.defaults | group
+        if algorithm_of(whole, self._ALGORITHMS).without_decay(whole):
+            group.setdefault("weight_decay", 0.0)
 
     @property
     def param_groups(self) -> list[Group]:
@@ -227,7 +233,7 @@ class FusedOptimizer(Optimizer):
         for place, param in enumerate(group["params"]):
             if not is_lazy(param):
                 with blaming(param_name(group, index, place)):
-                    is_matrix = isinstance(algorithm, MatrixAlgorithm)
+                    is_matrix = isinstance(algorithm, MatrixAlgorithm) or algorithm.stacked_view
                     algorithm.check(
                         param, self._parallelism.whole_shape(param) if is_matrix else tuple(param.shape)
                     )
@@ -256,8 +262,12 @@ class FusedOptimizer(Optimizer):
         self._store.complete(self._list.groups)
         self._state_is_complete = True
 
+    def _holders(self) -> list[Holder]:
+        return [self._holder]
+
     def state_dict(self) -> dict[str, Any]:
         """As in torch, with an entry for every trainable parameter. One that would not load is refused."""
+        self._refuse_if_averaged("Saving the optimizer")
         self._settled_groups()
         self._complete_state()
         with self.register_state_dict_post_hook(self._export, prepend=True):
@@ -302,6 +312,7 @@ class FusedOptimizer(Optimizer):
     ) -> list[Overwritten]:
         """With `owns` its tensors need no copy, and with `is_filtered` it has only the keys that we have."""
         self._engine.graphs.refuse("a loaded checkpoint")
+        self._refuse_if_averaged("Loading the optimizer")
         keep_options = validate.flag("keep_options", keep_options)
         is_filtered |= self._exported is not None and state_dict.get("param_groups") is self._exported
         state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))

@@ -179,15 +179,16 @@ class _Folder:
         self, name: str, key: str, optimizer: FusedOptimizer, param: Tensor, own: str
     ) -> Tensor | None:
         store, item = optimizer._store, self._items[name]
-        if key not in (MASTER_KEY, *(slot.key for slot in store.every_slot)) or not hasattr(item, "size"):
+        # What is kept for rows or columns is small, and is read whole.
+        keys = (slot.key for slot in store.every_slot if slot.along is None)
+        if key not in (MASTER_KEY, *keys) or not hasattr(item, "size"):
             return self._blank(name)
         if item.size != param.shape:
             saved, live = tuple(item.size), tuple(param.shape)
             raise ValueError(f"{own}: saved {key} has shape {saved}, but the parameter has {live}.")
+        template = store.template(param, own)
         with torch.inference_mode(False):
-            return torch.empty_like(
-                store.template(param, own), dtype=item.properties.dtype, requires_grad=False
-            )
+            return torch.empty_like(template, dtype=item.properties.dtype, requires_grad=False)
 
 
 def _put(tree: dict[str, Any], path: list[str], value: Any) -> None:

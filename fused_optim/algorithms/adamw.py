@@ -4,11 +4,13 @@ m ← β₁m + (1 − β₁)g
 v ← β₂v + (1 − β₂)g²
 p ← (1 − lr·wd)p − lr/(1 − β₁ᵗ) · m / (√(v/(1 − β₂ᵗ)) + ε)
 
-AMSGrad divides by the largest v so far.
+AMSGrad divides by the largest v so far. Under Hyperball the pass only updates the moments.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from fused_optim_kernels import int8_formats
 from fused_optim_kernels.interface import Backend, Pass
@@ -17,7 +19,11 @@ from fused_optim_kernels.table import Formats, Operand, Segment
 from ..common import parse, validate
 from ..common.option import Option
 from ..common.param_groups import Group
-from .base import SHARED_OPTIONS, Algorithm, Bucket, GroupScalars, StateSlot
+from . import hyperball
+from .base import SHARED_OPTIONS, Algorithm, Bucket, GroupScalars, check_matrix
+from .matrix_view import VIEW_OPTIONS, MatrixView
+from .slots import AVERAGE, StateSlot
+from .stack import Stack
 
 
 @dataclass(frozen=True)
@@ -31,13 +37,19 @@ class AdamWAlgorithm(Algorithm):
         Option("amsgrad", validate.flag, parse.flag),
         Option("differentiable", default=False),
         Option("decoupled_weight_decay", default=True),
+        hyperball.OPTION,
+        *(option._replace(is_omitted=True) for option in VIEW_OPTIONS),  # for Hyperball
     )
     STATE = (
         StateSlot("exp_avg", Operand.STATE0, int8_formats.ADAM_FIRST, is_debiased=True),
         StateSlot("exp_avg_sq", Operand.STATE1, int8_formats.ADAM_SECOND, is_debiased=True),
         StateSlot("max_exp_avg_sq", Operand.STATE2, int8_formats.ADAM_SECOND, only_with="amsgrad"),
+        hyperball.RADIUS,
+        AVERAGE,
     )
     SAVED_MARK = "betas"
+
+    ball_view: MatrixView | None = None
 
     @classmethod
     def from_options(cls, given: Group) -> tuple[Algorithm, GroupScalars]:
@@ -45,7 +57,10 @@ class AdamWAlgorithm(Algorithm):
             raise ValueError("differentiable=True is not supported: the kernels run outside autograd.")
         if given["decoupled_weight_decay"] is False:
             raise ValueError("decoupled_weight_decay=False is not supported: that is Adam, not AdamW.")
-        return cls(slots=cls.slots_for(given)), GroupScalars.of(given, *given["betas"], debias=True)
+        if given["per_head"] and not given["hyperball"]:
+            raise ValueError("per_head changes nothing under AdamW, but with hyperball=True.")
+        view = MatrixView.of(given) if given["hyperball"] else None
+        return cls(view, slots=cls.slots_for(given)), GroupScalars.of(given, *given["betas"], debias=True)
 
     @classmethod
     def merge_saved(cls, group: Group, saved: Group) -> Group:
@@ -55,4 +70,25 @@ class AdamWAlgorithm(Algorithm):
         return merged
 
     def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Iterable[tuple[Bucket, Segment]]:
-        return [(Pass.ADAMW, whole)]
+        if self.ball_view is None:
+            return [(Pass.ADAMW, whole)]
+        regions = dict(whole.regions)
+        regions.pop(Operand.AVERAGE, None)
+        return [(Pass.ADAMW, whole._replace(regions=regions, gain=0))]
+
+    def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
+        if self.ball_view:
+            advice = "Put it in another group, or use build_optimizer, which finds the hidden matrices."
+            check_matrix("Hyperball", param, advice)
+            self.ball_view.check(shape)
+
+    @property
+    def stacked_view(self) -> MatrixView | None:
+        return self.ball_view
+
+    def finish(self, stack: Stack) -> None:
+        hyperball.descend(stack)
+
+    @classmethod
+    def describe(cls, group: Group) -> str:
+        return super().describe(group if group.get("hyperball") else {"ema_decay": group.get("ema_decay")})

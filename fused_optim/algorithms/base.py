@@ -1,19 +1,24 @@
 """What an algorithm tells the rest of the library. docs/extending.md says how to add one."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
-from fused_optim_kernels.int8_formats import Int8Format
 from fused_optim_kernels.interface import Backend, Pass
-from fused_optim_kernels.table import Formats, Operand, Segment
+from fused_optim_kernels.table import Formats, Segment
 
 from ..common import parse, validate
 from ..common.option import Option
 from ..common.param_groups import Group
 from ..common.validate import Scalar
+from ..tensors import marks
+from .matrix_view import VIEW_OPTIONS, MatrixView
+from .slots import AVERAGE, StateSlot
+from .stack import Stack
 from .transforms import MatrixBucket
 
 SHARED_OPTIONS = (
@@ -21,17 +26,14 @@ SHARED_OPTIONS = (
     Option("eps", validate.scalar, parse.scalar),
     Option("maximize", validate.flag, parse.flag),
     Option("cautious_weight_decay", validate.flag, parse.flag, default=False, is_omitted=True),
+    Option(
+        "ema_decay",
+        validate.optional(partial(validate.scalar, below=1)),
+        parse.optional(parse.fraction),
+        default=None,
+        is_omitted=True,
+    ),
 )
-
-
-class StateSlot(NamedTuple):
-    """One moment that an algorithm keeps for each parameter, in that parameter's shape."""
-
-    key: str  # in `optimizer.state`. Algorithms that share a key share its slot.
-    operand: Operand
-    int8_format: Int8Format
-    only_with: str | None = None  # the flag that turns it on
-    is_debiased: bool = False  # by the step count, which a checkpoint must then have
 
 
 class GroupScalars(NamedTuple):
@@ -45,6 +47,7 @@ class GroupScalars(NamedTuple):
     debias: bool
     nesterov: bool
     cautious: bool
+    ema_decay: Scalar
 
     @classmethod
     def of(
@@ -52,7 +55,8 @@ class GroupScalars(NamedTuple):
     ) -> "GroupScalars":
         """`given` has the `SHARED_OPTIONS`."""
         sign, cautious = -1 if given["maximize"] else 1, given["cautious_weight_decay"]
-        return cls(given["weight_decay"], beta1, beta2, given["eps"], sign, debias, nesterov, cautious)
+        ema = 0 if given["ema_decay"] is None else given["ema_decay"]
+        return cls(given["weight_decay"], beta1, beta2, given["eps"], sign, debias, nesterov, cautious, ema)
 
 
 Bucket = Pass | MatrixBucket
@@ -81,7 +85,18 @@ class Algorithm:
     @classmethod
     def slots_for(cls, group: Group) -> tuple[StateSlot, ...]:
         """It checks nothing, since reading the state must work beside a bad option."""
-        return tuple(slot for slot in cls.STATE if not slot.only_with or group.get(slot.only_with))
+        slots = []
+        for slot in cls.STATE:
+            value = group.get(slot.only_with) if slot.only_with else True
+            if value is not None if slot is AVERAGE else value:
+                with contextlib.suppress(ValueError):
+                    slots.append(slot if slot.along is None else slot._replace(view=MatrixView.of(group)))
+        return tuple(slots)
+
+    @classmethod
+    def without_decay(cls, group: Group) -> str | None:
+        """The option by which a group has no weight decay, if any."""
+        return "hyperball=True" if group.get("hyperball") else None
 
     @classmethod
     def merge_saved(cls, group: Group, saved: Group) -> Group:
@@ -90,7 +105,10 @@ class Algorithm:
 
     @classmethod
     def describe(cls, group: Group) -> str:
-        return cls.NAME
+        """Its name, with the options that change what a reader would take it to do."""
+        shown = [o for o in cls.OPTIONS if o in VIEW_OPTIONS or (o.is_omitted and "cautious" not in o.name)]
+        given = ((o.name, group[o.name]) for o in shown if group.get(o.name, o.default) != o.default)
+        return " ".join([cls.NAME, *(key if value is True else f"{key}={value}" for key, value in given)])
 
     def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
         """Raises a `ValueError` if it cannot update this parameter, whose whole has `shape`."""
@@ -102,3 +120,20 @@ class Algorithm:
     def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Iterable[tuple[Bucket, Segment]]:
         """A parameter's work: segments that between them have each element once."""
         return ()
+
+    @property
+    def stacked_view(self) -> MatrixView | None:
+        """How a weight divides into matrices, if `finish` updates them."""
+        return None
+
+    def finish(self, stack: Stack) -> None:
+        """Updates some matrices' weights, after their segments' own passes."""
+        raise NotImplementedError
+
+
+def check_matrix(needer: str, param: Tensor, advice: str) -> None:
+    if param.ndim < 2 and (cause := marks.flat_partition(param)):
+        raise ValueError(f"{needer} needs whole matrices, but {cause}. AdamW works as it is.")
+    if param.ndim < 2 or param.is_complex():
+        found = f"dtype {param.dtype}" if param.is_complex() else f"shape {tuple(param.shape)}"
+        raise ValueError(f"{needer} updates real matrices, but this parameter has {found}. {advice}")

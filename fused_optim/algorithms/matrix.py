@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from fused_optim_kernels.int8_formats import Int8Format
-from fused_optim_kernels.interface import Backend, Pass
+from fused_optim_kernels.interface import Backend, Pass, StepScalar
 from fused_optim_kernels.table import Format, Formats, Operand, Region, Segment
 
+from . import hyperball
 from .base import Algorithm, Bucket
 from .matrix_view import Matrix, MatrixView
 from .shape_scale import ShapeScale
+from .stack import Stack
 from .transforms import MatrixBucket, MatrixTransform
 
 
@@ -28,6 +30,17 @@ class MatrixAlgorithm(Algorithm):
     transform: MatrixTransform
     dtype: torch.dtype | None  # the transform's, if the user chose one
     scale: ShapeScale
+    hyperball: bool
+
+    @property
+    def stacked_view(self) -> MatrixView | None:
+        return self.view if self.hyperball else None
+
+    def finish(self, stack: Stack) -> None:
+        if self.hyperball:
+            hyperball.descend(stack)
+        else:
+            stack.apply(stack.scalar(StepScalar.DECAY), stack.scalar(StepScalar.LR) * self.scale(*stack.fans))
 
     def slot_dtype(self, param_format: Format, backend: Backend) -> torch.dtype:
         if self.dtype:
@@ -41,7 +54,7 @@ class MatrixAlgorithm(Algorithm):
         dtype, alignment = self.slot_dtype(formats[Operand.PARAM], backend), self.transform.alignment(backend)
         for number, matrix in enumerate(self.view.matrices(whole)):
             bucket, segment = self.lay_out(matrix, dtype, alignment)
-            yield bucket, segment._replace(noise_id=noise_stream(segment.noise_id, number))
+            yield bucket, segment._replace(noise_id=noise_stream(segment.noise_id, number), matrix=number)
 
     def lay_out(self, matrix: Matrix, dtype: torch.dtype, alignment: int) -> tuple[MatrixBucket, Segment]:
         """Gives a matrix its shape scale, and its strides in a slot that is padded to `alignment`."""

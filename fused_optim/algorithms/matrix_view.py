@@ -1,4 +1,4 @@
-"""How Muon sees a weight as matrices."""
+"""How an algorithm sees a weight as matrices."""
 
 import functools
 import itertools
@@ -23,6 +23,18 @@ def _check_split(name: str, split: Any) -> int | tuple[int, ...]:
     return validate.integer(name, split, least=1)
 
 
+def _check_heads(name: str, sizes: Any) -> int | tuple[int, ...]:
+    if sizes is True:
+        raise ValueError(f"{name}=True needs the model, as in Muon(model). Give a group the size of a head.")
+    return False if sizes is False or sizes is None else _check_split(name, sizes)
+
+
+def _parse_heads(name: str, value: Any) -> int | tuple[int, ...]:
+    is_flag = isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
+    return parse.flag(name, value) if is_flag else parse.sizes(name, value)
+
+
+PER_HEAD = Option("per_head", _check_heads, _parse_heads, default=False, is_omitted=True)
 VIEW_OPTIONS = (
     Option(
         "batch_dims",
@@ -33,6 +45,7 @@ VIEW_OPTIONS = (
     Option("transposed", validate.flag, parse.flag, default=False),
     Option("split", validate.optional(_check_split), parse.optional(parse.sizes), default=None),
     Option("interleaved", validate.flag, parse.flag, default=False),
+    PER_HEAD,
 )
 
 
@@ -63,12 +76,17 @@ class MatrixView:
     transposed: bool
     split: int | tuple[int, ...] | None  # a number of equal parts, or their sizes
     interleaved: bool  # the sizes are a pattern that repeats, and equal parts take turns
+    per_head: int | tuple[int, ...] = (
+        False  # in the place of a split: sizes that repeat, each a part of its own
+    )
 
     @classmethod
     def of(cls, given: Group) -> "MatrixView":
         view = cls(**read_options(VIEW_OPTIONS, given))
         if view.interleaved and view.split is None:
             raise ValueError("interleaved=True needs a split.")
+        if view.per_head and view.split is not None:
+            raise ValueError(f"per_head={view.per_head} contradicts split={view.split}. Give one of them.")
         return view
 
     def check(self, shape: tuple[int, ...]) -> None:
@@ -99,6 +117,12 @@ class MatrixView:
                 segment = whole._replace(shape=shape, regions=regions)
                 yield Matrix(segment, math.prod(shape[:2]), math.prod(shape[2:]))
 
+    def matrix_dims(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The weight's out dimension, and then its in dimensions."""
+        batch_dims = self.count_batch_dims(shape)
+        out = batch_dims + self.transposed
+        return out, *(dim for dim in range(batch_dims, len(shape)) if dim != out)
+
     def count_batch_dims(self, shape: tuple[int, ...]) -> int:
         return int(len(shape) == 3) if self.batch_dims is None else self.batch_dims
 
@@ -106,6 +130,13 @@ class MatrixView:
         """The sizes in one repeat of the pattern."""
         out = shape[self.count_batch_dims(shape) + self.transposed]
         split = self.split
+        if self.per_head and out:
+            head = (self.per_head,) if isinstance(self.per_head, int) else self.per_head
+            if out % sum(head):
+                raise ValueError(
+                    f"per_head={self.per_head} does not divide the {out} outputs of shape {shape}."
+                )
+            return head * (out // sum(head))
         if split is None or (isinstance(split, int) and not out):
             return (out,)
         total = split if isinstance(split, int) else sum(split)

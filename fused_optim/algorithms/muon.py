@@ -9,6 +9,7 @@ W ← (1 − lr·wd)W − lr·s·O, with s from W's shape             APPLY
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -19,16 +20,21 @@ from fused_optim_kernels.table import Operand
 from ..common import parse, validate
 from ..common.option import Option
 from ..common.param_groups import Group
-from ..tensors import marks
-from . import ns_coefficients, shape_scale
-from .base import SHARED_OPTIONS, Algorithm, GroupScalars, StateSlot
+from . import hyperball, ns_coefficients, shape_scale
+from .base import SHARED_OPTIONS, Algorithm, GroupScalars, check_matrix
 from .matrix import MatrixAlgorithm
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .ns_coefficients import parse_coefficients
 from .shape_scale import ShapeScale
+from .slots import AVERAGE, StateSlot
 from .transforms import MatrixTransform, NewtonSchulz, UserTransform
 
 DEFAULT_STEPS = 5
+MOMENTUM = StateSlot("momentum_buffer", Operand.STATE0, int8_formats.MOMENTUM)
+MOMENTUM_OPTIONS = (
+    Option("momentum", partial(validate.scalar, below=1), parse.fraction),
+    Option("nesterov", validate.flag, parse.flag),
+)
 
 _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -38,17 +44,17 @@ class MuonAlgorithm(MatrixAlgorithm):
     """Muon's options and state."""
 
     NAME = "Muon"
-    OPTIONS = (
+    OPTIONS: ClassVar[tuple[Option, ...]] = (
         *SHARED_OPTIONS,
-        Option("momentum", partial(validate.scalar, below=1), parse.fraction),
-        Option("nesterov", validate.flag, parse.flag),
+        *MOMENTUM_OPTIONS,
         Option("ns_coefficients", parse=parse_coefficients),
         Option("ns_steps", partial(validate.integer, least=0, below=100), parse.integer(least=0)),
         Option("ns_dtype", partial(validate.choice, choices=_NS_DTYPES), parse.optional(parse.dtype)),
         *shape_scale.OPTIONS,
         *VIEW_OPTIONS,
+        hyperball.OPTION,
     )
-    STATE = (StateSlot("momentum_buffer", Operand.STATE0, int8_formats.MOMENTUM),)
+    STATE: ClassVar[tuple[StateSlot, ...]] = (MOMENTUM, hyperball.RADIUS, AVERAGE)
     SAVED_MARK = "ns_steps"
 
     @classmethod
@@ -64,7 +70,12 @@ class MuonAlgorithm(MatrixAlgorithm):
         if given["ns_dtype"]:
             transform.in_dtype(given["ns_dtype"])  # refuses a schedule now, and not at the first step
         algorithm = cls(
-            MatrixView.of(given), transform, given["ns_dtype"], ShapeScale.of(given), slots=cls.STATE
+            MatrixView.of(given),
+            transform,
+            given["ns_dtype"],
+            ShapeScale.of(given),
+            given["hyperball"],
+            slots=cls.slots_for(given),
         )
         return algorithm, GroupScalars.of(given, given["momentum"], nesterov=given["nesterov"])
 
@@ -74,19 +85,15 @@ class MuonAlgorithm(MatrixAlgorithm):
 
     @classmethod
     def describe(cls, group: Group) -> str:
-        view = [
-            f"{o.name}={group[o.name]}" for o in VIEW_OPTIONS if group.get(o.name, o.default) != o.default
-        ]
-        return " ".join([cls.NAME, group.get("adjust_lr_fn") or "original", *view]).replace("=True", "")
+        name, *options = super().describe(group).split(" ", 1)
+        scale = [] if group.get("hyperball") else [group.get("adjust_lr_fn") or "original"]
+        return " ".join([name, *scale, *options])
 
     def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
-        if param.ndim < 2 and (cause := marks.flat_partition(param)):
-            raise ValueError(f"Muon needs whole matrices, but {cause}. AdamW works as it is.")
-        if param.ndim < 2 or param.is_complex():
-            found = f"dtype {param.dtype}" if param.is_complex() else f"shape {tuple(param.shape)}"
-            raise ValueError(
-                f"Muon updates real matrices, but this parameter has {found}. Put it in a group with "
-                "use_muon=False, or pass the whole model, as Muon(model), to have it routed to AdamW. "
-                "route=True does that for model.parameters()."
-            )
+        check_matrix(
+            self.NAME,
+            param,
+            "Put it in a group with use_muon=False, or pass the whole model, as Muon(model), to have it routed "
+            "to AdamW. route=True does that for model.parameters().",
+        )
         self.view.check(shape)

@@ -13,7 +13,7 @@ from fused_optim_kernels.warning import warn
 
 from ..common import parse, validate
 
-PRESETS = ("polar_express", "degree9")
+PRESETS = ("polar_express", "degree9", "deepseek_v4")
 
 DEFAULT: Polynomial = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's, for every step."""
@@ -38,6 +38,9 @@ _DEGREE_9 = (
     (4.224816, -8.647057, 7.524504, -2.680527, 0.3309248),
 )
 
+# Eight steps bring the singular values near 1, and two settle them there.
+_DEEPSEEK_V4 = (DEFAULT,) * 8 + ((2.0, -1.5, 0.5),) * 2
+
 
 def schedule(coefficients: Any, count: int) -> tuple[Polynomial, ...]:
     """`coefficients` is one triple, a triple for each step, or the name of a preset."""
@@ -53,11 +56,12 @@ def schedule(coefficients: Any, count: int) -> tuple[Polynomial, ...]:
 def _preset(name: str, count: int) -> tuple[Polynomial, ...]:
     if name == "polar_express":
         return (restarts.with_safety(_POLAR_EXPRESS, _SAFETY) + (_CLASSICAL,) * count)[:count]
-    if count != len(_DEGREE_9):
+    steps = _DEGREE_9 if name == "degree9" else _DEEPSEEK_V4
+    if count != len(steps):
         raise ValueError(
-            f"ns_coefficients={name!r} is three steps, but ns_steps is {count}. Pass ns_steps=3."
+            f"ns_coefficients={name!r} is {len(steps)} steps, but ns_steps is {count}. Pass ns_steps={len(steps)}."
         )
-    return _DEGREE_9
+    return steps
 
 
 @functools.lru_cache(maxsize=256)

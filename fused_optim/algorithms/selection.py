@@ -1,4 +1,7 @@
-"""Which algorithm a group has. This is the one module that reads or writes `use_muon`."""
+"""Which algorithm a group has. This is the one module that reads or writes `use_muon` and `algorithm`.
+
+`use_muon=False` is AdamW. Beside `True`, `algorithm` chooses among the others, and is left out for Muon.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,36 +11,73 @@ from ..common.option import Option, read_options
 from ..common.param_groups import Group
 from .adamw import AdamWAlgorithm
 from .base import Algorithm, GroupScalars
+from .matrix import MatrixAlgorithm
 from .muon import MuonAlgorithm
+from .normuon import NorMuonAlgorithm
+from .sinkhorn import SinkhornAlgorithm
 
 Choices = Sequence[type[Algorithm]]
 """The algorithms that an optimizer has. The first is its default."""
 
-ALGORITHMS: Choices = (MuonAlgorithm, AdamWAlgorithm)
+ALGORITHMS: Choices = (MuonAlgorithm, NorMuonAlgorithm, SinkhornAlgorithm, AdamWAlgorithm)
+BY_NAME = {algorithm.NAME.lower(): algorithm for algorithm in ALGORITHMS}
 ALGORITHM_KEY = Option("use_muon", validate.flag, parse.flag)
+NAME_KEY = Option("algorithm", parse=parse.one_of(*BY_NAME), default=None, is_omitted=True)
+
+_OF_THE_RULE = ("hyperball", "per_head")  # omitted options that a run cannot take up without `keep_options`
+
+
+def named_by(group: Mapping[str, Any]) -> type[Algorithm] | None:
+    """Any other value of `algorithm` is a user's label."""
+    return BY_NAME.get(str(group["algorithm"]).lower()) if "algorithm" in group else None
 
 
 def algorithm_of(group: Mapping[str, Any], choices: Choices = ALGORITHMS) -> type[Algorithm]:
     """Of a live group, a saved one, or a rule's options. It checks nothing."""
     if len(choices) == 1 or "use_muon" not in group:
         return choices[0]
-    return MuonAlgorithm if group["use_muon"] else AdamWAlgorithm
+    if not group["use_muon"]:
+        return AdamWAlgorithm
+    named = named_by(group)
+    return MuonAlgorithm if named is None or named is AdamWAlgorithm else named
+
+
+def with_both_keys(given: Group) -> Group:
+    """A group or a rule that names an algorithm, with the `use_muon` that goes with it."""
+    if (named := named_by(given)) is None:
+        return given
+    if bool(given.get("use_muon", named is not AdamWAlgorithm)) == (named is AdamWAlgorithm):
+        raise ValueError(f"algorithm={given['algorithm']!r} contradicts use_muon={given['use_muon']}.")
+    return given | {"use_muon": named is not AdamWAlgorithm}
 
 
 def naming(algorithm: type[Algorithm]) -> Group:
-    """The options by which a group has this algorithm."""
-    return {"use_muon": algorithm is MuonAlgorithm}
+    """The fewest options by which a group has this algorithm."""
+    name = {} if algorithm in (MuonAlgorithm, AdamWAlgorithm) else {"algorithm": algorithm.NAME.lower()}
+    return {"use_muon": algorithm is not AdamWAlgorithm} | name
+
+
+def uninherited(algorithm: type[Algorithm], defaults: Group) -> Group:
+    """What a group of this algorithm has in the place of those of `Muon`'s defaults that are not for it."""
+    if "use_muon" not in defaults:
+        return {}
+    own: Group = {"algorithm": algorithm.NAME.lower()}
+    own |= {} if issubclass(algorithm, MatrixAlgorithm) else {"hyperball": False}
+    return {key: value for key, value in own.items() if key in defaults}
 
 
 def spelling(algorithm: type[Algorithm]) -> str:
-    """The same, for a message."""
-    return f"use_muon={algorithm is MuonAlgorithm}"
+    """`naming`, for a message."""
+    *_, (key, value) = naming(algorithm).items()
+    return f"{key}={value!r}"
 
 
 def options_of(choices: Choices) -> list[Option]:
     """All that a group is read for, but its learning rate."""
-    own = {option.name: option for algorithm in choices for option in algorithm.OPTIONS}
-    return [*[ALGORITHM_KEY] * (len(choices) > 1), *own.values()]
+    own: dict[str, Option] = {}
+    for algorithm in choices:
+        own |= {option.name: option for option in algorithm.OPTIONS if option.name not in own}
+    return [*[ALGORITHM_KEY, NAME_KEY] * (len(choices) > 1), *own.values()]
 
 
 def read_group(group: Group, choices: Choices, fixed: Group) -> tuple[Algorithm, GroupScalars]:
@@ -45,11 +85,20 @@ def read_group(group: Group, choices: Choices, fixed: Group) -> tuple[Algorithm,
     algorithm = algorithm_of(group, choices)
     if len(choices) > 1:
         read_options([ALGORITHM_KEY], group)
+        with_both_keys(group)
         if algorithm is AdamWAlgorithm and "amsgrad" not in group:
             raise ValueError("use_muon=False must be set before the group is added.")
         if algorithm is not AdamWAlgorithm and group.get("amsgrad"):
             raise ValueError("amsgrad=True needs use_muon=False.")
-    return algorithm.from_options(read_options(algorithm.OPTIONS, group) | fixed)
+    found = algorithm.from_options(read_options(algorithm.OPTIONS, group) | fixed)
+    check_no_decay(group, algorithm)
+    return found
+
+
+def check_no_decay(group: Group, algorithm: type[Algorithm]) -> None:
+    decay = group.get("weight_decay", 0)
+    if (cause := algorithm.without_decay(group)) and (not getattr(decay, "is_cpu", True) or decay != 0):
+        raise ValueError(f"weight_decay={decay} contradicts {cause}, which has no decay. Leave it at 0.")
 
 
 def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
@@ -60,4 +109,7 @@ def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
         raise ValueError(
             f"it uses {algorithm.NAME}, but the saved group did not. To keep it, load with keep_options=True."
         )
-    return algorithm.merge_saved(group, saved)
+    is_complete = "format_version" in saved or (algorithm.without_decay(group) and saved.get("weight_decay"))
+    return algorithm.merge_saved(
+        group | {key: False for key in _OF_THE_RULE if is_complete and key in group}, saved
+    )

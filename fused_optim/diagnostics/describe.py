@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ..algorithms.adamw import AdamWAlgorithm
 from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
 from ..algorithms.transforms import UserTransform
@@ -53,7 +54,9 @@ def describe(optimizer: Optimizer) -> str:
 
 def _algorithm(optimizer: Optimizer, group: Group) -> str:
     if ALGORITHM_KEY.name not in group:
-        return type(optimizer).__name__
+        is_plain = not isinstance(optimizer, FusedOptimizer) or optimizer._ALGORITHMS[0] is not AdamWAlgorithm
+        options = "" if is_plain else AdamWAlgorithm.describe(group).removeprefix(AdamWAlgorithm.NAME)
+        return type(optimizer).__name__ + options
     algorithm = algorithm_of(group, getattr(optimizer, "_ALGORITHMS", ALGORITHMS))
     function = (
         getattr(optimizer, "orthogonalize_fn", None) if issubclass(algorithm, MatrixAlgorithm) else None

@@ -1,5 +1,6 @@
 """What the user says about the ranks, and what the parameters' meshes add to it."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -28,7 +29,7 @@ _EVEN_ENOUGH = 1.05  # the largest slice of ZeRO-1 over the mean
 Replicas = Mapping[str | Tensor, int]
 
 
-def _as_rank_group(name: str, group: Any) -> RankGroup | None:
+def as_rank_group(name: str, group: Any) -> RankGroup | None:
     if group is None:
         return None
     if hasattr(group, "get_coordinate") and group.get_coordinate() is not None:
@@ -55,13 +56,13 @@ class Parallelism:
     ):
         """With any of `GROUP_ARGUMENTS` among `groups`, it is a collective."""
         self.stage, self.pipeline = (
-            _as_rank_group("process_group", process_group),
-            _as_rank_group("pipeline_group", pipeline_group),
+            as_rank_group("process_group", process_group),
+            as_rank_group("pipeline_group", pipeline_group),
         )
         self._shards_state = validate.flag("use_distributed_optimizer", use_distributed_optimizer)
         if self._shards_state and not self.stage:
             raise ValueError("use_distributed_optimizer=True needs a process_group, such as DDP's.")
-        if any(found := [_as_rank_group(name, groups.get(name)) for name in GROUP_ARGUMENTS]):
+        if any(found := [as_rank_group(name, groups.get(name)) for name in GROUP_ARGUMENTS]):
             self._has_process_group = self.stage is not None
             self._shards = PlainShards(self.stage, *found)
             self.stage = self._shards.stage
@@ -135,6 +136,10 @@ class Parallelism:
                 if stages and stages.size() > 1:
                     raise ValueError("it is in one of Megatron's pipeline stages. Pass pipeline_group.")
 
+    def replicas_of(self, param: Tensor) -> RankGroup | None:
+        """The ranks that have the same `param`, shape and all, if there are any that we know of."""
+        return self._shards.place(param)[0].replicas if self._shards else self.find_ranks([param], False)[0]
+
     def whole_shape(self, param: Tensor) -> tuple[int, ...]:
         """It raises for a marked shard whose group was not given."""
         return whole_shape(param, cut_of(self._shards, param))
@@ -154,6 +159,14 @@ class Parallelism:
 
     def state_template(self, param: Tensor, name: str) -> Tensor:
         """A tensor that lies on the ranks as the parameter's moments do."""
+        template = self._zero_slice(param, name)
+        with contextlib.suppress(ValueError):  # the step refuses that, if it needs the whole
+            if self._shards and (shape := self.whole_shape(param)) != param.shape:
+                template = template.detach()
+                setattr(template, marks.WHOLE_SHAPE, shape)
+        return template
+
+    def _zero_slice(self, param: Tensor, name: str) -> Tensor:
         values: Tensor = dtensor.unwrapped(param)
         if (found := self._zero_cut(param, name)) is None:
             return values
@@ -194,7 +207,7 @@ class Parallelism:
         if mark is None and (lost := lost_dim(key)):
             mark = max(1, others // (root_size(key, lost) or others))
         sharding = Sharding(shape, grid, dtensor.cuts_of(param), mark or others, is_marked=mark is not None)
-        expected = tuple(sum(span.length for span in spans) for spans in sharding.spans())
+        expected = sharding.local_shape
         if (held := tuple(dtensor.local(param).shape)) != expected and math.prod(held) + math.prod(expected):
             raise ValueError(
                 f"its placements {param.placements} imply a local shape {expected}, but it has {held}."

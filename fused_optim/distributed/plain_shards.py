@@ -49,15 +49,15 @@ class PlainShards:
         self._holders: dict[tuple[bool, bool], Holders] = {}  # by whether it is an expert, and is cut
         for is_expert in (False, True) if expert else (False,):
             peers = {r: lines for r, at, lines in reports if not (expert and is_expert) or at == expert.rank}
-            self._holders[is_expert, False] = self._arrange([(rank,) for rank in peers], me)
+            self._holders[is_expert, False] = self._arrange([(rank,) for rank in peers], me, None)
             shards = {lines[is_expert] for lines in peers.values()}
             if all(rank in peers for line in shards for rank in line):
-                self._holders[is_expert, True] = self._arrange(list(shards), me)
+                self._holders[is_expert, True] = self._arrange(list(shards), me, self._cutters[is_expert])
 
     def __deepcopy__(self, memo: object) -> "PlainShards":
         return self
 
-    def _arrange(self, lines: Sequence[tuple[int, ...]], me: int) -> Holders:
+    def _arrange(self, lines: Sequence[tuple[int, ...]], me: int, own_line: RankGroup | None) -> Holders:
         """Each line has the ranks that hold one replica's shards."""
         index = next(line.index(me) for line in lines if me in line)
         columns = list(zip(*sorted(lines)))
@@ -67,7 +67,13 @@ class PlainShards:
         place = {rank: place for place, rank in enumerate(self.stage.global_ranks)}
         ranks = [place[rank] for column in columns for rank in column]
         return Holders(
-            Grid((len(columns), len(lines)), ranks, self.stage.rank, [None, replicas.group]), replicas
+            Grid(
+                (len(columns), len(lines)),
+                ranks,
+                self.stage.rank,
+                [own_line and own_line.group, replicas.group],
+            ),
+            replicas,
         )
 
     def count(self, param: Tensor, shard: marks.Shard) -> int | None:

@@ -6,23 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fused_optim_kernels import select_backend
 from fused_optim_kernels.interface import Backend, Pass
-from fused_optim_kernels.table import Operand, Segment
+from fused_optim_kernels.table import Operand, Region, Segment
 
 from ..algorithms.base import Bucket
 from ..common.param_groups import Group, params_of
 from ..planning.device_plan import BoundPlan
 from ..planning.hyperparameters import Hyperparameters, OptionReader
+from ..planning.matrices import LocalMatrix, why_without_radius
 from ..planning.operands import LocalParam
 from ..planning.planner import Plan, PlanKey
+from ..planning.stacks import stacks_of
 from ..planning.tasks import Task, local_tasks
 from ..state.store import StateStore
 from ..tensors.gradients import check_gradient
+from ..tensors.sharding import Sharding
 from .agreement import Agreement, NoiseSalt
 from .matrices.exchange import Exchange
-from .matrices.ownership import DistributedWeight, Ownership
+from .matrices.ownership import DistributedWeight, MatrixJob, Ownership
 from .parallelism import Parallelism
 from .rank_group import RankGroup
 from .step_sync import StepSync
@@ -83,7 +87,10 @@ class ShardedPlanner:
         if rounds := self._ownership.rounds:
             most = self._stage.all_reduce(torch.tensor(list(rounds.values()), device="cpu"), "MAX")
             rounds.update(zip(list(rounds), most.tolist()))
+        problem = why_without_radius(agreement.params, _ShardSums(self._stage))
         with self._stage.failing_together():
+            if problem:
+                raise ValueError(problem)
             devices = replan()
         self._planned_for = agreement
         return hyper, devices
@@ -97,6 +104,18 @@ class ShardedPlanner:
         )
 
 
+class _ShardSums:
+    """The `AllReduce` of a stage. It sums along one axis of a parameter's grid after another."""
+
+    def __init__(self, stage: RankGroup):
+        self._ranks_of = functools.cache(lambda group: RankGroup(group, stage.devices))
+
+    def __call__(self, tensor: Tensor, sharding: Sharding, dims: Sequence[int]) -> Tensor:
+        for axis in sharding.axes(dims):
+            self._ranks_of(sharding.grid.groups[axis]).all_reduce(tensor)
+        return tensor
+
+
 def sharded_tasks(
     ownership: Ownership,
     stage: RankGroup,
@@ -107,25 +126,26 @@ def sharded_tasks(
     batch_cap: int,
 ) -> list[Task]:
     """What is local, then the exchanges of sharded matrices, and then the replicas' gathers."""
-    weights = ownership.weights
+    weights, all_reduce = ownership.weights, _ShardSums(stage)
 
     def divide(param: LocalParam, backend: Backend) -> Iterator[tuple[Bucket, Segment]]:
-        if (weight := weights.get(param.info.position)) is None:
+        if param.info.position not in weights:
             yield from param.divide(backend)
-        elif not weight.cut_axes:
-            for (bucket, segment), job in zip(param.divide(backend), weight.jobs):
+        for weight in weights.get(param.info.position, ()):
+            for job, bucket, segment in () if weight.cut_axes else _whole_matrices(weight, param, backend):
                 if weight.is_in_replica(job):
                     yield bucket, segment
                 else:  # another replica owns the matrix, and this one only keeps the momentum
                     regions = {operand: segment.regions[operand] for operand in param.formats}
                     yield Pass.MOMENTUM_AND_NORM, segment._replace(regions=regions)
 
-    tasks = local_tasks(params, backend, device, batch_cap, divide)
-    cut = [(w, p) for p in params if (w := weights.get(p.info.position)) and w.cut_axes]
+    tasks = local_tasks(params, backend, device, batch_cap, divide, all_reduce)
+    cut = [(w, p) for p in params for w in weights.get(p.info.position, ()) if w.cut_axes]
+    make_stacks = functools.partial(stacks_of, backend=backend, device=device, all_reduce=all_reduce)
     for channel, rounds in ownership.rounds.items():
         if channel.device == device:
             own = [(weight, param) for weight, param in cut if weight.channel == channel]
-            exchange = Exchange(own, channel, stage, rounds, ownership.norm_count, batch_cap)
+            exchange = Exchange(own, channel, stage, rounds, ownership.norm_count, batch_cap, make_stacks)
             tasks += [*exchange.momenta, exchange]
 
     bucket_bytes = workspace_cap // _GATHER_BUCKETS_IN_THE_WORKSPACE
@@ -139,8 +159,19 @@ def sharded_tasks(
     return tasks
 
 
+def _whole_matrices(
+    weight: DistributedWeight, param: LocalParam, backend: Backend
+) -> Iterator[tuple[MatrixJob, Bucket, Segment]]:
+    if not weight.sharding.axes(weight.jobs[0].part.dims):
+        yield from ((job, *pair) for job, pair in zip(weight.jobs, param.divide(backend)))
+        return
+    for job, _, segment in weight.segments(param.whole):
+        slot = {Operand.MATRIX: Region(0, 0, job.part.slot_strides)}
+        yield job, job.part.bucket, segment._replace(regions=segment.regions | slot)
+
+
 def _to_gather(
-    params: Sequence[LocalParam], weights: Mapping[int, DistributedWeight], stage: RankGroup
+    params: Sequence[LocalParam], weights: Mapping[int, list[DistributedWeight]], stage: RankGroup
 ) -> dict[tuple[int, Any, Any], list[GatherSlice]]:
     """By the number of the replicating axis, along which they spread one after another, group and dtype."""
     slices: dict[tuple[int, Any, Any], list[GatherSlice]] = defaultdict(list)
@@ -148,23 +179,34 @@ def _to_gather(
         tensor, sharding, grid = param.info.param, param.info.sharding, param.info.sharding.grid
         if sharding.is_zero and (cut := sharding.cuts[-1]):
             slices[0, grid.groups[-1], tensor.dtype] += zero_slices(tensor, cut.dim, grid.sizes[-1])
-        elif weight := weights.get(param.info.position):
-            # Only the owner has updated the master, and any replica may save it or be the next owner.
-            for operand in filter(param.formats.__contains__, (Operand.PARAM, Operand.MASTER)):
-                for nth, axis in enumerate(sharding.axes(None)):
-                    key = nth, grid.groups[axis], param.formats[operand]
-                    slices[key] += _owners_slices(weight, param.whole, operand, nth, stage)
+            continue
+        for weight in weights.get(param.info.position, ()):
+            for nth, axis in enumerate(sharding.axes(None)):
+                for dtype, one in _owners_slices(weight, param, nth, stage):
+                    slices[nth, grid.groups[axis], dtype].append(one)
     return slices
 
 
 def _owners_slices(
-    weight: DistributedWeight, whole: Segment, operand: Operand, nth: int, stage: RankGroup
-) -> Iterator[GatherSlice]:
+    weight: DistributedWeight, param: LocalParam, nth: int, stage: RankGroup
+) -> Iterator[tuple[Any, GatherSlice]]:
     grid, axes = weight.sharding.grid, weight.sharding.axes(None)
     axis, line = axes[nth], torch.distributed.get_process_group_ranks(grid.groups[axes[nth]])
-    for job, _, segment in weight.segments(whole):
+    for job, dtype, shape, (tensor, offset, strides) in _written_by_owners(weight, param):
         if weight.is_in_replica(job, axes[nth + 1 :]):
             source = grid.rank_at[(*grid.coordinate[:axis], job.owner[axis], *grid.coordinate[axis + 1 :])]
-            tensor, offset, strides = segment.regions[operand]
             rank = line.index(stage.global_ranks[source])
-            yield GatherSlice(tensor, rank, (1, *segment.shape), (0, *strides), offset)
+            yield dtype, GatherSlice(tensor, rank, (1, *shape), (0, *strides), offset)
+
+
+def _written_by_owners(
+    weight: DistributedWeight, param: LocalParam
+) -> Iterator[tuple[MatrixJob, Any, tuple[int, ...], Region]]:
+    """Not the weights alone: any replica may save the state, or be the next owner."""
+    for operand in filter(param.formats.__contains__, (Operand.PARAM, Operand.MASTER, Operand.AVERAGE)):
+        for job, _, segment in weight.segments(param.whole):
+            yield job, param.formats[operand], segment.shape, segment.regions[operand]
+    for slot in (slot for slot in param.info.algorithm.slots if slot.key in param.lines):
+        for job in weight.jobs:
+            for shape, region, _ in LocalMatrix.of(param, job.number).state_boxes(slot):
+                yield job, param.lines[slot.key][1], shape, region

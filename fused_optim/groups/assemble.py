@@ -12,7 +12,8 @@ from fused_optim_kernels.warning import warn
 
 from ..algorithms.adamw import AdamWAlgorithm
 from ..algorithms.matrix import MatrixAlgorithm
-from ..algorithms.selection import ALGORITHMS, algorithm_of, naming
+from ..algorithms.selection import ALGORITHMS, NAME_KEY, algorithm_of, named_by, naming, uninherited
+from ..algorithms.sinkhorn import SinkhornAlgorithm
 from ..common import torch_private, validate
 from ..common.param_groups import Group
 from ..common.validate import Scalar
@@ -26,6 +27,8 @@ from .routing import Routing
 from .tied_logits import TiedLogits, scaled_logits
 from .user_groups import read_groups
 
+_OFF_IF_ABSENT = ("hyperball", "per_head")
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupingOptions:
@@ -35,6 +38,7 @@ class GroupingOptions:
     defaults: Group  # the optimizer's
     adamw_defaults: Group = field(default_factory=dict)  # where Muon's AdamW groups have others
     matrix_options: Group = field(default_factory=dict)  # for Muon's groups, beneath the rules
+    for_hidden: Group = field(default_factory=dict)  # as `Assigner` takes it
     given_groups: Any = None
     rules: Sequence[NameRule] = ()
     decay_vectors: bool = True
@@ -42,6 +46,16 @@ class GroupingOptions:
     mup: MuP | None = None
     # `Muon(model)` goes without: torch.distributed.checkpoint fails on a key that a checkpoint lacks.
     writes_multipliers: bool = True
+
+
+def for_hidden(arguments: Group) -> Group:
+    """Those of an optimizer's arguments that, given a model, are for its hidden matrices alone."""
+    if named_by(arguments) is SinkhornAlgorithm:
+        raise ValueError(
+            'algorithm="sinkhorn" is for embeddings and heads, and not for a whole model. Give build_optimizer '
+            'a rule such as {"pattern": "embed|lm_head", "algorithm": "sinkhorn"}.'
+        )
+    return {key: arguments.get(key) for key in (NAME_KEY.name, *_OFF_IF_ABSENT)}
 
 
 class ModelGroups(NamedTuple):
@@ -87,7 +101,13 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     members = list(map(GroupedWeight, weights))
     if grouping.given_groups is not None:
         members = read_groups(grouping.given_groups, tree, muon=grouping.muon, mup=grouping.mup is not None)
-    assigner = Assigner(routing, grouping.rules, muon=grouping.muon, split_fused=grouping.split_fused)
+    assigner = Assigner(
+        routing,
+        grouping.rules,
+        muon=grouping.muon,
+        split_fused=grouping.split_fused,
+        for_hidden=grouping.for_hidden,
+    )
     assignments = assigner.assign(members)
     trained = [assignment for assignment in assignments if not assignment.frozen]
 
@@ -108,6 +128,7 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     ordered.sort(key=lambda draft: draft is not first)
 
     assigner.warn_of_idle_rules([member.weight for member in members], views_matter=grouping.mup is not None)
+    assigner.warn_of_missed_heads()
     if grouping.mup:
         warn_of_gaps(trained, routing.tied_heads)
     if weights and not trained:
@@ -141,13 +162,14 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
 
 
 def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
-    is_matrix = issubclass(assignment.algorithm, MatrixAlgorithm)
-    defaults = grouping.defaults if is_matrix else grouping.defaults | grouping.adamw_defaults
-    own = (
-        grouping.matrix_options | assignment.options | assignment.view
-        if is_matrix
-        else dict(assignment.options)
-    )
+    algorithm = assignment.algorithm
+    is_matrix, apart = issubclass(algorithm, MatrixAlgorithm), uninherited(algorithm, grouping.defaults)
+    defaults = grouping.defaults | apart | (grouping.adamw_defaults if algorithm is AdamWAlgorithm else {})
+    own = (grouping.matrix_options if is_matrix else {}) | assignment.options
+    if algorithm is not AdamWAlgorithm or own.get("hyperball"):
+        own |= assignment.view
+    if algorithm.without_decay(defaults | own):
+        own["weight_decay"] = 0.0
     factors = grouping.mup._factors(assignment, defaults | own) if grouping.mup else Factors()
     lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * own.pop("lr_mult", 1.0) * factors.lr
     decay_scale = own.pop("wd_mult", 1.0) * factors.weight_decay
@@ -159,7 +181,7 @@ def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
 
     group = {key: value for key, value in own.items() if not _is_default(key, value, defaults)}
     if grouping.muon:
-        group |= naming(assignment.algorithm)
+        group |= naming(algorithm) | {key: value for key, value in apart.items() if key == NAME_KEY.name}
     group |= {key: group[key] * lr_scale for key in ("max_lr", "min_lr") if key in group}  # for the scheduler
     if grouping.writes_multipliers:
         group["lr"], group["lr_mult"] = _scaled(lr, defaults["lr"], lr_scale)
@@ -180,6 +202,8 @@ def _scaled(own: Scalar | None, default: Scalar, scale: float) -> tuple[Scalar, 
 
 
 def _is_default(key: str, value: Any, defaults: Group) -> bool:
+    if key not in defaults and key in _OFF_IF_ABSENT:
+        return not value
     return key in defaults and _comparable((key, value)) == _comparable((key, defaults[key]))
 
 

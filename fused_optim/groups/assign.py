@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -14,11 +14,13 @@ from ..algorithms.base import Algorithm
 from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.matrix_view import MatrixView
 from ..algorithms.muon import MuonAlgorithm
-from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming, spelling
+from ..algorithms.normuon import NorMuonAlgorithm
+from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming, spelling
 from ..common import torch_private
-from ..common.errors import blaming
+from ..common.errors import blaming, first_of
 from ..common.param_groups import Group
 from ..tensors import marks
+from .attention import kind_at, projection_at
 from .layers import Role, Use
 from .model_tree import Weight
 from .name_rules import FOREIGN_KEYS, MUON_EPS, VIEW_KEYS, NameRule, warn_of_no_match
@@ -26,7 +28,9 @@ from .named_params import SHARDED_BY_HAND
 from .routing import Routing
 
 # A rule's `eps` is AdamW's, unless the same rule names Muon.
-_UNUSED = {one: keys | {"eps" if one is MuonAlgorithm else MUON_EPS} for one, keys in FOREIGN_KEYS.items()}
+_OWN_EPS = {MuonAlgorithm: MUON_EPS, NorMuonAlgorithm: MUON_EPS, AdamWAlgorithm: "eps"}
+_UNUSED = {one: keys | ({"eps", MUON_EPS} - {_OWN_EPS.get(one)}) for one, keys in FOREIGN_KEYS.items()}
+_UNUSED[AdamWAlgorithm] |= {*VIEW_KEYS}  # but for μP and Hyperball
 
 
 class GroupedWeight(NamedTuple):
@@ -63,7 +67,7 @@ class Assignment(NamedTuple):
             if is_lazy(param) or param.ndim < 2:
                 found = "is not initialised yet" if is_lazy(param) else f"has shape {tuple(param.shape)}"
                 raise ValueError(f"μP needs this matrix's full shape, but it {found}.")
-            unsplit = {"split": None, "interleaved": False} if whole else {}
+            unsplit = {"split": None, "interleaved": False, "per_head": False} if whole else {}
             view = MatrixView.of(self.view | unsplit)
             counts = self.shards if of is None else (1, 1)
             return view.fans((param.shape[0] * counts[0], param.shape[1] * counts[1], *param.shape[2:]))
@@ -72,9 +76,20 @@ class Assignment(NamedTuple):
 class Assigner:
     """What makes `Assignment`s, and remembers which rules had an effect."""
 
-    def __init__(self, routing: Routing, rules: Sequence[NameRule], *, muon: bool, split_fused: bool = False):
+    def __init__(
+        self,
+        routing: Routing,
+        rules: Sequence[NameRule],
+        *,
+        muon: bool,
+        split_fused: bool = False,
+        for_hidden: Group | None = None,
+    ):
+        """`for_hidden` has the hidden matrices' `algorithm`, `hyperball` and `per_head`, beneath the rules."""
         self._routing, self._rules = routing, rules
         self._muon, self._split_fused = muon, split_fused
+        self._for_hidden = {key: value for key, value in (for_hidden or {}).items() if value}
+        self._has_heads, self._unsized = False, list[str]()
         self._matched: set[NameRule] = set()
         self._won: set[tuple[NameRule, str, type[Algorithm]]] = set()  # with the option, and what it met
 
@@ -104,17 +119,30 @@ class Assigner:
 
         role = options.pop("role", None)
         suits_muon = use.suits_muon if role is None else role in ("input", "hidden")
-        routed = naming(MuonAlgorithm if self._muon and suits_muon else AdamWAlgorithm)
+        routed = self._for_hidden | naming(MuonAlgorithm if self._muon and suits_muon else AdamWAlgorithm)
         algorithm = algorithm_of(routed | options)
+        if named_by(options):
+            del options[NAME_KEY.name]
         is_unrouted = options.pop(ALGORITHM_KEY.name, None) is None and (role or use.role) == "unknown"
+        if "hyperball" in routed and (
+            issubclass(algorithm, MatrixAlgorithm) or (suits_muon and not self._muon)
+        ):
+            options.setdefault("hyperball", True)
         frozen = options.pop("frozen", False) and not thawed
         if not frozen:
             self._check(weight, use, algorithm)
+        has_matrices = issubclass(algorithm, MatrixAlgorithm) or options.get("hyperball", False)
         self._won.update(
-            (rule, key, algorithm) for key, rule in winners.items() if key == "frozen" or not frozen
+            (rule, key, MuonAlgorithm if key in VIEW_KEYS and has_matrices else algorithm)
+            for key, rule in winners.items()
+            if key == "frozen" or not frozen
         )
 
         view = {key: options.pop(key) for key in VIEW_KEYS if key in options}
+        if heads := has_matrices and not frozen and self._head_sizes(weight, use, view):
+            view = {"split": None, "interleaved": False} | view | {"per_head": heads}
+        elif view.get("per_head") is True or not has_matrices:
+            view.pop("per_head", None)
         # A rule that asks for a fused weight's own split need not say how the parts are stored.
         split = view.get("split", use.fused.get("split") if self._split_fused else None)
         view = use.view | (use.fused if split == use.fused.get("split") else {}) | view
@@ -133,12 +161,42 @@ class Assigner:
             is_unrouted,
         )
 
+    def _head_sizes(self, weight: Weight, use: Use, view: Group) -> Any:
+        """A rule's own split comes before the optimizer's `per_head`."""
+        wanted = view.get("per_head", "per_head" in self._for_hidden and "split" not in view)
+        if wanted is True:
+            found = next(
+                filter(None, (projection_at(site, weight.param, use) for site in weight.sites)), None
+            )
+            if not found and "per_head" in view:
+                raise ValueError(
+                    f"{weight.name}: per_head=True, but the model does not show that it has heads, or how large "
+                    "they are. Give per_head the size of one."
+                )
+            if not found and any(map(kind_at, weight.sites)):
+                self._unsized.append(weight.name)
+            wanted = found and (found.head if len(found.head) > 1 else found.head[0])
+        self._has_heads |= bool(wanted)
+        return wanted
+
+    def warn_of_missed_heads(self) -> None:
+        if "per_head" in self._for_hidden and (self._unsized or not self._has_heads):
+            missed = (
+                f"the size of a head in {first_of(self._unsized)}"
+                if self._unsized
+                else "a projection for Q, K or V"
+            )
+            warn(
+                f"per_head=True did not find {missed} among the matrices of Muon or Hyperball. Give build_optimizer "
+                'the rule {"pattern": the name, "per_head": the size}.'
+            )
+
     def _check(self, weight: Weight, use: Use, algorithm: type[Algorithm]) -> None:
         with blaming(weight.name):
             if algorithm is not AdamWAlgorithm and not self._muon:
                 raise ValueError(f'{spelling(algorithm)} contradicts optimizer_type="adamw".')
             is_unmarked_shard = use.shards != (1, 1) and marks.shard_of(weight.param) is None
-            if issubclass(algorithm, MatrixAlgorithm) and is_unmarked_shard:
+            if algorithm is not AdamWAlgorithm and is_unmarked_shard:
                 raise ValueError(SHARDED_BY_HAND)
             if self._muon and torch_private.is_flat_parameter(weight.param):
                 raise ValueError(f"Muon needs whole matrices, but {marks.flat_partition(weight.param)}.")

@@ -11,7 +11,7 @@ from fused_optim_kernels.warning import warn
 
 from ..algorithms.adamw import AdamWAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
-from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming
+from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming
 from ..common.errors import first_of
 from ..common.param_groups import Group
 from ..tensors.gradients import gradient_of
@@ -136,8 +136,17 @@ def _beneath(own: Group, options: Group) -> Group:
         part["lr"] = own["lr"] if scale in (None, 1) else own["lr"] * scale
     if "weight_decay" in own and "wd_mult" not in own:
         part.pop("wd_mult", None)
-    if ALGORITHM_KEY.name in own and algorithm_of(own) is not algorithm_of(options):
-        unused = {*FOREIGN_KEYS[algorithm_of(own)], "eps"} - own.keys()
+    if ALGORITHM_KEY.name in own and (
+        own[ALGORITHM_KEY.name] != options.get(ALGORITHM_KEY.name, True)
+        or named_by(own) not in (None, algorithm_of(options))
+    ):
+        unused = {
+            *FOREIGN_KEYS[algorithm_of(own)],
+            "eps",
+            "hyperball",
+            *(o.name for o in VIEW_OPTIONS if algorithm_of(own) is AdamWAlgorithm),
+        }
+        unused = (unused | {NAME_KEY.name}) - own.keys()
         return {key: value for key, value in part.items() if key not in unused}
     return part
 

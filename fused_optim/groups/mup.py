@@ -134,7 +134,7 @@ class MuP:
         return base_std * _spectral_std(*self._growth(assignment))
 
     def _factors(self, assignment: Assignment, scale_options: Group) -> Factors:
-        if assignment.role not in MATRIX_ROLES:
+        if assignment.role not in MATRIX_ROLES or scale_options.get("hyperball"):  # whose lr is relative
             return Factors()
         fan_out, fan_in = assignment.fans()
         out_growth, in_growth = (1.0, fan_in) if self._is_spectral else self._growth(assignment)

@@ -9,9 +9,20 @@ from typing import Any
 from fused_optim_kernels.warning import warn
 
 from ..algorithms import shape_scale
+from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
 from ..algorithms.muon import MuonAlgorithm
-from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of, options_of, spelling
+from ..algorithms.normuon import NorMuonAlgorithm
+from ..algorithms.selection import (
+    ALGORITHM_KEY,
+    ALGORITHMS,
+    algorithm_of,
+    check_no_decay,
+    options_of,
+    spelling,
+    with_both_keys,
+)
 from ..common import parse, validate
 from ..common.errors import blaming
 from ..common.option import parsers_of
@@ -27,7 +38,7 @@ PARSERS: dict[str, parse.Parser] = {
 }
 VIEW_KEYS = [option.name for option in VIEW_OPTIONS]
 MUON_EPS, PLAN_SCALE = "Muon's eps", "the plan's scale"  # keys that no user can write
-_NULLABLE = ("batch_dims", "split", "ns_dtype")
+_NULLABLE = ("batch_dims", "split", "ns_dtype", "ema_decay")
 _OF_SOME_ALGORITHM = {key for algorithm in ALGORITHMS for key in parsers_of(algorithm.OPTIONS)}
 FOREIGN_KEYS = {
     algorithm: _OF_SOME_ALGORITHM - parsers_of(algorithm.OPTIONS).keys() for algorithm in ALGORITHMS
@@ -53,9 +64,18 @@ def parse_options(given: Mapping[str, Any]) -> Group:
         for key, value in given.items()
         if key in _NULLABLE or not parse.is_none(value)
     }
+    found = with_both_keys(found)
+    check_no_decay(found, algorithm_of(found))
     algorithm = algorithm_of(found) if ALGORITHM_KEY.name in found else None
     for key in found:
-        if algorithm and key in FOREIGN_KEYS[algorithm] and found[key]:
+        is_idle_view = key in VIEW_KEYS and algorithm is AdamWAlgorithm and not found.get("hyperball")
+        # Under `use_muon=True` alone, another rule or the optimizer may choose NorMuon.
+        is_open = (
+            algorithm is MuonAlgorithm
+            and "algorithm" not in found
+            and key not in FOREIGN_KEYS[NorMuonAlgorithm]
+        )
+        if algorithm and ((key in FOREIGN_KEYS[algorithm] and not is_open) or is_idle_view) and found[key]:
             raise ValueError(f"{key} contradicts {spelling(algorithm)}.")
         if found.get("frozen") and key != "frozen":
             raise ValueError(f"{key} contradicts frozen=True.")
@@ -65,7 +85,7 @@ def parse_options(given: Mapping[str, Any]) -> Group:
         found["matched_adamw_rms"] = found.get("matched_adamw_rms") or (
             shape_scale.ADAMW_RMS if is_matched else None
         )
-    if algorithm is MuonAlgorithm and "eps" in found:
+    if algorithm and issubclass(algorithm, MatrixAlgorithm) and "eps" in found:
         found[MUON_EPS] = found.pop("eps")
     return found
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.muon import MuonAlgorithm
-from ..algorithms.selection import algorithm_of, naming
+from ..algorithms.selection import algorithm_of, naming, with_both_keys
 from ..common.param_groups import Group
 
 SHARDED_BY_HAND = (
@@ -64,6 +65,8 @@ def has_mup_lr(group: Mapping[str, Any]) -> bool:
 def as_torch_group(group: Group, *, muon: bool) -> Group:
     """The group routed, and without `"named_params"`, which would put the weights into every checkpoint."""
     route = _route_of(group) if muon else None
+    if muon:
+        group = with_both_keys(group)
     if "named_params" in group:
         if "params" in group:
             raise ValueError("it has both 'params' and 'named_params'. Give one of them.")
@@ -72,7 +75,7 @@ def as_torch_group(group: Group, *, muon: bool) -> Group:
     if route is None:
         return group
     group = naming(MuonAlgorithm if route.suits_muon else AdamWAlgorithm) | group
-    if algorithm_of(group) is MuonAlgorithm:
+    if issubclass(algorithm_of(group), MatrixAlgorithm):
         if route.is_unmarked_shard:
             raise ValueError(f"{route.name}: {SHARDED_BY_HAND}")
         group = {**route.muon_options, **group}

@@ -1,21 +1,21 @@
 """Warns of a group that asks for something by a key that is not read. Any other key is a user's label."""
 
 import functools
+from collections.abc import Sequence
 
 from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.warning import warn
 
-from ..algorithms.muon import MuonAlgorithm
-from ..algorithms.selection import ALGORITHMS, Choices, algorithm_of, options_of
+from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms.selection import ALGORITHMS, BY_NAME, NAME_KEY, Choices, algorithm_of, named_by, options_of
 from ..common import validate
 from ..common.param_groups import Group, group_label, param_name
 
 NEAR_ENOUGH_FOR_A_TYPO = 0.8
 _DIONS = {
-    "algorithm": "use_muon=True or False, in Muon",
     "mu": "momentum",
-    "num_heads": "split",
+    "num_heads": "per_head, with the size of one",
     "split_sizes": "split",
     "beta1": "betas",
     "beta2": "betas",
@@ -40,10 +40,12 @@ def _advice(key: str) -> str:
 
 def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
     algorithm = algorithm_of(group, choices)
+    if NAME_KEY.name in group and named_by(group) is not algorithm:
+        advice = f"Muon has {', '.join(BY_NAME)}.{validate.suggestion(group[NAME_KEY.name], BY_NAME)}"
+        warn(f"{group_label(group, index)}: algorithm={group[NAME_KEY.name]!r} is not read. {advice}")
     for key in filter(lambda key: isinstance(key, str) and _advice(key), group):
-        if key != "algorithm" or str(group[key]).lower() != algorithm.NAME.lower():
-            warn(f"{group_label(group, index)}: {key}={group[key]!r} is not read.{_advice(key)}")
-    if algorithm is MuonAlgorithm and group.get("batch_dims") is None:
+        warn(f"{group_label(group, index)}: {key}={group[key]!r} is not read.{_advice(key)}")
+    if issubclass(algorithm, MatrixAlgorithm) and group.get("batch_dims") is None:
         for place, param in enumerate(group["params"]):
             sides = () if is_lazy(param) or param.ndim != 4 else param.shape[2:]
             if sides and min(sides) > (_WIDEST_KERNEL if sides[0] == sides[1] else 7):
@@ -52,3 +54,13 @@ def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
                     "convolution. Give its group batch_dims=2 if it is a stack of matrices, or else 0."
                 )
                 break
+
+
+def warn_of_idle_options(groups: Sequence[Group], defaults: Group) -> None:
+    """Of those that only one algorithm has, and that a constructor or a group sets for another."""
+    for name, algorithm in BY_NAME.items():
+        for key in (option.name for option in algorithm.OPTIONS if option.name.startswith(f"{name}_")):
+            holders = [group for group in groups if group["params"] and key in group]
+            idle = [group for group in holders if algorithm_of(group) is not algorithm]
+            if idle and (key not in defaults or len(idle) == len(holders)):
+                warn(f"{key}={idle[0][key]!r} is not read, since it needs algorithm={name!r}.")

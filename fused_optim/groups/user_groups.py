@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fused_optim_kernels.warning import warn
 
+from ..algorithms.selection import NAME_KEY, named_by
 from ..common import parse, validate
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group
@@ -44,7 +45,8 @@ def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[
 
 
 def _read_own_options(group: Group) -> Group:
-    own = parse_options({key: value for key, value in group.items() if key in PARSERS})
+    labels = {} if named_by(group) else {key: group[key] for key in [NAME_KEY.name] if key in group}
+    own = labels | parse_options({k: value for k, value in group.items() if k in PARSERS and k not in labels})
     for key, value in group.items():
         if key in _FOR_THE_SCHEDULER:
             own[key] = parse.real(key, value)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from fused_optim_kernels.warning import warn
 
 from ..algorithms import shape_scale
+from ..algorithms.adamw import AdamWAlgorithm
 from ..algorithms.matrix_view import MatrixView
 from ..algorithms.muon import MuonAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming
@@ -73,7 +74,7 @@ def _parallelism_of(param: Any) -> str:
 
 def child_of(param: Tensor, options: Mapping[str, Any], *, is_cut: bool) -> str:
     """Its checkpoints hold a scheduler for each child, by these names."""
-    is_muon = ALGORITHM_KEY.name in options and algorithm_of(options) is MuonAlgorithm
+    is_muon = ALGORITHM_KEY.name in options and algorithm_of(options) is not AdamWAlgorithm
     if not is_cut:
         return "muon" if is_muon else "adamw"
     return "muon_" * is_muon + _parallelism_of(param)
@@ -82,7 +83,7 @@ def child_of(param: Tensor, options: Mapping[str, Any], *, is_cut: bool) -> str:
 def check_whole_matrices(model: Model, groups: Sequence[Group]) -> None:
     """A mesh that has lost a dimension does not show where VeOmni has cut a weight."""
     for group in groups:
-        if ALGORITHM_KEY.name in group and algorithm_of(group) is MuonAlgorithm:
+        if group.get(ALGORITHM_KEY.name) or group.get("hyperball"):
             for name, param in group["params"]:
                 placement = getattr(
                     (getattr(model, "_fqn2spec_info", None) or {}).get(name), "placement", None

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..common import parse
-from ..common.param_groups import Group, params_of
+from ..common.param_groups import Group, list_params, params_of
 from ..config import OptimizerConfig
 from ..groups.model_ranks import framework_groups
 from ..groups.model_tree import Model, ModelTree
@@ -150,6 +150,13 @@ class MegatronOptimizer:
         from megatron.core.dist_checkpointing import optimizer as sharding
 
         saved = self.optimizer.state_dict()
+        for index, (param, name, _) in enumerate(list_params(self.param_groups)):
+            for key, value in saved["state"].get(index, {}).items():
+                if key != "step" and value.shape != param.shape:
+                    raise ValueError(
+                        f"{name}: Megatron's distributed checkpoints cannot shard its {key}, which is not of its "
+                        "shape. Save each rank's state_dict()."
+                    )
         like = sharding.get_param_id_to_sharded_param_map(model_sharded_state_dict, self.get_parameters())
         moments = {
             index: {

@@ -226,9 +226,13 @@ def _load_optimizer(optimizer: Any, parallel_context: Any, root_folder: Path, **
     then = int(saved["tp_size"]), int(saved["pp_size"])
     ours = optimizer.get_base_optimizer()
     is_resharded = then != (parallel_context.tp_pg.size(), parallel_context.pp_pg.size())
-    if is_resharded and (isinstance(ours, Muon) or ours.master_weights in ("float32", "remainder")):
+    if is_resharded and (
+        isinstance(ours, Muon)
+        or ours.master_weights in ("float32", "remainder")
+        or any(g.get("hyperball") for g in ours.param_groups)
+    ):
         raise ValueError(
-            f"nanotron cannot reshard {'Muon' if isinstance(ours, Muon) else 'master_weights'}. Resume with "
+            f"nanotron cannot reshard {'Muon' if isinstance(ours, Muon) else 'masters or radii'}. Resume with "
             f"tp={then[0]} and pp={then[1]}, as it was saved, or set checkpoints.load_optimizer to false."
         )
     load = importlib.import_module("nanotron.serialize.optimizer").load_optimizer

@@ -15,7 +15,7 @@ from fused_optim_kernels.interface import GroupScalar
 from fused_optim_kernels.table import upload, upload_integers
 
 from ..algorithms.base import Algorithm, GroupScalars
-from ..algorithms.selection import Choices, options_of, read_group
+from ..algorithms.selection import Choices, check_no_decay, options_of, read_group
 from ..common import validate
 from ..common.errors import blaming
 from ..common.option import Option, read_options
@@ -79,6 +79,9 @@ class OptionReader:
     ) -> tuple[list[Algorithm], "array[float]", dict[int, Tensor]]:
         if not self._is_unchanged(groups):
             self._parse_all(groups)
+        for index in self._undecayed:
+            with blaming(group_label(groups[index], index)):
+                check_no_decay(groups[index], type(self._algorithms[index]))
         values, on_device = self._values[:], dict(self._on_device)
         for key, column in _SCHEDULED.items():
             values[column :: len(GroupScalar)] = _read_column(groups, key, on_device)
@@ -109,6 +112,7 @@ class OptionReader:
             values.extend(_on_host([math.nan, *scalars]))
 
         self._algorithms, self._values, self._on_device = algorithms, values, on_device
+        self._undecayed = [i for i, group in enumerate(groups) if algorithms[i].without_decay(group)]
         present = [tuple(filter(group.__contains__, self._keys)) for group in groups]
         getters = {keys: itemgetter(*keys) for keys in set(present)}
         self._getters = [getters[keys] for keys in present]

@@ -41,6 +41,7 @@ class LocalParam(NamedTuple):
     info: ParamInfo
     whole: Segment
     formats: Formats
+    lines: dict[str, tuple[Region, torch.dtype]]  # its state for rows, columns or matrices, by key
 
     @property
     def is_empty(self) -> bool:
@@ -83,7 +84,10 @@ class DeviceOperands:
         self._infos, self._store = infos, store
         self._positions = [info.position for info in infos]
         self._groups = [info.group for info in infos]
-        self._formats = [store.precision.formats(info.algorithm.slots, info.param.dtype) for info in infos]
+        self._formats = [
+            store.precision.formats(info.algorithm.slots, store.template(info.param, info.name))
+            for info in infos
+        ]
         self._state = [(i, key) for i, formats in enumerate(self._formats) for f in formats for key in f.keys]
         self._zero_indices = [index for index, info in enumerate(infos) if info.sharding.is_zero]
 
@@ -123,15 +127,19 @@ class DeviceOperands:
         for number, info in enumerate(self._infos):
             indices = {Operand.PARAM: count + number, Operand.GRAD: number}
             formats: Formats = {operand: layouts[index].dtype for operand, index in indices.items()}
+            lines = {}
             for format in self._formats[number]:
-                indices[format.operand] = next_index
-                formats[format.operand] = format.kernel_format(layouts[next_index].dtype)
+                if format.operand is None:
+                    lines[format.key] = Region(next_index, 0, layouts[next_index].strides), format.dtype
+                else:
+                    indices[format.operand] = next_index
+                    formats[format.operand] = format.kernel_format(layouts[next_index].dtype)
                 next_index += len(format.keys)
             regions = {
                 operand: Region(index, 0, layouts[index].strides) for operand, index in indices.items()
             }
             yield LocalParam(
-                info, Segment(number, layouts[count + number].shape, regions, info.noise_id), formats
+                info, Segment(number, layouts[count + number].shape, regions, info.noise_id), formats, lines
             )
 
     def locate(

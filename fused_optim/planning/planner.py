@@ -23,6 +23,7 @@ from ..tensors.sharding import Sharding
 from .cuda_graphs import GraphGuard
 from .device_plan import BoundPlan, DevicePlan, MakeTasks
 from .hyperparameters import Hyperparameters
+from .matrices import alone, why_without_radius
 from .operands import DeviceOperands, ParamInfo
 from .tasks import local_tasks
 
@@ -132,6 +133,8 @@ class LocalPlanner:
 
         def plan(is_wide: bool) -> list[BoundPlan]:
             infos = list(self._choose(groups, hyper.algorithms, is_wide))
+            if problem := why_without_radius(infos, alone):
+                raise ValueError(problem)
             self.plan = Plan(key, groups, infos, grads, self._store, local_tasks)
             self._covered = {id(info.param) for info in infos}
             return self.plan.bind(grads)

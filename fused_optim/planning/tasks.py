@@ -12,9 +12,12 @@ from fused_optim_kernels.interface import Backend, Pass, unknown_pass
 from fused_optim_kernels.table import Operand, Operands, Segment, Table
 
 from ..algorithms.base import Bucket
+from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.transforms import MatrixBucket
 from ..tuning.tuner import Tuner
+from .matrices import AllReduce, LocalMatrix, all_matrices, alone
 from .operands import LocalParam
+from .stacks import MatrixStack, stacks_of
 
 T = TypeVar("T")
 
@@ -80,7 +83,11 @@ class MatrixUpdate(Task):
 
     table: Table
 
-    def __init__(self, batch: MatrixBatch, table: Table, replicas: int, is_padded: bool):
+    def __init__(
+        self, batch: MatrixBatch, table: Table, replicas: int, is_padded: bool, stacks: Sequence[MatrixStack]
+    ):
+        """Any `stacks` apply the results, in the place of the plain pass."""
+        self._stacks = stacks
         self._batch, self.table, self.replicas, self._is_padded = batch, table, replicas, is_padded
         self.workspace_bytes = batch.workspace_bytes
 
@@ -92,7 +99,21 @@ class MatrixUpdate(Task):
             self._batch.slots.zero_()
         backend.update(Pass.MOMENTUM_AND_NORM, self.table, operands)
         backend.update(Pass.PACK, self.table, operands, self._batch.slots)
-        backend.update(Pass.APPLY, self.table, operands, self._batch.transform())
+        results = self._batch.transform()
+        if not self._stacks:
+            backend.update(Pass.APPLY, self.table, operands, results)
+        for stack in self._stacks:
+            stack.run(operands, results)
+
+
+class StackUpdate(Task):
+    """The end of a step whose directions come straight from the moments, so that no matrix travels."""
+
+    def __init__(self, stack: MatrixStack):
+        self._stack = stack
+
+    def run(self, backend: Backend, operands: Operands) -> None:
+        self._stack.run(operands)
 
 
 def local_tasks(
@@ -101,19 +122,21 @@ def local_tasks(
     device: torch.device,
     batch_cap: int,
     divide: Callable[[LocalParam, Backend], Iterable[tuple[Bucket, Segment]]] = LocalParam.divide,
+    all_reduce: AllReduce = alone,
 ) -> list[Task]:
-    """Those that need no other rank. `params` are all the device's."""
-    preludes: dict[tuple[Bucket, tuple[Any, ...], int], list[Segment]] = defaultdict(list)
-    buckets: dict[tuple[Bucket, tuple[Any, ...], int], list[Segment]] = defaultdict(list)
+    """Those in which no matrix leaves this rank. `params` are all the device's."""
+    preludes: dict[tuple[Bucket, tuple[Any, ...], int, bool], list[Segment]] = defaultdict(list)
+    buckets: dict[tuple[Bucket, tuple[Any, ...], int, bool], list[Segment]] = defaultdict(list)
     for param in params:
         items, replicas = tuple(param.formats.items()), param.info.sharding.replicas
         if not param.is_empty and (kind := param.info.algorithm.prelude(param.formats)):
-            preludes[kind, items, 0].append(param.whole)
+            preludes[kind, items, 0, False].append(param.whole)
         for bucket, segment in divide(param, backend):
-            buckets[bucket, items, replicas].append(segment)
+            own = tuple(item for item in items if item[0] in segment.regions)
+            buckets[bucket, own, replicas, param.info.algorithm.stacked_view is not None].append(segment)
 
     tasks: list[Task] = []
-    for (bucket, items, replicas), segments in (preludes | buckets).items():
+    for (bucket, items, replicas, is_stacked), segments in (preludes | buckets).items():
         if isinstance(bucket, Pass):
             if bucket not in backend.passes:
                 name = params[segments[0].param_index].info.name
@@ -125,12 +148,21 @@ def local_tasks(
         size, formats = bucket.rows * bucket.columns, {**dict(items), Operand.MATRIX: bucket.dtype}
         for some in in_batches(segments, bucket, batch_cap):
             batch = MatrixBatch(bucket, [params[segment.param_index].info.name for segment in some])
-            table = Table(
-                [_in_slot(segment, slot * size) for slot, segment in enumerate(some)], formats, device
-            )
+            placed = [_in_slot(segment, slot * size) for slot, segment in enumerate(some)]
             is_padded = any(math.prod(segment.shape) < size for segment in some)
-            tasks.append(MatrixUpdate(batch, table, replicas, is_padded))
-    return tasks
+            matrices = (LocalMatrix.of(params[s.param_index], s.matrix, [s]) for s in placed if is_stacked)
+            stacks = stacks_of(matrices, bucket.dtype, backend, device, alone)
+            tasks.append(MatrixUpdate(batch, Table(placed, formats, device), replicas, is_padded, stacks))
+
+    direct = (
+        p
+        for p in params
+        if p.info.algorithm.stacked_view and not isinstance(p.info.algorithm, MatrixAlgorithm)
+    )
+    stacks = stacks_of(
+        (m for param in direct for m in all_matrices(param)), None, backend, device, all_reduce
+    )
+    return [*tasks, *map(StackUpdate, stacks)]
 
 
 def _in_slot(segment: Segment, offset: int) -> Segment:

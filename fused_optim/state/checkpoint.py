@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fused_optim_kernels.warning import warn
 
-from ..algorithms.base import Algorithm, StateSlot
+from ..algorithms.base import Algorithm
 from ..algorithms.selection import merge_saved, options_of
+from ..algorithms.slots import StateSlot
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group, group_label, list_params
 from ..tensors import dtensor
@@ -20,7 +21,7 @@ from .checks import has_master, saved_formats, why_unloadable, why_unsavable
 from .formats import MASTER_KEY, Entry, StateFormat, scales_key
 from .matching import group_numbers, is_by_name, match, plain_name, plain_names
 from .metadata import LIST_KEYS, METADATA_KEYS, GroupMetadata, as_json, read_metadata
-from .precision import Precision
+from .precision import Precision, optional_formats
 from .store import StateStore, step_count
 
 USE_LOAD_CHECKPOINT = "fused_optim.load_checkpoint reads all that a distributed checkpoint has."
@@ -58,7 +59,7 @@ def export(
     @functools.cache
     def converted(dtype: torch.dtype) -> list[StateFormat]:
         # Every slot, since an entry keeps a moment whose option has been turned off.
-        formats = store.precision.formats(store.every_slot, dtype)
+        formats = store.precision.moments(store.every_slot, dtype)
         # The model may have been cast since its masters were made.
         return [f for f in {*formats, store.precision.master(torch.bfloat16)} if f and f.is_converted]
 
@@ -182,6 +183,12 @@ class Checkpoint:
                 slots = ()
             if problem := why_unloadable(entry, store.template(param, name), slots, store.precision):
                 raise ValueError(f"{name}: saved {problem}")
+            if any(slot.is_optional for slot in slots):
+                for format in optional_formats(slots, store.template(param, name)):
+                    if not isinstance(entry.get(format.key), Tensor):
+                        notes[f"The checkpoint has no {format.key} for {{}}, so that starts now."].append(
+                            name
+                        )
 
             # A distributed load reads no master that the template lacks, and may leave one that it has.
             counts, wants_master = self._metadata[saved_in[place]], store.precision.master(param.dtype)
@@ -233,12 +240,15 @@ class Checkpoint:
             live = {"step": step_count(entry, dtensor.local(template).device).clone()}
             kept = saved_formats(entry, template, () if index in self._restarted else slots, store.precision)
             old = entry if owns else store.entries.get(param) or {}
-            for format in store.precision.formats(slots, template.dtype):
+            for format in store.precision.formats(slots, template):
                 if format in kept:
                     live |= format.restore(entry[format.key], old, template)
-                elif format.key != MASTER_KEY:  # which waits for the model's weights, that may be loaded next
+                elif (
+                    not format.is_optional
+                ):  # the others wait for the model's weights, that may be loaded next
                     live |= format.allocate(template)
             others = entry.keys() - {*live, *(scales_key(slot.key) for slot in store.every_slot), MASTER_KEY}
+            others -= {slot.key for slot in slots}
             state[param] = live | {key: _copied(value) for key, value in entry.items() if key in others}
         return state
 

@@ -6,7 +6,7 @@ from numbers import Real
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..algorithms.base import StateSlot
+from ..algorithms.slots import StateSlot
 from ..common.errors import blaming
 from ..tensors import dtensor, memory
 from .formats import MASTER_KEY, Entry, StateFormat
@@ -22,11 +22,11 @@ def check_live(
 ) -> None:
     with blaming(name):
         precision.check(template)
-    formats = precision.formats(slots, template.dtype)
+    formats = precision.formats(slots, template)
     if problem := _why_misshapen(entry, template, formats) or why_no_count(entry, slots):
         raise unfit(name, problem)
     for format in formats:
-        if not dtensor.same_elements(entry[format.key], template):
+        if not dtensor.same_elements(entry[format.key], format.like(template)):
             raise unfit(name, f"{format.key} is not sharded as the parameter is.")
         if problem := format.why_unusable(entry, template):
             raise unfit(name, problem)
@@ -45,9 +45,11 @@ def unfit(name: str, problem: str) -> RuntimeError:
 def saved_formats(
     entry: Entry, template: Tensor, slots: tuple[StateSlot, ...], precision: Precision
 ) -> list[StateFormat]:
-    """Those that a saved entry fills. It may lack the master."""
-    formats = precision.formats(slots, template.dtype)
-    return [format for format in formats if format.key != MASTER_KEY or has_master(entry)]
+    """Those that a saved entry fills. It may lack the master, and the optional slots."""
+    formats = precision.formats(slots, template)
+    return [
+        format for format in formats if not format.is_optional or isinstance(entry.get(format.key), Tensor)
+    ]
 
 
 def why_unloadable(
@@ -58,12 +60,13 @@ def why_unloadable(
     formats = saved_formats(entry, template, slots, precision)
     if problem := _why_misshapen(entry, template, formats) or why_no_count(entry, slots):
         return f"{problem} Was the checkpoint written for another model?"
-    for key, saved in ((format.key, entry[format.key]) for format in formats):
+    for format in formats:
+        key, saved = format.key, entry[format.key]
         if not (saved.is_complex() if template.is_complex() else saved.is_floating_point()):
             return f"{key} has dtype {saved.dtype}, but the parameter has {template.dtype}."
         if saved.is_meta != template.is_meta:
             return f"{key} is on {saved.device}, but the parameter is on {template.device}."
-        if not (dtensor.is_whole(saved) or dtensor.same_elements(saved, template)):
+        if not (dtensor.is_whole(saved) or dtensor.same_elements(saved, format.like(template))):
             return (
                 f"{key} holds another shard than this rank needs. Save a file for each rank, or use "
                 "torch.distributed.checkpoint, which reshards."
@@ -73,7 +76,7 @@ def why_unloadable(
 
 def why_unsavable(entry: Entry, template: Tensor, slots: tuple[StateSlot, ...]) -> str | None:
     """Shapes are not compared: an empty tensor may stand in for a weight that is offloaded."""
-    if missing := [slot.key for slot in slots if not isinstance(entry.get(slot.key), Tensor)]:
+    if missing := [s.key for s in slots if not (s.is_optional or isinstance(entry.get(s.key), Tensor))]:
         return f"state has no tensor {missing[0]}, which its group's options need."
     needed = {
         key: value for key, value in entry.items() if key in (MASTER_KEY, *(slot.key for slot in slots))
@@ -93,15 +96,15 @@ def why_unsavable(entry: Entry, template: Tensor, slots: tuple[StateSlot, ...]) 
 
 
 def _why_misshapen(entry: Entry, template: Tensor, formats: Sequence[StateFormat]) -> str | None:
-    for key in (format.key for format in formats):
+    for format in formats:
+        key, shape = format.key, tuple(format.like(template).shape)
         if key not in entry:
             return f"state has {sorted(entry)}, but its group's options need {key}."
         if not isinstance(entry[key], Tensor):
             return f"{key} must be a tensor, but is {entry[key]!r}."
-        if entry[key].shape != template.shape:
-            return (
-                f"{key} has shape {tuple(entry[key].shape)}, but the parameter has {tuple(template.shape)}."
-            )
+        if entry[key].shape != shape:
+            needed = "the parameter has" if format.operand is not None else "its group's options need"
+            return f"{key} has shape {tuple(entry[key].shape)}, but {needed} {shape}."
     return None
 
 

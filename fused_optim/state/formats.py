@@ -1,7 +1,8 @@
 """The formats in which moments and masters are kept. docs/extending.md says how to add one.
 
 Whatever the format, a checkpoint holds a floating-point tensor of the parameter's shape: 8-bit moments as
-bfloat16, and remainders as the float32 master. Both are exact, and reshard like any other tensor.
+bfloat16, and remainders as the float32 master. Both are exact, and reshard like any other tensor. What is kept
+for each row, column or matrix has the parameter's dimensions too, and is sharded along those that it keeps.
 
 A `template` is a tensor with the weight's values, which lies on the ranks as its state must.
 """
@@ -16,7 +17,9 @@ from fused_optim_kernels.eager import int8, masters
 from fused_optim_kernels.int8_formats import BLOCK, Int8Format
 from fused_optim_kernels.table import Format, Operand
 
-from ..tensors import dtensor, memory
+from ..algorithms.parts import parts_of
+from ..algorithms.slots import Side, StateSlot, long_side
+from ..tensors import dtensor, marks, memory
 from ..tensors.memory import Layout
 
 Entry = dict[str, Any]
@@ -38,9 +41,10 @@ class StateFormat:
     """How one of an entry's tensors is made, checked, saved and loaded. This base has one fixed dtype."""
 
     is_converted: ClassVar[bool] = False  # whether a checkpoint has it in another form
+    is_optional: ClassVar[bool] = False  # whether it starts anew where an entry lacks it
 
     key: str
-    operand: Operand
+    operand: Operand | None
     dtype: torch.dtype
 
     @property
@@ -51,8 +55,12 @@ class StateFormat:
     def kernel_format(self, found: torch.dtype) -> Format:
         return found
 
+    def like(self, template: Tensor) -> Tensor:
+        """A tensor with the shape and the sharding of its own."""
+        return template
+
     def allocate(self, template: Tensor) -> Entry:
-        return {self.key: torch.zeros_like(template, dtype=self.dtype)}
+        return {self.key: torch.zeros_like(self.like(template), dtype=self.dtype)}
 
     def why_unusable(self, entry: Entry, template: Tensor) -> str | None:
         """What is wrong with a live tensor that has the right shape."""
@@ -64,6 +72,7 @@ class StateFormat:
 
     def restore(self, saved: Tensor, old: Entry, template: Tensor) -> Entry:
         """Its live tensors. They share nothing with `saved`, unless that is the `old` entry's own."""
+        template = self.like(template)
         is_in_place = saved is old.get(self.key) and dtensor.same_elements(saved, template)
         device = dtensor.local(template).device
         if is_in_place and (saved.dtype, dtensor.local(saved).device) == (self.dtype, device):
@@ -140,8 +149,10 @@ def _block_count(template: Tensor) -> int:
     return int(-(-dtensor.local(template).numel() // BLOCK))
 
 
-class Float32Master(StateFormat):
-    """A float32 copy of a 16-bit weight."""
+class WeightCopy(StateFormat):
+    """A wide tensor that starts as the weight: a float32 master, or an average."""
+
+    is_optional = True
 
     def allocate(self, template: Tensor) -> Entry:
         found = super().allocate(template)
@@ -152,7 +163,7 @@ class Float32Master(StateFormat):
 class RemainderMaster(StateFormat):
     """The int16 that makes a bfloat16 weight the same float32."""
 
-    is_converted = True
+    is_converted = is_optional = True
 
     def export(self, entry: Entry, template: Tensor) -> None:
         live = entry.get(self.key)
@@ -163,6 +174,39 @@ class RemainderMaster(StateFormat):
 
     def _encoded(self, values: Tensor) -> Tensor:
         return masters.stored_as(values.float(), self.dtype)
+
+
+@dataclass(frozen=True)
+class LineState(StateFormat):
+    """A value for each row, each column or each matrix.
+
+    Its in dimensions have size 1 but for columns, and its out dimension counts the parts but for rows.
+    """
+
+    is_optional = True
+
+    sizes: tuple[tuple[int, int], ...]  # the dimensions in which it differs from the weight, with its sizes
+
+    @classmethod
+    def of(cls, slot: StateSlot, template: Tensor) -> "LineState | None":
+        """`None` if this weight has no use for it, or cannot be stepped."""
+        shape = getattr(template, marks.WHOLE_SHAPE, None) or tuple(template.shape)
+        if slot.view is None or 0 in shape:
+            return None
+        try:
+            slot.view.check(shape)
+        except ValueError:
+            return None
+        parts = parts_of(slot.view, shape)
+        if slot.is_for_long_side and all(long_side(part.fans) != slot.along for part in parts):
+            return None
+        out, *ins = parts[0].dims
+        sizes = [(out, len(parts))] * (slot.along != Side.ROWS)
+        sizes += [(dim, 1) for dim in ins if slot.along != Side.COLUMNS]
+        return cls(slot.key, None, torch.promote_types(template.dtype, torch.float32), tuple(sizes))
+
+    def like(self, template: Tensor) -> Tensor:
+        return dtensor.resized(template, dict(self.sizes))
 
 
 def _slabs(tensor: Tensor) -> tuple[Tensor, ...]:

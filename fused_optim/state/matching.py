@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..algorithms.selection import ALGORITHM_KEY, Choices, algorithm_of, naming
+from ..algorithms.selection import ALGORITHM_KEY, Choices, algorithm_of, naming, uninherited
 from ..common.param_groups import Group, list_params
 from ..common.schedulers import is_positional, schedulers_of
 from ..common.torch_private import WRAPPED_MODULE_NAMES
@@ -108,7 +108,9 @@ def regroup_as_saved(
         ):
             return None
     regrouped: list[Group] = [
-        defaults | (naming(algorithm_of(g)) if has_key else {}) | {"params": [], "param_names": []}
+        defaults
+        | (naming(algorithm_of(g)) | uninherited(algorithm_of(g), defaults) if has_key else {})
+        | {"params": [], "param_names": []}
         for g in saved_groups
     ]
     for plain in theirs:

@@ -7,15 +7,24 @@ from torch import Tensor
 
 from fused_optim_kernels.table import Operand
 
-from ..algorithms.base import StateSlot
+from ..algorithms.slots import AVERAGE, StateSlot
 from ..common import parse, validate
-from .formats import MASTER_KEY, WIDER, Float32Master, FloatMoment, Int8Moment, RemainderMaster, StateFormat
+from .formats import (
+    MASTER_KEY,
+    WIDER,
+    FloatMoment,
+    Int8Moment,
+    LineState,
+    RemainderMaster,
+    StateFormat,
+    WeightCopy,
+)
 
 MASTER_WEIGHTS = (None, "float32", "remainder", "stochastic")
 STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
 
 _MASTERS: dict[str | None, StateFormat] = {
-    "float32": Float32Master(MASTER_KEY, Operand.MASTER, torch.float32),
+    "float32": WeightCopy(MASTER_KEY, Operand.MASTER, torch.float32),
     "remainder": RemainderMaster(MASTER_KEY, Operand.MASTER, torch.int16),
 }
 
@@ -59,15 +68,29 @@ class Precision:
         """That of a parameter of this dtype, if it has one."""
         return _MASTERS.get(self.master_weights) if dtype in (torch.bfloat16, torch.float16) else None
 
-    def formats(self, slots: tuple[StateSlot, ...], dtype: torch.dtype) -> list[StateFormat]:
-        """Those of the moments, and then of any master."""
-        master = self.master(dtype)
+    def formats(self, slots: tuple[StateSlot, ...], template: Tensor) -> list[StateFormat]:
+        """All of an entry's: the moments', any master's, and the optional slots'."""
+        return [
+            *self.moments(slots, template.dtype),
+            *filter(None, [self.master(template.dtype)]),
+            *optional_formats(slots, template),
+        ]
+
+    def moments(self, slots: tuple[StateSlot, ...], dtype: torch.dtype) -> list[StateFormat]:
         if self.state_dtype == torch.int8:
-            moments = [Int8Moment(slot.key, slot.operand, torch.int8, slot.int8_format) for slot in slots]
-            return [*moments, *filter(None, [master])]
+            return [Int8Moment(s.key, s.operand, torch.int8, s.int8_format) for s in slots if s.int8_format]
         if self.state_dtype:
             dtype = torch.complex64 if dtype.is_complex else self.state_dtype
         else:
-            dtype = torch.float32 if master else WIDER.get(dtype, dtype)
-        floats = [FloatMoment(slot.key, slot.operand, dtype, bool(self.state_dtype)) for slot in slots]
-        return [*floats, *filter(None, [master])]
+            dtype = torch.float32 if self.master(dtype) else WIDER.get(dtype, dtype)
+        return [FloatMoment(s.key, s.operand, dtype, bool(self.state_dtype)) for s in slots if s.int8_format]
+
+
+def optional_formats(slots: tuple[StateSlot, ...], template: Tensor) -> list[StateFormat]:
+    """These are float32 or wider in every precision: they are small, or move by steps that 16 bits would lose."""
+    found: list[StateFormat | None] = [LineState.of(slot, template) for slot in slots if slot.view]
+    if AVERAGE in slots:
+        found.append(
+            WeightCopy(AVERAGE.key, AVERAGE.operand, torch.promote_types(template.dtype, torch.float32))
+        )
+    return list(filter(None, found))

@@ -10,14 +10,14 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.warning import warn
 
-from ..algorithms.base import StateSlot
 from ..algorithms.selection import Choices, algorithm_of
+from ..algorithms.slots import AVERAGE, StateSlot
 from ..common.errors import first_of
 from ..common.param_groups import Group, param_name
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from .formats import MASTER_KEY, Entry, scales_key
-from .precision import Precision
+from .precision import Precision, optional_formats
 
 
 def step_count(entry: Mapping[str, Any], device: torch.device) -> Tensor:
@@ -29,14 +29,14 @@ def step_count(entry: Mapping[str, Any], device: torch.device) -> Tensor:
 
 def _blank_entry(template: Tensor, slots: tuple[StateSlot, ...], precision: Precision) -> Entry:
     entry = {"step": step_count({}, dtensor.local(template).device)}
-    for format in precision.formats(slots, template.dtype):
+    for format in precision.formats(slots, template):
         entry |= format.allocate(template)
     return entry
 
 
 def _is_blank(entry: Entry) -> bool:
-    # Neither a master that has had no update nor the scales of zeros hold anything.
-    derived = {MASTER_KEY, *map(scales_key, entry)}
+    # Neither a copy of a weight that has had no update nor the scales of zeros hold anything.
+    derived = {MASTER_KEY, AVERAGE.key, *map(scales_key, entry)}
     values = (dtensor.local(value) for key, value in entry.items() if key not in derived)
     return all(isinstance(value, Tensor) and (value.is_meta or not value.any()) for value in values)
 
@@ -74,11 +74,14 @@ class StateStore:
         listed, remade = set(), []
         for group_index, group in enumerate(groups):
             slots = self._slots_for(group)
+            has_optional = any(slot.is_optional for slot in slots)
             for index, param in enumerate(group["params"]):
                 listed.add(id(param))
                 if not is_lazy(param):
                     self._complete_one(param, name := param_name(group, group_index, index), slots)
                     remade += [name] * self._add_master(param, name)
+                    if has_optional:
+                        self._add_optional(param, name, slots)
         if remade and not self.is_just_loaded:
             warn(f"{first_of(remade)} has state but no master weight, which now starts from the weight.")
         self.is_just_loaded = False
@@ -113,6 +116,25 @@ class StateStore:
         with torch.inference_mode(False):
             entry |= master.allocate(self.template(param, name))
         return True
+
+    @torch.inference_mode(False)
+    def _add_optional(self, param: Tensor, name: str, slots: tuple[StateSlot, ...]) -> None:
+        """An average starts as the weight that the first update finds, which may have been loaded since."""
+        if not (entry := self.entries.get(param)):
+            return
+        template = self.template(param, name)
+        weight, average = dtensor.local(template).detach(), dtensor.local(entry.get(AVERAGE.key))
+        for format in optional_formats(slots, template):
+            if format.key not in entry:
+                entry |= format.allocate(template)
+        is_there = isinstance(average, Tensor) and average.shape == weight.shape and not weight.is_meta
+        if (
+            is_there
+            and param in self.provisional
+            and weight.untyped_storage().nbytes()
+            and not entry.get("step")
+        ):
+            average.copy_(weight)
 
     def preview(self, param: Tensor, name: str, group: Group) -> Entry:
         """A parameter's entry, or one on the meta device that has the sizes it will have."""

@@ -161,3 +161,21 @@ def part_for(template: Tensor, source: Tensor) -> Tensor:
         parts = [values.narrow(dim, *span) for span in spans]
         values = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
     return values
+
+
+def resized(template: Any, sizes: dict[int, int]) -> Tensor:
+    """An empty tensor with other sizes in some dimensions, which it has whole. The rest are sharded alike."""
+    held = [
+        sizes.get(dim, sum(span.length for span in spans)) for dim, spans in enumerate(held_spans(template))
+    ]
+    values: Tensor = local(template).new_empty(held)
+    if not is_dtensor(template):
+        return values
+    from torch.distributed.tensor import DTensor, Replicate
+
+    cuts = zip(cuts_of(template), template.placements)
+    placements = [Replicate() if cut and cut.dim in sizes else placement for cut, placement in cuts]
+    whole = torch.empty([sizes.get(dim, size) for dim, size in enumerate(template.shape)], device="meta")
+    return DTensor.from_local(
+        values, template.device_mesh, placements, shape=whole.shape, stride=whole.stride()
+    )

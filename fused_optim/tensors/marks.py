@@ -12,6 +12,9 @@ from ..common.callers import caller_in
 ORIGINAL = "_fused_optim_original"
 """An attribute of a float32 copy that is stepped in a parameter's place, which holds that parameter."""
 
+WHOLE_SHAPE = "_fused_optim_whole_shape"
+"""An attribute of the template of a plain shard's state."""
+
 _MEGATRON_GROUPS = {
     "tp": "get_tensor_model_parallel_group",
     "pp": "get_pipeline_model_parallel_group",

@@ -78,6 +78,10 @@ class Sharding(NamedTuple):
     def spans(self, coordinate: Coordinate | None = None) -> tuple[Spans, ...]:
         return dtensor.spans_at(self.shape, self.cuts, self.grid.sizes, coordinate or self.grid.coordinate)
 
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(sum(span.length for span in spans) for spans in self.spans())
+
     def axes(self, dims: Sequence[int] | None) -> tuple[int, ...]:
         """The axes of more than one rank that cut one of `dims`, or with `None`, that replicate."""
         chosen = [cut is None if dims is None else cut is not None and cut.dim in dims for cut in self.cuts]

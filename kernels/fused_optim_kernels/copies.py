@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .interface import Backend, Pass, StepScalar, matrix_scale
-from .table import Operand, Operands, Region, Segment, Table, upload, upload_integers, wide_dtype
+from .table import Formats, Operand, Operands, Region, Segment, Table, upload, upload_integers, wide_dtype
 
 
 class Copies:
@@ -29,8 +29,7 @@ class Copies:
             for shape, source, target in boxes
         ]
         self._table = Table(segments, dict.fromkeys(operands, dtype), device)
-        ones = [float(column in (StepScalar.ACTIVE, StepScalar.STEP_SIZE)) for column in StepScalar]
-        self._coefficients = upload(array("d", ones), torch.float64, device).to(wide_dtype(device))[None]
+        self._coefficients = _copying_scalars(device)
         self._address: int | None = None
 
     def run(self, backend: Backend, source: Tensor, destination: Tensor) -> None:
@@ -40,3 +39,34 @@ class Copies:
         backend.update(
             Pass.APPLY, self._table, Operands([destination], self._addresses, self._coefficients), source
         )
+
+
+class Packed:
+    """Boxes of a step's tensors that are read into one buffer, and written back. PACK and APPLY do so exactly."""
+
+    def __init__(
+        self,
+        boxes: Sequence[tuple[tuple[int, ...], Region, Region]],
+        dtype: torch.dtype,
+        device: torch.device,
+    ):
+        """Each box is a shape, its place in a tensor of `dtype`, and its place in the wide buffer."""
+        operands = (Operand.PARAM, Operand.GRAD, Operand.STATE0)
+        segments = [
+            Segment(0, shape, {**dict.fromkeys(operands, own), Operand.MATRIX: packed}, 0, gain=-1)
+            for shape, own, packed in boxes
+        ]
+        formats: Formats = {**dict.fromkeys(operands, dtype), Operand.MATRIX: wide_dtype(device)}
+        self._table, self._scalars = Table(segments, formats, device), _copying_scalars(device)
+        self._table.segment_sums.fill_(1)
+
+    def read(self, backend: Backend, operands: Operands, buffer: Tensor) -> None:
+        backend.update(Pass.PACK, self._table, Operands(*operands[:2], self._scalars), buffer)
+
+    def write(self, backend: Backend, operands: Operands, buffer: Tensor) -> None:
+        backend.update(Pass.APPLY, self._table, Operands(*operands[:2], self._scalars), buffer)
+
+
+def _copying_scalars(device: torch.device) -> Tensor:
+    ones = [float(column in (StepScalar.ACTIVE, StepScalar.STEP_SIZE)) for column in StepScalar]
+    return upload(array("d", ones), torch.float64, device).to(wide_dtype(device))[None]

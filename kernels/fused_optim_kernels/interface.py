@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .line_table import LineOperands, LinePass, LineTable
 from .restarts import Polynomial
 from .table import Operand, Operands, Table
 
@@ -29,7 +30,7 @@ class Pass(IntEnum):
     MOMENTUM = 5  # updates an 8-bit momentum, of whole tensors, since a block may span several matrices
 
 
-_WEIGHTS = {Operand.PARAM, Operand.MASTER}
+_WEIGHTS = {Operand.PARAM, Operand.MASTER, Operand.AVERAGE}
 OPERANDS_OF = {
     Pass.SUM_SQUARES: {Operand.GRAD},
     Pass.ADAMW: {*_WEIGHTS, Operand.GRAD, Operand.STATE0, Operand.STATE1, Operand.STATE2},
@@ -41,7 +42,7 @@ OPERANDS_OF = {
 """What each pass reads or writes, of those that its table has. `used_by` in csrc/passes.h mirrors it."""
 
 
-def unknown_pass(backend: str, kind: Pass) -> NotImplementedError:
+def unknown_pass(backend: str, kind: Pass | LinePass) -> NotImplementedError:
     return NotImplementedError(f"The {backend} backend has no kernel for the pass {kind!r} on these formats.")
 
 
@@ -57,6 +58,7 @@ class GroupScalar(IntEnum):
     DEBIAS = 6  # 1 for Adam's bias correction
     NESTEROV = 7
     CAUTIOUS = 8
+    EMA_DECAY = 9
 
 
 class StepScalar(IntEnum):
@@ -75,6 +77,8 @@ class StepScalar(IntEnum):
     EPS = 10
     NESTEROV = 11
     CAUTIOUS = 12
+    LR = 13
+    ONE_MINUS_EMA_DECAY = 14
 
 
 class Control(NamedTuple):
@@ -143,6 +147,7 @@ class Backend(Protocol):
     passes: Container[Pass]  # those that `update` has
     matrix_dtype: torch.dtype  # Newton-Schulz's default
     matrix_alignment: int  # a batch's dimensions must be multiples of this
+    line_tile: tuple[int, int]  # the outer and inner sides of one unit of a `LineTable`'s work
 
     def largest_batch(self, device: torch.device) -> float:
         """The bytes of workspace beyond which a Newton-Schulz batch gets slower."""
@@ -158,6 +163,16 @@ class Backend(Protocol):
 
         A pass that the backend lacks raises `unknown_pass`, before anything is written.
         """
+
+    def update_lines(
+        self,
+        kind: LinePass,
+        table: LineTable,
+        operands: Operands,
+        lines: LineOperands,
+        matrices: Tensor | None,
+    ) -> None:
+        """Runs one pass over the table, but for its parameters that are idle in this step."""
 
     def methods(self, batch: Tensor) -> list[Method]:
         """Those worth trying on matrices of this shape and dtype. The first is the best guess."""

@@ -4,6 +4,7 @@ A table holds geometry only. Addresses come with each launch, in `Operands`, so 
 go stale when a tensor moves nor keep a replaced tensor's memory alive.
 """
 
+import math
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,7 @@ class Operand(IntEnum):
     STATE2 = 4
     MATRIX = 5  # a slot in a batch of matrices
     MASTER = 6  # of a 16-bit parameter: float32, or int16 remainders
+    AVERAGE = 7  # of the weight, over the steps
 
 
 Format = torch.dtype | Int8Format
@@ -73,6 +75,7 @@ class Segment(NamedTuple):
     regions: dict[Operand, Region]
     noise_id: int  # selects the stream of rounding noise
     gain: float = 1.0  # multiplies the step size
+    matrix: int = 0  # for the planner: which of its parameter's matrices it is of
 
 
 class Operands(NamedTuple):
@@ -137,17 +140,14 @@ class Table:
 
     def __init__(self, segments: Sequence[Segment], formats: Formats, device: torch.device):
         self.is_int8 = isinstance(formats.get(Operand.STATE0), Int8Format)
-        self.segments = [
-            _in_memory_order(segment, Operand.STATE0 if self.is_int8 else Operand.PARAM)
-            for segment in segments
-        ]
+        self.segments = list(map(self._arranged, segments))
         self.formats = formats
         self.device = device
         self.compute_dtype = torch.float64 if torch.float64 in formats.values() else torch.float32
 
         records, all_dims, chunk_segments = bytearray(), array("q"), array("i")
         for index, segment in enumerate(self.segments):
-            dims, regions = _encode_dims(segment), segment.regions
+            dims, regions = self._dims(segment), segment.regions
             numel = torch.Size(segment.shape).numel()
             records += _SEGMENT.pack(
                 segment.param_index,
@@ -163,7 +163,7 @@ class Table:
             )
             for dim in dims:
                 all_dims.extend(dim)
-            chunk_segments.extend(array("i", [index]) * -(-numel // CHUNK))
+            chunk_segments.extend(array("i", [index]) * self._chunk_count(segment))
 
         self.records = upload(records, torch.int64, device)
         self.dims = upload(all_dims, torch.int64, device)
@@ -171,3 +171,12 @@ class Table:
         # Sums of squares. A fixed order of addition, without atomics, makes every run repeat.
         self.chunk_sums = torch.zeros(len(chunk_segments), dtype=wide_dtype(device), device=device)
         self.segment_sums = torch.zeros(len(segments), dtype=wide_dtype(device), device=device)
+
+    def _arranged(self, segment: Segment) -> Segment:
+        return _in_memory_order(segment, Operand.STATE0 if self.is_int8 else Operand.PARAM)
+
+    def _dims(self, segment: Segment) -> list[list[int]]:
+        return _encode_dims(segment)
+
+    def _chunk_count(self, segment: Segment) -> int:
+        return -(-math.prod(segment.shape) // CHUNK)

@@ -13,6 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from fused_optim import AdamW, Muon
 from fused_optim.distributed.rank_group import RankGroup
 from fused_optim.tuning.tuner import Tuner
+from tests.support.formulas import draw_options
 from tests.support.interpreter import patch_the_language_once_a_launch
 from tests.support.layouts import full, mesh
 from tests.support.ranks import counting_collectives, device
@@ -46,8 +47,8 @@ def spread(tensor, on, placements):
     return distribute_tensor(tensor, on, placements, src_data_rank=None)
 
 
-def draw(rng, dtype):
-    shape, options = rng.choice(VIEWS)
+def draw(rng, dtype, view=None):
+    shape, options = view or rng.choice(VIEWS)
     grid = mesh(a=2, b=-1)
     meshes = [None, mesh(dp=-1), grid, grid["a"], grid["b"], mesh(x=2, y=-1, z=2)]
     on = rng.choice(meshes)
@@ -80,6 +81,22 @@ def compare(cases, rng, tolerance, steps=3, **options):
             found, expected, rtol=0, atol=tolerance, msg=lambda m, c=case: f"{m}\n{c[1:]}"
         )
         assert sharded.state[part]["step"] == single.state[whole]["step"]
+        for key in single.state[whole].keys() & {"ema", "radius", "row_exp_avg_sq", "column_exp_avg_sq"}:
+            found, expected = sharded.state[part][key], single.state[whole][key]
+            if isinstance(found, DTensor):  # every rank's own copy counts, since a checkpoint takes any
+                found, expected = (
+                    t.to_local() for t in (found, spread(expected, found.device_mesh, found.placements))
+                )
+            torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, msg=f"{key} of {case[1:]}")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_sums_over_rows_and_columns_under_any_mix_of_layouts(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    cases = [draw(rng, torch.float64, draw_options(rng)) for _ in range(12)]
+    options = {"max_workspace_bytes": seed % 2 * 2**30, "use_distributed_optimizer": seed % 3 == 0}
+    compare(cases, rng, 1e-10, backend="eager" if seed == 1 else None, **options)
 
 
 @pytest.mark.parametrize("seed", range(24))

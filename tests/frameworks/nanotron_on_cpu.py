@@ -151,6 +151,8 @@ class Run:
         return self
 
     def save(self):
+        metadata = self.trainer.metadata  # a real data loader would have counted these
+        metadata.data_stages[0].consumed_tokens_per_dataset_folder["all"] = metadata.consumed_tokens_total
         self.trainer.save_checkpoint()
         dist.barrier()
         return self

@@ -16,7 +16,7 @@ algorithms
 state groups
 planning group_list
 distributed
-step
+step weights
 optimizer
 adamw muon multi
 loss_scaler diagnostics resume

@@ -6,7 +6,7 @@ rounded once, as in a single process.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,19 +16,23 @@ from fused_optim_kernels.copies import Copies
 from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Formats, Operand, Operands, Segment, Table, upload_integers, wide_dtype
 
+from ...algorithms.parts import Piece
 from ...algorithms.transforms import MatrixBucket
+from ...planning.matrices import LocalMatrix
 from ...planning.operands import LocalParam
+from ...planning.stacks import MatrixStack
 from ...planning.tasks import MatrixBatch, SinglePass, Task, in_batches
 from ...tuning.tuner import Tuner
 from ..rank_group import RankGroup
 from .ownership import Channel, DistributedWeight, MatrixJob
-from .pieces import Piece
+from .pieces import message_size
 
 _IN_FLIGHT = 3  # while one round is computed, the next arrives and the last leaves
 _BUFFER_ALIGNMENT = 256
 
 _Sent = tuple[LocalParam, MatrixJob, Piece, Segment]
 _Owned = tuple[str, DistributedWeight, MatrixJob]
+MakeStacks = Callable[[Iterable[LocalMatrix], torch.dtype], list[MatrixStack]]
 _Received = list[tuple[MatrixJob, Piece, int]]  # one matrix's pieces, each with its offset in the inbox
 
 
@@ -60,16 +64,36 @@ class _Round:
     """
 
     def __init__(
-        self, sent: Sequence[_Sent], owned: Sequence[_Owned], channel: Channel, ranks: int, cap: int
+        self,
+        sent: Sequence[_Sent],
+        owned: Sequence[_Owned],
+        stacked: Sequence[tuple[LocalParam, MatrixJob]],
+        channel: Channel,
+        ranks: int,
+        cap: int,
+        make_stacks: MakeStacks,
     ):
-        pairs = [(p.info.sharding.grid.rank_at[job.owner], piece.message_size) for p, job, piece, _ in sent]
+        """`stacked` are the matrices that a stack applies. This rank joins their sums even without a piece."""
+        pairs = [(p.info.sharding.grid.rank_at[job.owner], message_size(piece)) for p, job, piece, _ in sent]
         offsets, self.outbox_sizes = _lay_out(pairs, ranks)
-        by_formats: dict[tuple[Any, ...], list[tuple[Segment, int]]] = defaultdict(list)
+        by_formats: dict[tuple[tuple[Any, ...], bool], list[tuple[Segment, int]]] = defaultdict(list)
+        segments_of: dict[tuple[int, int], list[Segment]] = defaultdict(list)
         for (param, job, piece, segment), offset in zip(sent, offsets):
             regions = segment.regions | {Operand.MATRIX: job.part.in_message(piece, offset)}
-            key = *param.formats.items(), (Operand.MATRIX, channel.dtype)
-            by_formats[key].append((segment._replace(regions=regions), job.norm_index))
-        self.tables = [_table(pairs, dict(key), channel.device) for key, pairs in by_formats.items()]
+            segment, is_plain = segment._replace(regions=regions), param.info.algorithm.stacked_view is None
+            by_formats[(*param.formats.items(), (Operand.MATRIX, channel.dtype)), is_plain].append(
+                (segment, job.norm_index)
+            )
+            segments_of[segment.param_index, job.number].append(segment)
+        self.tables = [_table(pairs, dict(key), channel.device) for (key, _), pairs in by_formats.items()]
+        self.plain_tables = [table for (table, _), (_, is_plain) in zip(self.tables, by_formats) if is_plain]
+        self.stacks = make_stacks(
+            (
+                LocalMatrix.of(p, job.number, segments_of[p.whole.param_index, job.number])
+                for p, job in stacked
+            ),
+            channel.dtype,
+        )
 
         arriving = [
             (number, weight.sharding.grid.rank_at[coordinate], job, piece)
@@ -77,7 +101,7 @@ class _Round:
             for coordinate in weight.sharding.grid.coordinates_along(weight.cut_axes, job.owner)
             for piece in job.part.pieces(weight.sharding.spans(coordinate))
         ]
-        offsets, self.inbox_sizes = _lay_out([(rank, p.message_size) for _, rank, _, p in arriving], ranks)
+        offsets, self.inbox_sizes = _lay_out([(rank, message_size(p)) for _, rank, _, p in arriving], ranks)
         by_bucket: dict[MatrixBucket, dict[int, _Received]] = defaultdict(dict)
         for (number, _, job, piece), offset in zip(arriving, offsets):
             by_bucket[job.part.bucket].setdefault(number, []).append((job, piece, offset))
@@ -113,16 +137,20 @@ class Exchange(Task):
         rounds: int,
         norm_count: int,
         cap: int,
+        make_stacks: MakeStacks,
     ):
         self._channel, self._stage = channel, stage
         sent: list[list[_Sent]] = [[] for _ in range(rounds)]
         owned: list[list[_Owned]] = [[] for _ in range(rounds)]
+        stacked: list[list[tuple[LocalParam, MatrixJob]]] = [[] for _ in range(rounds)]
         by_kind: dict[tuple[tuple[Any, ...], int], list[tuple[Segment, int]]] = defaultdict(list)
         for weight, param in weights:
             kind, axes = (tuple(param.formats.items()), weight.sharding.replicas), weight.sharding.axes(None)
             for job in weight.jobs:
                 if job.owner == weight.sharding.grid.coordinate:
                     owned[job.round].append((param.info.name, weight, job))
+                if param.info.algorithm.stacked_view and weight.is_in_replica(job, axes):
+                    stacked[job.round].append((param, job))
             for job, piece, segment in weight.segments(param.whole):
                 # Every replica keeps the momentum, but only the owner's is measured and sent.
                 is_sent = weight.is_in_replica(job, axes)
@@ -138,7 +166,9 @@ class Exchange(Task):
             for (table, _), (_, replicas) in zip(self._measured, by_kind)
         ]
         self._sums = torch.zeros(norm_count + 1, dtype=wide_dtype(channel.device), device=channel.device)
-        self.rounds = [_Round(*pair, channel, stage.size, cap) for pair in zip(sent, owned)]
+        self.rounds = [
+            _Round(*lists, channel, stage.size, cap, make_stacks) for lists in zip(sent, owned, stacked)
+        ]
 
         def largest(sizes: Callable[[_Round], list[int]]) -> int:
             return _aligned(max((sum(sizes(one)) for one in self.rounds), default=0) * channel.dtype.itemsize)
@@ -190,8 +220,10 @@ class Exchange(Task):
         wait = self._stage.start_all_to_all(outbox, one.outbox_sizes, inbox, one.inbox_sizes)
         yield
         wait()
-        for table, _ in one.tables:
+        for table in one.plain_tables:
             backend.update(Pass.APPLY, table, operands, outbox)
+        for stack in one.stacks:
+            stack.run(operands, outbox)
 
 
 def _aligned(size: int) -> int:

@@ -1,5 +1,7 @@
 """Gives an owner to each matrix that lies on several ranks."""
 
+import bisect
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -12,13 +14,16 @@ from fused_optim_kernels.interface import Backend
 from fused_optim_kernels.table import Segment
 
 from ...algorithms.matrix import MatrixAlgorithm, noise_stream
+from ...algorithms.parts import Piece
 from ...tensors import dtensor
+from ...tensors.dtensor import Cut
 from ...tensors.sharding import Coordinate, Sharding
 from ..agreement import Agreement
 from .balance import Cost, Pool, choose_owners
-from .pieces import Part, Piece, parts_of
+from .pieces import SlottedPart, slotted_parts
 
 _ROUNDS_IN_THE_WORKSPACE = 16  # three rounds are under way at once, each with two buffers
+_STREAMS_OF_PIECES = 2**24
 
 
 class Channel(NamedTuple):
@@ -31,16 +36,21 @@ class Channel(NamedTuple):
 class MatrixJob(NamedTuple):
     """One matrix of a distributed weight, with the rank and the round that transform it."""
 
-    part: Part
+    part: SlottedPart
     batch: tuple[int, ...]  # in the local tensor
+    number: int  # as `Segment.matrix`
     norm_index: int
     owner: Coordinate
     round: int
 
 
 class DistributedWeight(NamedTuple):
-    """A weight whose matrices lie on several ranks, as shards, replicas or both."""
+    """Matrices of one weight that lie on several ranks alike, as shards, replicas or both.
 
+    A sharded weight with a split may have two: the parts that are whole on this rank, and those that are cut.
+    """
+
+    position: int
     sharding: Sharding
     cut_axes: tuple[int, ...]  # those that divide its matrices
     channel: Channel
@@ -53,12 +63,16 @@ class DistributedWeight(NamedTuple):
 
     def segments(self, whole: Segment) -> Iterator[tuple[MatrixJob, Piece, Segment]]:
         """One for each piece of a matrix in this rank's shard, which is `whole`."""
-        spans, regions, number = self.sharding.spans(), whole.regions, 0
+        spans, streams = self.sharding.spans(), itertools.count(0 if self.cut_axes else _STREAMS_OF_PIECES)
         for job in self.jobs:
             for piece in job.part.pieces(spans):
-                placed = {op: job.part.in_shard(piece, job.batch, region) for op, region in regions.items()}
-                noise_id, number = noise_stream(whole.noise_id, number), number + 1
-                yield job, piece, Segment(whole.param_index, piece.shape, placed, noise_id, job.part.gain)
+                segment = job.part.segment(
+                    piece, job.batch, whole, noise_stream(whole.noise_id, next(streams))
+                )
+                yield job, piece, segment._replace(gain=job.part.gain, matrix=job.number)
+
+
+_Found = tuple[SlottedPart, tuple[int, ...], int, int]
 
 
 class Ownership:
@@ -74,9 +88,9 @@ class Ownership:
     def __init__(
         self, agreement: Agreement, backend_of: Callable[[torch.device], Backend], workspace_cap: int
     ):
-        self.weights: dict[int, DistributedWeight] = {}
+        self.weights: dict[int, list[DistributedWeight]] = {}
         self.rounds: dict[Channel, int] = {}
-        matrices: dict[int, list[tuple[Part, tuple[int, ...], int]]] = {}
+        planned: list[tuple[DistributedWeight, list[_Found]]] = []
         counts = []
         for one in agreement.common:
             counts.append(0)
@@ -88,19 +102,27 @@ class Ownership:
             if not cut_axes and not sharding.axes(None):
                 continue
             channel = Channel(device, one.algorithm.slot_dtype(one.param.dtype, backend))
-            parts = parts_of(one.algorithm, shape, channel.dtype, one.algorithm.transform.alignment(backend))
-            self.weights[one.position] = DistributedWeight(sharding, cut_axes, channel, [])
-            matrices[one.position] = _local_matrices(sharding, batch_dims, parts)
-            if cut_axes:
+            parts = slotted_parts(
+                one.algorithm, shape, channel.dtype, one.algorithm.transform.alignment(backend)
+            )
+            matrices, spans = _local_matrices(sharding, batch_dims, parts), sharding.spans()
+            uncut = _uncut_starts(sharding, parts) if cut_axes else {part.first for part in parts}
+            whole = [m for m in matrices if m[0].first in uncut and any(m[0].pieces(spans))]
+            planned.append((DistributedWeight(one.position, sharding, (), channel, []), whole))
+            if len(uncut) < len(parts):
+                cut = [m for m in matrices if m[0].first not in uncut]
+                planned.append((DistributedWeight(one.position, sharding, cut_axes, channel, []), cut))
                 counts[-1] = len(parts) * math.prod(shape[:batch_dims])
                 self.rounds.setdefault(channel, 0)
+            self.weights[one.position] = []
 
         starts, self.norm_count = agreement.number(counts)
         first_indices = {one.position: start for one, start in zip(agreement.common, starts)}
         # Replicas of whole matrices need no rounds, and so are balanced by themselves.
         costs: dict[Channel | None, dict[Pool, list[Cost]]] = defaultdict(lambda: defaultdict(list))
-        for position, weight in self.weights.items():
-            costs[_channel_of(weight)][_pool_of(weight)] += [part.cost for part, _, _ in matrices[position]]
+        planned = [(weight, matrices) for weight, matrices in planned if matrices]
+        for weight, matrices in planned:
+            costs[_channel_of(weight)][_pool_of(weight)] += [part.cost for part, *_ in matrices]
         choices = {
             (channel, pool): iter(found)
             for channel, pools in costs.items()
@@ -108,13 +130,16 @@ class Ownership:
                 pools, workspace_cap / _ROUNDS_IN_THE_WORKSPACE if channel else math.inf
             ).items()
         }
-        for position, weight in self.weights.items():
-            for (part, batch, number), choice in zip(
-                matrices[position], choices[_channel_of(weight), _pool_of(weight)]
+        for weight, matrices in planned:
+            self.weights[weight.position].append(weight)
+            for (part, batch, number, overall), choice in zip(
+                matrices, choices[_channel_of(weight), _pool_of(weight)]
             ):
                 owner = weight.sharding.grid.coordinate_of[choice.owner]
                 weight.jobs.append(
-                    MatrixJob(part, batch, first_indices[position] + number, owner, choice.round)
+                    MatrixJob(
+                        part, batch, number, first_indices[weight.position] + overall, owner, choice.round
+                    )
                 )
                 if weight.cut_axes:
                     self.rounds[weight.channel] = max(self.rounds[weight.channel], choice.round + 1)
@@ -128,17 +153,34 @@ def _pool_of(weight: DistributedWeight) -> Pool:
     return weight.sharding.grid.ranks_along(weight.cut_axes + weight.sharding.axes(None))
 
 
-def _local_matrices(
-    sharding: Sharding, batch_dims: int, parts: list[Part]
-) -> list[tuple[Part, tuple[int, ...], int]]:
-    """Each with its index in the local batch, and its number among all the weight's matrices."""
+def _uncut_starts(sharding: Sharding, parts: list[SlottedPart]) -> set[int]:
+    """The first outputs of the parts that some rank holds in one piece, as it may a head."""
+    (out, *ins), period = parts[0].dims, parts[0].period
+    if len(parts) == 1 or period < sharding.shape[out] or sharding.axes(ins):
+        return set()
+    ends = _span_ends(sharding.shape, sharding.cuts, sharding.grid.sizes, out)
+    return {part.first for part in parts if ends[bisect.bisect(ends, part.first)] >= part.first + part.size}
+
+
+@functools.lru_cache(maxsize=256)
+def _span_ends(
+    shape: tuple[int, ...], cuts: tuple[Cut | None, ...], sizes: tuple[int, ...], dim: int
+) -> list[int]:
+    """Of all the ranks' spans of one dimension, in order."""
+    indices = (range(size if cut and cut.dim == dim else 1) for cut, size in zip(cuts, sizes))
+    shards = (dtensor.spans_at(shape, cuts, sizes, at)[dim] for at in itertools.product(*indices))
+    return sorted(span.start + span.length for spans in shards for span in spans)
+
+
+def _local_matrices(sharding: Sharding, batch_dims: int, parts: list[SlottedPart]) -> list[_Found]:
+    """Each with its index in the local batch, and its numbers among this rank's matrices and the weight's."""
     batch_shape = sharding.shape[:batch_dims]
     held = list(map(dtensor.indices, sharding.spans()[:batch_dims]))
-    found = []
+    found: list[_Found] = []
     for number, part in enumerate(parts):
         for pairs in itertools.product(*map(enumerate, held)):
             flat = number
             for (_, index), size in zip(pairs, batch_shape):
                 flat = flat * size + index
-            found.append((part, tuple(local for local, _ in pairs), flat))
+            found.append((part, tuple(local for local, _ in pairs), len(found), flat))
     return found

@@ -1,5 +1,6 @@
 """C++ SIMD kernels for the elementwise passes. Products go to torch's BLAS."""
 
+import ctypes
 from collections.abc import Container
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from .. import int8_formats
 from ..eager import EagerBackend
 from ..interface import Control, Pass, matrix_scale, unknown_pass
+from ..line_table import LineOperands, LinePass, LineTable
 from ..table import Operand, Operands, Table
 from . import library
 
@@ -25,6 +27,7 @@ class CpuBackend:
     passes: Container[Pass] = {Pass.ADAMW, Pass.MOMENTUM, Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY}
     matrix_dtype = torch.float32
     matrix_alignment = 1
+    line_tile = (256, 1024)  # as in csrc/launch.h
 
     largest_batch = staticmethod(EagerBackend.largest_batch)
     methods = staticmethod(EagerBackend.methods)
@@ -50,6 +53,27 @@ class CpuBackend:
         library.load().fused_optim_prepare(arguments, step_scalars.data_ptr())
 
     def update(self, kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
+        self._run(kind, table, operands, matrices)
+
+    def update_lines(
+        self,
+        kind: LinePass,
+        table: LineTable,
+        operands: Operands,
+        lines: LineOperands,
+        matrices: Tensor | None,
+    ) -> None:
+        addresses = map(Tensor.data_ptr, (table.place_records, *lines))
+        self._run(kind, table, operands, matrices, library.Lines(*addresses, lines.numbers.stride(0), kind))
+
+    def _run(
+        self,
+        kind: Pass | LinePass,
+        table: Table,
+        operands: Operands,
+        matrices: Tensor | None,
+        lines: library.Lines | None = None,
+    ) -> None:
         if not all(map(_FORMATS.__contains__, table.formats.values())):
             raise unknown_pass(self.name, kind)
         launch = library.Arguments(
@@ -65,8 +89,9 @@ class CpuBackend:
             segment_count=len(table.segments),
             chunk_count=len(table.chunk_segments),
             formats=tuple(_FORMATS.index(table.formats.get(operand)) for operand in Operand),
-            kind=kind,
+            kind=Pass.APPLY if lines else kind,  # whose constants the line passes use
             stochastic=operands.stochastic,
+            lines=ctypes.pointer(lines) if lines else None,
         )
         if not library.load().fused_optim_run(self._kernel, launch, torch.get_num_threads()):
             raise unknown_pass(self.name, kind)

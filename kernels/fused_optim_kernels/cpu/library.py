@@ -9,7 +9,7 @@ import torch  # noqa: F401 - loaded first, so that the library shares torch's Op
 
 from ..table import Operand
 
-_ABI_VERSION = 4
+_ABI_VERSION = 5
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
 
@@ -25,6 +25,19 @@ class Control(ctypes.Structure):
         ("max_norm", ctypes.c_double),
         ("param_count", ctypes.c_int64),
         ("skip_nonfinite", ctypes.c_int64),
+    )
+
+
+class Lines(ctypes.Structure):
+    """What a pass over rows and columns needs beside `Arguments`, as in csrc/launch.h."""
+
+    _fields_ = (
+        ("places", ctypes.c_void_p),
+        ("outer_factors", ctypes.c_void_p),
+        ("inner_factors", ctypes.c_void_p),
+        ("numbers", ctypes.c_void_p),
+        ("layer_size", ctypes.c_int64),
+        ("kind", ctypes.c_int32),
     )
 
 
@@ -46,6 +59,7 @@ class Arguments(ctypes.Structure):
         ("formats", ctypes.c_int32 * len(Operand)),
         ("kind", ctypes.c_int32),
         ("stochastic", ctypes.c_int32),
+        ("lines", ctypes.POINTER(Lines)),
     )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import newton_schulz
 from ..interface import Iteration, Method, Pass
 from ..restarts import Polynomial
-from . import product
+from . import lines, product
 from .passes import PASSES, sum_squares, update
 from .prepare import prepare
 
@@ -20,10 +20,12 @@ class EagerBackend:
     name = "eager"
     matrix_dtype = torch.float32
     matrix_alignment = 1
+    line_tile = lines.TILE
 
     sum_squares = staticmethod(sum_squares)
     prepare = staticmethod(prepare)
     update = staticmethod(update)
+    update_lines = staticmethod(lines.update_lines)
     passes: Container[Pass] = PASSES
 
     @staticmethod

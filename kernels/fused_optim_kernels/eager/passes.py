@@ -8,10 +8,10 @@ from ..interface import StepScalar as C
 from ..table import Operand, Operands, Table
 from .walk import Slab, slabs, view_of
 
-_, GRAD, STATE0, STATE1, STATE2, MATRIX, _ = Operand
+_, GRAD, STATE0, STATE1, STATE2, MATRIX, _, _ = Operand
 
 
-def _gradient(slab: Slab) -> Tensor:
+def gradient(slab: Slab) -> Tensor:
     return slab.load(GRAD) * slab.k[C.GRAD_SCALE]
 
 
@@ -19,18 +19,26 @@ def _averaged(slab: Slab, grad: Tensor) -> Tensor:
     return slab.load(STATE0) * slab.k[C.BETA1] + grad * slab.k[C.ONE_MINUS_BETA1]
 
 
-def _muon_direction(slab: Slab, grad: Tensor) -> Tensor:
+def muon_direction(slab: Slab, grad: Tensor) -> Tensor:
     return torch.where(slab.k[C.NESTEROV] != 0, _averaged(slab, grad), slab.load(STATE0))
 
 
-def _descend(slab: Slab, update: Tensor, gain: float = 1.0) -> None:
-    step_size, weight = (slab.wide[C.STEP_SIZE] * gain).to(slab.dtype), slab.load_weight()
+def descend(slab: Slab, update: Tensor, decay: Tensor, step_size: Tensor) -> None:
+    weight = slab.load_weight()
     is_spared = (slab.k[C.CAUTIOUS] != 0) & (weight * update < 0)
-    slab.store_weight(torch.where(is_spared, weight, weight * slab.k[C.DECAY]) - update * step_size)
+    slab.store_weight(torch.where(is_spared, weight, weight * decay) - update * step_size)
+
+
+def _descend(slab: Slab, update: Tensor, gain: float) -> None:
+    descend(slab, update, slab.k[C.DECAY], (slab.wide[C.STEP_SIZE] * gain).to(slab.dtype))
+
+
+def adam_direction(slab: Slab, first: Tensor, second: Tensor) -> Tensor:
+    return first / (second.sqrt() * slab.k[C.ROOT_DEBIAS2] + slab.k[C.EPS])
 
 
 def _adamw(slab: Slab) -> None:
-    k, grad = slab.k, _gradient(slab)
+    k, grad = slab.k, gradient(slab)
     first = _averaged(slab, grad)
     second = slab.load(STATE1) * k[C.BETA2] + grad * k[C.ONE_MINUS_BETA2] * grad
     slab.store_state(STATE0, first)
@@ -38,24 +46,24 @@ def _adamw(slab: Slab) -> None:
     if STATE2 in slab.views:
         second = torch.maximum(slab.load(STATE2), second)
         slab.store_state(STATE2, second)
-    _descend(slab, first / (second.sqrt() * k[C.ROOT_DEBIAS2] + k[C.EPS]))
+    _descend(slab, adam_direction(slab, first, second), slab.segment.gain)
 
 
 def _momentum(slab: Slab) -> None:
-    slab.store_state(STATE0, _averaged(slab, _gradient(slab)))
+    slab.store_state(STATE0, _averaged(slab, gradient(slab)))
 
 
 def _momentum_and_norm(slab: Slab) -> None:
-    grad = _gradient(slab)
+    grad = gradient(slab)
     if not slab.table.is_int8:
         slab.store_state(STATE0, _averaged(slab, grad))
-    slab.segment_sum.add_(_sum_squares(_muon_direction(slab, grad), slab.segment_sum.dtype))
+    slab.segment_sum.add_(_sum_squares(muon_direction(slab, grad), slab.segment_sum.dtype))
 
 
 def _pack(slab: Slab) -> None:
     slot = slab.views[MATRIX]
     scale = matrix_scale(slot.dtype) / torch.maximum(slab.segment_sum.sqrt(), slab.wide[C.EPS])
-    packed = _muon_direction(slab, _gradient(slab)) * scale.to(slab.dtype)
+    packed = muon_direction(slab, gradient(slab)) * scale.to(slab.dtype)
     slot.copy_(torch.where(slab.k[C.ACTIVE] != 0, packed, 0))
 
 

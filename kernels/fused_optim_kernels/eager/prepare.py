@@ -10,7 +10,7 @@ from ..interface import CLIP_EPS, SMALLEST_EPS, Control, StepScalar
 
 def prepare(control: Control, step_scalars: Tensor) -> None:
     group_scalars = control.group_scalars.index_select(0, control.groups.clamp(min=0))
-    lr, weight_decay, beta1, beta2, eps, grad_scale, debias, nesterov, cautious = group_scalars.unbind(1)
+    lr, weight_decay, beta1, beta2, eps, grad_scale, debias, nesterov, cautious, ema = group_scalars.unbind(1)
     is_taken: Tensor | bool = True
     if control.sum_squares is not None:
         norm = control.sum_squares.sqrt()
@@ -35,5 +35,7 @@ def prepare(control: Control, step_scalars: Tensor) -> None:
         StepScalar.EPS: eps.clamp(min=SMALLEST_EPS),
         StepScalar.NESTEROV: nesterov,
         StepScalar.CAUTIOUS: cautious,
+        StepScalar.LR: lr,
+        StepScalar.ONE_MINUS_EMA_DECAY: 1 - ema,
     }
     torch.stack([columns[column] for column in StepScalar], dim=1, out=step_scalars)

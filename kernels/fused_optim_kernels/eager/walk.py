@@ -14,7 +14,7 @@ from ..table import Operand, Operands, Segment, Table
 from . import int8, masters
 from .noise import random_bits, round_stochastically
 
-PARAM, GRAD, STATE0, _, _, MATRIX, MASTER = Operand
+PARAM, GRAD, STATE0, _, _, MATRIX, MASTER, AVERAGE = Operand
 
 _SLAB = 1 << 22  # elements at a time, which bounds the temporaries
 
@@ -25,7 +25,7 @@ class Slab:
     def __init__(
         self, table: Table, index: int, views: dict[Operand, Tensor], start: int, operands: Operands
     ):
-        self.table, self._index, self.views, self.start, self.operands = table, index, views, start, operands
+        self.table, self.index, self.views, self.start, self.operands = table, index, views, start, operands
         self.segment = segment = table.segments[index]
         self.position = start * math.prod(segment.shape[1:])
         self.dtype = table.compute_dtype
@@ -38,7 +38,7 @@ class Slab:
 
     @cached_property
     def segment_sum(self) -> Tensor:
-        return self.table.segment_sums[self._index]
+        return self.table.segment_sums[self.index]
 
     def _scales(self, operand: Operand) -> Tensor:
         return cast(Tensor, self.operands.tensors[self.segment.regions[operand].tensor + 1])
@@ -83,6 +83,11 @@ class Slab:
             # These bits are independent of either moment's.
             value = round_stochastically(value, self.noise ^ self.noise >> 16, view.dtype)
         self._write(view, value)
+        if AVERAGE in self.views:  # of the weight as it is stored
+            average = self.load(AVERAGE)
+            self._write(
+                self.views[AVERAGE], average + (self.load_weight() - average) * self.k[C.ONE_MINUS_EMA_DECAY]
+            )
 
 
 def view_of(base: Tensor, segment: Segment, operand: Operand) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Container
 import torch
 
 from ..interface import Pass
-from . import methods, walk
+from . import lines, methods, walk
 from .floats import INTERPRETED
 from .passes import PASSES
 from .prepare import prepare
@@ -20,10 +20,12 @@ class TritonBackend:
     passes: Container[Pass] = PASSES
     matrix_dtype = torch.float16  # as fast as bfloat16 on tensor cores, with three more bits
     matrix_alignment = ALIGNMENT
+    line_tile = lines.TILE
 
     sum_squares = staticmethod(walk.sum_squares)
     prepare = staticmethod(prepare)
     update = staticmethod(walk.update)
+    update_lines = staticmethod(lines.update_lines)
     iteration = staticmethod(methods.iteration)
     methods = staticmethod(methods.methods)
 

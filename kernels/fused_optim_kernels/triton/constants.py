@@ -6,6 +6,7 @@ import triton.language as tl
 
 from .. import int8_formats, interface, table
 from ..interface import GroupScalar, Pass, StepScalar
+from ..line_table import LinePass, Place
 from ..table import Operand, SegmentField
 
 
@@ -21,7 +22,19 @@ BLOCK, SMALLEST_SCALE, INFINITE_SCALE = _constants(
 GROUP_SCALARS, STEP_SCALARS = _constants(len(GroupScalar), len(StepScalar))
 
 SUM_SQUARES, ADAMW, MOMENTUM_AND_NORM, PACK, APPLY, MOMENTUM = _constants(*Pass)
-PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER = _constants(*Operand)
+PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER, AVERAGE = _constants(*Operand)
+SUM_ALONG, SUM_ACROSS, SUM_PRODUCTS, APPLY_LINES = _constants(*LinePass)
+(
+    MATRIX_NUMBER,
+    OUTER_START,
+    OUTER_STEP,
+    INNER_START,
+    INNER_STEP,
+    ALONG_LAYER,
+    ACROSS_LAYER,
+    PRODUCTS_LAYER,
+    PLACE_WORDS,
+) = _constants(*range(len(Place._fields) + 1))
 (
     PARAM_INDEX,
     NUMEL,
@@ -45,6 +58,7 @@ PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER = _constants(*Operand)
     GROUP_DEBIAS,
     GROUP_NESTEROV,
     GROUP_CAUTIOUS,
+    GROUP_EMA_DECAY,
 ) = _constants(*GroupScalar)
 (
     ACTIVE,
@@ -60,6 +74,8 @@ PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER = _constants(*Operand)
     EPS,
     NESTEROV,
     CAUTIOUS,
+    LR,
+    ONE_MINUS_EMA_DECAY,
 ) = _constants(*StepScalar)
 
 FINGERPRINT = zlib.crc32(

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import constants as c
-from .floats import as_bits, as_float, decode, load, load_stored, store, without_payload
+from .floats import as_bits, as_float, decode, encode, load, load_stored, store, without_payload
 from .noise import round_stochastically
 
 
@@ -34,9 +34,17 @@ def load_weight(at: tl.tuple, mask: tl.tensor, VARIANT: tl.constexpr) -> tl.tens
 
 @triton.jit
 def store_weight(
-    at: tl.tuple, value: tl.tensor, noise: tl.tensor, mask: tl.tensor, VARIANT: tl.constexpr
+    at: tl.tuple,
+    value: tl.tensor,
+    noise: tl.tensor,
+    ema_rest: tl.tensor,
+    mask: tl.tensor,
+    VARIANT: tl.constexpr,
 ) -> None:
+    """Also updates any average, from the weight as it is stored."""
     STORED: tl.constexpr = at[c.PARAM].dtype.element_ty
+    if VARIANT.used[c.AVERAGE]:
+        average = load(at[c.AVERAGE], mask, value.dtype)
     if VARIANT.used[c.MASTER]:
         master = without_payload(value)
         if at[c.MASTER].dtype.element_ty == tl.int16:
@@ -44,7 +52,12 @@ def store_weight(
         else:
             tl.store(at[c.MASTER], as_float(master), mask)
         tl.store(at[c.PARAM], _rounded(master, STORED), mask)
-    elif VARIANT.stochastic:
-        tl.store(at[c.PARAM], round_stochastically(value, noise ^ (noise >> 16), STORED), mask)
+        stored = as_float(master)
     else:
-        store(at[c.PARAM], value, mask)
+        if VARIANT.stochastic:
+            stored = round_stochastically(value, noise ^ (noise >> 16), STORED)
+        else:
+            stored = encode(value, STORED)
+        tl.store(at[c.PARAM], stored, mask)
+    if VARIANT.used[c.AVERAGE]:
+        store(at[c.AVERAGE], average + (decode(stored, value.dtype) - average) * ema_rest, mask)

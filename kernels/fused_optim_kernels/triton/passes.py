@@ -45,13 +45,12 @@ def segment_constants(
         tl.load(step_scalars + c.NESTEROV) != 0,
         tl.load(step_scalars + c.CAUTIOUS) != 0,
         mix(mix(tl.load(segment + c.NOISE_ID).to(tl.uint32)) + clock),
+        tl.load(step_scalars + c.ONE_MINUS_EMA_DECAY).to(REAL),
     )
 
 
 @triton.jit
-def _adam_direction(
-    first: tl.tensor, second: tl.tensor, root_debias2: tl.tensor, eps: tl.tensor
-) -> tl.tensor:
+def adam_direction(first: tl.tensor, second: tl.tensor, root_debias2: tl.tensor, eps: tl.tensor) -> tl.tensor:
     if first.dtype == tl.float64:
         return first / (tl.sqrt(second) * root_debias2 + eps)
     else:
@@ -60,7 +59,7 @@ def _adam_direction(
 
 
 @triton.jit
-def _load_moment(
+def load_moment(
     at: tl.tuple, scales: tl.tuple, mask: tl.tensor, OPERAND: tl.constexpr, VARIANT: tl.constexpr
 ) -> tl.tensor:
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
@@ -88,7 +87,7 @@ def _store_moment(
 
 
 @triton.jit
-def _descended(
+def descended(
     weight: tl.tensor, update: tl.tensor, decay: tl.tensor, cautious: tl.tensor, step_size: tl.tensor
 ) -> tl.tensor:
     return weight * tl.where(weight * update < 0, tl.where(cautious, 1.0, decay), decay) - update * step_size
@@ -110,7 +109,7 @@ def run_block(
     Returns `squares` plus the pass's own, if it has any.
     """
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
-    grad_scale, beta1, rest1, beta2, rest2, root_debias2, eps, decay, scale, nesterov, cautious, key = (
+    grad_scale, beta1, rest1, beta2, rest2, root_debias2, eps, decay, scale, nesterov, cautious, key, ema = (
         constants
     )
     noise = random_bits(key, position)
@@ -121,24 +120,24 @@ def run_block(
     elif PASS == c.ADAMW:
         # Every load comes before the first store, so that all are in flight together.
         grad = load(at[c.GRAD], mask, REAL) * grad_scale
-        first = _load_moment(at, scales, mask, c.STATE0, VARIANT) * beta1 + grad * rest1
-        second = _load_moment(at, scales, mask, c.STATE1, VARIANT) * beta2 + grad * rest2 * grad
+        first = load_moment(at, scales, mask, c.STATE0, VARIANT) * beta1 + grad * rest1
+        second = load_moment(at, scales, mask, c.STATE1, VARIANT) * beta2 + grad * rest2 * grad
         weight = load_weight(at, mask, VARIANT)
         peak = second
         if VARIANT.used[c.STATE2]:
-            peak = _load_moment(at, scales, mask, c.STATE2, VARIANT)
+            peak = load_moment(at, scales, mask, c.STATE2, VARIANT)
             peak = tl.where(peak > second, peak, second)
             _store_moment(at, scales, peak, noise, mask, c.STATE2, VARIANT)
         _store_moment(at, scales, first, noise, mask, c.STATE0, VARIANT)
         _store_moment(at, scales, second, noise, mask, c.STATE1, VARIANT)
-        update = _adam_direction(first, peak, root_debias2, eps)
-        store_weight(at, _descended(weight, update, decay, cautious, scale), noise, mask, VARIANT)
+        update = adam_direction(first, peak, root_debias2, eps)
+        store_weight(at, descended(weight, update, decay, cautious, scale), noise, ema, mask, VARIANT)
     elif PASS == c.APPLY:
         weight, update = load_weight(at, mask, VARIANT), load(at[c.MATRIX], mask, REAL)
-        store_weight(at, _descended(weight, update, decay, cautious, scale), noise, mask, VARIANT)
+        store_weight(at, descended(weight, update, decay, cautious, scale), noise, ema, mask, VARIANT)
     elif PASS == c.MOMENTUM or PASS == c.MOMENTUM_AND_NORM or PASS == c.PACK:
         grad = load(at[c.GRAD], mask, REAL) * grad_scale
-        momentum = _load_moment(at, scales, mask, c.STATE0, VARIANT)
+        momentum = load_moment(at, scales, mask, c.STATE0, VARIANT)
         if PASS == c.MOMENTUM:
             _store_moment(at, scales, momentum * beta1 + grad * rest1, noise, mask, c.STATE0, VARIANT)
         elif PASS == c.MOMENTUM_AND_NORM and not VARIANT.int8:

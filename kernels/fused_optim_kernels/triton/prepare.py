@@ -68,6 +68,8 @@ def _prepare(
     tl.store(out + c.EPS, tl.maximum(tl.load(scalars + c.GROUP_EPS), c.SMALLEST_EPS), inside)
     tl.store(out + c.NESTEROV, tl.load(scalars + c.GROUP_NESTEROV), inside)
     tl.store(out + c.CAUTIOUS, tl.load(scalars + c.GROUP_CAUTIOUS), inside)
+    tl.store(out + c.LR, lr, inside)
+    tl.store(out + c.ONE_MINUS_EMA_DECAY, 1 - tl.load(scalars + c.GROUP_EMA_DECAY), inside)
     # The compiler may let several warps load a count. None may find it already advanced.
     tl.debug_barrier()
     tl.store(steps + param_index, count, inside)

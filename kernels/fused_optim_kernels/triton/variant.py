@@ -7,6 +7,7 @@ import torch
 
 from ..int8_formats import Int8Format
 from ..interface import OPERANDS_OF, Pass, matrix_scale
+from ..line_table import LinePass, operands_of
 from ..table import Format, Operand
 from .floats import STORED_AS
 
@@ -24,11 +25,12 @@ class Variant(NamedTuple):
     matrix_scale: float
 
 
-@functools.cache
+@functools.lru_cache(maxsize=None, typed=True)  # the two kinds of pass share their numbers
 def variant_of(
-    kind: Pass, formats: tuple[tuple[Operand, Format], ...], real: torch.dtype, stochastic: bool
+    kind: Pass | LinePass, formats: tuple[tuple[Operand, Format], ...], real: torch.dtype, stochastic: bool
 ) -> Variant:
-    used = {operand: format for operand, format in formats if operand in OPERANDS_OF[kind]}
+    needed = operands_of(kind, dict(formats)) if isinstance(kind, LinePass) else OPERANDS_OF[kind]
+    used = {operand: format for operand, format in formats if operand in needed}
     each = [used.get(operand, torch.float32) for operand in Operand]
     stored = [torch.int8 if isinstance(format, Int8Format) else format for format in each]
     # Each thread takes as many elements of every operand as fill 16 bytes of the widest.

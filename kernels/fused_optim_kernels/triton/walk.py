@@ -16,8 +16,8 @@ from .launch import compiled, launching_on, target_of
 from .passes import PASSES, run_block, segment_constants
 from .variant import Variant, variant_of
 
-_THREADS = 128
-_REGISTERS = 168  # three programs fit a multiprocessor, even where all are used
+THREADS = 128
+REGISTERS = 168  # three programs fit a multiprocessor, even where all are used
 _SUM_BLOCK = 512  # chunks
 _DENSE_BLOCK = tl.constexpr(1024)  # 16 bytes a thread, even for 16-bit types
 _STRIDED_BLOCK = tl.constexpr(256)  # 64-bit offsets for every element must not crowd the registers
@@ -44,7 +44,28 @@ def _scales_origin(
 
 
 @triton.jit
-def _scale_at(origin: tl.tensor, address: tl.tensor) -> tl.tensor:
+def locate(segment: tl.tensor, addresses: tl.tensor, matrices: tl.tensor, VARIANT: tl.constexpr) -> tl.tuple:
+    """Each operand's first address, and each moment's `_scales_origin`."""
+    bases = (
+        _address(segment, addresses, c.PARAM),
+        _address(segment, addresses, c.GRAD),
+        _address(segment, addresses, c.STATE0),
+        _address(segment, addresses, c.STATE1),
+        _address(segment, addresses, c.STATE2),
+        tl.load(segment + c.BYTE_OFFSET + c.MATRIX) + matrices,
+        _address(segment, addresses, c.MASTER),
+        _address(segment, addresses, c.AVERAGE),
+    )
+    origins = (
+        _scales_origin(segment, addresses, c.STATE0, VARIANT),
+        _scales_origin(segment, addresses, c.STATE1, VARIANT),
+        _scales_origin(segment, addresses, c.STATE2, VARIANT),
+    )
+    return bases, origins
+
+
+@triton.jit
+def scale_at(origin: tl.tensor, address: tl.tensor) -> tl.tensor:
     return ((origin + address).to(tl.uint64) // c.BLOCK).to(tl.pointer_type(tl.uint8))
 
 
@@ -85,12 +106,13 @@ def _walk_dense(
             _pointer(bases, c.STATE2, True, VARIANT) + position,
             _pointer(bases, c.MATRIX, True, VARIANT) + position,
             _pointer(bases, c.MASTER, True, VARIANT) + position,
+            _pointer(bases, c.AVERAGE, True, VARIANT) + position,
         )
         numbers = tl.arange(0, _DENSE_BLOCK // c.BLOCK)
         scales = (
-            _scale_at(origins[0], bases[c.STATE0] + first) + numbers,
-            _scale_at(origins[1], bases[c.STATE1] + first) + numbers,
-            _scale_at(origins[2], bases[c.STATE2] + first) + numbers,
+            scale_at(origins[0], bases[c.STATE0] + first) + numbers,
+            scale_at(origins[1], bases[c.STATE1] + first) + numbers,
+            scale_at(origins[2], bases[c.STATE2] + first) + numbers,
         )
         squares = run_block(at, scales, position, None, constants, squares, PASS, VARIANT)
         block += 1
@@ -107,6 +129,7 @@ def _moved(at: tl.tuple, index: tl.tensor, dim: tl.tensor) -> tl.tuple:
         at[c.STATE2] + index * tl.load(dim + 1 + c.STATE2),
         at[c.MATRIX] + index * tl.load(dim + 1 + c.MATRIX),
         at[c.MASTER] + index * tl.load(dim + 1 + c.MASTER),
+        at[c.AVERAGE] + index * tl.load(dim + 1 + c.AVERAGE),
     )
 
 
@@ -136,6 +159,7 @@ def _walk_strided(
             _pointer(bases, c.STATE2, False, VARIANT) + zeros,
             _pointer(bases, c.MATRIX, False, VARIANT) + zeros,
             _pointer(bases, c.MASTER, False, VARIANT) + zeros,
+            _pointer(bases, c.AVERAGE, False, VARIANT) + zeros,
         )
         outer = position
         d = 0
@@ -148,9 +172,9 @@ def _walk_strided(
         at = _moved(at, outer, dims + d * c.DIM_WORDS)
         if active:
             scales = (
-                _scale_at(origins[0], at[c.STATE0].to(tl.int64)),
-                _scale_at(origins[1], at[c.STATE1].to(tl.int64)),
-                _scale_at(origins[2], at[c.STATE2].to(tl.int64)),
+                scale_at(origins[0], at[c.STATE0].to(tl.int64)),
+                scale_at(origins[1], at[c.STATE1].to(tl.int64)),
+                scale_at(origins[2], at[c.STATE2].to(tl.int64)),
             )
             squares = run_block(at, scales, position, position < end, constants, squares, PASS, VARIANT)
         elif PASS == c.PACK:
@@ -183,20 +207,7 @@ def _run_chunk(
     else:
         active = tl.load(step_scalars + c.ACTIVE) != 0
     constants = segment_constants(segment, step_scalars, segment_sums + segment_index, PASS, VARIANT)
-    bases = (
-        _address(segment, addresses, c.PARAM),
-        _address(segment, addresses, c.GRAD),
-        _address(segment, addresses, c.STATE0),
-        _address(segment, addresses, c.STATE1),
-        _address(segment, addresses, c.STATE2),
-        tl.load(segment + c.BYTE_OFFSET + c.MATRIX) + matrices,
-        _address(segment, addresses, c.MASTER),
-    )
-    origins = (
-        _scales_origin(segment, addresses, c.STATE0, VARIANT),
-        _scales_origin(segment, addresses, c.STATE1, VARIANT),
-        _scales_origin(segment, addresses, c.STATE2, VARIANT),
-    )
+    bases, origins = locate(segment, addresses, matrices, VARIANT)
     start = (chunk - tl.load(segment + c.FIRST_CHUNK)) * c.CHUNK
     end = tl.minimum(start + c.CHUNK, tl.load(segment + c.NUMEL))
 
@@ -251,8 +262,8 @@ def _chunk_kernel(kind: Pass, variant: Variant, device: torch.device) -> tuple[A
     """With its constants. Every tensor that it takes is a whole allocation, and so aligned."""
     constants = int(kind), variant, c.FINGERPRINT
     tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 3)
-    warps = _THREADS // target_of(device).warp_size
-    return compiled(_run_chunk, device, (*tensors, 0, *constants), _REGISTERS, num_warps=warps), constants
+    warps = THREADS // target_of(device).warp_size
+    return compiled(_run_chunk, device, (*tensors, 0, *constants), REGISTERS, num_warps=warps), constants
 
 
 @functools.cache

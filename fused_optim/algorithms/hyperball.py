@@ -1,0 +1,32 @@
+"""Hyperball, which keeps a matrix's norm at its first value R. With D the direction of Muon or of Adam:
+
+W' = W − lr·R·D/‖D‖
+W ← R·W'/‖W'‖
+
+‖W'‖ follows from three sums, so W is read once and then written once.
+"""
+
+import torch
+
+from fused_optim_kernels.interface import StepScalar
+
+from ..common import parse, validate
+from ..common.option import Option
+from .slots import Side, StateSlot
+from .stack import Stack
+
+OPTION = Option("hyperball", validate.flag, parse.flag, default=False, is_omitted=True)
+RADIUS = StateSlot("radius", only_with=OPTION.name, along=Side.WHOLE)  # 0 until the first update
+
+_SMALLEST_NORM = 1e-10
+
+
+def descend(stack: Stack) -> None:
+    weights, product, directions = stack.products()
+    radius = stack.load(RADIUS)
+    radius = torch.where(radius > 0, radius, weights.sqrt())
+    step = stack.scalar(StepScalar.LR) * radius / directions.sqrt().clamp(min=_SMALLEST_NORM)
+    moved = weights - 2 * step * product + step * step * directions
+    keep = radius / moved.clamp(min=_SMALLEST_NORM**2).sqrt()
+    stack.store(RADIUS, radius)
+    stack.apply(keep, keep * step)

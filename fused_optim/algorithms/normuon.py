@@ -1,0 +1,74 @@
+"""NorMuon (arXiv 2510.05491): Muon's O, with each line along its long side divided by that line's usual size.
+
+q = the mean of O² in each row, or in each column if there are more of those
+v ← β₂v + (1 − β₂)q
+Ô = O / √max(v, 1e-10)
+W ← (1 − lr·wd)W − lr·s·Ô·‖O‖/‖Ô‖
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from fused_optim_kernels.interface import StepScalar
+
+from ..common import parse, validate
+from ..common.option import Option
+from ..common.param_groups import Group
+from .base import Algorithm, GroupScalars
+from .matrix_view import MatrixView
+from .muon import MuonAlgorithm
+from .slots import Side, StateSlot, long_side
+from .stack import Stack
+
+_FLOOR = 1e-10
+_MOMENTS = (
+    StateSlot("row_exp_avg_sq", along=Side.ROWS, is_for_long_side=True),
+    StateSlot("column_exp_avg_sq", along=Side.COLUMNS, is_for_long_side=True),
+)
+
+
+@dataclass(frozen=True)
+class NorMuonAlgorithm(MuonAlgorithm):
+    """NorMuon's options, state and factors."""
+
+    NAME = "NorMuon"
+    OPTIONS = (
+        *MuonAlgorithm.OPTIONS,
+        Option("normuon_beta2", partial(validate.scalar, below=1), parse.fraction, 0.95, is_omitted=True),
+        Option("normuon_rows", validate.flag, parse.flag, False, is_omitted=True),
+    )
+    STATE = (*MuonAlgorithm.STATE, *_MOMENTS)
+
+    by_rows: bool = False
+
+    def finish(self, stack: Stack) -> None:
+        side = Side.ROWS if self.by_rows else long_side(stack.fans)
+        squares = stack.squares(side)
+        mean = squares / stack.fans[1 - side]
+        moment = stack.load(_MOMENTS[side]).lerp(mean, stack.scalar(StepScalar.ONE_MINUS_BETA2))
+        stack.store(_MOMENTS[side], moment)
+        moment = moment.clamp(min=_FLOOR)
+        before, after = stack.total(torch.stack([squares, squares / moment]), side)
+        stack.factors[side] = (before / after.clamp(min=torch.finfo(after.dtype).tiny) / moment).sqrt()
+        super().finish(stack)
+
+    @property
+    def stacked_view(self) -> MatrixView:
+        return self.view
+
+    @classmethod
+    def from_options(cls, given: Group) -> tuple[Algorithm, GroupScalars]:
+        algorithm, scalars = super().from_options(given)
+        assert isinstance(algorithm, cls)
+        return replace(algorithm, by_rows=given["normuon_rows"]), scalars._replace(
+            beta2=given["normuon_beta2"]
+        )
+
+    @classmethod
+    def slots_for(cls, group: Group) -> tuple[StateSlot, ...]:
+        slots = super().slots_for(group)
+        if not group.get("normuon_rows"):
+            return slots
+        return tuple(slot._replace(is_for_long_side=False) for slot in slots if slot.along != Side.COLUMNS)

@@ -1,0 +1,94 @@
+"""The Sinkhorn-balanced update, for embeddings and heads, which have a row for each of m tokens and n columns:
+
+U = Muon's (Nesterov) momentum, without the rows whose norm is at most τ times the mean
+K times: divide each row by its norm, and in the next turn each column
+W ← W − γ·lr·√n·U
+
+U is never written: the divisions add up to one factor for each row and one for each column.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.int8_formats import Int8Format
+from fused_optim_kernels.interface import Backend, Pass, StepScalar
+from fused_optim_kernels.table import Formats, Operand, Segment
+
+from ..common import parse, validate
+from ..common.option import Option
+from ..common.param_groups import Group
+from . import hyperball
+from .base import SHARED_OPTIONS, Algorithm, Bucket, GroupScalars, check_matrix
+from .matrix_view import VIEW_OPTIONS, MatrixView
+from .muon import MOMENTUM, MOMENTUM_OPTIONS
+from .slots import AVERAGE, Side
+from .stack import Stack
+
+_EPS = 1e-20
+_LARGEST_FACTOR = 2.0**126  # the kernels may take them as float32
+
+
+@dataclass(frozen=True)
+class SinkhornAlgorithm(Algorithm):
+    """Its options, state and factors."""
+
+    NAME = "Sinkhorn"
+    OPTIONS = (
+        *SHARED_OPTIONS,
+        *MOMENTUM_OPTIONS,
+        Option("sinkhorn_steps", partial(validate.integer, least=1, below=100), parse.integer(1), 11, True),
+        Option("sinkhorn_threshold", parse.real, parse.real, 1e-3, is_omitted=True),
+        Option("sinkhorn_scale", validate.positive, parse.positive, 0.18, is_omitted=True),
+        hyperball.OPTION,
+        *VIEW_OPTIONS,
+    )
+    STATE = (MOMENTUM, AVERAGE)
+    SAVED_MARK = "momentum"
+
+    view: MatrixView
+    steps: int
+    threshold: float
+    scale: float
+
+    def finish(self, stack: Stack) -> None:
+        for side in (Side(step % 2) for step in range(self.steps)):
+            norms, factors = stack.squares(side).sqrt(), stack.factors[side]
+            is_first = side == Side.ROWS and factors is None
+            least = self.threshold * stack.total(norms, side) / stack.fans[0] if is_first else 0
+            factors = (1 if factors is None else factors) / (norms + _EPS)
+            stack.factors[side] = torch.where(norms <= least, 0, factors.clamp(max=_LARGEST_FACTOR))
+        lr = stack.scalar(StepScalar.LR)
+        stack.apply(torch.ones_like(lr), self.scale * math.sqrt(stack.fans[1]) * lr)
+
+    @property
+    def stacked_view(self) -> MatrixView:
+        return self.view
+
+    @classmethod
+    def from_options(cls, given: Group) -> tuple[Algorithm, GroupScalars]:
+        for key in filter(given.get, ("hyperball", "per_head")):
+            raise ValueError(f'{key} contradicts algorithm="sinkhorn".')
+        steps, threshold, scale = (given[f"sinkhorn_{key}"] for key in ("steps", "threshold", "scale"))
+        if steps % 2 == 0:
+            raise ValueError(f"sinkhorn_steps must be odd, so that the rows come last, but is {steps}.")
+        if threshold >= 1:
+            raise ValueError(f"sinkhorn_threshold must be below 1, but is {threshold}.")
+        algorithm = cls(MatrixView.of(given), steps, threshold, scale, slots=cls.slots_for(given))
+        return algorithm, GroupScalars.of(given, given["momentum"], nesterov=given["nesterov"])
+
+    @classmethod
+    def without_decay(cls, group: Group) -> str | None:
+        return 'algorithm="sinkhorn"'
+
+    def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
+        check_matrix(self.NAME, param, "Leave it out of that group or rule.")
+        self.view.check(shape)
+
+    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Iterable[tuple[Bucket, Segment]]:
+        is_int8 = isinstance(formats[Operand.STATE0], Int8Format)
+        return [(Pass.MOMENTUM if is_int8 else Pass.MOMENTUM_AND_NORM, whole)]

@@ -1,0 +1,42 @@
+"""The state that an algorithm declares."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from fused_optim_kernels.int8_formats import Int8Format
+from fused_optim_kernels.table import Operand
+
+from .matrix_view import MatrixView
+
+
+class Side(IntEnum):
+    """A matrix's rows, one for each output; its columns; or the whole of it."""
+
+    ROWS = 0
+    COLUMNS = 1
+    WHOLE = 2
+
+
+def long_side(fans: tuple[int, int]) -> Side:
+    return Side.ROWS if fans[0] >= fans[1] else Side.COLUMNS
+
+
+class StateSlot(NamedTuple):
+    """One tensor that an algorithm keeps for each parameter: in its shape, or else `along` its matrices."""
+
+    key: str  # in `optimizer.state`. Algorithms that share a key share its slot.
+    operand: Operand | None = None
+    int8_format: Int8Format | None = None  # only moments have one
+    only_with: str | None = None  # the option that turns it on
+    is_debiased: bool = False  # by the step count, which a checkpoint must then have
+    along: Side | None = None  # it has one value for each of these
+    is_for_long_side: bool = False  # so a weight has it only if that is the long side of one of its matrices
+    view: MatrixView | None = None  # the group's, in a slot with `along`
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether it starts anew where it is missing, as when its option is turned on in a run."""
+        return self.int8_format is None
+
+
+AVERAGE = StateSlot("ema", Operand.AVERAGE, only_with="ema_decay")

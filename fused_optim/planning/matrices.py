@@ -1,0 +1,148 @@
+"""What one rank holds of each of a parameter's matrices, and of their state."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.line_table import Box
+from fused_optim_kernels.table import Region, Segment
+
+from ..algorithms import hyperball
+from ..algorithms.matrix import noise_stream
+from ..algorithms.parts import Part, Piece, dot, parts_of
+from ..algorithms.slots import Side, StateSlot, long_side
+from ..tensors import dtensor
+from ..tensors.dtensor import Span
+from ..tensors.sharding import Sharding
+from .operands import LocalParam, ParamInfo
+
+AllReduce = Callable[[Tensor, Sharding, Sequence[int]], Tensor]
+"""Sums a tensor, in place, over the ranks that hold the other shards along some dimensions of a parameter."""
+
+
+def alone(tensor: Tensor, sharding: Sharding, dims: Sequence[int]) -> Tensor:
+    return tensor
+
+
+def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+class LocalMatrix(NamedTuple):
+    """One matrix, of which this rank may hold all, some pieces or nothing."""
+
+    param: LocalParam
+    part: Part
+    part_number: int
+    batch: tuple[int, ...]  # in the local tensor
+    segments: Sequence[Segment] = ()  # one for each piece
+
+    @classmethod
+    def of(cls, param: LocalParam, number: int, segments: Sequence[Segment] = ()) -> "LocalMatrix":
+        """`number` counts this rank's batch within each part, as `Segment.matrix` does."""
+        parts, batch_shape = _parts_and_batch(param.info)
+        part_number, within = divmod(number, math.prod(batch_shape))
+        batch = tuple(within // stride % size for stride, size in zip(_contiguous(batch_shape), batch_shape))
+        return cls(param, parts[part_number], part_number, batch, segments)
+
+    def _rows(self) -> Iterator[tuple[Piece, int]]:
+        """Its rows, as pieces of one column, each with its place among this rank's rows of the matrix."""
+        spans = self.param.info.sharding.spans()
+        start = 0
+        for piece in self.part.pieces(
+            [own if d == self.part.dims[0] else (Span(0, 1),) for d, own in enumerate(spans)]
+        ):
+            yield piece, start
+            start += math.prod(piece.shape)
+
+    def _in_shape(self) -> tuple[int, ...]:
+        held = self.param.info.sharding.local_shape
+        return tuple(held[dim] for dim in self.part.dims[1:])
+
+    def lengths(self) -> tuple[int, int]:
+        """How many rows and columns this rank has factors for."""
+        return sum(math.prod(piece.shape) for piece, _ in self._rows()), math.prod(self._in_shape())
+
+    def boxes(self, index: int) -> Iterator[Box]:
+        """`index` is its place in a stack."""
+        starts, steps = (
+            {piece.local_start[0]: start for piece, start in self._rows()},
+            _contiguous(self._in_shape()),
+        )
+        for piece, segment in zip(self.part.pieces(self.param.info.sharding.spans()), self.segments):
+            row, *column = piece.local_start
+            yield Box(index, segment, (starts[row], dot(column, steps)), (piece.shape[1], 1, *steps))
+
+    def state_boxes(self, slot: StateSlot) -> Iterator[tuple[tuple[int, ...], Region, Region]]:
+        """Each with its shape, its place in the state, and its place in a vector of this matrix's."""
+        if slot.is_for_long_side and long_side(self.part.fans) != slot.along:
+            return
+        state, _ = self.param.lines[slot.key]
+        if slot.along == Side.ROWS:
+            for piece, start in self._rows():
+                region = self.part.in_shard(piece, self.batch, state)
+                yield piece.shape, region, Region(0, start, _contiguous(piece.shape))
+            return
+        shape = self._in_shape() if slot.along == Side.COLUMNS else (1,) * len(self.part.dims[1:])
+        if 0 not in shape:
+            out, *ins = (state.strides[dim] for dim in self.part.dims)
+            offset = dot(self.batch, state.strides) + self.part_number * out
+            yield shape, Region(state.tensor, offset, tuple(ins)), Region(0, 0, _contiguous(shape))
+
+
+def _parts_and_batch(info: ParamInfo) -> tuple[list[Part], tuple[int, ...]]:
+    view, shape = info.algorithm.stacked_view, info.sharding.shape
+    assert view
+    return parts_of(view, shape), info.sharding.local_shape[: view.count_batch_dims(shape)]
+
+
+def all_matrices(param: LocalParam) -> Iterator[LocalMatrix]:
+    """With segments of the parameter's own tensors."""
+    if 0 in param.info.sharding.shape:
+        return
+    (parts, batch_shape), whole, spans = (
+        _parts_and_batch(param.info),
+        param.whole,
+        param.info.sharding.spans(),
+    )
+    streams = itertools.count(1)
+    for number in range(len(parts) * math.prod(batch_shape)):
+        matrix = LocalMatrix.of(param, number)
+        yield matrix._replace(
+            segments=[
+                matrix.part.segment(piece, matrix.batch, whole, noise_stream(whole.noise_id, next(streams)))
+                for piece in matrix.part.pieces(spans)
+            ]
+        )
+
+
+def why_without_radius(infos: Iterable[ParamInfo], all_reduce: AllReduce) -> str | None:
+    """Names a parameter that Hyperball could never move. It waits for the device, and may be a collective."""
+    found = []
+    for info in infos:
+        if (
+            any(slot.key == hyperball.RADIUS.key for slot in info.algorithm.slots)
+            and 0 not in info.sharding.shape
+        ):
+            (parts, batch_shape), sharding = _parts_and_batch(info), info.sharding
+            weight, (out, *ins) = (
+                sharding.local(info.param).detach().reshape(sharding.local_shape),
+                parts[0].dims,
+            )
+            rows = torch.tensor(dtensor.indices(sharding.spans()[out]), dtype=torch.int64, device="cpu")
+            starts = torch.tensor([part.first for part in parts], device="cpu")
+            numbers = torch.bucketize(rows % parts[0].period, starts, right=True) - 1
+            is_live = torch.linalg.vector_norm(weight, 1, ins).ne(0).float().cpu()
+            live_rows = is_live.new_zeros(*batch_shape, len(parts)).index_add_(-1, numbers, is_live)
+            if not all_reduce(live_rows, sharding, parts[0].dims).all():
+                found.append(f"{info.name}: {'it' if live_rows.numel() == 1 else 'one of its matrices'}")
+    if not found:
+        return None
+    return (
+        f"{found[0]} is all zeros, and hyperball=True keeps each matrix's first norm, so it would never move. "
+        "Initialise it otherwise, or give it hyperball=False."
+    )

@@ -1,0 +1,147 @@
+"""Runs an algorithm's `finish` on stacks of matrices, by the line passes and small all-reduces."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.copies import Packed
+from fused_optim_kernels.interface import Backend, StepScalar
+from fused_optim_kernels.line_table import (
+    PRODUCTS,
+    Box,
+    Layers,
+    LineOperands,
+    LinePass,
+    LineTable,
+    runs_along_rows,
+)
+from fused_optim_kernels.table import Operand, Operands, upload_integers, wide_dtype
+
+from ..algorithms.slots import Side, StateSlot
+from .matrices import AllReduce, LocalMatrix
+
+
+class MatrixStack:
+    """The `Stack` of matrices with one algorithm and shape, whose rows and columns lie on the ranks alike."""
+
+    def __init__(
+        self,
+        matrices: Sequence[LocalMatrix],
+        slot_dtype: torch.dtype | None,
+        backend: Backend,
+        device: torch.device,
+        all_reduce: AllReduce,
+    ):
+        """With `slot_dtype`, the segments have their directions in a `MATRIX` of it."""
+        info, part = matrices[0].param.info, matrices[0].part
+        self._algorithm, self._sharding, self.fans = info.algorithm, info.sharding, part.fans
+        self._dims = part.dims[:1], part.dims[1:], part.dims  # by `Side`
+        self._backend, self._device, self._all_reduce = backend, device, all_reduce
+        self._params = upload_integers([matrix.param.whole.param_index for matrix in matrices], device)
+        rows, columns = (max(1, *lengths) for lengths in zip(*map(LocalMatrix.lengths, matrices)))
+        self._shapes = [(len(matrices), length) for length in (rows, columns, 1)]
+
+        alike: dict[tuple[tuple[Any, ...], bool], list[Box]] = defaultdict(list)
+        for index, matrix in enumerate(matrices):
+            formats = matrix.param.formats | ({Operand.MATRIX: slot_dtype} if slot_dtype else {})
+            for box in matrix.boxes(index):
+                alike[tuple(formats.items()), runs_along_rows(box)].append(box)
+        self._layers = Layers(), Layers(), Layers()
+        self._tables = [
+            LineTable(boxes, dict(items), device, backend.line_tile, (rows, columns), self._layers)
+            for (items, _), boxes in alike.items()
+        ]
+        self._ones = {
+            table.compute_dtype: [
+                torch.ones(shape, dtype=table.compute_dtype, device=device) for shape in self._shapes[:2]
+            ]
+            for table in self._tables
+        }
+        self._state = {
+            slot.key: self._pack(matrices, slot, slot.along)
+            for slot in info.algorithm.slots
+            if slot.along is not None
+        }
+
+    def _pack(self, matrices: Sequence[LocalMatrix], slot: StateSlot, side: Side) -> list[Packed]:
+        boxes = defaultdict(list)
+        for index, matrix in enumerate(matrices):
+            for shape, own, packed in matrix.state_boxes(slot):
+                packed = packed._replace(offset=packed.offset + index * self._shapes[side][1])
+                boxes[matrix.param.lines[slot.key][1]].append((shape, own, packed))
+        return [Packed(some, dtype, self._device) for dtype, some in boxes.items()]
+
+    def run(self, operands: Operands, slots: Tensor | None = None) -> None:
+        self.factors: list[Tensor | None] = [None, None]
+        self._loaded: dict[str, Tensor] = {}
+        self._operands, self._slots = operands, slots
+        self._scalars = operands.step_scalars.index_select(0, self._params)
+        try:
+            self._algorithm.finish(self)
+        finally:
+            del self._operands, self._slots, self._loaded, self.factors  # or the gradients would stay alive
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=wide_dtype(self._device), device=self._device)
+
+    def _launch(self, kinds: Sequence[LinePass], numbers: Tensor) -> Tensor:
+        """`kinds` has the pass for a table whose outer side is the rows, and for one where it is the columns."""
+        for table in self._tables:
+            real = table.compute_dtype
+            factors = [
+                ones if own is None else own.to(real) for own, ones in zip(self.factors, self._ones[real])
+            ]
+            lines = LineOperands(factors[table.outer_side], factors[1 - table.outer_side], numbers)
+            self._backend.update_lines(kinds[table.outer_side], table, self._operands, lines, self._slots)
+        return numbers
+
+    def scalar(self, column: StepScalar) -> Tensor:
+        return self._scalars[:, column, None]
+
+    def squares(self, side: Side) -> Tensor:
+        kinds = [LinePass.SUM_ALONG, LinePass.SUM_ACROSS][:: -1 if side else 1]
+        layers = self._launch(kinds, self._zeros(self._layers[side].count, *self._shapes[side]))
+        return self._all_reduce(layers.sum(0), self._sharding, self._dims[1 - side])
+
+    def total(self, values: Tensor, side: Side) -> Tensor:
+        return self._all_reduce(values.sum(-1, keepdim=True), self._sharding, self._dims[side])
+
+    def products(self) -> Tensor:
+        layers = self._zeros(self._layers[Side.WHOLE].count, len(self._params), PRODUCTS)
+        sums = self._launch([LinePass.SUM_PRODUCTS] * 2, layers).sum(0)
+        return self._all_reduce(sums, self._sharding, self._dims[Side.WHOLE]).T[..., None]
+
+    def load(self, slot: StateSlot) -> Tensor:
+        assert slot.along is not None
+        values = self._loaded[slot.key] = self._zeros(*self._shapes[slot.along])
+        for packed in self._state[slot.key]:
+            packed.read(self._backend, self._operands, values)
+        return values
+
+    def store(self, slot: StateSlot, values: Tensor) -> None:
+        values = torch.where(self.scalar(StepScalar.ACTIVE) != 0, values, self._loaded[slot.key]).contiguous()
+        for packed in self._state[slot.key]:
+            packed.write(self._backend, self._operands, values)
+
+    def apply(self, keep: Tensor, step: Tensor) -> None:
+        self._launch([LinePass.APPLY] * 2, torch.cat([keep, step], 1))
+
+
+def stacks_of(
+    matrices: Iterable[LocalMatrix],
+    slot_dtype: torch.dtype | None,
+    backend: Backend,
+    device: torch.device,
+    all_reduce: AllReduce,
+) -> list[MatrixStack]:
+    """Only global facts divide and order them, so the ranks that share a matrix run its stack together."""
+    alike: dict[Hashable, list[LocalMatrix]] = defaultdict(list)
+    for matrix in matrices:
+        info, dims = matrix.param.info, matrix.part.dims
+        axes = info.sharding.axes(dims[:1]), info.sharding.axes(dims[1:])
+        ranks = (info.sharding.grid, axes, info.sharding.axes(None)) if any(axes) else None
+        alike[info.algorithm, matrix.part.fans, dims, ranks].append(matrix)
+    return [MatrixStack(some, slot_dtype, backend, device, all_reduce) for some in alike.values()]

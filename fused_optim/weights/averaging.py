@@ -1,0 +1,66 @@
+"""Puts the moving averages in the place of the weights, for a while."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..algorithms.slots import AVERAGE
+from ..groups.model_tree import class_names
+from ..tensors import dtensor, marks
+from .holder import Holder
+
+
+@contextmanager
+def averaged(holders: Sequence[Holder]) -> Iterator[None]:
+    found = []
+    for holder in holders:
+        holder.store.complete(holder.list.groups)
+        for param, name, group in holder.params():
+            average = holder.store.entries.get(param, {}).get(AVERAGE.key)
+            if group.get(AVERAGE.only_with or "") is not None and average is not None:
+                if marks.flat_partition(param) or hasattr(param, marks.ORIGINAL):
+                    raise ValueError(
+                        f"{name} is a framework's own copy of the weights, which the model does not read."
+                    )
+                found.append((holder, param, name, average))
+    if not found and any(next(holder.params(), None) for holder in holders):
+        raise ValueError("averaged() needs averages. Build the optimizer with ema_decay, such as 0.999.")
+
+    with ExitStack() as undo:
+        undo.enter_context(_gathered_afresh())
+        for holder, param, name, average in found:
+            with torch.inference_mode(False):
+                undo.callback(_write, param, dtensor.local(param).detach().clone())
+            undo.callback(setattr, holder, "averaged", holder.averaged)
+            holder.averaged = holder.averaged or name
+            is_zero = dtensor.is_dtensor(average) and not dtensor.is_dtensor(param)
+            _write(param, average.full_tensor() if is_zero else dtensor.local(average))
+        yield
+
+
+def _write(param: Tensor, values: Tensor) -> None:
+    """A master is not touched, and fits its weight again once that is back."""
+    own = dtensor.local(param).detach()
+    own.copy_(values.reshape(own.shape))
+    torch.autograd.graph.increment_version(param)
+
+
+@contextmanager
+def _gathered_afresh() -> Iterator[None]:
+    """FSDP2 may keep a module's gathered weights after a forward pass, and would go on using those."""
+    seen: dict[int, Any] = {}
+
+    def reshard_once(module: nn.Module, _: object) -> None:
+        if id(module) not in seen and "FSDPModule" in class_names(module):
+            seen[id(module)] = module
+            seen[id(module)].reshard()
+
+    try:
+        with nn.modules.module.register_module_forward_pre_hook(reshard_once):
+            yield
+    finally:
+        for module in seen.values():
+            module.reshard()

@@ -1,0 +1,93 @@
+"""Multiplies a weight by a factor, through its master."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.eager import masters
+from fused_optim_kernels.eager.noise import random_bits, round_stochastically
+
+from ..common import validate
+from ..common.errors import blaming
+from ..state.formats import MASTER_KEY
+from ..tensors import dtensor
+from .holder import Holder
+
+
+class Target(NamedTuple):
+    """A parameter that can be scaled."""
+
+    param: Tensor
+    name: str
+    holder: Holder
+
+
+class Targets:
+    """Finds the parameters of some optimizers."""
+
+    def __init__(self, holders: Sequence[Holder]):
+        self._found = {
+            id(p): (Target(p, name, one), group) for one in holders for p, name, group in one.params()
+        }
+
+    def find(self, param: Tensor, label: str) -> Target:
+        if id(param) not in self._found:
+            raise ValueError(f"{label} is not one of this optimizer's parameters.")
+        target, group = self._found[id(param)]
+        if group.get("hyperball"):
+            raise ValueError(f"{target.name}: hyperball=True would undo a scaling in the next step.")
+        return target
+
+
+def read_factor(target: Target, factor: float | Tensor) -> Tensor:
+    """With as many dimensions as the parameter. One on a GPU is not checked, since that would mean waiting."""
+    with blaming(target.name):
+        if not isinstance(factor, Tensor):
+            factor = torch.tensor(validate.real("factor", factor), dtype=torch.float64, device="cpu")
+        values: Tensor = factor.full_tensor() if dtensor.is_dtensor(factor) else factor  # type: ignore[attr-defined]
+        if values.is_complex() or (values.is_cpu and not values.isfinite().all()):
+            raise ValueError("factor must be real and finite.")
+        shape, given = tuple(target.param.shape), tuple(values.shape)
+        padded = given + (1,) * (len(shape) - len(given))
+        if (
+            1 < len(given) != len(shape)
+            or len(padded) != len(shape)
+            or any(n not in (1, size) for n, size in zip(padded, shape))
+        ):
+            raise ValueError(
+                f"factor has shape {given}, but must be a number, have one value for each row of {shape}, or "
+                "broadcast to that shape with as many dimensions."
+            )
+        return values.detach().reshape(padded)
+
+
+@torch.no_grad()
+def scale(target: Target, factor: Tensor) -> None:
+    (param, name, holder), store = target, target.holder.store
+    stored = (
+        dtensor.local(store.entries.get(param, {}).get(MASTER_KEY))
+        if store.precision.master(param.dtype)
+        else None
+    )
+    # Under ZeRO-1, each rank has one slice of the master.
+    template: Any = dtensor.unwrapped(param) if stored is None else holder.store.template(param, name)
+    weight = dtensor.local(template).detach()
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    factor = dtensor.part_for(template, factor.to(weight.device, wide).expand(param.shape))
+    if stored is not None:
+        master = masters.join(weight, stored) * factor
+        stored.copy_(masters.stored_as(master, stored.dtype))
+        weight.copy_(masters.rounded(master, weight.dtype))
+        if dtensor.is_dtensor(template) and not dtensor.is_dtensor(param):
+            dtensor.local(param).detach().copy_(template.full_tensor())
+    elif store.precision.master_weights == "stochastic" and weight.itemsize == 2:
+        stream = zlib.crc32(repr(dtensor.held_spans(template)).encode())  # the same on replicas
+        clock = torch.zeros(()) if store.clock is None else store.clock
+        noise = random_bits(stream, clock.to(weight.device), 0, weight.shape)
+        weight.copy_(round_stochastically(weight * factor, noise ^ noise >> 16, weight.dtype))
+    else:
+        weight.copy_(weight * factor)
+    torch.autograd.graph.increment_version(param)

@@ -1,0 +1,52 @@
+"""The passes over rows and columns. line_table.py describes them."""
+
+import torch
+from torch import Tensor
+
+from ..interface import StepScalar as C
+from ..interface import matrix_scale
+from ..line_table import LineOperands, LinePass, LineTable
+from ..table import Operand, Operands
+from .passes import adam_direction, descend, gradient, muon_direction
+from .walk import Slab, slabs
+
+TILE = (2**62, 2**62)  # slabs bound the temporaries
+
+
+def _direction(slab: Slab) -> Tensor:
+    if Operand.MATRIX in slab.views:
+        return slab.load(Operand.MATRIX) / matrix_scale(slab.views[Operand.MATRIX].dtype)
+    if Operand.STATE1 in slab.views:
+        second = slab.load(Operand.STATE2 if Operand.STATE2 in slab.views else Operand.STATE1)
+        return adam_direction(slab, slab.load(Operand.STATE0), second)
+    return muon_direction(slab, gradient(slab))
+
+
+def update_lines(
+    kind: LinePass, table: LineTable, operands: Operands, lines: LineOperands, matrices: Tensor | None
+) -> None:
+    for slab in slabs(table, operands, matrices):
+        place, (height, width) = table.places[slab.index], slab.views[Operand.PARAM].shape
+        first = place.outer_start + slab.start * place.outer_step
+        outer = slice(first, first + height * place.outer_step, place.outer_step)
+        inner = slice(place.inner_start, place.inner_start + width * place.inner_step, place.inner_step)
+        update = (
+            _direction(slab) * lines.outer_factors.view(-1, 1)[outer] * lines.inner_factors.view(-1)[inner]
+        )
+        if kind == LinePass.APPLY:
+            descend(slab, update, *lines.numbers[place.matrix].to(slab.dtype))
+            continue
+        update, layers = update.to(lines.numbers.dtype), lines.numbers.flatten(1)
+        if kind == LinePass.SUM_ALONG:
+            out, sums = layers[place.along_layer, outer], update.square().sum(1)
+        elif kind == LinePass.SUM_ACROSS:
+            out, sums = layers[place.across_layer, inner], update.square().sum(0)
+        else:
+            weight, out = (
+                slab.load_weight().to(update.dtype),
+                lines.numbers[place.products_layer, place.matrix],
+            )
+            sums = torch.stack(
+                [(a * b).sum() for a, b in ((weight, weight), (weight, update), (update, update))]
+            )
+        out += torch.where(slab.k[C.ACTIVE] != 0, sums, 0)

@@ -1,0 +1,182 @@
+"""Tables of matrices, for the passes that sum along rows or columns, or give each of those a factor.
+
+Such a pass works on a direction D, times a factor for its row and one for its column. The table's operands
+say what D is: a `MATRIX`, or else Adam's quotient if there is a `STATE1`, or else the (Nesterov) momentum.
+The kernels know no rows or columns, only an outer side and an inner one, along which memory runs.
+"""
+
+import itertools
+import math
+import zlib
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .table import Formats, Operand, Region, Segment, Table, upload_integers
+
+
+class LinePass(IntEnum):
+    """The operations on a `LineTable`. Each tile writes sums of its own, which the caller adds up."""
+
+    SUM_ALONG = 0  # D², for each index of the outer side
+    SUM_ACROSS = 1  # D², for each index of the inner side
+    SUM_PRODUCTS = 2  # W², W·D and D², for each matrix
+    APPLY = 3  # W ← keep·W − step·D
+
+
+PRODUCTS = 3
+
+
+class Place(NamedTuple):
+    """Where a segment's factors are, and where its sums go. These are 64-bit words, as in csrc/launch.h."""
+
+    matrix: int
+    outer_start: int  # in that side's factors, and in each layer of its sums
+    outer_step: int
+    inner_start: int
+    inner_step: int
+    along_layer: int  # the first that its tiles write, in the order of `LinePass`
+    across_layer: int
+    products_layer: int
+
+
+class LineOperands(NamedTuple):
+    """The small tensors of a launch. They are contiguous."""
+
+    outer_factors: Tensor  # matrices x lines, in the table's `compute_dtype`
+    inner_factors: Tensor
+    numbers: Tensor  # wide. Zeroed layers to sum into; or for APPLY, each matrix's keep and step.
+
+
+class Box(NamedTuple):
+    """A box of a matrix, whose first two dimensions number its rows, and the others its columns."""
+
+    matrix: int
+    segment: Segment
+    start: tuple[int, int]  # of its first element, in the factors of the matrix's rows and of its columns
+    steps: tuple[int, ...]  # in the same, for each dimension
+
+
+def runs_along_rows(box: Box) -> bool:
+    """Whether its columns are the inner side."""
+    shape, strides = box.segment.shape, box.segment.regions[Operand.PARAM].strides
+    return min((d for d, size in enumerate(shape) if size > 1), key=strides.__getitem__, default=2) >= 2
+
+
+def operands_of(kind: LinePass, formats: Formats) -> set[Operand]:
+    """What a pass reads or writes. `used_by` in csrc/lines.h mirrors it."""
+    used = {Operand.GRAD, Operand.STATE0}
+    if Operand.MATRIX in formats:
+        used = {Operand.MATRIX}
+    elif Operand.STATE1 in formats:
+        used = {Operand.STATE0, Operand.STATE2 if Operand.STATE2 in formats else Operand.STATE1}
+    if kind >= LinePass.SUM_PRODUCTS:
+        used |= {Operand.PARAM, Operand.MASTER}
+    return (used | ({Operand.AVERAGE} if kind == LinePass.APPLY else set())) & formats.keys()
+
+
+class _Axis(NamedTuple):
+    """Dimensions that are walked as one."""
+
+    size: int
+    strides: tuple[int, ...]  # each operand's, and last the factors'
+
+
+def _axes(box: Box, dims: range) -> list[_Axis]:
+    """One side's dimensions, merged wherever they can be. The longest comes last."""
+    found: list[_Axis] = []
+    for d in reversed(dims):
+        size = box.segment.shape[d]
+        strides = (*(region.strides[d] for region in box.segment.regions.values()), box.steps[d])
+        if found and strides == tuple(stride * found[-1].size for stride in found[-1].strides):
+            found[-1] = found[-1]._replace(size=found[-1].size * size)
+        elif size > 1:
+            found.append(_Axis(size, strides))
+    return sorted(found) or [_Axis(1, (1,) * (len(box.segment.regions) + 1))]
+
+
+def _runs(box: Box, dims: range, start: int) -> list[tuple[_Axis, tuple[int, ...]]]:
+    """A side's longest axis, with its offsets at each index of the others."""
+    *others, longest = _axes(box, dims)
+    offsets = [(0,) * len(box.segment.regions) + (start,)]
+    for size, strides in others:
+        offsets = [tuple(o + i * s for o, s in zip(at, strides)) for at in offsets for i in range(size)]
+    return [(longest, at) for at in offsets]
+
+
+class Layers:
+    """Hands out layers of sums, so that no two tiles write to one place. Tables that add up share one."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[int, object], int] = {}
+        self._used: dict[int, int] = {}
+        self.count = 1
+
+    def take(self, matrix: int, summed: object, count: int) -> int:
+        """Segments that sum over the same indices of a matrix have other lines, and so share layers."""
+        if (matrix, summed) not in self._first:
+            self._first[matrix, summed] = first = self._used.get(matrix, 0)
+            self._used[matrix] = first + count
+            self.count = max(self.count, first + count)
+        return self._first[matrix, summed]
+
+
+class LineTable(Table):
+    """Boxes that have the same formats and the same inner side, as segments of (outer, inner) in tiles."""
+
+    def __init__(
+        self,
+        boxes: Sequence[Box],
+        formats: Formats,
+        device: torch.device,
+        tile: tuple[int, int],
+        lengths: tuple[int, int],
+        layers: tuple[Layers, Layers, Layers],
+    ):
+        """`lengths` are those of a matrix's factors, and `layers` are for rows, columns and products."""
+        self._tile, self.outer_side = tile, int(not runs_along_rows(boxes[0]))
+        outer, inner = self.outer_side, 1 - self.outer_side
+        segments, self.places = [], list[Place]()
+        for box in boxes:
+            dims, regions = (range(2), range(2, len(box.steps))), box.segment.regions
+            runs = (_runs(box, dims[s], box.matrix * lengths[s] + box.start[s]) for s in (outer, inner))
+            for number, ((down, at), (across, plus)) in enumerate(itertools.product(*runs)):
+                placed = {
+                    op: Region(r.tensor, r.offset + at[n] + plus[n], (down.strides[n], across.strides[n]))
+                    for n, (op, r) in enumerate(regions.items())
+                }
+                noise_id = zlib.crc32(bytes(str(number), "ascii"), box.segment.noise_id)
+                segments.append(Segment(box.segment.param_index, (down.size, across.size), placed, noise_id))
+                blocks, strips = self._tiles(segments[-1])
+                lines = (at[-1], down.strides[-1], down.size), (plus[-1], across.strides[-1], across.size)
+                self.places.append(
+                    Place(
+                        box.matrix,
+                        *lines[0][:2],
+                        *lines[1][:2],
+                        layers[outer].take(box.matrix, lines[1], strips),
+                        layers[inner].take(box.matrix, lines[0], blocks),
+                        layers[2].take(box.matrix, lines, blocks * strips),
+                    )
+                )
+        super().__init__(segments, formats, device)
+        self.place_records = upload_integers(itertools.chain.from_iterable(self.places), device)
+
+    def _tiles(self, segment: Segment) -> list[int]:
+        return [-(-size // most) for size, most in zip(segment.shape, self._tile)]
+
+    def _arranged(self, segment: Segment) -> Segment:
+        return segment
+
+    def _dims(self, segment: Segment) -> list[list[int]]:
+        regions = segment.regions
+        return [
+            [segment.shape[d], *(regions[op].strides[d] if op in regions else 0 for op in Operand)]
+            for d in (1, 0)
+        ]
+
+    def _chunk_count(self, segment: Segment) -> int:
+        return math.prod(self._tiles(segment))
