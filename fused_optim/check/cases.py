@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fused_optim_kernels import select_backend
 
 from ..adamw import AdamW
+from ..algorithms.slots import AVERAGE
 from ..muon import Muon
 from ..state.formats import MASTER_KEY
 
@@ -35,6 +36,7 @@ class Case(NamedTuple):
 
 _STOCHASTIC, _INT8 = {"master_weights": "stochastic"}, {"state_dtype": torch.int8}
 _CLIPPED, _MASTER = {"max_grad_norm": 1.0}, {"master_weights": "float32"}
+_NORMUON, _BALL = {"algorithm": "normuon", "per_head": 16, "ema_decay": 0.5}, {"hyperball": True}
 CASES = (
     Case("AdamW, float32, clipped", AdamW, torch.float32, _VECTORS, _CLIPPED, 1e-5),
     Case(
@@ -48,6 +50,11 @@ CASES = (
     Case("Muon, float32, clipped", Muon, torch.float32, (_WIDE, (3, 40, 24), (48, 48)), _CLIPPED, 1e-3),
     Case("Muon, float32, large tiles", Muon, torch.float32, (_LARGE,), {"ns_steps": 1}, 1e-3),
     Case("Muon, bfloat16, master, 8-bit", Muon, torch.bfloat16, (_WIDE,), _MASTER | _INT8, 5e-2),
+    Case("NorMuon, per head, averaged", Muon, torch.float32, (_WIDE, (48, 12)), _NORMUON, 1e-3),
+    Case("Sinkhorn, float32", Muon, torch.float32, ((136, 24),), {"algorithm": "sinkhorn"}, 1e-5),
+    Case(
+        "AdamW, Hyperball, bfloat16, master", AdamW, torch.bfloat16, (_WIDE, (33, 40)), _MASTER | _BALL, 1e-5
+    ),
 )
 
 
@@ -60,8 +67,9 @@ def error_of(case: Case, device: torch.device, backend: str | None) -> tuple[flo
 
     start, gradients = draw(0.01), [draw(1) for _ in range(_STEPS)]
     params = [nn.Parameter(weight.to(device, copy=True)) for weight in start]
-    momentum: dict[str, Any] = {"momentum": _MOMENTUM} if case.kind is Muon else {}
-    optimizer = case.kind(params, lr=_LR, weight_decay=_DECAY, backend=backend, **momentum, **case.options)
+    options = dict(case.options) | ({"momentum": _MOMENTUM} if case.kind is Muon else {})
+    group = {"params": params, "per_head": options.pop("per_head", False)}
+    optimizer = case.kind([group], lr=_LR, weight_decay=_DECAY, backend=backend, **options)
     for step, grads in enumerate(gradients):
         for param, grad in zip(params, grads):
             param.grad = _laid_out(grad, device, awkwardly=step > 0)
@@ -69,9 +77,12 @@ def error_of(case: Case, device: torch.device, backend: str | None) -> tuple[flo
 
     state, errors = optimizer.state_dict()["state"], []
     for index, expected in enumerate(_in_float64(case, start, gradients)):
-        found = state[index].get(MASTER_KEY, params[index]).detach().cpu().double()
+        found = (
+            state[index].get(AVERAGE.key, state[index].get(MASTER_KEY, params[index])).detach().cpu().double()
+        )
         errors.append((found - expected).abs().max() / (expected - start[index].double()).abs().max())
-    is_half = case.kind is Muon and select_backend(device, backend).matrix_dtype == torch.float16
+    iterates = case.kind is Muon and case.options.get("algorithm") != "sinkhorn"
+    is_half = iterates and select_backend(device, backend).matrix_dtype == torch.float16
     return torch.stack(errors).max().item(), max(case.limit, FLOAT16_LIMIT * is_half)
 
 
@@ -92,21 +103,48 @@ def iterated(x: Tensor, steps: int) -> Tensor:
     return x
 
 
+def _balanced(x: Tensor) -> Tensor:
+    """Sinkhorn's update, of a matrix without small rows."""
+    for step in range(1, 12):
+        x = x / x.norm(dim=step % 2, keepdim=True)
+    return 0.18 * math.sqrt(x.shape[1]) * x
+
+
+def _muons(x: Tensor, options: Mapping[str, Any], state: dict[str, Any]) -> Tensor:
+    """Muon's or NorMuon's update, from the Nesterov momentum."""
+    heads = iterated(x.unflatten(-2, (-1, options.get("per_head", x.shape[-2]))), options.get("ns_steps", 5))
+    rows, columns = heads.shape[-2:]
+    if options.get("algorithm") == "normuon":
+        squares = heads.square().mean(-1 if rows >= columns else -2, keepdim=True)
+        state["v"] = 0.95 * state.get("v", 0) + 0.05 * squares
+        scaled = heads / state["v"].sqrt()
+        heads = scaled * heads.norm(dim=(-2, -1), keepdim=True) / scaled.norm(dim=(-2, -1), keepdim=True)
+    return math.sqrt(max(1, rows / columns)) * heads.reshape(x.shape)
+
+
 @torch.no_grad()
 def _in_float64(case: Case, start: Sequence[Tensor], gradients: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    weights = [weight.double() for weight in start]
-    momenta = list(map(torch.zeros_like, weights))
-    adamw = torch.optim.AdamW(weights, _LR, weight_decay=_DECAY, amsgrad=case.options.get("amsgrad", False))
+    """The weights, or their averages if it keeps any."""
+    weights, averages, options = [w.double() for w in start], [w.double() for w in start], case.options
+    states: list[dict[str, Any]] = [{"m": torch.zeros_like(weight)} for weight in weights]
+    decay = 0 if options.get("hyperball") else _DECAY
+    adamw = torch.optim.AdamW(weights, _LR, weight_decay=decay, amsgrad=options.get("amsgrad", False))
     for grads in gradients:
         for weight, grad in zip(weights, grads):
             weight.grad = grad.double()
-        nn.utils.clip_grad_norm_(weights, case.options.get("max_grad_norm", math.inf))
+        nn.utils.clip_grad_norm_(weights, options.get("max_grad_norm", math.inf))
+        before = [weight.clone() for weight in weights]
         if case.kind is AdamW:
             adamw.step()
-            continue
-        for weight, momentum in zip(weights, momenta):
+        for weight, old, average, state in zip(weights, before, averages, states):
             assert weight.grad is not None
-            x = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
-            x = iterated(x, case.options.get("ns_steps", 5))
-            weight.mul_(1 - _LR * _DECAY).sub_(_LR * math.sqrt(max(1, x.shape[-2] / x.shape[-1])) * x)
-    return weights
+            x = weight.grad.lerp(state["m"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
+            if options.get("hyperball"):
+                moved = old + (weight - old) * (_LR * old.norm() / (weight - old).norm())
+                weight.copy_(moved * (old.norm() / moved.norm()))
+            elif options.get("algorithm") == "sinkhorn":
+                weight.sub_(_LR * _balanced(x))
+            elif case.kind is Muon:
+                weight.mul_(1 - _LR * _DECAY).sub_(_LR * _muons(x, options, state))
+            average.lerp_(weight, 1 - options.get("ema_decay", 0))
+    return averages

@@ -105,6 +105,7 @@ class OptimizerConfig:
 
     # The values that were worked out from other fields. It is no field, but `replace` passes it on.
     _derived: InitVar[Mapping[str, Any] | None] = None
+    _muon_keys: InitVar[Mapping[str, Any] | None] = None  # Megatron's, likewise
 
     @classmethod
     def from_dict(cls, mapping: Any) -> "OptimizerConfig":
@@ -117,10 +118,11 @@ class OptimizerConfig:
                     f"Call it {_ALIASES[key]}" if key in _ALIASES else "Put it in override_optimizer_config"
                 )
                 raise ValueError(f"{key!r} is not a config key. {place}.")
-        validate.known_keys("a config key", given, [*names, *foreign.KEYS])
+        validate.known_keys("a config key", given.keys() - {foreign.MUON_KEYS}, [*names, *foreign.KEYS])
         return cls(**given)
 
-    def __post_init__(self, _derived: Mapping[str, Any] | None) -> None:
+    def __post_init__(self, _derived: Mapping[str, Any] | None, _muon_keys: Mapping[str, Any] | None) -> None:
+        vars(self)[foreign.MUON_KEYS] = _muon_keys
         vars(self).update({k: None for k, value in (_derived or {}).items() if getattr(self, k) == value})
         with blaming("override_optimizer_config"):
             overrides = self._overrides()
@@ -134,6 +136,7 @@ class OptimizerConfig:
         self.betas = parse.betas("betas", list(map(overrides.get, foreign.BETA_ALIASES, self.betas)))  # type: ignore[assignment]
         read_rules(self.rules)
         read_mup("mup", self.mup)
+        self._muon_arguments(self.optimizer)
         self._check_schedule()
         self._state_dtype()
         unset = [name for name in _DERIVABLE if getattr(self, name) is None]
@@ -142,7 +145,9 @@ class OptimizerConfig:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What was worked out from the other precision fields follows a change in one."""
-        if not hasattr(self, name) and (hint := validate.suggestion(name, self.__dataclass_fields__)):
+        if name in foreign.KEYS:
+            warn(f"{name!r} is read by from_dict alone, and changes nothing here. Set it in the mapping.")
+        elif not hasattr(self, name) and (hint := validate.suggestion(name, self.__dataclass_fields__)):
             warn(f"{name!r} is not a field of OptimizerConfig, and changes nothing.{hint}")
         super().__setattr__(name, value)
         if name in _DERIVABLE and (derived := vars(self).get("_derived")) is not None:
@@ -160,6 +165,11 @@ class OptimizerConfig:
         known += [*_ALIASES, *foreign.BETA_ALIASES, *build.KEYWORDS]
         validate.known_keys("a config key or an argument of build_optimizer", given, known)
         return {_ALIASES.get(key, key): value for key, value in given.items()}
+
+    def _muon_arguments(self, optimizer_type: Any) -> dict[str, Any]:
+        keys = getattr(self, foreign.MUON_KEYS)
+        is_muon = build.read_optimizer_type("optimizer_type", optimizer_type) == "muon"
+        return foreign.muon_arguments(keys, self.betas) if keys and is_muon else {}
 
     def _check_schedule(self) -> None:
         if self.lr_warmup_steps_ratio >= 1:
@@ -252,7 +262,7 @@ class OptimizerConfig:
             ddp_group(model) or scatters_gradients(model)
         ):
             del own["use_distributed_optimizer"]  # there is nothing to shard over
-        own |= extra | arguments
+        own |= config._muon_arguments(arguments.get("optimizer_type") or config.optimizer) | extra | arguments
         own["rules"] = [*parse.items("rules", own["rules"]), *config._megatrons_muon_rules(model)]
         optimizer = build.build_optimizer(model, **own)
         dtypes = {param.dtype for group in optimizer.param_groups for param in group["params"]}

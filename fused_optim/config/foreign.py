@@ -13,6 +13,7 @@ from ..algorithms import ns_coefficients, shape_scale
 from ..common import parse, validate
 
 BETA_ALIASES = ("adam_beta1", "adam_beta2")
+MUON_KEYS = "_muon_keys"  # they are read when the config builds, since `optimizer` can be set later
 _OVERRIDES = "override_optimizer_config"
 _RENAMED = {
     "adam_eps": "eps",
@@ -113,7 +114,7 @@ def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) 
     if foreign.get("min_lr_ratio"):
         lr = default_lr if parse.is_none(setting("lr")) else parse.real("lr", setting("lr"))
         own["min_lr"] = parse.real("min_lr_ratio", foreign["min_lr_ratio"]) * lr
-    if "lr_scheduler_type" in config or "optimizer_impl" in config:  # verl's FSDP and VeOmni engines
+    if "lr_start" in config or "optimizer_impl" in config:  # verl's FSDP and VeOmni engines
         own.setdefault("decay_vectors", True)
     if "decoupled_weight_decay" in config:
         own |= _megatrons_precision(own)
@@ -127,9 +128,8 @@ def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) 
         )
     is_cosine = str(setting("lr_decay_style")).lower() == "cosine"
     _check_off(foreign, _OFF | (_OFF_UNDER_COSINE if is_cosine else {}))
-    if kind == "muon":
-        _check_off(foreign, _OFF_UNDER_MUON)
-        overrides = _muon_arguments(foreign, own.get("betas") or default_betas) | overrides
+    if of_muon := {key: value for key, value in foreign.items() if key in (*_OF_MUON, *_OFF_UNDER_MUON)}:
+        own[MUON_KEYS] = of_muon
     return own | ({_OVERRIDES: overrides} if overrides or own.get(_OVERRIDES) else {})
 
 
@@ -146,7 +146,8 @@ def _megatrons_precision(own: Mapping[str, Any]) -> dict[str, Any]:
     return {"store_param_remainders": has_remainders} | ({"params_dtype": None} if is_narrow else {})
 
 
-def _muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
+def muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
+    _check_off(foreign, _OFF_UNDER_MUON)
     names = {"muon_momentum": "muon_momentum", "muon_num_ns_steps": "ns_steps"}
     names |= dict.fromkeys(("muon_nesterov", "muon_use_nesterov"), "nesterov")
     found = {name: foreign[key] for key, name in names.items() if key in foreign}
@@ -176,4 +177,8 @@ def _muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
     if mode != "spectral" and factor != 1:
         raise ValueError("muon_extra_scale_factor is implemented only for muon_scale_mode='spectral'.")
     scale = {"matched_adamw_rms": factor} if mode == "spectral" else {"adjust_lr_fn": _SCALES[mode]}
-    return found | scale | {"ns_coefficients": _COEFFICIENTS[kind]}
+    coefficients: Any = _COEFFICIENTS[kind]
+    if kind == "quintic":  # which Megatron repeats from its start
+        steps = parse.integer(least=1)("muon_num_ns_steps", foreign.get("muon_num_ns_steps", 5))
+        coefficients = tuple(coefficients[step % len(coefficients)] for step in range(min(steps, 100)))
+    return found | scale | {"ns_coefficients": coefficients}

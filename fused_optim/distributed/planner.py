@@ -27,6 +27,7 @@ from ..tensors.sharding import Sharding
 from .agreement import Agreement, NoiseSalt
 from .matrices.exchange import Exchange
 from .matrices.ownership import DistributedWeight, MatrixJob, Ownership
+from .matrices.part_state import part_state_sums
 from .parallelism import Parallelism
 from .rank_group import RankGroup
 from .step_sync import StepSync
@@ -156,7 +157,7 @@ def sharded_tasks(
     ):
         if slices:
             tasks.append(WeightGather(slices, RankGroup(group, stage.devices), dtype, bucket_bytes))
-    return tasks
+    return tasks + part_state_sums(params, ownership.answers_for, device, all_reduce)
 
 
 def _whole_matrices(

@@ -171,7 +171,10 @@ def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
     if algorithm.without_decay(defaults | own):
         own["weight_decay"] = 0.0
     factors = grouping.mup._factors(assignment, defaults | own) if grouping.mup else Factors()
-    lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * own.pop("lr_mult", 1.0) * factors.lr
+    lr_mult = own.pop("lr_mult", 1.0)  # whose place a `max_lr` takes
+    lr_scale = (
+        own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * (1 if "max_lr" in own else lr_mult) * factors.lr
+    )
     decay_scale = own.pop("wd_mult", 1.0) * factors.weight_decay
     if (assignment.role == "vector" or assignment.is_marked_no_decay) and not grouping.decay_vectors:
         own.setdefault("weight_decay", 0.0)

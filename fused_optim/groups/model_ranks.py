@@ -39,7 +39,7 @@ def scatters_gradients(model: Model) -> bool:
     return not marks.is_alone() and any(getattr(c, "use_distributed_optimizer", False) for c in configs)
 
 
-def framework_groups(model: Model) -> dict[str, Any]:
+def framework_groups(model: Model, collection: Any = None) -> dict[str, Any]:
     """Those of a model of Megatron's or nanotron's, as the optimizers' arguments."""
     if marks.is_alone():
         return {}
@@ -49,7 +49,7 @@ def framework_groups(model: Model) -> dict[str, Any]:
         return {}
     if context := _first(tree, "parallel_context", having="tp_pg"):
         return {key: group for key, (_, name) in _NAMES.items() if (group := getattr(context, name, None))}
-    collection = _first(tree, "pg_collection", having="tp")
+    collection = collection or _first(tree, "pg_collection", having="tp")
     if not (collection or any(map(marks.is_megatrons, params))):
         return {}
     found = {

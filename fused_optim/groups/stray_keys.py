@@ -23,6 +23,7 @@ _DIONS = {
     "adjust_lr": "adjust_lr_fn",
     "cautious_wd": "cautious_weight_decay",
     "flatten": "batch_dims",
+    "rank_fraction": "nothing: Dion's own low-rank update is not here",
 }
 _OPTIONS = ("lr", *(option.name for option in options_of(ALGORITHMS)))
 _OF_OTHERS = ("max_momentum", "base_momentum", "initial_momentum")  # torch's schedulers'

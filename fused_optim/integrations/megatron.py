@@ -13,6 +13,7 @@ from ..common.param_groups import Group, list_params, params_of
 from ..config import OptimizerConfig
 from ..groups.model_ranks import framework_groups
 from ..groups.model_tree import Model, ModelTree
+from ..groups.name_rules import read_rules
 from ..optimizer import FusedOptimizer
 from ..state.formats import MASTER_KEY
 from ..state.metadata import read_metadata
@@ -28,6 +29,7 @@ def get_megatron_optimizer(
     model_chunks: Model,
     config_overrides: Mapping[Any, Any] | None = None,
     use_gloo_process_groups: bool = True,
+    pg_collection: Any = None,
     dump_param_to_param_group_map: None = None,
     **arguments: Any,
 ) -> "MegatronOptimizer":
@@ -40,6 +42,7 @@ def get_megatron_optimizer(
         config: Megatron's `OptimizerConfig`, or ours.
         config_overrides: Megatron's. By default they are the standard ones of its config.
         use_gloo_process_groups: Changes nothing.
+        pg_collection: Megatron's process groups. By default they are the model's.
         dump_param_to_param_group_map: Is refused. Use `describe`.
         arguments: `build_optimizer`'s, such as `rules`, `mup` and `state_dtype`.
     """
@@ -50,6 +53,7 @@ def get_megatron_optimizer(
     ours = config
     if not isinstance(config, OptimizerConfig):
         fields = parse.fields("config", config)
+        fields["optimizer"] = arguments.get("optimizer_type") or fields.get("optimizer")
         ours = OptimizerConfig.from_dict(
             {key: value for key, value in fields.items() if key not in _OF_OVERRIDES}
         )
@@ -57,13 +61,22 @@ def get_megatron_optimizer(
             from megatron.core.optimizer import get_standard_config_overrides
 
             config_overrides = get_standard_config_overrides(config)
+            rules = read_rules(arguments.get("rules"))
+            if "decay_vectors" in arguments or any("weight_decay" in rule.options for rule in rules):
+                # Its wd_mult of 0 for vectors would silence those, so ours takes its place.
+                if fields.get("apply_wd_to_qk_layernorm"):
+                    raise ValueError("apply_wd_to_qk_layernorm contradicts decay_vectors and rules of decay.")
+                config_overrides = {key: own for key, own in config_overrides.items() if "wd_mult" not in own}
+                arguments.setdefault("decay_vectors", False)
     if config_overrides is not None:
         arguments = {
             "param_groups": _groups(model_chunks, config_overrides),
             "decay_vectors": True,
         } | arguments
     limit = {"max_grad_norm": ours.clip_grad or math.inf}
-    optimizer = ours.build_optimizer(model_chunks, **limit | framework_groups(model_chunks) | arguments)
+    optimizer = ours.build_optimizer(
+        model_chunks, **limit | framework_groups(model_chunks, pg_collection) | arguments
+    )
     if not isinstance(optimizer, FusedOptimizer):
         raise ValueError("Megatron's FSDP is not supported. Use its DistributedDataParallel.")
     return MegatronOptimizer(optimizer, ours, config)

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -101,6 +102,8 @@ def use_in_nanotron(**options: Any) -> None:
     for key in options:
         if key in _NANOTRONS:
             raise ValueError(f"{key} stays nanotron's. Set optimizer.{_NANOTRONS[key]} in its config.")
+        if key == "ema_decay":
+            raise ValueError("ema_decay cannot be given, since nanotron may hand the optimizer copies.")
         if key == "param_groups":
             raise ValueError("param_groups cannot be given, since nanotron makes the groups. Use rules.")
         if key not in KEYWORDS:
@@ -139,6 +142,18 @@ def _init_optimizer(
         **options,
     )
     ours = cast(FusedOptimizer, built)  # only DTensors make a MultiOptimizer
+    if optimizer_args.zero_stage and (
+        ours.state_dtype in (torch.bfloat16, torch.int8) or ours.master_weights == "stochastic"
+    ):
+        for param, name, _ in list_params(ours.param_groups):
+            if (
+                marks.tie_of(param)
+                and len(cast(Any, param).get_tied_info().global_ranks) > parallel_context.tp_pg.size()
+            ):
+                raise ValueError(
+                    f"{name} is tied across stages, whose ZeRO-1 slices would round it differently. Set "
+                    "zero_stage=0, or leave state_dtype and master_weights out."
+                )
 
     outer, accumulator = importlib.import_module("nanotron.helpers").init_optimizer_and_grad_accumulator(
         parametrization_method, model, optimizer_args, parallel_context

@@ -54,11 +54,15 @@ def use_in_trainer(trainer: Any, **options: Any) -> None:
 
 def _with_optim_args(options: dict[str, Any], optim_args: str | None) -> dict[str, Any]:
     found = dict(options)
-    for item in filter(str.strip, (optim_args or "").split(",")):
+    for item in filter(str.strip, re.split(r",(?![^(\[]*[)\]])", optim_args or "")):
         key, equals, value = map(str.strip, item.partition("="))
         if not equals:
             raise ValueError(f"optim_args must be written as key=value,key=value, but has {item!r}.")
         validate.known_keys("an argument of build_optimizer, but is in optim_args", [key], KEYWORDS)
+        if key in ("rules", "param_groups", "lr_scaling_plan") or (
+            key.startswith("no_decay") and "," in value
+        ):
+            raise ValueError(f"{key} is a list, which optim_args cannot hold. Pass it to use_in_trainer.")
         if str(found.setdefault(key, value)) != value:
             raise ValueError(f"{key}={value} in optim_args contradicts {key}={found[key]!r}.")
     return found

@@ -1,6 +1,7 @@
 """Keeps a plan from step to step, for as long as it fits."""
 
 import contextlib
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from ..common.errors import blaming
 from ..common.param_groups import Group, list_params, params_of
 from ..state.checks import check_live
 from ..state.store import StateStore
-from ..tensors import dtensor, memory
+from ..tensors import dtensor, marks, memory
 from ..tensors.gradients import check_gradient, gradient_of, gradients_of
 from ..tensors.layout_guard import OutOfDate
 from ..tensors.sharding import Sharding
@@ -168,4 +169,6 @@ class LocalPlanner:
                 algorithms[group].check(param, tuple(param.shape))
             check_gradient(name, param, grad)
             noise_id = (position + self.noise_salt) % 2**32
+            if tie := marks.tie_of(param):  # copies on other stages must round alike
+                noise_id = zlib.crc32(tie.encode())
             yield ParamInfo(param, name, position, group, algorithms[group], Sharding.alone(param), noise_id)

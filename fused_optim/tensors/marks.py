@@ -62,7 +62,10 @@ def shard_of(param: Tensor) -> Shard | None:
     """Both frameworks also mark the one shard of a model without tensor parallelism."""
     marked = _marked(param)
     if getattr(marked, "tensor_model_parallel", False) and param.ndim:
-        dim, stride = getattr(marked, "partition_dim", 0) % param.ndim, getattr(marked, "partition_stride", 1)
+        dim, stride = getattr(marked, "partition_dim", 0), getattr(marked, "partition_stride", 1)
+        if not -param.ndim <= dim < param.ndim:
+            raise ValueError(f"partition_dim={dim} is no dimension of {tuple(param.shape)}.")
+        dim %= param.ndim
         if stride < 1 or param.shape[dim] % stride:
             raise ValueError(
                 f"partition_stride={stride} does not divide dimension {dim} of {tuple(param.shape)}."
@@ -95,6 +98,14 @@ def stages_sharing(param: Tensor, stage: set[int]) -> int:
         ranks = set(map(int, marked.get_tied_info().global_ranks))
         return len(ranks) // max(1, len(ranks & stage))
     return 1
+
+
+def tie_of(param: Tensor) -> str | None:
+    """A name that all the copies of a tied weight share, whatever their places in their optimizers."""
+    marked = _marked(param)
+    if hasattr(marked, "get_tied_info") and marked.is_tied:
+        return f"{marked.get_tied_info().name} {tuple(param.shape)}"
+    return str(tuple(param.shape)) if getattr(marked, "shared_embedding", False) else None
 
 
 def flat_partition(param: Tensor) -> str | None:

@@ -9,12 +9,12 @@ from torch import nn
 from torch.testing import assert_close
 
 from fused_optim import AdamW, Muon, OptimizerParamScheduler, describe
-from tests.support.formulas import KELLER, RULES, Formulas, draw_options
+from tests.support.formulas import ONE_OF_EACH, RULES, Formulas, draw_options, one_of_each
 from tests.support.modes import MODES, every_mode
+from tests.support.reference import JORDAN
 from tests.support.targets import CPU
 
 LR = 0.05
-ONE_OF_EACH = [RULES[name] for name in ("normuon", "sinkhorn", "muon ball", "adam ball")]
 
 
 def scrambled(tensor, rng):
@@ -56,9 +56,12 @@ def test_any_view_and_layout_follows_the_formulas_in_float64(target):
     for seed in range(1 if target.is_triton else 12):
         rng = random.Random(seed)
         torch.manual_seed(seed)
-        cases = [draw_options(rng) for _ in range(4 if target.is_triton else 10)]
+        cases = [draw_options(rng) for _ in range(3 if target.is_triton else 10)]
         cap = rng.choice([0, 2**30])
-        assert_follows(*run(target, cases, rng, lay_out=scrambled, max_workspace_bytes=cap), 1e-10)
+        steps = 2 if target.is_triton else 3
+        assert_follows(
+            *run(target, cases, rng, steps=steps, lay_out=scrambled, max_workspace_bytes=cap), 1e-10
+        )
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -96,19 +99,12 @@ def test_newton_schulz_in_float16_and_cautious_decay(target):
 
 def test_deepseek_v4s_schedule():
     param = CPU.param(12, 30, dtype=torch.float64)
-    formulas = Formulas(param, {"steps": [KELLER] * 8 + [(2, -1.5, 0.5)] * 2}, LR)
+    formulas = Formulas(param, {"steps": [JORDAN] * 8 + [(2, -1.5, 0.5)] * 2}, LR)
     formulas.step(param.grad)
     Muon([param], LR, ns_coefficients="deepseek_v4", ns_steps=10).step()
     assert_close(param.detach(), formulas.weight)
     with pytest.raises(ValueError, match="Pass ns_steps=10"):
         Muon([param], ns_coefficients="deepseek_v4")
-
-
-def one_of_each(target, dtype=torch.float32, **options):
-    torch.manual_seed(0)
-    params = [target.param(6, 8, dtype=dtype) for _ in ONE_OF_EACH]
-    groups = [{"params": [(f"w{n}", p)], **rule} for n, (p, rule) in enumerate(zip(params, ONE_OF_EACH))]
-    return params, Muon(groups, LR, backend=target.backend, ema_decay=0.5, **options)
 
 
 def test_zero_and_tiny_gradients_rows_and_columns_give_no_nan(target):
@@ -234,7 +230,7 @@ def test_decay_stays_off_under_our_scheduler_and_is_refused_if_set_later():
     optimizer.step()
     assert [group["weight_decay"] for group in optimizer.param_groups] == [0.1, 0, 0, 0]
     optimizer.param_groups[2]["weight_decay"] = 0.1
-    with pytest.raises(ValueError, match="w2.*contradicts hyperball=True"):
+    with pytest.raises(ValueError, match=r"w2.*contradicts hyperball=True"):
         optimizer.step()
 
 

@@ -49,14 +49,22 @@ def marked(name, tp, expert=0, dtype=torch.float64):
     return param
 
 
+def balls(groups, lr, **arguments):
+    return Muon(groups, lr, algorithm="normuon", hyperball=True, ema_decay=0.5, **arguments)
+
+
+def sinkhorn(groups, lr, **arguments):
+    return Muon(groups, lr, algorithm="sinkhorn", **arguments)
+
+
 def build(kind, params, **arguments):
     groups = [
-        {"params": [p], **(WEIGHTS[name][3] if kind is Muon else {})} for (name, _), p in params.items()
+        {"params": [p], **({} if kind is AdamW else WEIGHTS[name][3])} for (name, _), p in params.items()
     ]
     return kind(groups, 0.1, max_grad_norm=1, **arguments)
 
 
-@pytest.mark.parametrize("kind", [AdamW, Muon])
+@pytest.mark.parametrize("kind", [AdamW, Muon, balls, sinkhorn])
 @pytest.mark.parametrize("is_zero", [False, True])
 @pytest.mark.parametrize("ep", [1, 2])
 def test_shards_and_experts_step_as_the_whole_model(kind, is_zero, ep):

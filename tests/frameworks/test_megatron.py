@@ -205,3 +205,14 @@ def test_the_scheduler_is_megatrons(style):
         assert run(fused_optim.OptimizerParamScheduler, *wsd) == pytest.approx(
             run(OptimizerParamScheduler, *wsd)
         )
+
+
+@pytest.mark.parametrize(
+    "given", [{"decay_vectors": True}, {"rules": [{"pattern": "norm", "weight_decay": 0.01}]}]
+)
+def test_our_decay_arguments_count_beside_its_config(given):
+    chunk = gpt()
+    from megatron.core.optimizer import OptimizerConfig as Megatrons
+
+    optimizer = fused_optim.get_megatron_optimizer(Megatrons(lr=0.01), [chunk], pg_collection=None, **given)
+    assert by_name(optimizer, "weight_decay")["decoder.final_layernorm.weight"] == 0.01

@@ -170,6 +170,8 @@ def test_rules_and_our_mup_reach_the_copies():
 def test_settings_that_cannot_work_are_refused():
     with pytest.raises(ValueError, match="Set zero_stage=0"):
         Run(MUON, zero=1)
+    with pytest.raises(ValueError, match="ZeRO-1 slices would round it differently"):
+        Run({"state_dtype": "int8"}, tp=1, zero=1, **STAGES)
     with pytest.raises(ValueError, match="'sgd', but use_in_nanotron needs 'adamW'"):
         Run({}, sgd=True)
     with pytest.raises(ValueError, match="mup= would scale again"):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+import fused_optim
 from fused_optim import AdamW, Muon, OptimizerConfig, build_optimizer, get_megatron_optimizer
 from tests.support.models import Moe, mlp, train
 from tests.support.tensors import assert_identical, through_a_file
@@ -197,3 +198,26 @@ def test_megatrons_loop_scales_skips_and_reloads():
     (fresh := get_megatron_optimizer(config, [mlp().half()])).load_state_dict(optimizer.state_dict())
     assert_identical(fresh.state_dict()["optimizer"]["state"], optimizer.state_dict()["optimizer"]["state"])
     assert fresh.get_loss_scale().item() == 2**14
+
+
+def test_megatrons_muon_keys_count_under_the_optimizer_that_is_built():
+    keys = {"muon_momentum": 0.8, "muon_coefficient_type": "quintic", "muon_num_ns_steps": 6}
+    config, model = OptimizerConfig.from_dict(keys), nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
+    config.optimizer = "muon"
+    defaults = config.build_optimizer(model).defaults
+    assert (defaults["momentum"], defaults["matched_adamw_rms"]) == (0.8, 1)
+    assert defaults["ns_coefficients"][5] == defaults["ns_coefficients"][0]
+    config.optimizer = "adam"
+    assert "momentum" not in config.build_optimizer(model).defaults
+    with pytest.warns(UserWarning, match="read by from_dict alone"):
+        config.grad_clip = 0.1
+
+
+def test_a_tied_weights_copies_round_alike_wherever_they_stand():
+    def stepped(others):
+        tied = nn.Parameter(torch.ones(8, 8, dtype=torch.bfloat16))
+        tied.shared_embedding, tied.grad = True, torch.ones_like(tied)
+        fused_optim.AdamW([*others, tied], master_weights="stochastic").step()
+        return tied
+
+    assert torch.equal(stepped([]), stepped([nn.Parameter(torch.ones(1))]))

@@ -9,7 +9,7 @@ from tests.support.targets import HAS_TRITON
 pytestmark = pytest.mark.compiles
 
 BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "uint16": 2, "int16": 2, "int8": 1}
-MOMENTS, WEIGHTS = {"STATE0", "STATE1", "STATE2"}, {"PARAM", "MASTER"}
+MOMENTS, WEIGHTS = {"STATE0", "STATE1", "STATE2"}, {"PARAM", "MASTER", "AVERAGE"}
 WRITTEN = {"ADAMW": MOMENTS | WEIGHTS, "APPLY": WEIGHTS, "PACK": {"MATRIX"}, "SUM_SQUARES": set()}
 TENSOR_CORES = {"sm_80": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "sm_120": "HMMA", "gfx942": "v_mfma"}
 PRODUCTS, WITH_TMA = ("_product", "_tma_product"), ("sm_90", "sm_100")
@@ -19,10 +19,20 @@ PRODUCTS, WITH_TMA = ("_product", "_tma_product"), ("sm_90", "sm_100")
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 @pytest.mark.parametrize("gpu", GPUS)
 def test_machine_code(gpu, request):
-    is_whole = gpu == "sm_90" or request.config.getoption("--all-variants")
-    report = report_of("tests.support.compile_for_gpu", gpu, "all" if is_whole else "common")
+    extent = (
+        "every mode" if request.config.getoption("--all-variants") else "all" if gpu == "sm_90" else "common"
+    )
+    report = report_of("tests.support.compile_for_gpu", gpu, extent)
     kernels = report["kernels"]
-    assert kernels.keys() == {"_probe", "_prepare", "_run_chunk", "_sum_segments", "_iterate", *PRODUCTS}
+    assert kernels.keys() == {
+        "_probe",
+        "_prepare",
+        "_run_chunk",
+        "_run_tile",
+        "_sum_segments",
+        "_iterate",
+        *PRODUCTS,
+    }
     assert {name for name in kernels if not kernels[name]} == (set() if gpu in WITH_TMA else {"_tma_product"})
     for variant in (variant for variants in kernels.values() for variant in variants):
         assert variant["spills"] == 0, variant
@@ -31,6 +41,10 @@ def test_machine_code(gpu, request):
     assert {variant["constants"]["PASS"] for variant in kernels["_run_chunk"]} == {kind.name for kind in Pass}
     for variant in kernels["_run_chunk"]:
         check_vectors(variant, gpu)
+    for variant in kernels["_run_tile"]:
+        assert any(name.startswith("LDG.E.128") or "dwordx4" in name for name in variant["instructions"]), (
+            variant
+        )
     for variant in kernels["_product"]:
         check_product(variant, gpu)
     for variant in kernels["_tma_product"]:

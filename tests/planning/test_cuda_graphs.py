@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fused_optim import AdamW, DynamicLossScaler, MultiOptimizer, OptimizerParamScheduler, build_optimizer
+from tests.support.formulas import one_of_each
 from tests.support.graphs import capturing, device_number
 from tests.support.models import mixed_optimizer, mlp
 from tests.support.modes import every_mode
@@ -227,3 +228,18 @@ def test_each_tensor_is_updated_on_its_own_device(kind):
         return [param.detach().cpu() for param in params]
 
     assert_identical(run(["cuda:1", "cuda:0"]), run(["cuda:0", "cuda:0"]))
+
+
+@pytest.mark.parametrize("options", [{}, {"master_weights": "stochastic", "state_dtype": torch.int8}])
+def test_sums_over_rows_and_columns_and_averages_replay(options):
+    options = options | {"capturable": True, "skip_nonfinite": True}
+    ours, theirs = (one_of_each(TARGET, torch.bfloat16, **options)[1] for _ in range(2))
+    ours.step()
+    theirs.step()
+    static, graph = new_gradients(ours), capture(ours)
+    for step in range(4):
+        fill(new_gradients(theirs), step)
+        theirs.step()
+        fill(static, step)
+        graph.replay()
+        assert_same_progress(ours, theirs)

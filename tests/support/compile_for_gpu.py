@@ -16,12 +16,14 @@ import triton
 from fused_optim import AdamW, Muon
 from fused_optim.algorithms.ns_coefficients import DEFAULT
 from fused_optim_kernels.interface import Pass
+from fused_optim_kernels.line_table import LinePass
 from fused_optim_kernels.table import Operand
 from fused_optim_kernels.triton import TritonBackend, launch
+from tests.support.formulas import one_of_each
 from tests.support.iterations import bind, methods_for
 from tests.support.modes import MODES
 from tests.support.stand_in import standing_in_for
-from tests.support.targets import CPU
+from tests.support.targets import CPU, Target
 
 LARGE = [(512, 1024), (1024, 512), (512, 512)]
 DEGREE_9 = {"ns_coefficients": "degree9", "ns_steps": 3}
@@ -75,7 +77,8 @@ def describe(function, kernel):
     if "VARIANT" in constants:
         stored, used = constants["VARIANT"][:2]
         operands = {operand.name: stored[operand] for operand in Operand if used[operand]}
-        constants = {"PASS": Pass(constants["PASS"]).name, "stored": operands}
+        kinds = LinePass if "places" in function.arg_names else Pass
+        constants = {"PASS": kinds(constants["PASS"]).name, "stored": operands}
     return {
         "constants": constants,
         "signature": {name: str(kind) for name, kind in kernel.src.signature.items()},
@@ -117,6 +120,12 @@ def step_the_common_variants():
     assert launch.why_unusable(torch.device("cpu")) is None
 
 
+def step_the_line_passes(modes):
+    """Each direction, on 8-bit moments and a stochastic weight first, which crowd the registers most."""
+    for dtype, options in modes:
+        one_of_each(Target("triton", "cpu"), dtype, **options)[1].step()
+
+
 def step_the_rarer_variants():
     for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         step_in(dtype, max_grad_norm=1)
@@ -155,8 +164,13 @@ def step_with_other_numbers(copies):
 def main(gpu, extent):
     with standing_in_for(gpu) as driver:
         step_the_common_variants()
-        if extent == "all":
+        if extent == "common":
+            Muon([CPU.param(32, 64)], algorithm="sinkhorn", backend="triton").step()
+        else:
             step_the_rarer_variants()
+            step_the_line_passes([MODES["bf16+stochastic+int8"]])
+        if extent == "every mode":
+            step_the_line_passes([*MODES.values(), (torch.float32, {}), (torch.float64, {})])
         compiled = {name: [describe(f, kernel) for kernel in variants(f)] for name, f in kernels().items()}
         launches = []
         for copies in (1, 16):

@@ -11,7 +11,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _GUARD = 256  # bytes, which keeps every alignment
 _POISON = 0xFF  # NaN in every floating dtype
 _UNFILLED = {"empty", "empty_like", "empty_strided", "new_empty"}
-_FILLED = {"zeros", "zeros_like", "new_zeros", "full", "randn", "clone", "stack", "_to_copy", "sum"}
+_FILLED = {
+    "zeros",
+    "zeros_like",
+    "new_zeros",
+    "full",
+    "randn",
+    "clone",
+    "stack",
+    "_to_copy",
+    "sum",
+    "ones",
+    "where",
+    "cat",
+    "sqrt",
+}
 
 
 class Fences(TorchDispatchMode):

@@ -1,11 +1,13 @@
 """NorMuon, Sinkhorn, Hyperball, per-head Muon and averaging as they are published, one matrix at a time."""
 
-import itertools
 import math
 
 import torch
 
-KELLER = (3.4445, -4.7750, 2.0315)
+from fused_optim import Muon
+from tests.support.reference import JORDAN, matrix_indices, newton_schulz
+
+_OF_A_VIEW = ("batch_dims", "transposed", "split", "interleaved", "per_head")
 
 VIEWS = [
     ((18, 7), {}),
@@ -34,6 +36,14 @@ RULES = {
     "adam ball": {"algorithm": "adamw", "hyperball": True},
     "amsgrad ball": {"algorithm": "adamw", "hyperball": True, "amsgrad": True},
 }
+ONE_OF_EACH = [RULES[name] for name in ("normuon", "sinkhorn", "muon ball", "adam ball")]
+
+
+def one_of_each(target, dtype=torch.float32, **options):
+    torch.manual_seed(0)
+    params = [target.param(6, 8, dtype=dtype) for _ in ONE_OF_EACH]
+    groups = [{"params": [(f"w{n}", p)], **rule} for n, (p, rule) in enumerate(zip(params, ONE_OF_EACH))]
+    return params, Muon(groups, 0.05, backend=target.backend, ema_decay=0.5, **options)
 
 
 def draw_options(rng):
@@ -44,34 +54,6 @@ def draw_options(rng):
     return shape, view | rule | rng.choice([{}, {"ema_decay": 0.7}]) | rng.choice(
         [{}, {}, {"maximize": True}]
     )
-
-
-def matrix_indices(shape, options):
-    """For each matrix, the flat index of each of its elements, as (out, in)."""
-    batch_dims = options.get("batch_dims", int(len(shape) == 3))
-    everything = torch.arange(math.prod(shape)).view(-1, *shape[batch_dims:])
-    for one in everything:
-        one = (one.transpose(0, 1) if options.get("transposed") else one).flatten(1)
-        rows, split, heads = torch.arange(len(one)), options.get("split"), options.get("per_head")
-        if heads:
-            sizes = itertools.cycle([heads] if isinstance(heads, int) else heads)
-            while len(rows):
-                size = next(sizes)
-                yield one[rows[:size]]
-                rows = rows[size:]
-        elif options.get("interleaved"):
-            sizes = [1] * split if isinstance(split, int) else list(split)
-            yield from (one[part.flatten()] for part in rows.view(-1, sum(sizes)).split(sizes, 1))
-        else:
-            yield from one.chunk(split or 1) if not isinstance(split, tuple) else one.split(list(split))
-
-
-def newton_schulz(x, steps):
-    x = x / x.norm().clamp(min=1e-7)
-    for a, b, c in steps:
-        gram = x @ x.T
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    return x
 
 
 def sinkhorn(u, steps=11, threshold=1e-3):
@@ -88,7 +70,10 @@ class Formulas:
     def __init__(self, weight, options, lr):
         self.weight, self.options, self.lr = weight.detach().cpu().double().contiguous().clone(), options, lr
         self.average = self.weight.clone()
-        self._states = [(index, {"t": 0}) for index in matrix_indices(weight.shape, options)]
+        self._states = [
+            (index, {"t": 0})
+            for index in matrix_indices(weight.shape, **{k: options[k] for k in _OF_A_VIEW if k in options})
+        ]
 
     def step(self, grad):
         flat, grad = self.weight.view(-1), grad.cpu().double().flatten()
@@ -117,7 +102,7 @@ class Formulas:
             u = 0.95 * state["m"] + 0.05 * g if options.get("nesterov", True) else state["m"]
             if name == "sinkhorn":
                 return w - 0.18 * lr * sinkhorn(u, threshold=options.get("sinkhorn_threshold", 1e-3))
-            d = newton_schulz(u, options.get("steps", [KELLER] * 5))
+            d = newton_schulz(u, options.get("steps", [JORDAN] * 5))
         if name == "normuon":
             beta2, dim = (
                 options.get("normuon_beta2", 0.95),

@@ -94,6 +94,13 @@ class Run:
     def optimizer(self, rule, **arguments):
         rules = [{"pattern": r"wide\.weight", "split": (6, 12)}, {"pattern": "scale", "use_muon": True}]
         options = {"rules": rules} if rule == "muon" else {}
+        if rule == "all":
+            rule, options = "muon", {"algorithm": "normuon", "ema_decay": 0.5}
+            options["rules"] = [
+                {"pattern": r"wide\.weight", "per_head": 3},
+                {"pattern": "embed", "algorithm": "sinkhorn"},
+                {"pattern": "head|experts.up", "hyperball": True},
+            ]
         options |= {
             "mup": MuP(),
             "max_grad_norm": MAX_NORM,

@@ -78,12 +78,15 @@ def muon_scale(name, fan_out, fan_in, rms=0.2):
     }[name]
 
 
-def matrix_indices(shape, batch_dims=None, transposed=False, split=None, interleaved=False):
+def matrix_indices(shape, batch_dims=None, transposed=False, split=None, interleaved=False, per_head=None):
     """Yields each (out, in) matrix of a weight, as positions in the flattened weight."""
     batch_dims = (len(shape) == 3) if batch_dims is None else batch_dims
     for item in torch.arange(math.prod(shape)).view(-1, *shape[batch_dims:]):
         matrix = (item.transpose(0, 1) if transposed else item).flatten(1)
         sizes = split or 1
+        if per_head:
+            head = [per_head] if isinstance(per_head, int) else list(per_head)
+            sizes = head * (len(matrix) // sum(head))
         if isinstance(sizes, int):
             sizes = [1 if interleaved else len(matrix) // sizes] * sizes
         pattern = [part for part, size in enumerate(sizes) for _ in range(size)]

@@ -82,6 +82,8 @@ class Ownership:
 
     Attributes:
         weights: By position. A weight whose matrices are all this rank's alone is not there.
+        answers_for: By position, for a sharded weight with parts that one rank has whole: whether this is the
+            one of its shards' ranks that has the right state of each part.
         rounds: How many each channel needs here. Another rank may need more.
     """
 
@@ -89,6 +91,7 @@ class Ownership:
         self, agreement: Agreement, backend_of: Callable[[torch.device], Backend], workspace_cap: int
     ):
         self.weights: dict[int, list[DistributedWeight]] = {}
+        self.answers_for: dict[int, list[bool]] = {}
         self.rounds: dict[Channel, int] = {}
         planned: list[tuple[DistributedWeight, list[_Found]]] = []
         counts = []
@@ -114,6 +117,12 @@ class Ownership:
                 planned.append((DistributedWeight(one.position, sharding, cut_axes, channel, []), cut))
                 counts[-1] = len(parts) * math.prod(shape[:batch_dims])
                 self.rounds.setdefault(channel, 0)
+            if cut_axes and uncut:
+                is_first = not any(sharding.grid.coordinate[axis] for axis in cut_axes)
+                held = {part.first for part, *_ in whole}
+                self.answers_for[one.position] = [
+                    p.first in held if p.first in uncut else is_first for p in parts
+                ]
             self.weights[one.position] = []
 
         starts, self.norm_count = agreement.number(counts)
