@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import shapes
 from fused_optim import AdamW, Muon
-from fused_optim_kernels.triton import TritonBackend, walk
+from fused_optim_kernels.triton import TritonBackend, lines, walk
 from tests.support.stand_in import standing_in_for
 from tests.support.traffic import bytes_moved
 
@@ -29,6 +29,16 @@ MODELS = {
 SIDES = (128, 256, 576, 768, 4096)
 SMALL = [(32, 16, 4096), (32, 4096, 16), (128, 32, 512), (32, 64, 4096), (64, 64)]
 CLIPPED, DEGREE_9 = {"max_grad_norm": 1.0}, {"ns_coefficients": "degree9", "ns_steps": 3}
+_HIDDEN = shapes.llama3_8b_matrices()
+OTHER_ALGORITHMS = {
+    "Muon": (Muon, _HIDDEN, {}),
+    "NorMuon": (Muon, _HIDDEN, {"algorithm": "normuon"}),
+    "Muon, Hyperball": (Muon, _HIDDEN, {"hyperball": True}),
+    "Muon, averaged": (Muon, _HIDDEN, {"ema_decay": 0.999}),
+    "AdamW, Hyperball": (AdamW, _HIDDEN, {"hyperball": True}),
+    "AdamW, averaged": (AdamW, _HIDDEN, {"ema_decay": 0.999}),
+    "Sinkhorn": (Muon, [(128256, 4096)] * 2, {"algorithm": "sinkhorn"}),
+}
 
 
 class TorchLaunches(TorchDispatchMode):
@@ -72,6 +82,9 @@ def count(optimizer, driver):
     with (
         mock.patch.object(walk, "update", update),
         mock.patch.object(TritonBackend, "update", staticmethod(update)),
+        mock.patch.object(
+            TritonBackend, "update_lines", staticmethod(functools.partial(update, run=lines.update_lines))
+        ),
         TorchLaunches() as others,
     ):
         optimizer.step()
@@ -137,6 +150,9 @@ def main():
                     "host_seconds": host_seconds(make, driver),
                     "plain_flops": sum(map(plain_flops, matrices)),
                 }
+        for case, (kind, model, options) in OTHER_ALGORITHMS.items():
+            with mock.patch("fused_optim.planning.planner.why_without_radius", return_value=None):
+                report[case] = count(kind(list(map(untouched, model)), **options, backend="triton"), driver)
         for shape in SMALL:
             report[f"small {shape}"] = count(Muon([untouched(shape)], backend="triton"), driver)
         for side in SIDES:

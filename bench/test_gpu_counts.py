@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.count_gpu_work import MODELS, SIDES, SMALL
+from bench.count_gpu_work import MODELS, OTHER_ALGORITHMS, SIDES, SMALL
 from tests.support.stand_in import report_of
 
 BASELINE = "6b9f649"
@@ -60,6 +60,15 @@ def test_step(report, counts, model, case):
     if case.startswith("AdamW"):
         assert each == (32 if "clipped" in case else 28)
         assert found["launches"] <= 4
+
+
+@pytest.mark.parametrize("case", OTHER_ALGORITHMS)
+def test_other_algorithms_on_llama(report, counts, case):
+    found = counts[case]
+    each, ours = found["bytes"] / found["parameters"], sum(found["kernels"].values())
+    report({"launches": found["launches"], "of them Triton's": ours, "bytes a parameter": f"{each:.4g}"})
+    if case.endswith("averaged"):
+        assert found["launches"] == counts["Muon" if "Muon" in case else "llama3_8b: AdamW"]["launches"]
 
 
 @pytest.mark.parametrize("side", SIDES)

@@ -93,7 +93,7 @@ class MuonAlgorithm(MatrixAlgorithm):
         check_matrix(
             self.NAME,
             param,
-            "Put it in a group with use_muon=False, or pass the whole model, as Muon(model), to have it routed "
-            "to AdamW. route=True does that for model.parameters().",
+            "Put it in a group with use_muon=False, or pass the whole model, as Muon(model), to have it "
+            "routed to AdamW. route=True does that for model.parameters().",
         )
         self.view.check(shape)

@@ -59,7 +59,8 @@ def _preset(name: str, count: int) -> tuple[Polynomial, ...]:
     steps = _DEGREE_9 if name == "degree9" else _DEEPSEEK_V4
     if count != len(steps):
         raise ValueError(
-            f"ns_coefficients={name!r} is {len(steps)} steps, but ns_steps is {count}. Pass ns_steps={len(steps)}."
+            f"ns_coefficients={name!r} is {len(steps)} steps, but ns_steps is {count}. "
+            f"Pass ns_steps={len(steps)}."
         )
     return steps
 

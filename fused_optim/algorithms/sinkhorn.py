@@ -1,4 +1,4 @@
-"""The Sinkhorn-balanced update, for embeddings and heads, which have a row for each of m tokens and n columns:
+"""The Sinkhorn-balanced update, for embeddings and heads, with a row for each token and n columns:
 
 U = Muon's (Nesterov) momentum, without the rows whose norm is at most τ times the mean
 K times: divide each row by its norm, and in the next turn each column

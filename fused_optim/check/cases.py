@@ -67,7 +67,7 @@ def error_of(case: Case, device: torch.device, backend: str | None) -> tuple[flo
 
     start, gradients = draw(0.01), [draw(1) for _ in range(_STEPS)]
     params = [nn.Parameter(weight.to(device, copy=True)) for weight in start]
-    options = dict(case.options) | ({"momentum": _MOMENTUM} if case.kind is Muon else {})
+    options: dict[str, Any] = dict(case.options) | ({"momentum": _MOMENTUM} if case.kind is Muon else {})
     group = {"params": params, "per_head": options.pop("per_head", False)}
     optimizer = case.kind([group], lr=_LR, weight_decay=_DECAY, backend=backend, **options)
     for step, grads in enumerate(gradients):

@@ -52,7 +52,7 @@ def for_hidden(arguments: Group) -> Group:
     """Those of an optimizer's arguments that, given a model, are for its hidden matrices alone."""
     if named_by(arguments) is SinkhornAlgorithm:
         raise ValueError(
-            'algorithm="sinkhorn" is for embeddings and heads, and not for a whole model. Give build_optimizer '
+            'algorithm="sinkhorn" is for embeddings and heads, not for a whole model. Give build_optimizer '
             'a rule such as {"pattern": "embed|lm_head", "algorithm": "sinkhorn"}.'
         )
     return {key: arguments.get(key) for key in (NAME_KEY.name, *_OFF_IF_ABSENT)}
@@ -128,7 +128,6 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     ordered.sort(key=lambda draft: draft is not first)
 
     assigner.warn_of_idle_rules([member.weight for member in members], views_matter=grouping.mup is not None)
-    assigner.warn_of_missed_heads()
     if grouping.mup:
         warn_of_gaps(trained, routing.tied_heads)
     if weights and not trained:
@@ -155,6 +154,7 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
             except ValueError as error:
                 late.problems[weight.name] = str(error)
 
+    assigner.warn_of_missed_heads()
     # A pipeline stage may have no parameters, and still needs an optimizer with an lr.
     groups = [draft.group | {"params": draft.params} for draft in ordered] or [{"params": []}]
     frozen = [assignment for assignment in assignments if assignment.frozen]

@@ -85,7 +85,7 @@ class Assigner:
         split_fused: bool = False,
         for_hidden: Group | None = None,
     ):
-        """`for_hidden` has the hidden matrices' `algorithm`, `hyperball` and `per_head`, beneath the rules."""
+        """`for_hidden` has hidden matrices' `algorithm`, `hyperball` and `per_head`, beneath the rules."""
         self._routing, self._rules = routing, rules
         self._muon, self._split_fused = muon, split_fused
         self._for_hidden = {key: value for key, value in (for_hidden or {}).items() if value}
@@ -170,13 +170,13 @@ class Assigner:
             )
             if not found and "per_head" in view:
                 raise ValueError(
-                    f"{weight.name}: per_head=True, but the model does not show that it has heads, or how large "
-                    "they are. Give per_head the size of one."
+                    f"{weight.name}: per_head=True, but the model does not show that it has heads, or how "
+                    "large they are. Give per_head the size of one."
                 )
             if not found and any(map(kind_at, weight.sites)):
                 self._unsized.append(weight.name)
             wanted = found and (found.head if len(found.head) > 1 else found.head[0])
-        self._has_heads |= bool(wanted)
+        self._has_heads |= bool(wanted) or "per_head" in view or "split" in view
         return wanted
 
     def warn_of_missed_heads(self) -> None:
@@ -187,8 +187,8 @@ class Assigner:
                 else "a projection for Q, K or V"
             )
             warn(
-                f"per_head=True did not find {missed} among the matrices of Muon or Hyperball. Give build_optimizer "
-                'the rule {"pattern": the name, "per_head": the size}.'
+                f"per_head=True did not find {missed} among the matrices of Muon or Hyperball. Give "
+                'build_optimizer the rule {"pattern": the name, "per_head": the size}.'
             )
 
     def _check(self, weight: Weight, use: Use, algorithm: type[Algorithm]) -> None:

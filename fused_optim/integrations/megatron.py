@@ -167,8 +167,8 @@ class MegatronOptimizer:
             for key, value in saved["state"].get(index, {}).items():
                 if key != "step" and value.shape != param.shape:
                     raise ValueError(
-                        f"{name}: Megatron's distributed checkpoints cannot shard its {key}, which is not of its "
-                        "shape. Save each rank's state_dict()."
+                        f"{name}: Megatron's distributed checkpoints cannot shard its {key}, which is not "
+                        "of its shape. Save each rank's state_dict()."
                     )
         like = sharding.get_param_id_to_sharded_param_map(model_sharded_state_dict, self.get_parameters())
         moments = {

@@ -247,7 +247,7 @@ def _load_optimizer(optimizer: Any, parallel_context: Any, root_folder: Path, **
         or any(g.get("hyperball") for g in ours.param_groups)
     ):
         raise ValueError(
-            f"nanotron cannot reshard {'Muon' if isinstance(ours, Muon) else 'masters or radii'}. Resume with "
+            f"nanotron cannot reshard {'Muon' if isinstance(ours, Muon) else 'this state'}. Resume with "
             f"tp={then[0]} and pp={then[1]}, as it was saved, or set checkpoints.load_optimizer to false."
         )
     load = importlib.import_module("nanotron.serialize.optimizer").load_optimizer

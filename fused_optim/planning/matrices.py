@@ -143,6 +143,6 @@ def why_without_radius(infos: Iterable[ParamInfo], all_reduce: AllReduce) -> str
     if not found:
         return None
     return (
-        f"{found[0]} is all zeros, and hyperball=True keeps each matrix's first norm, so it would never move. "
+        f"{found[0]} is all zeros, and hyperball=True keeps each matrix's first norm, so it cannot move. "
         "Initialise it otherwise, or give it hyperball=False."
     )

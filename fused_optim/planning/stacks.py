@@ -88,7 +88,7 @@ class MatrixStack:
         return torch.zeros(shape, dtype=wide_dtype(self._device), device=self._device)
 
     def _launch(self, kinds: Sequence[LinePass], numbers: Tensor) -> Tensor:
-        """`kinds` has the pass for a table whose outer side is the rows, and for one where it is the columns."""
+        """`kinds` has a table's pass, by its outer side."""
         for table in self._tables:
             real = table.compute_dtype
             factors = [

@@ -1,8 +1,8 @@
 """The formats in which moments and masters are kept. docs/extending.md says how to add one.
 
 Whatever the format, a checkpoint holds a floating-point tensor of the parameter's shape: 8-bit moments as
-bfloat16, and remainders as the float32 master. Both are exact, and reshard like any other tensor. What is kept
-for each row, column or matrix has the parameter's dimensions too, and is sharded along those that it keeps.
+bfloat16, and remainders as the float32 master. Both are exact, and reshard like any other tensor. What is
+kept for each row, column or matrix has the parameter's dimensions too, and is sharded along those it keeps.
 
 A `template` is a tensor with the weight's values, which lies on the ranks as its state must.
 """

@@ -87,7 +87,7 @@ class Precision:
 
 
 def optional_formats(slots: tuple[StateSlot, ...], template: Tensor) -> list[StateFormat]:
-    """These are float32 or wider in every precision: they are small, or move by steps that 16 bits would lose."""
+    """Always float32 or wider: they are small, or move by steps that 16 bits would lose."""
     found: list[StateFormat | None] = [LineState.of(slot, template) for slot in slots if slot.view]
     if AVERAGE in slots:
         found.append(

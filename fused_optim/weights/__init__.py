@@ -23,16 +23,16 @@ class WeightEdits:
         for holder in self._holders():
             if holder.averaged:
                 raise RuntimeError(
-                    f"{holder.averaged} holds its average, and not its weight. {action} must wait for the end of "
-                    "the averaged() block."
+                    f"{holder.averaged} holds its average, and not its weight. {action} must wait for the "
+                    "end of the averaged() block."
                 )
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """A block in which the model has the moving averages of the groups with an `ema_decay`.
 
-        The weights and masters are as before afterwards, on an exception too. Meanwhile it holds a copy of those
-        weights, and a step is an error. Under ZeRO-1, entering it is a collective.
+        The weights and masters are as before afterwards, on an exception too. Meanwhile it holds a copy
+        of those weights, and a step is an error. Under ZeRO-1, entering it is a collective.
         """
         self._refuse_if_averaged("Another")
         with averaging.averaged(self._holders()):
@@ -45,8 +45,8 @@ class WeightEdits:
         Every rank that holds a part of it must call this with the same factor.
 
         Args:
-            factor: A number; a vector with a value for each index of `param.shape[0]`; or a tensor that has as many
-                dimensions as `param`, and broadcasts to it. For a DTensor, it is the whole tensor's.
+            factor: A number; a vector with a value for each index of `param.shape[0]`; or a tensor with as
+                many dimensions as `param`, that broadcasts to it. For a DTensor, it is the whole tensor's.
         """
         self._refuse_if_averaged("scale_weight_")
         target = scaling.Targets(self._holders()).find(param, "This tensor")
@@ -67,7 +67,7 @@ class WeightEdits:
         It takes MHA, GQA and MLA, and never waits for the device. On several ranks it is a collective.
 
         Args:
-            max_logits: For each attention module, each query head's largest scaled logit in this rank's batches.
+            max_logits: For each attention module, each query head's largest scaled logit on this rank.
             alpha: Q's share of the factor, as an exponent. K has the rest.
             interleaved: For a fused QKV: whether each K head's queries, key and value stand together. It is
                 known for torch's, GPT-2's, Megatron's and nanotron's layers.

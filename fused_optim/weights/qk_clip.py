@@ -72,7 +72,7 @@ def _count_k_heads(found: Mapping[Kind, _Projection], heads: int, is_interleaved
         count, odd = divmod(blocks - heads, 2)
         if is_interleaved is None and first.is_interleaved is None:
             raise ValueError(
-                "the order of its fused rows does not show. Pass interleaved=False for all of Q, then K, then "
+                "the order of its fused rows does not show. Pass interleaved=False for Q, then K, then "
                 "V, or True if each K head's queries, key and value stand together."
             )
     else:
@@ -80,8 +80,8 @@ def _count_k_heads(found: Mapping[Kind, _Projection], heads: int, is_interleaved
         count, odd = key.rows // sum(key.head), blocks - heads
     if rest or odd or count < 1 or heads % count:
         raise ValueError(
-            f"it has {first.rows} rows, in heads of {sum(first.head)}, which do not fit {heads} maxima. Give one "
-            "for each of the weight's query heads, and 0 for a head that another rank computes."
+            f"it has {first.rows} rows, in heads of {sum(first.head)}, which do not fit {heads} maxima. "
+            "Give one for each of the weight's query heads, and 0 for a head that another rank computes."
         )
     return count
 

@@ -43,7 +43,7 @@ class Targets:
 
 
 def read_factor(target: Target, factor: float | Tensor) -> Tensor:
-    """With as many dimensions as the parameter. One on a GPU is not checked, since that would mean waiting."""
+    """With as many dimensions as the parameter. One on a GPU is not checked, as that means waiting."""
     with blaming(target.name):
         if not isinstance(factor, Tensor):
             factor = torch.tensor(validate.real("factor", factor), dtype=torch.float64, device="cpu")

@@ -42,7 +42,7 @@ class Copies:
 
 
 class Packed:
-    """Boxes of a step's tensors that are read into one buffer, and written back. PACK and APPLY do so exactly."""
+    """Boxes of a step's tensors that PACK reads into one buffer, and APPLY writes back, exactly."""
 
     def __init__(
         self,

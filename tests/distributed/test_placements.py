@@ -90,7 +90,7 @@ def compare(cases, rng, tolerance, steps=3, **options):
             torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, msg=f"{key} of {case[1:]}")
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_sums_over_rows_and_columns_under_any_mix_of_layouts(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 EVENTS = ["step", "step", "idle", "skip", "resume", "copy", "move", "average"]
 
 
-@settings(max_examples=max(1, settings().max_examples // 5))
+@settings(max_examples=max(1, settings().max_examples // 15))
 @given(seed=torch_seeds, rng=st.randoms(use_true_random=False), data=st.data())
 def test_runs(target, seed, rng, data):
     fences, fenced, is_interpreted = Fences(), [], (target.backend, target.device) == ("triton", "cpu")

@@ -62,8 +62,8 @@ def test_a_subclass_that_changes_the_values_is_refused():
 @pytest.mark.parametrize(
     ("option", "advice"),
     [
-        ({"algorithm": "adamw"}, "use_muon"),
-        ({"num_heads": 2}, "split"),
+        ({"algorithm": "lion"}, "Muon has muon, normuon"),
+        ({"num_heads": 2}, "per_head"),
         ({"split_sizes": (1, 3)}, "split"),
         ({"mu": 0.9}, "momentum"),
         ({"momentun": 0.9}, "Did you mean 'momentum'"),

@@ -98,8 +98,8 @@ class Run:
             rule, options = "muon", {"algorithm": "normuon", "ema_decay": 0.5}
             options["rules"] = [
                 {"pattern": r"wide\.weight", "per_head": 3},
-                {"pattern": "embed", "algorithm": "sinkhorn"},
-                {"pattern": "head|experts.up", "hyperball": True},
+                {"pattern": "embed|head", "algorithm": "sinkhorn"},
+                {"pattern": "gate|experts.up", "hyperball": True},
             ]
         options |= {
             "mup": MuP(),

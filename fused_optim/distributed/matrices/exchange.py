@@ -73,7 +73,7 @@ class _Round:
         cap: int,
         make_stacks: MakeStacks,
     ):
-        """`stacked` are the matrices that a stack applies. This rank joins their sums even without a piece."""
+        """`stacked` are the matrices that a stack applies. A rank without a piece joins their sums too."""
         pairs = [(p.info.sharding.grid.rank_at[job.owner], message_size(piece)) for p, job, piece, _ in sent]
         offsets, self.outbox_sizes = _lay_out(pairs, ranks)
         by_formats: dict[tuple[tuple[Any, ...], bool], list[tuple[Segment, int]]] = defaultdict(list)

@@ -1,0 +1,72 @@
+"""What NorMuon, Hyperball, Sinkhorn and averaging cost."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.profiler import profile
+
+from bench import shapes
+from fused_optim import AdamW, Muon
+from tests.support.peers import emerging
+
+TABLE = [(50257, 768)]
+STACKED = {
+    "normuon": ({"algorithm": "normuon"}, "AdaptiveMuon", {"moment2_method": "normuon"}),
+    "hyperball": ({"hyperball": True}, "MuonHyperball", {"weight_decay": 0}),
+}
+
+
+@pytest.mark.parametrize("name", STACKED)
+def test_against_muon(compare, make_params, name):
+    ours, muon = (Muon(make_params(shapes.gpt2_matrices()), **options) for options in (STACKED[name][0], {}))
+    compare(ours.step, muon.step, rounds=7, at_least=1 / 1.1)
+
+
+@pytest.mark.parametrize("name", STACKED)
+def test_against_emerging_optimizers(compare, make_params, name):
+    options, kind, its_options = STACKED[name]
+    theirs = emerging(kind, make_params(shapes.gpt2_matrices()), 1e-3, **its_options)
+    compare(Muon(make_params(shapes.gpt2_matrices()), **options).step, theirs.step, rounds=5, at_least=1.7)
+
+
+def plain_sinkhorn(param):
+    """As it would be written, with every division in place."""
+    momentum = torch.zeros_like(param)
+
+    @torch.no_grad()
+    def step():
+        update = param.grad.lerp(momentum.lerp_(param.grad, 0.05), 0.95)
+        norms = update.norm(dim=1, keepdim=True)
+        update *= norms > 1e-3 * norms.mean()
+        for k in range(1, 12):
+            update /= update.norm(dim=k % 2, keepdim=True) + 1e-20
+        param.add_(update, alpha=-0.18e-3 * math.sqrt(param.shape[1]))
+
+    return step
+
+
+def test_sinkhorn_against_a_plain_loop(compare, make_params):
+    ours = Muon(make_params(TABLE), algorithm="sinkhorn")
+    compare(ours.step, plain_sinkhorn(*make_params(TABLE)), rounds=7, at_least=2.0)
+
+
+def test_sinkhorn_makes_no_full_size_temporary(make_params, report):
+    (param,) = make_params(TABLE)
+    optimizer = Muon([param], algorithm="sinkhorn")
+    optimizer.step()
+    with profile(profile_memory=True) as run:
+        optimizer.step()
+    largest = max(max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in run.events())
+    report({"largest temporary, of the weight": f"{largest / param.nbytes:.4f}"})
+    assert 0 < largest < 0.05 * param.nbytes
+
+
+def test_averaging_against_averaged_model(compare, make_params):
+    """Each side is a whole AdamW step of ours, so that only the averaging differs."""
+    model = nn.ParameterList(make_params(shapes.gpt2()))
+    plain, average = AdamW(model.parameters()), AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
+    ours = AdamW(make_params(shapes.gpt2()), ema_decay=0.999)
+    compare(ours.step, lambda: (plain.step(), average.update_parameters(model)), rounds=21, at_least=1.0)
