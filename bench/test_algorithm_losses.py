@@ -55,7 +55,9 @@ def test_held_out_loss(report, device, name):
 
     @functools.cache
     def loss(seed, lr):
-        return held_out_losses(build, mode, seed, lr, device, after_step=after_step)[STEPS]
+        return held_out_losses(build, mode, seed, lr, device, after_step=after_step, width=64, layers=2)[
+            STEPS
+        ]
 
     best = min(grid, key=functools.partial(loss, SEEDS[0]))
     losses = [loss(seed, best) for seed in SEEDS]

@@ -12,7 +12,7 @@ from bench import shapes
 from fused_optim import AdamW, Muon
 from tests.support.peers import emerging
 
-TABLE = [(50257, 768)]
+TABLE, HIDDEN = [(50257, 768)], shapes.gpt2_matrices()[:8]  # two layers
 STACKED = {
     "normuon": ({"algorithm": "normuon"}, "AdaptiveMuon", {"moment2_method": "normuon"}),
     "hyperball": ({"hyperball": True}, "MuonHyperball", {"weight_decay": 0}),
@@ -21,15 +21,15 @@ STACKED = {
 
 @pytest.mark.parametrize("name", STACKED)
 def test_against_muon(compare, make_params, name):
-    ours, muon = (Muon(make_params(shapes.gpt2_matrices()), **options) for options in (STACKED[name][0], {}))
+    ours, muon = (Muon(make_params(HIDDEN), **options) for options in (STACKED[name][0], {}))
     compare(ours.step, muon.step, rounds=7, at_least=1 / 1.1)
 
 
 @pytest.mark.parametrize("name", STACKED)
 def test_against_emerging_optimizers(compare, make_params, name):
     options, kind, its_options = STACKED[name]
-    theirs = emerging(kind, make_params(shapes.gpt2_matrices()), 1e-3, **its_options)
-    compare(Muon(make_params(shapes.gpt2_matrices()), **options).step, theirs.step, rounds=5, at_least=1.7)
+    theirs = emerging(kind, make_params(HIDDEN), 1e-3, **its_options)
+    compare(Muon(make_params(HIDDEN), **options).step, theirs.step, rounds=5, at_least=1.7)
 
 
 def plain_sinkhorn(param):

@@ -17,12 +17,12 @@ def _loss(model, windows):
     return functional_call(model, {name: p.float() for name, p in model.named_parameters()}, windows)
 
 
-def held_out_losses(kind, mode, seed, lr, device, every=STEPS, after_step=None):
+def held_out_losses(kind, mode, seed, lr, device, every=STEPS, after_step=None, **sizes):
     """By step. `kind` is one of our classes, or a function like `build_optimizer`."""
     training, held_out = load_text()
     test_windows = sample_windows(held_out, 512, CONTEXT + 1, torch.Generator().manual_seed(0)).to(device)
     torch.manual_seed(seed)
-    model = GPT(CONTEXT).to(device, mode.dtype)
+    model = GPT(CONTEXT, **sizes).to(device, mode.dtype)
     options = {"lr": lr, "weight_decay": 0.1, "max_grad_norm": 1.0, **mode.options}
     optimizer = (
         AdamW(model.parameters(), betas=(0.9, 0.95), **options) if kind is AdamW else kind(model, **options)
