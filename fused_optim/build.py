@@ -112,7 +112,7 @@ def build_optimizer(
     arguments |= _read_optimizer_options(optimizer_options, is_muon)
     of_hidden = for_hidden(arguments | {"per_head": parse.flag("per_head", given["per_head"])})
     if of_hidden["per_head"] and not (is_muon or of_hidden["hyperball"] or rules):
-        raise ValueError('per_head contradicts optimizer_type="adamw", but with hyperball=True.')
+        raise ValueError('per_head needs optimizer_type="muon", or hyperball=True.')
     if not is_muon:
         arguments.pop("hyperball", None)
     divides_work = is_muon or arguments.get("use_distributed_optimizer")
@@ -180,6 +180,7 @@ def build_optimizer(
         veomni.leave_lists(model)
         if has_veomnis:
             optimizer.optimizers_dict = veomni.Children(built)
+            optimizer.register_load_state_dict_pre_hook(veomni.restore_placements)
             optimizer.register_load_state_dict_post_hook(veomni.warn_of_unread_state)
     _freeze(frozen, optimizer)
     return optimizer

@@ -144,6 +144,7 @@ class FusedOptimizer(Optimizer, WeightEdits):
     @torch_private.never_compiled
     def _step_input(self) -> StepInput:
         self._refuse_if_averaged("A step")
+        self._holder.scalings.clear()
         groups = self._settled_groups()
         while self._after_load:
             self._after_load.pop()(groups)
@@ -297,11 +298,12 @@ class FusedOptimizer(Optimizer, WeightEdits):
     def _undoer(self) -> Callable[[], None]:
         """A load replaces these, and writes into none of them."""
         store, engine = self._store, self._engine
-        before = dict(vars(self._list)), store.entries, store.clock, engine.skipped, self._state_is_complete
+        before = dict(vars(self._list)), dict(vars(store)), engine.skipped, self._state_is_complete
 
         def undo() -> None:
-            lists, store.entries, store.clock, engine.skipped, self._state_is_complete = before
+            lists, stored, engine.skipped, self._state_is_complete = before
             vars(self._list).update(lists)
+            vars(store).update(stored)
             if self._list.late:
                 self._list.late.look_again()
 
@@ -340,7 +342,8 @@ class FusedOptimizer(Optimizer, WeightEdits):
             )
 
         self._store.entries = saved.make_state(algorithms, self._store, owns=owns)
-        self._store.is_just_loaded, clock = True, saved.most("clock")
+        self._store.note_loaded(groups)
+        clock = saved.most("clock")
         self._store.clock = torch.tensor(clock, device="cpu") if clock else None
         self._engine.skipped = saved.most("skipped_steps")
         self.param_groups = groups

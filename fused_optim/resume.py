@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .algorithms.slots import AVERAGE
 from .common import validate
 from .common.param_groups import Group, list_params, unwrapped
 from .multi import MultiOptimizer
@@ -180,8 +181,9 @@ class _Folder:
     ) -> Tensor | None:
         store, item = optimizer._store, self._items[name]
         # What is kept for rows or columns is small, and is read whole.
-        keys = (slot.key for slot in store.every_slot if slot.along is None)
-        if key not in (MASTER_KEY, *keys) or not hasattr(item, "size"):
+        keys = (slot.key for slot in store.every_slot if not slot.is_optional)
+        is_average = key == AVERAGE.key and getattr(item, "size", None) == param.shape
+        if not (is_average or key in (MASTER_KEY, *keys)) or not hasattr(item, "size"):
             return self._blank(name)
         if item.size != param.shape:
             saved, live = tuple(item.size), tuple(param.shape)

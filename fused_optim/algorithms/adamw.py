@@ -58,7 +58,7 @@ class AdamWAlgorithm(Algorithm):
         if given["decoupled_weight_decay"] is False:
             raise ValueError("decoupled_weight_decay=False is not supported: that is Adam, not AdamW.")
         if given["per_head"] and not given["hyperball"]:
-            raise ValueError("per_head changes nothing under AdamW, but with hyperball=True.")
+            raise ValueError("per_head changes nothing under AdamW, unless it has hyperball=True.")
         view = MatrixView.of(given) if given["hyperball"] else None
         return cls(view, slots=cls.slots_for(given)), GroupScalars.of(given, *given["betas"], debias=True)
 
@@ -78,7 +78,7 @@ class AdamWAlgorithm(Algorithm):
 
     def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
         if self.ball_view:
-            advice = "Put it in another group, or use build_optimizer, which finds the hidden matrices."
+            advice = "Leave it out of that group or rule. build_optimizer(hyperball=True) does so itself."
             check_matrix("Hyperball", param, advice)
             self.ball_view.check(shape)
 

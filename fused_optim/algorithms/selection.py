@@ -98,7 +98,10 @@ def read_group(group: Group, choices: Choices, fixed: Group) -> tuple[Algorithm,
 def check_no_decay(group: Group, algorithm: type[Algorithm]) -> None:
     decay = group.get("weight_decay", 0)
     if (cause := algorithm.without_decay(group)) and (not getattr(decay, "is_cpu", True) or decay != 0):
-        raise ValueError(f"weight_decay={decay} contradicts {cause}, which has no decay. Leave it at 0.")
+        raise ValueError(
+            f"weight_decay={decay} contradicts {cause}, which has no decay. Set it to 0, and "
+            "wd_mult too if a scheduler writes it."
+        )
 
 
 def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
@@ -106,8 +109,10 @@ def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
     named = algorithm_of(saved) if "use_muon" in saved else None
     is_marked = algorithm.SAVED_MARK in saved or named is MuonAlgorithm  # other Muons save no `ns_steps`
     if named not in (None, algorithm) or not is_marked:
+        had = f": it had {named.NAME}" if named else ""
         raise ValueError(
-            f"it uses {algorithm.NAME}, but the saved group did not. To keep it, load with keep_options=True."
+            f"it uses {algorithm.NAME}, but the saved group did not{had}. "
+            "To keep it, load with keep_options=True."
         )
     is_complete = "format_version" in saved or (algorithm.without_decay(group) and saved.get("weight_decay"))
     return algorithm.merge_saved(

@@ -134,3 +134,16 @@ def warn_of_unread_state(optimizer: Optimizer) -> None:
             f"another algorithm, give it that one by a rule with {ALGORITHM_KEY.name}. VeOmni's own builder "
             "gives routers Muon."
         )
+
+
+def restore_placements(optimizer: Optimizer, flat: dict[str, Any]) -> None:
+    """A load hook. Its checkpointer hands back all state as if it were sharded as the weight is."""
+    for param, name, _ in list_params(optimizer.param_groups):
+        for key, live in optimizer.state.get(param, {}).items():
+            saved = flat.get(f"state.{name}.{key}")
+            if dtensor.is_dtensor(saved) and dtensor.is_dtensor(live) and live.shape != param.shape:
+                own, sizes = dtensor.local(saved), {"shape": live.shape, "stride": live.stride()}
+                if own.shape == dtensor.local(live).shape:
+                    flat[f"state.{name}.{key}"] = type(live).from_local(
+                        own, live.device_mesh, live.placements, **sizes
+                    )

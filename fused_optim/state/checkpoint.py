@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_optim_kernels.warning import warn
 
 from ..algorithms.base import Algorithm
-from ..algorithms.selection import merge_saved, options_of
+from ..algorithms.selection import algorithm_of, merge_saved, options_of
 from ..algorithms.slots import StateSlot
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group, group_label, list_params
@@ -26,6 +26,7 @@ from .store import StateStore, step_count
 
 USE_LOAD_CHECKPOINT = "fused_optim.load_checkpoint reads all that a distributed checkpoint has."
 _RESTARTED = "{} was saved under another algorithm, so its moments start again."
+_STARTS_NOW = f"This load has no KEY for {{}}, so that starts now. {USE_LOAD_CHECKPOINT}"
 _MASTERS_MISSING = "The checkpoint has no master weights for {}, so they start from the weights."
 _MASTERS_DROPPED = (
     "The checkpoint has master weights, which are dropped, for {}. They are kept beside 16-bit weights, with "
@@ -177,6 +178,11 @@ class Checkpoint:
                 entry = self._entries[index] = {}
             if not entry or place is None:
                 continue
+            if may_restart:  # what was kept for an option that is off now, or for other matrices, is stale
+                saved = self._saved_groups[saved_in[place]]
+                had = algorithm_of(saved, store.choices).slots_for(saved)
+                if stale := {slot.key for slot in had if slot.is_optional and slot not in slots}:
+                    entry = self._entries[index] = {k: value for k, value in entry.items() if k not in stale}
             if may_restart and slots[0].key not in entry:
                 self._restarted.add(index)
                 notes[_RESTARTED].append(name)
@@ -186,9 +192,7 @@ class Checkpoint:
             if any(slot.is_optional for slot in slots):
                 for format in optional_formats(slots, store.template(param, name)):
                     if not isinstance(entry.get(format.key), Tensor):
-                        notes[f"The checkpoint has no {format.key} for {{}}, so that starts now."].append(
-                            name
-                        )
+                        notes[_STARTS_NOW.replace("KEY", format.key)].append(name)
 
             # A distributed load reads no master that the template lacks, and may leave one that it has.
             counts, wants_master = self._metadata[saved_in[place]], store.precision.master(param.dtype)

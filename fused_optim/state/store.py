@@ -64,6 +64,9 @@ class StateStore:
         self.every_slot = tuple(slot for algorithm in choices for slot in algorithm.STATE)
         self.entries: MutableMapping[Tensor, Entry] = defaultdict(dict)
         self.provisional: dict[Tensor, tuple[Any, ...]] = {}
+        # The optional slots that we have filled. A user's own key may have the same name as one.
+        self._filled: dict[Tensor, dict[str, StateSlot]] = {}
+        self._unused: dict[Tensor, set[str]] = {}
         self.clock: Tensor | None = None
         self.is_just_loaded = False  # and the load has said which masters are missing
 
@@ -80,7 +83,7 @@ class StateStore:
                 if not is_lazy(param):
                     self._complete_one(param, name := param_name(group, group_index, index), slots)
                     remade += [name] * self._add_master(param, name)
-                    if has_optional:
+                    if has_optional or (self._filled and param in self._filled):
                         self._add_optional(param, name, slots)
         if remade and not self.is_just_loaded:
             warn(f"{first_of(remade)} has state but no master weight, which now starts from the weight.")
@@ -124,8 +127,11 @@ class StateStore:
             return
         template = self.template(param, name)
         weight, average = dtensor.local(template).detach(), dtensor.local(entry.get(AVERAGE.key))
-        for format in optional_formats(slots, template):
-            if format.key not in entry:
+        filled, wanted = self._filled.get(param, {}), {slot.key: slot for slot in slots if slot.is_optional}
+        formats = optional_formats(slots, template)
+        self._filled[param], self._unused[param] = filled | wanted, filled.keys() - {f.key for f in formats}
+        for format in formats:
+            if format.key not in entry or filled.get(format.key, wanted[format.key]) != wanted[format.key]:
                 entry |= format.allocate(template)
         is_there = isinstance(average, Tensor) and average.shape == weight.shape and not weight.is_meta
         if (
@@ -135,6 +141,13 @@ class StateStore:
             and not entry.get("step")
         ):
             average.copy_(weight)
+
+    def note_loaded(self, groups: Sequence[Group]) -> None:
+        """The entries now fit these groups, whatever the last ones were."""
+        self._filled, self._unused, self.is_just_loaded = {}, {}, True
+        for group in groups:
+            if optional := {slot.key: slot for slot in self._slots_for(group) if slot.is_optional}:
+                self._filled |= {param: dict(optional) for param in group["params"]}
 
     def preview(self, param: Tensor, name: str, group: Group) -> Entry:
         """A parameter's entry, or one on the meta device that has the sizes it will have."""
@@ -147,6 +160,10 @@ class StateStore:
         """These parameters are being updated, which leaves behind the master of one that is now wide."""
         for _, param in params:
             self.provisional.pop(param, None)
+        for param in (param for _, param in params if self._unused and param in self._unused):
+            for key in self._unused.pop(param):  # or it would be stale if its option came back
+                self.entries[param].pop(key, None)
+                del self._filled[param][key]
         if self.precision.master_weights:
             wide = ((name, self.entries[p]) for name, p in params if not self.precision.master(p.dtype))
             if stale := [(name, entry) for name, entry in wide if MASTER_KEY in entry]:

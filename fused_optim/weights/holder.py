@@ -1,7 +1,7 @@
 """What an edit of the weights between steps needs of one optimizer."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -20,6 +20,7 @@ class Holder:
     store: StateStore
     parallelism: Parallelism
     averaged: str | None = None  # the name of a parameter that holds its average now
+    scalings: dict[int, int] = field(default_factory=dict)  # since the last step, by the parameter's id
 
     def params(self) -> Iterator[tuple[Tensor, str, Group]]:
         groups = self.list.groups

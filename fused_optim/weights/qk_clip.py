@@ -38,6 +38,8 @@ class _Projection(NamedTuple):
 
 def _projections(layer: nn.Module, targets: Targets) -> dict[Kind, _Projection]:
     tree, found = ModelTree(layer), dict[Kind, _Projection]()
+    if "CodeGen" in type(layer).__name__:
+        raise ValueError("its fused rows have an order of their own. Scale them with scale_weight_.")
     for node in tree.nodes:
         if _NORM_OF_Q_OR_K.fullmatch(node.label) and "Identity" not in type(node.module).__name__:
             raise ValueError(f"it has a {node.label}, which would undo QK-clip.")

@@ -84,7 +84,8 @@ def scale(target: Target, factor: Tensor) -> None:
         if dtensor.is_dtensor(template) and not dtensor.is_dtensor(param):
             dtensor.local(param).detach().copy_(template.full_tensor())
     elif store.precision.master_weights == "stochastic" and weight.itemsize == 2:
-        stream = zlib.crc32(repr(dtensor.held_spans(template)).encode())  # the same on replicas
+        count = holder.scalings[id(param)] = holder.scalings.get(id(param), 0) + 1
+        stream = zlib.crc32(repr((dtensor.held_spans(template), count)).encode())  # the same on replicas
         clock = torch.zeros(()) if store.clock is None else store.clock
         noise = random_bits(stream, clock.to(weight.device), 0, weight.shape)
         weight.copy_(round_stochastically(weight * factor, noise ^ noise >> 16, weight.dtype))

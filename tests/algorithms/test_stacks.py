@@ -239,3 +239,32 @@ def test_an_option_of_an_algorithm_that_no_group_has_warns():
         Muon([CPU.param(4, 4)], normuon_beta2=0.9)
     with pytest.warns(UserWarning, match="Did you mean 'normuon'"):
         Muon([{"params": [CPU.param(4, 4)], "algorithm": "normoun"}])
+
+
+@pytest.mark.filterwarnings("ignore:This load has no")
+@pytest.mark.parametrize("by_a_load", [False, True])
+def test_state_is_never_stale_when_its_option_comes_back_or_its_matrices_change(by_a_load):
+    param, off = CPU.param(8, 4), {"hyperball": False, "ema_decay": None}
+    on = {"hyperball": True, "ema_decay": 0.9}
+    optimizer = Muon([param], 0, 0, **on)
+    optimizer.step()
+    for options in (on | off, on, on | {"split": 2}, on | {"split": 2, "interleaved": True}):
+        if by_a_load:
+            saved, optimizer = optimizer.state_dict(), Muon([{"params": [param], **options}], 0, 0)
+            optimizer.load_state_dict(saved, keep_options=True)
+        optimizer.param_groups[0].update(options)
+        before = param.data.mul_(2).clone()
+        optimizer.step()
+        assert_close(param.detach(), before)
+        if options is on:
+            assert_close(optimizer.state[param]["ema"], before)
+        assert ("radius" in optimizer.state[param]) == options["hyperball"]
+
+
+def test_a_users_own_key_of_the_same_name_is_left_alone():
+    optimizer = AdamW([param := CPU.param(4)])
+    optimizer.state[param]["ema"] = "mine"
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict(), keep_options=True)
+    optimizer.step()
+    assert optimizer.state[param]["ema"] == "mine"

@@ -85,7 +85,7 @@ def test_muon_follows_the_unsharded_run(sizes, whole_experts):
         _assert_follows(_train(trainer, range(5)), _unsharded_muon(range(5)))
 
 
-def _resumed_and_unbroken(sizes, first_builder, options):
+def _resumed_and_unbroken(sizes, first_builder, options, builder=build_optimizer):
     with parallel(sizes), shared_folder() as folder:
         from veomni.checkpoint.dcp_checkpointer import DistributedCheckpointer
 
@@ -93,7 +93,7 @@ def _resumed_and_unbroken(sizes, first_builder, options):
             extra = {"lr_scheduler": trainer.lr_scheduler.state_dict()}
             return {"model": trainer.model, "optimizer": trainer.optimizer, "extra_state": extra}
 
-        unbroken, resumed = make_trainer(first_builder, **options), make_trainer(build_optimizer, **options)
+        unbroken, resumed = make_trainer(first_builder, **options), make_trainer(builder, **options)
         _train(unbroken, range(3))
         DistributedCheckpointer.save(folder, state_of(unbroken))
         loaded = DistributedCheckpointer.load(folder, state_of(resumed))
@@ -108,3 +108,8 @@ def test_a_resume_is_exact(sizes, options):
 
 def test_a_run_of_its_adamw_goes_on_under_ours(sizes):
     _assert_follows(*_resumed_and_unbroken(sizes, None, ADAMW))
+
+
+def test_state_for_rows_columns_and_matrices_resumes_exactly(sizes):
+    builder = partial(build_optimizer, algorithm="normuon", hyperball=True, ema_decay=0.9)
+    assert_close(*_resumed_and_unbroken(sizes, builder, MUON, builder), rtol=0, atol=0)

@@ -27,6 +27,15 @@ def test_many_small_scalings_add_up_in_every_mode(dtype, options):
     )
 
 
+def test_scalings_between_two_steps_draw_new_noise():
+    param = nn.Parameter(torch.ones(1000, dtype=torch.bfloat16))
+    optimizer = AdamW([param], master_weights="stochastic")
+    for _ in range(100):
+        optimizer.scale_weight_(param, 0.999)
+    assert param.max() < 1
+    assert param.float().mean().item() == pytest.approx(0.999**100, abs=3e-3)
+
+
 @pytest.mark.parametrize(
     ("factor", "message"),
     [
