@@ -1,5 +1,6 @@
 """Groups in nanotron's form, which list (name, parameter) pairs under `"named_params"`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -36,6 +37,13 @@ class RoutedParams(list[tuple[str, Tensor]]):
     """One named parameter, with its route."""
 
     route: Route
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A release's pickle has the route's fields one by one, and some only if they were set."""
+        fields = {"lr_factor": 1.0, "suits_muon": False, "is_shard": False, "muon_options": {}}
+        self.route = state.get("route") or Route(
+            self[0][0], math.nan, *(state.get(*item) for item in fields.items())
+        )
 
 
 def routed_group(param: Tensor, route: Route) -> Group:

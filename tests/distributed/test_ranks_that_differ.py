@@ -120,7 +120,7 @@ def test_layouts_that_cannot_be_handled_are_refused_by_name():
         Muon([("a", weight(8, 4, placement=Shard(0)))], process_group=too_few), "a: its mesh has rank"
     )
     flattened = FullyShardedDataParallel(nn.Linear(8, 8), device_id=device(), use_orig_params=True)
-    with pytest.raises(ValueError, match="weight: FSDP1 has flattened it"):
+    with pytest.raises(ValueError, match="weight: Muon needs whole matrices, but FSDP1 has flattened it"):
         Muon(flattened.named_parameters())
 
 

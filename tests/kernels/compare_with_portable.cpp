@@ -1,7 +1,9 @@
 // Runs every pass with -DKERNEL=run_... and with the portable path, and requires the same bytes.
 // It needs no Python, so it also runs under an emulator.
 #include <cstdio>
+#include <numeric>
 #include <random>
+#include <tuple>
 #include <vector>
 
 #include "launch.h"
@@ -27,7 +29,7 @@ Memory random_memory() {
 }
 
 double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, int64_t gap) {
-  Segment segment{0, kInner * kOuter, 0, 2, 0, 0, 7, 1.5, {0, 2, 4, 6, 8, 10, 12}, {}};
+  Segment segment{0, kInner * kOuter, 0, 2, 0, 0, 7, 1.5, {0, 2, 4, 6, 8, 10, 12, 14}, {}};
   Dim dims[] = {{kInner, {}}, {kOuter, {}}};
   char* addresses[2 * kOperands];
   for (int op = 0; op < kOperands; ++op) {
@@ -36,7 +38,7 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   }
   for (int i = 0; i < 2 * kOperands; ++i) addresses[i] = reinterpret_cast<char*>(memory[i].data());
   const int32_t chunk_segments[] = {0, 0};
-  const StepScalars step_scalars{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0)};
+  const StepScalars step_scalars{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0), 0.1, 0.25};
   double chunk_sums[2], segment_sum = 4;
   launch.segments = &segment;
   launch.dims = dims;
@@ -47,8 +49,17 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   launch.segment_sums = &segment_sum;
   launch.matrices = addresses[2 * kMatrix];
   launch.matrix_scale = 2;
+  if (!launch.lines) return kernel(launch, 0, 2), chunk_sums[0] + chunk_sums[1];
+
+  // The same two chunks are two tiles.
+  const Place place{0, 0, 1, 0, 1, 0, 0, 0};
+  std::vector<float> factors(kInner);
+  for (int64_t i = 0; i < kInner; ++i) factors[i] = 1 + i % 7 * 0.125f;
+  std::vector<double> numbers(2 * kInner, launch.lines->pass == kApplyLines ? 0.5 : 0);
+  const Lines lines{&place, factors.data(), factors.data(), numbers.data(), kInner, launch.lines->pass};
+  launch.lines = &lines;
   kernel(launch, 0, 2);
-  return chunk_sums[0] + chunk_sums[1];
+  return lines.pass == kApplyLines ? 0 : std::inner_product(numbers.begin(), numbers.end(), numbers.begin(), 0.0);
 }
 
 bool agree(const Launch& launch, int64_t inner_stride, int64_t gap) {
@@ -78,7 +89,7 @@ int main() {
           Launch launch{};
           const Format grad = matrix == kFloat32 ? kFloat32 : param, second = later_moments_beside(state);
           const Format peak = matrix == kFloat16 ? kAbsent : second;
-          const Format formats[] = {param, grad, state, second, peak, matrix, master};
+          const Format formats[] = {param, grad, state, second, peak, matrix, master, stochastic ? kAbsent : kFloat32};
           std::copy_n(formats, kOperands, launch.formats);
           launch.pass = pass;
           launch.stochastic = stochastic;
@@ -90,6 +101,24 @@ int main() {
             ++launches;
           }
         }
+      }
+    }
+  }
+  for (LinePass pass : {kSumAlong, kSumAcross, kSumProducts, kApplyLines}) {
+    for (auto [param, master, stochastic] : kWeights) {
+      // A slot, Adam's quotient and a momentum.
+      for (auto [first, second, matrix] : {std::tuple{kAbsent, kAbsent, kFloat16},
+                                           {kInt8AdamFirst, kInt8AdamSecond, kAbsent},
+                                           {kFloat32, kAbsent, kAbsent}}) {
+        Launch launch{};
+        const Lines lines{nullptr, nullptr, nullptr, nullptr, 0, pass};
+        const Format formats[] = {param, param, first, second, kAbsent, matrix, master, kFloat32};
+        std::copy_n(formats, kOperands, launch.formats);
+        launch.pass = kApply;
+        launch.stochastic = stochastic;
+        launch.lines = &lines;
+        if (!agree(launch, 1 + stochastic, 3)) return std::printf("line pass %d differs with %d, %d\n", pass, param, first);
+        ++launches;
       }
     }
   }

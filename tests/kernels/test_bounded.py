@@ -119,7 +119,7 @@ def test_a_schedule_that_diverges_in_float64_is_refused_when_built(coefficients,
 
 
 def test_the_preset_of_degree_9_says_how_many_steps_it_has():
-    with pytest.raises(ValueError, match=r"'degree9' is three steps, but ns_steps is 5\. Pass ns_steps=3"):
+    with pytest.raises(ValueError, match=r"'degree9' is 3 steps, but ns_steps is 5\. Pass ns_steps=3"):
         Muon([nn.Parameter(torch.ones(2, 2))], ns_coefficients="degree9")
 
 
