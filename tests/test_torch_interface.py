@@ -25,7 +25,7 @@ def test_the_public_names():
         *("AdamW", "Muon", "MultiOptimizer", "build_optimizer", "clip_grad_norm_", "describe"),
         *("MuP", "coordinate_check", "ParametrizationMethod", "get_custom_lr_for_named_parameters"),
         *("OptimizerConfig", "OptimizerParamScheduler", "DynamicLossScaler", "use_in_trainer"),
-        "load_checkpoint",
+        *("load_checkpoint", "get_megatron_optimizer", "use_in_nanotron"),
     }
 
 
@@ -138,16 +138,16 @@ def test_tensor_options_are_read_on_every_step(target, kind):
 
 def test_options_on_a_device_reach_the_table_without_being_read():
     on_device = {0: torch.tensor([0.5]), 11: torch.tensor(0.1, dtype=torch.float64)}
-    table = Hyperparameters([], array("d", range(18)), on_device, None, 0, None, False).to(
+    table = Hyperparameters([], array("d", range(20)), on_device, None, 0, None, False).to(
         torch.device("cpu")
     )
-    assert table.tolist() == [[0.5, 1, 2, 3, 4, 5, 6, 7, 8], [9, 10, 0.1, 12, 13, 14, 15, 16, 17]]
+    assert table.tolist() == [[0.5, 1, 2, 3, 4, 5, 6, 7, 8, 9], [10, 0.1, 12, 13, 14, 15, 16, 17, 18, 19]]
 
     optimizer = mixed_optimizer(AdamW, CPU)
     lr, beta = torch.empty((), device="meta"), torch.empty((), device="meta")  # reading these raises
     optimizer.param_groups[1].update(lr=lr, betas=(0.9, beta))
     found = optimizer._engine.reader.read(optimizer.param_groups, optimizer._attributes()).on_device
-    assert {position: id(tensor) for position, tensor in found.items()} == {9: id(lr), 12: id(beta)}
+    assert {position: id(tensor) for position, tensor in found.items()} == {10: id(lr), 13: id(beta)}
 
 
 @pytest.mark.parametrize(

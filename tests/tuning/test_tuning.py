@@ -232,7 +232,7 @@ def test_check_shows_its_own_choices_and_the_cached_ones(tmp_path, cached, capsy
         mock.patch.object(sys, "argv", ["fused_optim", "check"]),
         mock.patch("fused_optim.check._targets", return_value=[(device, "triton")]),
         mock.patch("fused_optim.check.methods_to_check", return_value=[]),
-        mock.patch("fused_optim.check.CASES", CASES[-1:]),
+        mock.patch("fused_optim.check.CASES", [case for case in CASES if case.name.startswith("Muon")][-1:]),
     ):
         main()
         assert os.environ["FUSED_OPTIM_TUNING"] == mode
