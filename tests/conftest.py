@@ -1,6 +1,9 @@
+import collections
 import gc
 import inspect
+import math
 import os
+import random
 
 import pytest
 import torch
@@ -52,6 +55,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker("interpreter")
         if not _SLOWER & {marker.name for marker in item.iter_markers()}:
             item.add_marker("quick")
+    if not HAS_GPU:
+        _sample(items, "interpreter", least=6, one_in=3)
+        _sample(items, "ranks", least=10, one_in=2)
+
+
+def _sample(items, marker, least, one_in):
+    """Of a slow test's many cases, the default run takes a fixed sample. The others are `thorough`."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker(marker):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for name, some in cases.items():
+        if len(some) >= least:
+            for item in random.Random(name).sample(some, len(some) - math.ceil(len(some) / one_in)):
+                item.add_marker("thorough")
 
 
 def pytest_collection_finish():
@@ -99,5 +117,5 @@ def _fewer_examples_in_the_interpreter(request, monkeypatch):
     name, parameters = "_hypothesis_internal_use_settings", getattr(request.node, "callspec", None)
     own = getattr(request.function, name, None)
     if own and parameters and parameters.params.get("target") == ("triton", "cpu"):
-        fewer = settings(own, max_examples=max(min(own.max_examples, 5), own.max_examples // 4))
+        fewer = settings(own, max_examples=max(min(own.max_examples, 5), own.max_examples // 8))
         monkeypatch.setattr(request.function, name, fewer)

@@ -71,7 +71,7 @@ class _LeftToTheStep(GradientClipper):
 
     @dataclass(kw_only=True, slots=True)
     class Config(GradientClipper.Config):
-        pass
+        """By which torchtitan builds it."""
 
     def clip_grad_norm_(self, parameters: list[nn.Parameter], *_: Any, **__: Any) -> Tensor:
         return torch.zeros((), device="cpu")
@@ -82,6 +82,8 @@ class _Container(OptimizersContainer):
 
     @dataclass(kw_only=True, slots=True)
     class Config(OptimizersContainer.Config):
+        """With all of `build_optimizer`'s arguments."""
+
         arguments: dict[str, Any]
 
     def __init__(self, config: Config, *, model_parts: list[nn.Module], **_: Any):

@@ -242,6 +242,7 @@ def test_a_lazily_conjugated_or_negated_gradient_is_read_by_value(target):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_there_is_no_limit_on_the_number_of_tensors(target):
     count = 200 if target == ("triton", "cpu") else 21_000  # 200 still spans two blocks of the prologue
     start, grads = target.randn(count, 3), target.randn(count, 3)

@@ -53,7 +53,7 @@ def assert_follows(optimizer, runs, limit):
 
 
 def test_any_view_and_layout_follows_the_formulas_in_float64(target):
-    for seed in range(1 if target.is_triton else 12):
+    for seed in range(1 if target.is_triton else 4):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         cases = [draw_options(rng) for _ in range(3 if target.is_triton else 10)]

@@ -17,11 +17,18 @@ PRODUCTS, WITH_TMA = ("_product", "_tma_product"), ("sm_90", "sm_100")
 
 # One test for each target, since compiling is all of its time.
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
-@pytest.mark.parametrize("gpu", GPUS)
-def test_machine_code(gpu, request):
-    extent = (
-        "every mode" if request.config.getoption("--all-variants") else "all" if gpu == "sm_90" else "common"
-    )
+@pytest.mark.parametrize(
+    ("gpu", "extent"),
+    [
+        *(
+            pytest.param(gpu, "common", marks=() if gpu in ("sm_90", "gfx942") else pytest.mark.thorough)
+            for gpu in GPUS
+        ),
+        pytest.param("sm_90", "all", marks=pytest.mark.thorough),
+    ],
+)
+def test_machine_code(gpu, extent, request):
+    extent = "every mode" if request.config.getoption("--all-variants") else extent
     report = report_of("tests.support.compile_for_gpu", gpu, extent)
     kernels = report["kernels"]
     assert kernels.keys() == {

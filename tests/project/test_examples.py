@@ -76,7 +76,11 @@ def test_the_target_fills_the_inputs_gaps(example, length):
     assert (targets > 0).sum() == round(0.15 * length)
 
 
-@pytest.mark.parametrize("how", [[], ["--lora", "--optimizer=muon", "--lr=0.03"]], ids=["fully", "lora"])
+@pytest.mark.parametrize(
+    "how",
+    [pytest.param([], marks=pytest.mark.thorough), ["--lora", "--optimizer=muon", "--lr=0.03"]],
+    ids=["fully", "lora"],
+)
 def test_t5_small_is_fine_tuned(tmp_path, example, how):
     from huggingface_hub import hf_hub_download
 

@@ -63,6 +63,7 @@ def test_from_a_wheel_that_is_built_from_the_sdist(source, tmp_path):
     assert install_and_run(wheel, tmp_path, CC="false", CXX="false") == "cpu 0"
 
 
+@pytest.mark.thorough
 def test_from_a_git_url(source, tmp_path):
     run("git", "init", "-q", cwd=source)
     run("git", "add", ".", cwd=source)

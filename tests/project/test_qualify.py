@@ -20,6 +20,7 @@ from tests.support.targets import CPU
 pytestmark = pytest.mark.e2e
 
 
+@pytest.mark.thorough
 def test_the_gpu_qualification_runs_at_toy_size(tmp_path):
     command = [sys.executable, "-m", "bench.qualify", "--toy", "--json", tmp_path / "report.json"]
     run = subprocess.run(
