@@ -24,7 +24,6 @@ from ..groups.model_tree import Model, ModelTree
 from ..groups.name_rules import read_rules
 from ..groups.named_params import Route, StageGroups, routed_group
 from ..groups.routing import Routing
-from ..muon import Muon
 from ..optimizer import FusedOptimizer
 from ..state.metadata import LIST_KEYS, METADATA_KEYS, as_json
 from ..tensors import marks
@@ -236,19 +235,13 @@ def _load_state_dict(ours: FusedOptimizer, state_dict: dict[str, Any], map_locat
 
 
 def _load_optimizer(optimizer: Any, parallel_context: Any, root_folder: Path, **others: Any) -> None:
-    """nanotron reshards only entries that all have the same keys, of one dtype."""
+    """nanotron's resharding does not find its own files, and would want the same keys in all entries."""
     saved = json.loads((root_folder / "optimizer" / "optimizer_config.json").read_text())["parallelism"]
     then = int(saved["tp_size"]), int(saved["pp_size"])
-    ours = optimizer.get_base_optimizer()
-    is_resharded = then != (parallel_context.tp_pg.size(), parallel_context.pp_pg.size())
-    if is_resharded and (
-        isinstance(ours, Muon)
-        or ours.master_weights in ("float32", "remainder")
-        or any(g.get("hyperball") for g in ours.param_groups)
-    ):
+    if then != (parallel_context.tp_pg.size(), parallel_context.pp_pg.size()):
         raise ValueError(
-            f"nanotron cannot reshard {'Muon' if isinstance(ours, Muon) else 'this state'}. Resume with "
-            f"tp={then[0]} and pp={then[1]}, as it was saved, or set checkpoints.load_optimizer to false."
+            f"nanotron cannot reshard this optimizer. Resume with tp={then[0]} and pp={then[1]}, as it was "
+            "saved, or set checkpoints.load_optimizer to false."
         )
     load = importlib.import_module("nanotron.serialize.optimizer").load_optimizer
     load(optimizer, parallel_context, root_folder, **others)

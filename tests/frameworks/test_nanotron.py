@@ -136,18 +136,13 @@ def test_a_checkpoint_of_nanotrons_adamw_resumes(settings):
     assert_close(ours.weights(), theirs.weights())
 
 
-def test_adamw_resumes_at_another_tp():
-    with shared_folder() as folder:
-        Run({}, folder).train(2).save()
-        resumed = Run({}, folder, resume=True, tp=4).train(2)
-    assert_close(resumed.weights(), Run(None, tp=4).train(4).weights())
-
-
 def test_loads_that_cannot_work_are_refused():
     with shared_folder() as folder:
         Run(MUON, folder).train(2).save()
         for layout in ({"tp": 4}, {"pp": 2}):
-            with pytest.raises(ValueError, match=r"cannot reshard Muon\. Resume with tp=2 and pp=1"):
+            with pytest.raises(
+                ValueError, match=r"cannot reshard this optimizer\. Resume with tp=2 and pp=1"
+            ):
                 Run(MUON, folder, resume=True, **layout)
         with pytest.raises(ValueError, match="it uses AdamW, but the saved group did not"):
             Run({}, folder, resume=True)
