@@ -70,6 +70,7 @@ def with_unused_branches(folder):
     return split
 
 
+@pytest.mark.thorough
 def test_ddp_with_a_branch_that_comes_and_goes(ranks, tmp_path):
     first, second = ranks.run(with_unused_branches, folder=tmp_path)
     assert_identical(first, second)

@@ -20,10 +20,7 @@ PRODUCTS, WITH_TMA = ("_product", "_tma_product"), ("sm_90", "sm_100")
 @pytest.mark.parametrize(
     ("gpu", "extent"),
     [
-        *(
-            pytest.param(gpu, "common", marks=() if gpu in ("sm_90", "gfx942") else pytest.mark.thorough)
-            for gpu in GPUS
-        ),
+        *(pytest.param(gpu, "common", marks=() if gpu == "sm_90" else pytest.mark.thorough) for gpu in GPUS),
         pytest.param("sm_90", "all", marks=pytest.mark.thorough),
     ],
 )

@@ -43,6 +43,7 @@ def test_the_moe_example_learns_and_resumes(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs no GPU, or two")
+@pytest.mark.thorough
 def test_t5_pretrains_and_resumes_sharded_or_alone(tmp_path):
     unbroken = losses("pretrain_t5.py", tmp_path, 2)
     assert unbroken[12] < unbroken[4] < 6  # ln 384 is 5.95
