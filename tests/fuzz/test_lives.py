@@ -256,7 +256,7 @@ class Life(RuleBasedStateMachine):
 
 def test_lives(target):
     is_interpreted = (target.backend, target.device) == ("triton", "cpu")
-    examples = settings().max_examples // (20 if is_interpreted else 1)
+    examples = max(1, settings().max_examples // (20 if is_interpreted else 1))
     run_state_machine_as_test(
         lambda: Life(target), settings=settings(max_examples=examples, stateful_step_count=8)
     )
