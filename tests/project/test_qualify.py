@@ -14,6 +14,7 @@ from bench.qualify import cases, contenders, rows
 from bench.qualify.__main__ import is_qualified
 from bench.qualify.cases import Case, Rival
 from bench.qualify.worker import Failure, Worker
+from tests.support import peers
 from tests.support.reference import relative_error
 from tests.support.targets import CPU
 
@@ -112,13 +113,13 @@ def test_the_rivals_do_the_work_of_our_muon(build):
     [
         ("gram_newton_schulz", writing_back(contenders.batched_gram_muon), "default"),
         ("gram_newton_schulz", contenders.gram_muon, "force_eager"),
-        ("emerging_optimizers", contenders.emerging_muon, "force_eager"),
+        ("emerging_optimizers.orthogonalized_optimizers", contenders.emerging_muon, "force_eager"),
     ],
     ids=["batched gram", "gram", "emerging"],
 )
 def test_the_real_peers_take_our_calls_and_orthogonalise(package, build, stance):
     """Their coefficients and scales are their own. A gradient's own cosine to its polar factor is 0.96."""
-    pytest.importorskip(package)
+    peers.import_peer(package)
     with mock.patch("torch.cuda.is_available", return_value=False), torch.compiler.set_stance(stance):
         change = change_by(build)
     torch.manual_seed(0)
@@ -129,7 +130,7 @@ def test_the_real_peers_take_our_calls_and_orthogonalise(package, build, stance)
 
 
 def test_emerging_optimizers_gets_its_symmetric_kernel():
-    module = pytest.importorskip("emerging_optimizers.orthogonalized_optimizers")
+    module = peers.emerging_optimizers()
     with mock.patch.object(module, "Muon", autospec=True) as muon:
         contenders.emerging_muon([CPU.param(4, 4)])
     assert muon.call_args.kwargs["use_syrk"]

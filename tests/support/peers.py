@@ -7,10 +7,14 @@ import pytest
 import typing_extensions
 
 
-def emerging_optimizers():
-    """All that it needs of Python 3.12 is `typing.override`."""
+def import_peer(module):
+    """All that emerging-optimizers needs of Python 3.12 is `typing.override`."""
     with mock.patch.object(typing, "override", typing_extensions.override, create=True):
-        return pytest.importorskip("emerging_optimizers.orthogonalized_optimizers")
+        return pytest.importorskip(module)
+
+
+def emerging_optimizers():
+    return import_peer("emerging_optimizers.orthogonalized_optimizers")
 
 
 def emerging(name, params, lr, weight_decay=0.1, **options):
