@@ -12,7 +12,7 @@
 namespace fused_optim {
 
 // Raise it with any change to this file, here and in cpu/library.py, so that a stale build is refused.
-constexpr int kAbiVersion = 5;
+constexpr int kAbiVersion = 6;
 constexpr int64_t kChunk = 8192;
 constexpr int64_t kTileOuter = 256, kTileInner = 1024;
 constexpr double kClipEps = 1e-6;
@@ -21,6 +21,8 @@ constexpr double kSmallestEps = 0x1p-110;
 enum Operand { kParam, kGrad, kState0, kState1, kState2, kMatrix, kMaster, kAverage, kOperands };
 enum Pass : int32_t { kSumSquares, kAdamW, kMomentumAndNorm, kPack, kApply, kMomentum, kPasses };
 enum LinePass : int32_t { kSumAlong, kSumAcross, kSumProducts, kApplyLines, kLinePasses };
+enum Norm { kGradientNorm, kUpdateNorm, kWeightNorm, kNorms };
+enum Tracking : int32_t { kTracksNothing, kTracksWeights, kTracksEverything };
 enum Format : int32_t {
   kAbsent, kFloat32, kBFloat16, kFloat16, kFloat64, kRemainder, kInt8AdamFirst, kInt8AdamSecond, kInt8Momentum
 };
@@ -83,12 +85,14 @@ struct Launch {
   const StepScalars* step_scalars;
   double* chunk_sums;
   double* segment_sums;
+  double* norm_sums;  // kNorms x chunk_count
   char* matrices;
   double matrix_scale;
   int64_t segment_count, chunk_count;
   Format formats[kOperands];
   Pass pass;
   int32_t stochastic;
+  Tracking tracking;
   const Lines* lines;  // if it is not null, its pass runs
 };
 

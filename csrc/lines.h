@@ -78,6 +78,8 @@ class TileWalker {
       for (int64_t j = 0; j < count_; ++j) layer(place_.across_layer + block_)[inner_index(j)] = across_[j];
     } else if (lines_.pass == kSumProducts) {
       std::copy_n(products, 3, layer(place_.products_layer + tile_) + 3 * place_.matrix);
+    } else if (lines_.pass == kApplyLines) {
+      totals_.store_tracked(launch_, k_, segment_.first_chunk + tile_);
     }
   }
 
@@ -132,6 +134,7 @@ class TileWalker {
       format[op] = !kIsFloat32 ? formats_[op] : op == kMaster ? kAbsent : kFloat32;
       at[op] = at_[op];
     }
+    Squares<L> squares;
     auto counter = (lane_numbers<L>() + uint32_t(i * inner_.size + start_)) * kGolden + k.noise_key;
     for (int64_t j = 0, end = padded_; j < end; j += L::kWidth, counter += uint32_t(L::kWidth) * kGolden) {
       const Consecutive<L> io{format, at, j, scramble(counter)};
@@ -145,12 +148,13 @@ class TileWalker {
       }
       update = update * factor * read<Vec>(factors_ + j);
       if (pass == kApplyLines) {
-        descend<L>(io, k, update);
+        descend<L>(io, k, update, squares);
       } else {
         write(update_ + j, update);
         if (pass == kSumProducts) write(weight_ + j, io.load_weight());
       }
     }
+    if (k.tracks_weights) squares.add_to(totals_, k);
     if (formats_[kAverage] != kAbsent) average_weights<L>(format, at, k.one_minus_ema_decay, padded_);
   }
 
@@ -163,6 +167,7 @@ class TileWalker {
   const int64_t tile_, strips_ = (inner_.size + kTileInner - 1) / kTileInner;
   const int64_t block_ = tile_ / strips_, strip_ = tile_ % strips_, start_ = strip_ * kTileInner;
   const int64_t count_ = std::min(kTileInner, inner_.size - start_), padded_ = (count_ + kSums - 1) / kSums * kSums;
+  Totals totals_;
   Format formats_[kOperands];  // as the loop sees them
   char* at_[kOperands] = {};
   alignas(64) char buffers_[kOperands][kTileInner * sizeof(Real)];

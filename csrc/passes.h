@@ -25,7 +25,7 @@ template <class Real>
 struct Constants {
   Real grad_scale, decay, step_size, beta1, one_minus_beta1, beta2, one_minus_beta2;
   Real root_debias2, eps, matrix_scale, one_minus_ema_decay;
-  bool active, nesterov, amsgrad, cautious, stochastic, int8;
+  bool active, nesterov, amsgrad, cautious, stochastic, int8, tracks_weights, tracks_gradient;
   uint32_t noise_key;
 };
 
@@ -44,6 +44,8 @@ Constants<Real> constants_of(const Launch& launch, int64_t segment_index) {
   k.cautious = c.cautious != 0;
   k.stochastic = launch.stochastic;
   k.int8 = is_int8(launch.formats[kState0]);
+  k.tracks_weights = launch.tracking != kTracksNothing && written_by(launch.pass) & bit(kParam);
+  k.tracks_gradient = launch.tracking == kTracksEverything && written_by(launch.pass) & bit(kState0);
   k.one_minus_ema_decay = c.one_minus_ema_decay;
   k.grad_scale = c.grad_scale;
   k.decay = c.decay;
@@ -62,12 +64,49 @@ Constants<Real> constants_of(const Launch& launch, int64_t segment_index) {
   return k;
 }
 
+// A chunk's sums of squares: the pass's own, if it has one, and those that are tracked.
+struct Totals {
+  double own = 0, norms[kNorms] = {};
+
+  template <class Real>
+  void store_tracked(const Launch& launch, const Constants<Real>& k, int64_t chunk) const {
+    for (int norm = 0; norm < kNorms; ++norm) {
+      const bool is_tracked = norm == kGradientNorm ? k.tracks_gradient : k.tracks_weights;
+      if (is_tracked) launch.norm_sums[norm * launch.chunk_count + chunk] = norms[norm];
+    }
+  }
+};
+
+// The same, while they are in vectors.
+template <class L>
+struct Squares {
+  typename L::Sums own{}, gradient{}, update{}, weight{};
+
+  void add_to(Totals& totals, const Constants<typename L::Real>& k) const {
+    totals.own += total_of(own);
+    if (k.tracks_gradient) totals.norms[kGradientNorm] += total_of(gradient);
+    if (k.tracks_weights) totals.norms[kUpdateNorm] += total_of(update), totals.norms[kWeightNorm] += total_of(weight);
+  }
+
+  static double total_of(typename L::Sums sums) {
+    double parts[sizeof sums / sizeof(double)], total = 0;
+    std::memcpy(parts, &sums, sizeof sums);
+    for (double part : parts) total += part;
+    return total;
+  }
+};
+
 template <class L, class Io>
-inline void descend(const Io& io, const Constants<typename L::Real>& k, typename L::Vec update) {
+inline void descend(const Io& io, const Constants<typename L::Real>& k, typename L::Vec update, Squares<L>& squares) {
   const typename L::Vec weight = io.load_weight();
   typename L::Vec decayed = weight * k.decay;
   if (k.cautious) decayed = weight * update < 0 ? weight : decayed;
   io.store_weight(decayed - update * k.step_size, k.stochastic);
+  if (__builtin_expect(k.tracks_weights, false)) {
+    const typename L::Vec stored = io.load_weight();
+    L::add_squares(squares.update, stored - weight);
+    L::add_squares(squares.weight, stored);
+  }
 }
 
 template <class L, class Io>
@@ -88,15 +127,18 @@ inline void average_weights(const Format* format, char* const* at, typename L::R
 // A few vectors, each of whose operands one of `ios` loads and stores. They take each phase together, so that
 // their roots and quotients are under way at once. `moments_done` runs meanwhile.
 template <class L, Pass kPass, class Io, int kCount, class Action>
-inline void run_lanes(const Io (&ios)[kCount], const Constants<typename L::Real>& k, typename L::Sums& sums,
+inline void run_lanes(const Io (&ios)[kCount], const Constants<typename L::Real>& k, Squares<L>& squares,
                       Action moments_done) {
   using Vec = typename L::Vec;
   const auto each = [&](auto phase) {
 #pragma GCC unroll 8
     for (int n = 0; n < kCount; ++n) phase(ios[n], n);
   };
+  if (written_by(kPass) & bit(kState0) && __builtin_expect(k.tracks_gradient, false)) {
+    each([&](const Io& io, int) { L::add_squares(squares.gradient, io.load(kGrad)); });
+  }
   if constexpr (kPass == kSumSquares) {
-    each([&](const Io& io, int) { L::add_squares(sums, io.load(kGrad)); });
+    each([&](const Io& io, int) { L::add_squares(squares.own, io.load(kGrad)); });
   } else if constexpr (kPass == kAdamW) {
     Vec m[kCount], v[kCount];
     each([&](const Io& io, int n) {
@@ -110,9 +152,9 @@ inline void run_lanes(const Io (&ios)[kCount], const Constants<typename L::Real>
     each([&](const Io&, int n) { v[n] = L::sqrt(v[n]); });
     each([&](const Io&, int n) { m[n] /= v[n] * k.root_debias2 + k.eps; });
     moments_done();
-    each([&](const Io& io, int n) { descend<L>(io, k, m[n]); });
+    each([&](const Io& io, int n) { descend<L>(io, k, m[n], squares); });
   } else if constexpr (kPass == kApply) {
-    each([&](const Io& io, int) { descend<L>(io, k, io.load(kMatrix)); });
+    each([&](const Io& io, int) { descend<L>(io, k, io.load(kMatrix), squares); });
   } else if constexpr (kPass == kMomentum) {
     each([&](const Io& io, int) { io.store_moment(kState0, averaged<L>(io, k, io.load(kGrad) * k.grad_scale)); });
     moments_done();
@@ -123,7 +165,7 @@ inline void run_lanes(const Io (&ios)[kCount], const Constants<typename L::Real>
       if (kPass == kMomentumAndNorm && !k.int8) io.store_moment(kState0, averaged<L>(io, k, g));
       // Both passes read the momentum as stored, so that the norm is that of the packed matrix.
       const Vec u = k.nesterov ? averaged<L>(io, k, g) : io.load(kState0);
-      if constexpr (kPass == kMomentumAndNorm) L::add_squares(sums, u);
+      if constexpr (kPass == kMomentumAndNorm) L::add_squares(squares.own, u);
       if constexpr (kPass == kPack) io.store(kMatrix, u * k.matrix_scale);
     });
   }

@@ -21,10 +21,9 @@ template <Pass kPass>
 using UnknownButInt8 = Known<kAbsent, kAbsent, int8_format_of(kPass)>;
 
 // Runs `count` elements, a multiple of kStride, of which the first is number `position` in its segment.
-// Returns the pass's sum of squares, if it has one.
 template <class L, Pass kPass, class Formats>
-__attribute__((flatten)) double sweep(const Format* formats, const Constants<typename L::Real> k,
-                                      const Pointers pointers, int64_t position, int64_t count) {
+__attribute__((flatten)) void sweep(const Format* formats, const Constants<typename L::Real> k,
+                                    const Pointers pointers, int64_t position, int64_t count, Totals& totals) {
   using Bits = typename L::Bits;
   constexpr bool kInPairs = std::is_same_v<Formats, Known<kBFloat16>>;
   constexpr bool kInBlocks = is_int8(Formats::kFormats[kState0]);
@@ -41,7 +40,7 @@ __attribute__((flatten)) double sweep(const Format* formats, const Constants<typ
     }
   };
 
-  typename L::Sums sums{};
+  Squares<L> squares;
   Bits counter = (lane_numbers<L>() * (kInPairs ? 2u : 1u) + uint32_t(position)) * kGolden + k.noise_key;
   for (int64_t i = 0; i < count; i += kStride, counter += uint32_t(kStride) * kGolden) {
     for_each(used_by(kPass), [&](int op) {
@@ -52,7 +51,7 @@ __attribute__((flatten)) double sweep(const Format* formats, const Constants<typ
       Bits pairs[kOperands] = {};
       for_each(used_by(kPass), [&](int op) { pairs[op] = read<Bits>(at[op] + 2 * i); });
       const Alternate<L> ios[] = {{pairs, false, scramble(counter)}, {pairs, true, scramble(counter + kGolden)}};
-      run_lanes<L, kPass>(ios, k, sums, [] {});
+      run_lanes<L, kPass>(ios, k, squares, [] {});
       for_each(written_by(kPass), [&](int op) { write(at[op] + 2 * i, pairs[op]); });
     } else {
       constexpr int kVectors = kStride / L::kWidth;
@@ -67,7 +66,7 @@ __attribute__((flatten)) double sweep(const Format* formats, const Constants<typ
           ios[n] = io;
         }
       }
-      run_lanes<L, kPass>(ios, k, sums, [&] {
+      run_lanes<L, kPass>(ios, k, squares, [&] {
         if constexpr (kInBlocks) {
           encode<L, Int8<Formats::kFormats[kState0]>>(ios, kState0);
           for_each(written_by(kPass) & (bit(kState1) | bit(kState2)),
@@ -76,9 +75,5 @@ __attribute__((flatten)) double sweep(const Format* formats, const Constants<typ
       });
     }
   }
-
-  double parts[sizeof sums / sizeof(double)], total = 0;
-  std::memcpy(parts, &sums, sizeof sums);
-  for (double part : parts) total += part;
-  return total;
+  squares.add_to(totals, k);
 }

@@ -15,30 +15,35 @@ class SegmentWalker {
         k_(constants_of<typename L::Real>(launch, segment_index)),
         variant_(variant) {}
 
-  double run(int64_t chunk) const {
+  void run(int64_t chunk) {
+    walk(chunk);
+    launch_.chunk_sums[chunk] = totals_.own;
+    if (kPass == kSumSquares) launch_.norm_sums[kGradientNorm * launch_.chunk_count + chunk] = totals_.own;
+    totals_.store_tracked(launch_, k_, chunk);
+  }
+
+ private:
+  void walk(int64_t chunk) {
     // An idle matrix is still multiplied with its batch, so it is packed as zeros.
-    if (!k_.active && kPass != kPack) return 0;
+    if (!k_.active && kPass != kPack) return;
     bool in_runs = k_.active && (segment_.ndim == 1 || dims_[0].size >= kShortRun);
     for (int op = 0; op < kOperands; ++op) in_runs &= !uses(op) || dims_[0].stride[op] == 1;
     if (k_.int8) in_runs &= !variant_.is_decoded && (segment_.ndim == 1 || dims_[0].size % kBlock == 0);
 
-    double sum = 0;
     int64_t position = (chunk - segment_.first_chunk) * kChunk;
     const int64_t end = std::min(position + kChunk, segment_.numel);
     while (position < end) {
       int64_t count = std::min(end - position, in_runs ? left_in_run(position) : kTile);
       if (in_runs && count >= unit_) {
         count -= count % unit_;
-        sum += in_place(position, count);
+        in_place(position, count);
       } else {
-        sum += through_tiles(position, count);
+        through_tiles(position, count);
       }
       position += count;
     }
-    return sum;
   }
 
- private:
   bool uses(int op) const { return variant_.formats[op] != kAbsent; }
 
   int64_t left_in_run(int64_t position) const { return dims_[0].size - position % dims_[0].size; }
@@ -56,25 +61,24 @@ class SegmentWalker {
     return base_of(op) + segment_.byte_offset[op] + offset * size_of(launch_.formats[op]);
   }
 
-  double sweep_over(Pointers& pointers, int64_t position, int64_t count) const {
+  void sweep_over(Pointers& pointers, int64_t position, int64_t count) {
     for (int op = 0; op < kOperands; ++op) {
       if (is_int8(variant_.formats[op])) pointers.scales[op] = scales_of(op) + position / kBlock;
     }
-    const double sum = variant_.loop(variant_.formats, k_, pointers, position, count);
+    variant_.loop(variant_.formats, k_, pointers, position, count, totals_);
     if (uses(kAverage)) average_weights<L>(variant_.formats, pointers.at, k_.one_minus_ema_decay, count);
-    return sum;
   }
 
-  double in_place(int64_t position, int64_t count) const {
+  void in_place(int64_t position, int64_t count) {
     Pointers pointers{};
     for (int op = 0; op < kOperands; ++op) {
       if (uses(op)) pointers.at[op] = locate(op, position);
     }
-    return sweep_over(pointers, position, count);
+    sweep_over(pointers, position, count);
   }
 
   // Strided data and tails go through the same vector code, so layout never changes a result.
-  double through_tiles(int64_t position, int64_t count) const {
+  void through_tiles(int64_t position, int64_t count) {
     alignas(64) char tiles[kOperands][kTile * sizeof(typename L::Real)];
     const int64_t padded = (count + unit_ - 1) / unit_ * unit_;
     Pointers pointers{};
@@ -84,13 +88,12 @@ class SegmentWalker {
       std::memset(tiles[op], 0, padded * size_of(variant_.formats[op]));
       if (k_.active) transfer</*kGather=*/true>(op, tiles[op], position, count);
     }
-    const double sum = k_.active ? sweep_over(pointers, position, padded) : 0;
+    if (k_.active) sweep_over(pointers, position, padded);
     for (int op = 0; op < kOperands; ++op) {
       const bool is_written =
           uses(op) && (written_by(kPass) | bit(kAverage)) & bit(op) && !(op == kState0 && variant_.is_decoded);
       if (is_written) transfer</*kGather=*/false>(op, tiles[op], position, count);
     }
-    return sum;
   }
 
   template <bool kGather>
@@ -113,13 +116,14 @@ class SegmentWalker {
   const Constants<typename L::Real> k_;
   const Variant<L, kPass>& variant_;
   const int64_t unit_ = k_.int8 ? kBlock : 2 * L::kWidth;  // the elements in one turn of the loop
+  Totals totals_;
 };
 
 template <class L, Pass kPass>
 void run_pass(const Launch& launch, int64_t begin, int64_t end) {
   const Variant<L, kPass> variant(launch);
   for (int64_t chunk = begin; chunk < end; ++chunk) {
-    launch.chunk_sums[chunk] = SegmentWalker<L, kPass>(launch, launch.chunk_segments[chunk], variant).run(chunk);
+    SegmentWalker<L, kPass>(launch, launch.chunk_segments[chunk], variant).run(chunk);
   }
 }
 

@@ -11,6 +11,9 @@ from docstring_parser import google
 
 import fused_optim
 from fused_optim.diagnostics.coordinate_check import CoordinateCheck
+from fused_optim.monitoring.norms import Norms, ParamNorms
+
+_RESULTS = (CoordinateCheck, Norms, ParamNorms)  # which only the library makes
 
 _HEADER = """# API reference
 
@@ -41,7 +44,9 @@ def _members(kind: type) -> Iterator[str]:
         for name, member in vars(base).items():
             function = getattr(member, "fget", member)
             # torch puts a wrapper of `step` into each class that it has seen.
-            is_own = getattr(function, "__qualname__", "").startswith(f"{base.__name__}.")
+            is_own = isinstance(member, property) or getattr(member, "__qualname__", "").startswith(
+                f"{base.__name__}."
+            )
             if is_own and not name.startswith("_") and member.__doc__:
                 yield f"### `{_signature(name, getattr(kind, name)) if function is member else name}`"
                 yield from _prose(member)
@@ -49,12 +54,12 @@ def _members(kind: type) -> Iterator[str]:
 
 def reference() -> str:
     parts = [_HEADER.rstrip()]
-    for value in (*(getattr(fused_optim, name) for name in fused_optim.__all__), CoordinateCheck):
+    for value in (*(getattr(fused_optim, name) for name in fused_optim.__all__), *_RESULTS):
         parts.append(f"## {value.__name__}")
         if isinstance(value, enum.EnumMeta):
             parts += _prose(value)
             continue
-        if value is not CoordinateCheck:  # which only `coordinate_check` makes
+        if value not in _RESULTS:
             lines = textwrap.fill(_signature(value.__name__, value), 116, subsequent_indent="    ")
             parts.append(f"```text\n{lines}\n```")
         parts += [*_prose(value), *(_members(value) if inspect.isclass(value) else ())]

@@ -6,6 +6,7 @@ from .build import build_optimizer
 from .config import OptimizerConfig
 from .diagnostics.coordinate_check import coordinate_check
 from .diagnostics.describe import describe
+from .diagnostics.plot_norms import plot_norms
 from .distributed.clipping import clip_grad_norm_
 from .groups.mup import MuP
 from .integrations.megatron import get_megatron_optimizer
@@ -35,6 +36,7 @@ __all__ = [
     "get_custom_lr_for_named_parameters",
     "get_megatron_optimizer",
     "load_checkpoint",
+    "plot_norms",
     "use_in_nanotron",
     "use_in_trainer",
 ]

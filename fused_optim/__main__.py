@@ -1,9 +1,11 @@
 """The command line: `python -m fused_optim demo`, and `python -m fused_optim check`."""
 
 import argparse
+from pathlib import Path
 
 from .check import run_check
 from .demo import run_demo
+from .demo.faults import FEWEST_STEPS, run_faults
 
 
 def _step_count(text: str) -> int:
@@ -17,9 +19,19 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="train a small GPT with AdamW, Muon and torch's fused AdamW")
     demo.add_argument("--steps", type=_step_count, default=300, help="for each optimizer (default: 300)")
+    demo.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="train with Muon alone, through a planted spike and NaN, and plot each layer's norms",
+    )
     commands.add_parser("check", help="check each kernel against float64 on this machine's devices")
     arguments = parser.parse_args()
-    if arguments.command == "demo":
+    if arguments.command == "demo" and arguments.plot:
+        if arguments.steps < FEWEST_STEPS:
+            demo.error(f"--plot needs at least {FEWEST_STEPS} steps")
+        run_faults(arguments.steps, arguments.plot)
+    elif arguments.command == "demo":
         run_demo(arguments.steps)
     elif not run_check():
         raise SystemExit(1)

@@ -24,9 +24,9 @@ class AdamW(FusedOptimizer):
     `lr`, `betas`, `eps` and `weight_decay` can be one-element tensors. One on a GPU is read there, so its
     value is not checked. Complex parameters are pairs of reals.
 
-    The arguments from `max_grad_norm` on cover the whole optimizer, so a group cannot have them.
-    `max_grad_norm`, `skip_nonfinite`, `fused_grad_scaler` and `backend` are also attributes, which can be
-    set between steps.
+    The arguments after `max_grad_norm` cover the whole optimizer, so a group cannot have them. Those from
+    `max_grad_norm` to `track_norms`, `fused_grad_scaler` and `backend` are also attributes, which can be set
+    between steps.
 
     Args:
         foreach: Changes nothing, and nor does `fused`.
@@ -38,9 +38,15 @@ class AdamW(FusedOptimizer):
             that norm. Such a group takes matrices alone, and has no weight decay.
         ema_decay: Keeps a float32 moving average of each weight, for `averaged`. A group can have its own.
         max_grad_norm: Clips the 2-norm of all gradients together to this, inside the step and without
-            rewriting them. `inf` only measures. The norm is left in `grad_norm`.
+            rewriting them. `inf` only measures. The norm is left in `grad_norm`. A group with a
+            `max_grad_norm` of its own is clipped by its own norm, or by that of all groups with the same
+            `clip_scope`, which is a name.
         skip_nonfinite: A step with an Inf or NaN gradient changes no parameter, state or step count, and
             counts in `skipped_steps`.
+        skip_above: Skips a step whose `grad_norm` is above this, and those that `skip_nonfinite` would.
+        skip_above_median: As `skip_above`, for this many times the median of the last 32 norms. It finds no
+            spike in the first 17 steps.
+        track_norms: Has the step sum what `norms()` reports.
         master_weights: Keeps the small updates that 16-bit parameters would lose: in a `"float32"` copy, in
             an int16 `"remainder"` that makes bfloat16 the same float32, or by `"stochastic"` rounding.
         state_dtype: The moments': `torch.float32`, `torch.bfloat16`, or `torch.int8` for block-scaled 8 bits.
@@ -84,6 +90,9 @@ class AdamW(FusedOptimizer):
         ema_decay: Scalar | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        skip_above: float | None = None,
+        skip_above_median: float | None = None,
+        track_norms: bool = False,
         master_weights: str | None = None,
         state_dtype: torch.dtype | str | None = None,
         fused_grad_scaler: bool = False,

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from .adamw import AdamW
 from .algorithms import shape_scale
 from .common import parse, validate
+from .common.clip_scopes import has_scope
 from .common.option import parsers_of
 from .common.param_groups import Group
 from .common.validate import Scalar
@@ -26,6 +27,7 @@ from .multi import MultiOptimizer
 from .muon import Muon
 from .optimizer import FusedOptimizer
 from .state.precision import MASTER_WEIGHTS, parse_state_dtype
+from .step import SHARED_ATTRIBUTES
 from .tensors.meshes import EXPERT_DIMS, is_expert
 
 read_optimizer_type = parse.one_of("adamw", "adam", "muon")
@@ -116,12 +118,14 @@ def build_optimizer(
     if not is_muon:
         arguments.pop("hyperball", None)
     divides_work = is_muon or arguments.get("use_distributed_optimizer")
-    if (
-        divides_work
-        or of_hidden["hyperball"]
-        or arguments.get("max_grad_norm")
-        or arguments.get("skip_nonfinite")
-    ) and arguments.keys().isdisjoint(("replicas", *GROUP_ARGUMENTS)):
+    read = [
+        *read_rules(rules),
+        *read_plan(lr_scaling_plan),
+        *read_no_decay(no_decay_modules, no_decay_params),
+    ]
+    measures = any(map(arguments.get, SHARED_ATTRIBUTES)) or any(has_scope(rule.options) for rule in read)
+    needs_ranks = divides_work or of_hidden["hyperball"] or measures
+    if needs_ranks and arguments.keys().isdisjoint(("replicas", *GROUP_ARGUMENTS)):
         arguments = framework_groups(model) | arguments
     if divides_work:  # otherwise, replicas have nothing to say
         arguments.setdefault("process_group", ddp_group(model))
@@ -146,11 +150,7 @@ def build_optimizer(
         matrix_options=veomni.muon_options(*of_veomni, arguments["lr"]) if is_muon else {},
         for_hidden=of_hidden,
         given_groups=None if parse.is_none(param_groups) else param_groups,
-        rules=[
-            *read_rules(rules),
-            *read_plan(lr_scaling_plan),
-            *read_no_decay(no_decay_modules, no_decay_params),
-        ],
+        rules=read,
         decay_vectors=parse.flag("decay_vectors", given["decay_vectors"]),
         split_fused=parse.flag("split_fused", given["split_fused"]),
         mup=mup,

@@ -12,7 +12,7 @@ from fused_optim_kernels.warning import warn
 
 from .algorithms.muon import MuonAlgorithm
 from .algorithms.selection import ALGORITHM_KEY, Choices, options_of
-from .common import validate
+from .common import clip_scopes, validate
 from .common.errors import blaming
 from .common.param_groups import Group, group_label, list_params, params_of
 from .groups.late import LateParams
@@ -97,7 +97,8 @@ class GroupList:
             known = list(map(self.late.name_of, group["params"]))
             if not names or (muon and ALGORITHM_KEY.name not in group and any(known)):
                 names = names or [name or f"param_groups.{start}.{i}" for i, name in enumerate(known)]
-                parts = self.late.route(group, routed := list(zip(names, group["params"])), muon=muon)
+                scoped = clip_scopes.named(group, f"param_groups[{start}]")
+                parts = self.late.route(scoped, routed := list(zip(names, group["params"])), muon=muon)
         with blaming(label):
             parts = [self._complete(part, defaults, fill_in) for part in parts]
 

@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from .common import torch_private
 from .common.param_groups import Group, list_params, params_of
 from .groups.model_tree import Model, ModelTree
+from .monitoring import Monitoring, Source
 from .optimizer import FusedOptimizer, load_together
 from .state import flat_checkpoint
 from .state.overwritten import Overwritten, warn_of_overwritten
-from .step import LossScale, step
+from .step import SHARED_ATTRIBUTES, LossScale, step
 from .weights import Holder, WeightEdits
 
 
@@ -91,7 +92,14 @@ def _holder_of(child: Optimizer) -> Any:
     return SimpleNamespace(state=child.state, param_groups=child.param_groups)
 
 
-class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, WeightEdits):
+def _shared_attribute(name: str, doc: str = "As `max_grad_norm`.") -> Any:
+    default = SHARED_ATTRIBUTES.get(name, False)
+    return property(
+        lambda self: self._shared(name, default), lambda self, value: self._share(name, value), doc=doc
+    )
+
+
+class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, WeightEdits):
     """Several optimizers that step together, so that they clip by one norm and skip the same steps.
 
     Its `state_dict` is flat, and keyed by the names in `root_model`. Pass it to `dcp.save` and `dcp.load`
@@ -199,33 +207,14 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, WeightEdits):
         for child in self._ours:
             setattr(child, name, value)
 
-    @property
-    def max_grad_norm(self) -> float | None:
-        """The children's, which must be equal. Setting it sets them all."""
-        limit: float | None = self._shared("max_grad_norm", None)
-        return limit
-
-    @max_grad_norm.setter
-    def max_grad_norm(self, value: float | None) -> None:
-        self._share("max_grad_norm", value)
-
-    @property
-    def skip_nonfinite(self) -> bool:
-        """As `max_grad_norm`."""
-        return bool(self._shared("skip_nonfinite", False))
-
-    @skip_nonfinite.setter
-    def skip_nonfinite(self, value: bool) -> None:
-        self._share("skip_nonfinite", value)
-
-    @property
-    def fused_grad_scaler(self) -> bool:
-        """As `max_grad_norm`."""
-        return bool(self._shared("fused_grad_scaler", False))
-
-    @fused_grad_scaler.setter
-    def fused_grad_scaler(self, value: bool) -> None:
-        self._share("fused_grad_scaler", value)
+    max_grad_norm = _shared_attribute(
+        "max_grad_norm", "The children's, which must be equal. Setting it sets them all."
+    )
+    skip_nonfinite = _shared_attribute("skip_nonfinite")
+    skip_above = _shared_attribute("skip_above")
+    skip_above_median = _shared_attribute("skip_above_median")
+    track_norms = _shared_attribute("track_norms")
+    fused_grad_scaler = _shared_attribute("fused_grad_scaler")
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -238,8 +227,17 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, WeightEdits):
         return max((child.skipped_steps for child in self._ours), default=0)
 
     def _check_alike(self) -> None:
-        self._shared("max_grad_norm", None)
-        self._shared("skip_nonfinite", False)
+        for name, default in SHARED_ATTRIBUTES.items():
+            self._shared(name, default)
+
+    def _sources(self, reader: str) -> list[Source]:
+        self._require_ours(reader)
+        has_names = all("param_names" in group for group in self.param_groups if group["params"])
+        names = {} if has_names else self._names()
+        return [
+            child._sources(reader)[0]._replace(names=names.get(key))
+            for key, child in zip(self.optimizers_dict, self._ours)
+        ]
 
     # The step
 

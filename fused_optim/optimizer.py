@@ -25,6 +25,9 @@ from .distributed.parallelism import Parallelism
 from .group_list import GroupList, warn_of_frozen_additions
 from .groups.late import LateParams
 from .groups.named_params import StageGroups
+from .monitoring import Monitoring, Source, spikes
+from .monitoring.record import GradNorm
+from .monitoring.streaks import StreakWatch
 from .planning.cuda_graphs import GraphGuard
 from .planning.hyperparameters import OptionReader
 from .state import checkpoint, flat_checkpoint
@@ -34,7 +37,7 @@ from .state.metadata import read_metadata, with_extras
 from .state.overwritten import Overwritten, find_overwritten, warn_of_overwritten
 from .state.precision import Precision
 from .state.store import StateStore
-from .step import Engine, GradNorm, LossScale, StepInput, step
+from .step import Engine, LossScale, StepInput, step
 from .tensors.gradients import zero_main_grads
 from .weights import Holder, WeightEdits
 
@@ -52,13 +55,26 @@ def _check_limit(name: str, value: Any) -> float:
     return validate.positive(f"{name} (None turns clipping off)", value, finite=False)
 
 
-class FusedOptimizer(Optimizer, WeightEdits):
+def _check_threshold(name: str, value: Any) -> float:
+    return validate.positive(f"{name} (None turns it off)", value, finite=False)
+
+
+def _check_factor(name: str, value: Any) -> float:
+    if not validate.real(name, value) > 1:
+        raise ValueError(f"{name} multiplies the usual norm, so it must be above 1, but is {value}.")
+    return float(value)
+
+
+class FusedOptimizer(Optimizer, Monitoring, WeightEdits):
     """The base of `AdamW` and `Muon`, which add a signature and name their algorithms."""
 
     _ALGORITHMS: ClassVar[Choices]
     _ATTRIBUTES: ClassVar[tuple[Option, ...]] = (
         Option("max_grad_norm", validate.optional(_check_limit), parse.norm_limit),
         Option("skip_nonfinite", validate.flag, parse.flag),
+        Option("skip_above", validate.optional(_check_threshold), parse.norm_limit),
+        Option("skip_above_median", validate.optional(_check_factor), parse.norm_limit),
+        Option("track_norms", validate.flag, parse.flag),
         Option("fused_grad_scaler", parse=parse.flag),
         Option(
             "backend", partial(validate.choice, choices=(None, *BACKEND_NAMES)), parse.one_of(*BACKEND_NAMES)
@@ -68,6 +84,10 @@ class FusedOptimizer(Optimizer, WeightEdits):
     max_grad_norm: float | None
     skip_nonfinite: bool
     backend: str | None
+    # A release's pickle lacks these.
+    skip_above: float | None = None
+    skip_above_median: float | None = None
+    track_norms: bool = False
 
     def __init__(self, params: ParamsT, defaults: Group, arguments: Mapping[str, Any]):
         """`arguments` are all those of the subclass's constructor."""
@@ -152,9 +172,9 @@ class FusedOptimizer(Optimizer, WeightEdits):
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The last step's gradient norm before clipping: a new 0-d tensor on the device.
+        """The norm of all the last step's gradients, before clipping: a new 0-d tensor on the device.
 
-        `None` until a step has run with `max_grad_norm`, `skip_nonfinite` or a `DynamicLossScaler`.
+        `None` unless that step clipped, could be skipped, or had a `DynamicLossScaler`.
         """
         norm = self._engine.norm
         return norm.value() if isinstance(norm, GradNorm) else norm
@@ -166,8 +186,13 @@ class FusedOptimizer(Optimizer, WeightEdits):
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were skipped for an Inf or NaN gradient. Reading it waits for the device."""
+        """How many steps were skipped, for a spike or a NaN or an Inf. Reading it waits for the device."""
+        if self._engine.graphs.is_captured:  # a replay runs no Python that could warn
+            self._engine.watch.look(wait=True)
         return int(self._engine.skipped)
+
+    def _sources(self, reader: str) -> list[Source]:
+        return [Source(self._engine.last, self._list.groups, self._store)]
 
     # Groups
 
@@ -278,6 +303,7 @@ class FusedOptimizer(Optimizer, WeightEdits):
         groups, clock = self._list.groups, self._store.clock
         totals = {
             "skipped_steps": self.skipped_steps,
+            "recent_norms": spikes.saved_norms(self._engine.recent_norms),
             "clock": None if clock is None else int(clock),
             "late": len(self._list.joined(groups)),
         }
@@ -298,10 +324,16 @@ class FusedOptimizer(Optimizer, WeightEdits):
     def _undoer(self) -> Callable[[], None]:
         """A load replaces these, and writes into none of them."""
         store, engine = self._store, self._engine
-        before = dict(vars(self._list)), dict(vars(store)), engine.skipped, self._state_is_complete
+        before = (
+            dict(vars(self._list)),
+            dict(vars(store)),
+            engine.skipped,
+            engine.recent_norms,
+            self._state_is_complete,
+        )
 
         def undo() -> None:
-            lists, stored, engine.skipped, self._state_is_complete = before
+            lists, stored, engine.skipped, engine.recent_norms, self._state_is_complete = before
             vars(self._list).update(lists)
             vars(store).update(stored)
             if self._list.late:
@@ -346,6 +378,10 @@ class FusedOptimizer(Optimizer, WeightEdits):
         clock = saved.most("clock")
         self._store.clock = torch.tensor(clock, device="cpu") if clock else None
         self._engine.skipped = saved.most("skipped_steps")
+        self._engine.recent_norms, self._engine.watch = (
+            spikes.recent_norms(saved.recent_norms()),
+            StreakWatch(),
+        )
         self.param_groups = groups
         torch_private.run_load_post_hooks(self)
         self._after_load = [warn_of_frozen_additions]
@@ -400,6 +436,7 @@ class FusedOptimizer(Optimizer, WeightEdits):
             "grad_norm": self.grad_norm,
             "skipped_steps": self.skipped_steps,
             "clock": None if clock is None else clock.clone(),
+            "recent_norms": spikes.saved_norms(self._engine.recent_norms),
             "provisional": self._store.provisional,
             "late": self._list.late,
             **vars(self._precision),
@@ -419,6 +456,7 @@ class FusedOptimizer(Optimizer, WeightEdits):
         # A release's pickles have the count in their groups.
         in_groups = max((read_metadata(group).skipped_steps for group in self._list.groups), default=0)
         self._engine.skipped = state.pop("skipped_steps", in_groups)
+        self._engine.recent_norms = spikes.recent_norms(state.pop("recent_norms", ()))
         super().__setstate__(state | {"defaults": {}})  # to which torch would add a key
         self.defaults = state["defaults"]
 

@@ -10,15 +10,19 @@ from torch import Tensor
 from fused_optim_kernels.table import wide_dtype
 
 from .common import torch_private
+from .common.clip_scopes import has_scope
 from .common.param_groups import Group, params_of
 from .distributed import scattered_gradients
 from .distributed.agreement import NoiseSalt
 from .distributed.parallelism import Parallelism
 from .distributed.planner import ShardedPlanner
 from .distributed.rank_group import RankGroup
+from .monitoring import spikes, streaks
+from .monitoring.record import GradNorm, StepRecord
+from .monitoring.scopes import Scopes, scope_names
 from .planning import cuda_graphs
 from .planning.cuda_graphs import GraphGuard
-from .planning.device_plan import BoundPlan
+from .planning.device_plan import BoundPlan, Verdict
 from .planning.hyperparameters import Hyperparameters, OptionReader
 from .planning.planner import LocalPlanner
 from .state.store import StateStore
@@ -40,16 +44,9 @@ class LossScale(NamedTuple):
         return cls(*(v if v is None else dtensor.local(v).reshape(()) for v in found))
 
 
-class GradNorm(NamedTuple):
-    """What a step measured of its gradients, on the device."""
-
-    sum_squares: Tensor  # of the unscaled gradients. Without `dtype`, it only says if they are finite.
-    dtype: torch.dtype | None
-
-    def value(self) -> Tensor | None:
-        """Made only when it is read, which saves a step two launches."""
-        return None if self.dtype is None else self.sum_squares.sqrt().to(self.dtype)
-
+_LIMITS = ("max_grad_norm", "skip_above", "skip_above_median")
+SHARED_ATTRIBUTES = {**dict.fromkeys(_LIMITS), "skip_nonfinite": False, "track_norms": False}
+"""Those that optimizers which step together have in common, with their defaults."""
 
 BoundStep = tuple[Hyperparameters, list[BoundPlan]]
 """One optimizer's step, checked and ready to run."""
@@ -63,9 +60,12 @@ class Engine:
         self.planner: LocalPlanner | ShardedPlanner = LocalPlanner(store, graphs)
         self.stage: RankGroup | None = None
         self.pipeline: RankGroup | None = None
-        self.stages_have_met = False
+        self.scopes_of_stages: set[str] | None = None  # once the pipeline's stages have met
         self.norm: GradNorm | Tensor | None = None
         self.skipped: int | Tensor = 0
+        self.recent_norms: Tensor | None = None
+        self.watch = streaks.StreakWatch()
+        self.last: StepRecord | None = None
         self.sibling = 0  # its number in a `MultiOptimizer`
         self._scattered: list[scattered_gradients.Bucket] = []
         self._is_mid_step = False
@@ -77,10 +77,13 @@ class Engine:
             if not self.graphs.is_captured:  # a graph uses the plan's memory
                 self.planner.forget()
         self._is_mid_step = True
+        if not self.graphs.is_captured:
+            self.last = None
 
     def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
         """Parameters may be sharded after the optimizer is built, so this looks again with each new plan."""
         if isinstance(self.planner, LocalPlanner) and self.planner.plan is None:
+            measures = measures or any(map(has_scope, groups))
             self.stage, self.pipeline = self._parallelism.find_ranks(params_of(groups), measures)
             salt = (self.sibling << 27) + (self.pipeline.rank << 20 if self.pipeline else 0)
             self.planner.noise_salt = salt
@@ -98,7 +101,7 @@ class Engine:
             hyper = self.reader.read(groups, attributes)
             if (devices := self.planner.reuse(groups, hyper)) is not None:
                 return hyper, devices
-            self.find_ranks(groups, _measures(attributes))
+            self.find_ranks(groups, _measures(attributes) or hyper.track_norms)
         if isinstance(self.planner, LocalPlanner):
             return hyper, self.planner.replan(groups, hyper)
         return self.planner.prepare(groups, attributes)
@@ -114,19 +117,38 @@ class Engine:
             plan.is_inspected_for = measures
         return self._scattered
 
-    def record(self, norm: GradNorm | None, skips: bool) -> None:
+    @property
+    def clock(self) -> Tensor | None:
+        return self._store.clock
+
+    def record(self, norm: GradNorm | None, step: BoundStep) -> None:
+        hyper, devices = step
         # A graph's replays and the steps between them must all write to the same tensors.
         if self.graphs.is_captured and isinstance(self.norm, GradNorm) and norm:
-            self.norm.sum_squares.copy_(norm.sum_squares)
-        else:
-            self.norm = norm
-        if norm and skips:
-            skipped = (norm.sum_squares < math.inf).logical_not()
+            self.norm.copy_(norm)
+            norm = self.norm
+        self.norm = norm
+        if norm and hyper.skip_nonfinite:
+            skipped = (norm.deciding < math.inf).logical_not()
             if isinstance(self.skipped, Tensor) and self.skipped.device == skipped.device:
                 self.skipped += skipped
             else:
                 self.skipped = skipped.long() + int(self.skipped)
-        self._is_mid_step = False
+        sums = [device.sums() for device in devices]
+        self.finish(
+            StepRecord(
+                sums,
+                [one.infos for one in sums],
+                norm,
+                hyper.skip_nonfinite,
+                hyper.track_norms,
+                self.stage,
+                self.pipeline,
+            )
+        )
+
+    def finish(self, record: StepRecord) -> None:
+        self.last, self._is_mid_step = record, False
 
 
 StepInput = tuple[Engine, list[Group], dict[str, Any]]
@@ -135,13 +157,16 @@ StepInput = tuple[Engine, list[Group], dict[str, Any]]
 
 @torch_private.never_compiled
 def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
-    """All the optimizers have the same `max_grad_norm` and `skip_nonfinite`."""
+    """All the optimizers have the same `SHARED_ATTRIBUTES`."""
     measures = any(_measures(attributes) for _, _, attributes in inputs)
+    tracks = any(attributes["track_norms"] for _, _, attributes in inputs)
+    is_scaled = loss_scale is not None
     if loss_scale:
-        measures = measures or loss_scale.found_inf is None
+        # A step that is skipped has no other pass over the gradients.
+        measures = measures or loss_scale.found_inf is None or tracks
         for _, _, attributes in inputs:
             attributes["skip_nonfinite"] = attributes["skip_nonfinite"] or True
-    reduces, loss_scale = measures or loss_scale is not None, loss_scale or LossScale()
+    reduces, loss_scale = measures or is_scaled, loss_scale or LossScale()
     engines = [engine for engine, _, _ in inputs]
     with torch.inference_mode(False), torch.no_grad():
         if graph_device := cuda_graphs.capturing_device():
@@ -150,24 +175,39 @@ def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
         for engine in engines:
             engine.begin()
         steps = _plan(inputs, reduces)
+        scopes = _find_scopes(engines, [hyper for hyper, _ in steps], reduces)
+        if scopes:
+            measures = reduces = True
         buckets = [
-            bucket for engine, groups, _ in inputs for bucket in engine.inspect_marks(groups, measures)
+            bucket
+            for engine, groups, _ in inputs
+            for bucket in engine.inspect_marks(groups, measures or tracks)
         ]
         scattered_gradients.gather(buckets)
         for engine, (hyper, _) in zip(engines, steps):
-            engine.graphs.begin_step((hyper.skip_nonfinite, measures, reduces))
-        norm = _measure(engines, steps, measures, loss_scale) if reduces else None
-        for hyper, devices in steps:
+            kind = bool(hyper.skip_above), bool(hyper.skip_above_median), tracks, scopes and scopes.names
+            engine.graphs.begin_step((hyper.skip_nonfinite, measures, reduces, kind))
+        norm = None
+        if reduces and steps:
+            norm = _judge(engines, steps[0][0], _measure(engines, steps, measures, loss_scale, scopes))
+            if tracks and loss_scale.grad_scale is not None:
+                norm = norm._replace(loss_scale=loss_scale.grad_scale.clone())
+        for number, (hyper, devices) in enumerate(steps):
+            verdict = Verdict(norm and norm.deciding, loss_scale.grad_scale, None, measures)
+            if scopes and norm and norm.by_scope is not None:
+                verdict = verdict._replace(clip_factors=scopes.clip_factors(number, hyper, norm.by_scope))
             for device in devices:
-                device.apply(hyper, norm and norm.sum_squares, loss_scale.grad_scale)
-        for (engine, groups, _), (hyper, _) in zip(inputs, steps):
+                device.apply(hyper, verdict)
+        for (engine, groups, _), own in zip(inputs, steps):
             if graph_device:
                 engine.graphs.freeze(groups)
-            engine.record(norm, hyper.skip_nonfinite)
+            engine.record(norm, own)
+        if steps and steps[0][0].skip_nonfinite and not graph_device:
+            _watch(engines, streaks.STREAK_UNDER_LOSS_SCALING if is_scaled else streaks.STREAK)
 
 
 def _measures(attributes: Mapping[str, Any]) -> bool:
-    return attributes["max_grad_norm"] is not None or bool(attributes["skip_nonfinite"])
+    return any(attributes[name] is not None for name in _LIMITS) or bool(attributes["skip_nonfinite"])
 
 
 def _with_pipeline(engines: Iterable[Engine]) -> Engine | None:
@@ -176,39 +216,95 @@ def _with_pipeline(engines: Iterable[Engine]) -> Engine | None:
 
 def _plan(inputs: Sequence[StepInput], reduces: bool) -> list[BoundStep]:
     all_groups = [group for _, groups, _ in inputs for group in groups]
-    for engine, _, _ in inputs:  # they span the ranks that one optimizer of all would
-        engine.find_ranks(all_groups, reduces)
+    for engine, _, attributes in inputs:  # they span the ranks that one optimizer of all would
+        engine.find_ranks(all_groups, reduces or attributes["track_norms"])
     first = _with_pipeline(engine for engine, _, _ in inputs) if reduces else None
-    if first and first.pipeline and not first.stages_have_met:
+    if first and first.pipeline and first.scopes_of_stages is None:
         first.pipeline.start_over()
-        with first.pipeline.failing_together():
-            return [engine.plan(groups, attributes) for engine, groups, attributes in inputs]
+        with first.pipeline.failing_together(names := set[str]()):
+            steps = [engine.plan(groups, attributes) for engine, groups, attributes in inputs]
+            names.update(name for own in scope_names([hyper for hyper, _ in steps]) for name in own.values())
+        first.scopes_of_stages = names
+        return steps
     return [engine.plan(groups, attributes) for engine, groups, attributes in inputs]
 
 
+def _find_scopes(
+    engines: Sequence[Engine], hypers: Sequence[Hyperparameters], reduces: bool
+) -> Scopes | None:
+    first = _with_pipeline(engines)
+    of_stages = first.scopes_of_stages if first and reduces else None
+    if not (of_stages or any(hyper.scopes for hyper in hypers)):
+        return None
+    if first and not reduces:  # a stage without such a group would not join in
+        raise ValueError(
+            "Under a pipeline, a group's max_grad_norm or clip_scope needs a max_grad_norm on every stage's "
+            "optimizer. inf leaves the other groups unclipped."
+        )
+    return Scopes(hypers, of_stages)
+
+
 def _measure(
-    engines: Sequence[Engine], steps: Sequence[BoundStep], measures: bool, loss_scale: LossScale
+    engines: Sequence[Engine],
+    steps: Sequence[BoundStep],
+    measures: bool,
+    loss_scale: LossScale,
+    scopes: Scopes | None,
 ) -> GradNorm:
     plans = [device.plan for _, devices in steps for device in devices]
-    home = plans[0].device if plans else torch.device("cpu")
+    home, size = plans[0].device if plans else torch.device("cpu"), [len(scopes.names) + 1] if scopes else []
     # One rank's overflow travels with the sums, so that all skip.
     overflow = [] if loss_scale.found_inf is None else [torch.where(loss_scale.found_inf != 0, math.inf, 0.0)]
     by_stage: dict[object, tuple[RankGroup | None, list[Tensor]]] = {}
-    for stage, (_, devices) in zip((engine.stage for engine in engines), steps):
-        parts = [part for device in devices for part in device.measure()] if measures else []
+    for number, (stage, (_, devices)) in enumerate(zip((engine.stage for engine in engines), steps)):
+        parts = [part.repeat(size) for part in overflow] if scopes else overflow
+        if scopes:
+            parts = [
+                p for one in devices for p in one.measure_scopes(scopes.of_groups[number], *size)
+            ] + parts
+        elif measures:
+            parts = [part for device in devices for part in device.measure()] + parts
         sums = by_stage.setdefault(stage and stage.group, (stage, []))[1]
-        sums += [part.to(home, wide_dtype(home)) for part in parts + overflow]
-    totals = [stage.sum(_sum(sums, home)) if stage else _sum(sums, home) for stage, sums in by_stage.values()]
-    total = _sum([part.to(totals[0].device) for part in totals], home)
+        sums += [part.to(home, wide_dtype(home)) for part in parts]
+    own = [(stage, _sum(sums, size, home)) for stage, sums in by_stage.values()]
+    totals = [stage.sum(part) if stage else part for stage, part in own]
+    total = _sum([part.to(totals[0].device) for part in totals], size, home)
     if (first := _with_pipeline(engines)) and first.pipeline:
-        total, first.stages_have_met = first.pipeline.sum(total), True
+        total = first.pipeline.sum(total)
     if loss_scale.grad_scale is not None:
         total = total / loss_scale.grad_scale.to(total).square()
     dtype = torch.float64 if any(plan.is_double for plan in plans) else torch.float32
+    if scopes:
+        return GradNorm(total.sum(), dtype, by_scope=total, scopes=scopes.names)
     return GradNorm(total, dtype if measures else None)
 
 
-def _sum(sums: Sequence[Tensor], device: torch.device) -> Tensor:
+def _judge(engines: Sequence[Engine], hyper: Hyperparameters, norm: GradNorm) -> GradNorm:
+    if not (hyper.skip_above or hyper.skip_above_median):
+        return norm
+    total, recent = norm.sum_squares, None
+    if hyper.skip_above_median:
+        recent = next((engine.recent_norms for engine in engines if engine.recent_norms is not None), None)
+        recent = total.new_full([spikes.WINDOW], math.inf) if recent is None else recent.to(total)
+        for engine in engines:
+            engine.recent_norms = recent
+    return norm._replace(spiked=spikes.judge(total, hyper.skip_above, hyper.skip_above_median, recent))
+
+
+def _watch(engines: Sequence[Engine], streak: int) -> None:
+    records = [engine.last for engine in engines if engine.last]
+    for engine in engines:
+        if (
+            engine.last
+            and engine.last.sums
+            and engine.clock is not None
+            and isinstance(engine.skipped, Tensor)
+        ):
+            engines[0].watch.after_step(engine.skipped, engine.clock, records, streak)
+            return engines[0].watch.look()
+
+
+def _sum(sums: Sequence[Tensor], size: Sequence[int], device: torch.device) -> Tensor:
     if not sums:
-        return torch.zeros((), dtype=wide_dtype(device), device=device)
-    return sums[0] if len(sums) == 1 else torch.stack(list(sums)).sum()
+        return torch.zeros(size, dtype=wide_dtype(device), device=device)
+    return sums[0] if len(sums) == 1 else torch.stack(list(sums)).sum(0)

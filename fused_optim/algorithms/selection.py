@@ -6,7 +6,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..common import parse, validate
+from ..common import clip_scopes, parse, validate
 from ..common.option import Option, read_options
 from ..common.param_groups import Group
 from .adamw import AdamWAlgorithm
@@ -77,7 +77,7 @@ def options_of(choices: Choices) -> list[Option]:
     own: dict[str, Option] = {}
     for algorithm in choices:
         own |= {option.name: option for option in algorithm.OPTIONS if option.name not in own}
-    return [*[ALGORITHM_KEY, NAME_KEY] * (len(choices) > 1), *own.values()]
+    return [*[ALGORITHM_KEY, NAME_KEY] * (len(choices) > 1), *own.values(), *clip_scopes.OPTIONS]
 
 
 def read_group(group: Group, choices: Choices, fixed: Group) -> tuple[Algorithm, GroupScalars]:
@@ -92,6 +92,7 @@ def read_group(group: Group, choices: Choices, fixed: Group) -> tuple[Algorithm,
             raise ValueError("amsgrad=True needs use_muon=False.")
     found = algorithm.from_options(read_options(algorithm.OPTIONS, group) | fixed)
     check_no_decay(group, algorithm)
+    clip_scopes.scope_of(group)
     return found
 
 

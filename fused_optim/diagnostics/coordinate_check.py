@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ..common import validate
 from ..groups.model_tree import ModelTree
+from .figures import new_figure
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -40,13 +41,7 @@ class CoordinateCheck:
 
     def plot(self, axes: Any = None) -> Any:
         """Draws on matplotlib's `axes`, or on new ones, and returns the figure, which has `savefig`."""
-        try:
-            from matplotlib.figure import Figure
-        except ImportError as error:
-            raise ImportError(
-                "The plot needs matplotlib: install it, or this package's `plot` extra."
-            ) from error
-        axes = axes or Figure(layout="constrained").subplots()
+        axes = axes or new_figure().subplots()
         worst = sorted(self.changes, key=lambda name: -_spread(self.changes[name]))[:3]
         for name, changes in self.changes.items():
             style = {"label": name, "zorder": 3} if name in worst else {"color": "0.75"}

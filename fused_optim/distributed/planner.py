@@ -34,6 +34,7 @@ from .step_sync import StepSync
 from .weight_gather import GatherSlice, WeightGather, zero_slices
 
 _GATHER_BUCKETS_IN_THE_WORKSPACE = 4
+_THRESHOLDS = ("skip_above", "skip_above_median")
 _CPU_BUCKET_BYTES = 2**24  # gloo allocates a copy of each, and takes twice as long over larger ones
 
 
@@ -102,6 +103,8 @@ class ShardedPlanner:
         return (
             f"{backend=}, max_workspace_bytes={hyper.workspace_cap}, {clips=}, "
             f"skip_nonfinite={hyper.skip_nonfinite}, {self._store.precision}"
+            + "".join(f", {name}" for name in _THRESHOLDS if getattr(hyper, name))
+            + "".join(f", clip_scope={one.name!r} for group {n}" for n, one in hyper.scopes.items())
         )
 
 

@@ -135,16 +135,20 @@ class RankGroup:
         return wait
 
     @contextmanager
-    def failing_together(self) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all, so that none is left in a collective."""
+    def failing_together(self, pooled: set[Any] | None = None) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all, so that none is left in a collective.
+
+        Otherwise `pooled`, which the block may fill, becomes the union of all the ranks'.
+        """
         try:
             yield
         except Exception as error:
             self.any_of([True])
-            self.all_gather_objects(f"{type(error).__name__}: {error}")
+            self.all_gather_objects((f"{type(error).__name__}: {error}", None))
             raise
-        if self.any_of([False])[0]:
-            rank, problem = next(
-                pair for pair in zip(self.global_ranks, self.all_gather_objects(None)) if pair[1]
-            )
-            raise RuntimeError(f"The step failed on rank {rank}, and changed nothing. {problem}")
+        if self.any_of([bool(pooled)])[0]:
+            for rank, (problem, theirs) in zip(self.global_ranks, self.all_gather_objects((None, pooled))):
+                if problem:
+                    raise RuntimeError(f"The step failed on rank {rank}, and changed nothing. {problem}")
+                if pooled is not None:
+                    pooled |= theirs

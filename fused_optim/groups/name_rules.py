@@ -23,7 +23,7 @@ from ..algorithms.selection import (
     spelling,
     with_both_keys,
 )
-from ..common import parse, validate
+from ..common import clip_scopes, parse, validate
 from ..common.errors import blaming
 from ..common.option import parsers_of
 from ..common.param_groups import Group
@@ -110,6 +110,7 @@ def read_rules(rules: Any) -> list[NameRule]:
                 raise ValueError("it sets no option.")
             if {"lr", "lr_scale"} <= settings.keys():
                 raise ValueError("lr contradicts lr_scale. Give one of them.")
+        settings = clip_scopes.named(settings, pattern.pattern)
         found.append(NameRule(label, pattern.pattern, _on_names(pattern.search), settings))
     return found
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from fused_optim_kernels.warning import warn
 
 from ..algorithms.selection import NAME_KEY, named_by
-from ..common import parse, validate
+from ..common import clip_scopes, parse, validate
 from ..common.errors import blaming, first_of
 from ..common.param_groups import Group
 from .assign import GroupedWeight
@@ -30,7 +30,7 @@ def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[
             if mup and has_mup_lr(given):
                 raise ValueError("its lr is already nanotron's μP one, which mup= would scale again.")
             group = as_torch_group(dict(given), muon=muon)
-            own = _read_own_options(group)
+            own = clip_scopes.named(_read_own_options(group), f"group {index}")
             for place, (name, param) in enumerate(_named(group)):
                 outsider = Weight(param, [name or f"param_groups.{index}.{place}"], [])
                 member = GroupedWeight(tree.weights.get(id(param), outsider), own, index)

@@ -1,5 +1,6 @@
 """Megatron's interface to an optimizer, which verl's Megatron engine uses too."""
 
+import json
 import math
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -101,7 +102,6 @@ class MegatronOptimizer:
     def __init__(self, optimizer: FusedOptimizer, ours: OptimizerConfig, config: Any):
         self.optimizer, self.config, self.grad_scaler = optimizer, config, ours.build_loss_scaler()
         self.chained_optimizers = [self]
-        self._can_overflow = ours.fp16
         for group in optimizer.param_groups:  # Megatron's scheduler reads limits, and no `lr_mult`
             group["initial_lr"] = group["lr"]
             if (scale := group.get("lr_mult", 1)) != 1 and "max_lr" not in group:
@@ -138,7 +138,8 @@ class MegatronOptimizer:
         self.grad_scaler.update()
         assert self.optimizer.grad_norm is not None
         norm = self.optimizer.grad_norm.item()
-        is_skipped = not math.isfinite(norm) and (self._can_overflow or self.optimizer.skip_nonfinite)
+        record = self.optimizer._engine.last
+        is_skipped = bool(record and record.was_skipped())
         return not is_skipped, None if is_skipped else norm, None
 
     def reload_model_params(self, state_dict: None = None) -> None:
@@ -193,6 +194,7 @@ class MegatronOptimizer:
             "step": max(steps, default=0.0),
             "clock": max(one[1] for one in everyones),
             "skipped_steps": counts.skipped_steps,
+            **({"recent_norms": json.dumps(counts.recent_norms)} if counts.recent_norms else {}),
             "rates": {key: list(value) for one in everyones for key, value in one[2].items()},
             "grad_scaler": self.grad_scaler.state_dict(),
         }
@@ -211,6 +213,7 @@ class MegatronOptimizer:
         groups = torch.optim.Optimizer.state_dict(self.optimizer)["param_groups"]
         for group in groups:
             totals = {key: saved[key] for key in ("clock", "skipped_steps")}
+            totals["recent_norms"] = json.loads(saved.get("recent_norms", "[]"))
             read_metadata(group)._replace(**totals).stamp(group)
         state = {index: {"step": saved["step"], **entry} for index, entry in saved["moments"].items()}
         self.optimizer.load_state_dict({"state": state, "param_groups": groups}, keep_options=True)

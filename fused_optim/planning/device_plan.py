@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, Control, GroupScalar
-from fused_optim_kernels.table import Operands, wide_dtype
+from fused_optim_kernels.table import Operands, Table, Tracking, upload_integers, wide_dtype
 
 from ..tensors.layout_guard import OutOfDate
 from ..tuning.tuner import Tuner
 from .hyperparameters import Hyperparameters
+from .norm_sums import NormSums, StepSums
 from .operands import DeviceOperands, LocalParam
 from .tasks import Task
 
@@ -30,6 +31,7 @@ class DevicePlan:
         self.is_double = any(torch.float64 in param.formats.values() for param in params)
         batch_cap = int(min(workspace_cap, backend.largest_batch(self.device)))
         self.tasks = make_tasks(params, backend, self.device, batch_cap)
+        self.norm_sums = NormSums(operands, self.tasks)
         size = max((task.workspace_bytes for task in self.tasks), default=0)
         self.workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
         self._tuner = Tuner(backend, self.device)
@@ -40,6 +42,15 @@ class DevicePlan:
         if self._tuner.is_out_of_date():
             raise OutOfDate
         return BoundPlan(self, *self.operands.locate(grads, is_captured))
+
+
+class Verdict(NamedTuple):
+    """What a step has made of its gradients before it updates anything."""
+
+    sum_squares: Tensor | None = None  # after unscaling. It clips, and if it is not finite, it may skip.
+    loss_scale: Tensor | None = None
+    clip_factors: Tensor | None = None  # for each group, in the place of clipping by `sum_squares`
+    is_measured: bool = False  # whether a pass has summed each gradient's squares
 
 
 class BoundPlan(NamedTuple):
@@ -53,26 +64,50 @@ class BoundPlan(NamedTuple):
     def _is_needed(self, task: Task) -> bool:
         return not task.table or any(self.present[segment.param_index] for segment in task.table.segments)
 
-    def measure(self) -> Iterator[Tensor]:
-        """This rank's share of the sum of squares of each table's gradients."""
+    def _measured(self) -> Iterator[tuple[Table, int]]:
         for task in self.plan.tasks:
             if task.table and task.replicas and self._is_needed(task):
-                total = self.plan.backend.sum_squares(task.table, self.operands)
-                yield total if task.replicas == 1 else total / task.replicas
+                yield task.table, task.replicas
 
-    def apply(self, hyper: Hyperparameters, sum_squares: Tensor | None, loss_scale: Tensor | None) -> None:
-        """`sum_squares` is that of the gradients divided by `loss_scale`."""
+    def measure(self) -> Iterator[Tensor]:
+        """This rank's share of the sum of squares of each table's gradients."""
+        for table, replicas in self._measured():
+            total = self.plan.backend.sum_squares(table, self.operands)
+            yield total if replicas == 1 else total / replicas
+
+    def measure_scopes(self, scope_of_group: Sequence[int], count: int) -> Iterator[Tensor]:
+        """As `measure`, with a vector of `count` scopes in the place of a number."""
+        if measured := list(self._measured()):
+            parts = [
+                self.plan.backend.segment_squares(t, self.operands) / replicas for t, replicas in measured
+            ]
+            groups = self.groups[torch.cat([table.param_indices for table, _ in measured])]
+            # A segment without a gradient has the group -1, and adds 0 to whichever scope that gives.
+            scopes = upload_integers(scope_of_group, self.plan.device)[groups]
+            # Unlike `index_add_`, this adds in a fixed order on a GPU.
+            yield parts[0].new_zeros(count).index_put_((scopes,), torch.cat(parts), accumulate=True)
+
+    def sums(self) -> StepSums:
+        return StepSums(self.plan.norm_sums, self.present)
+
+    def apply(self, hyper: Hyperparameters, verdict: Verdict) -> None:
         plan, scalars = self.plan, hyper.to(self.plan.device)
+        sum_squares, loss_scale, clip_factors, is_measured = verdict
         if sum_squares is not None:
             sum_squares = sum_squares.to(plan.device, wide_dtype(plan.device))
         if loss_scale is not None:
             scalars[:, GroupScalar.GRAD_FACTOR] /= loss_scale.to(plan.device)
-        max_norm = math.inf if hyper.max_grad_norm is None else hyper.max_grad_norm
+        if clip_factors is not None:
+            scalars[:, GroupScalar.GRAD_FACTOR] *= clip_factors.to(plan.device, scalars.dtype)
+        max_norm = hyper.max_grad_norm if hyper.max_grad_norm and clip_factors is None else math.inf
         control = Control(
             scalars, self.groups, plan.operands.steps, sum_squares, max_norm, hyper.skip_nonfinite
         )
+        operands = self.operands
+        if hyper.track_norms:
+            operands = operands._replace(tracking=Tracking.WEIGHTS if is_measured else Tracking.EVERYTHING)
         plan.backend.prepare(control, self.operands.step_scalars)
         for task in filter(self._is_needed, plan.tasks):
-            task.run(plan.backend, self.operands)
+            task.run(plan.backend, operands)
         # The kernels write behind autograd's back, which would let an old graph run on new weights.
         torch.autograd.graph.increment_version(list(compress(plan.operands.params, self.present)))

@@ -17,6 +17,7 @@ from fused_optim_kernels.table import upload, upload_integers
 from ..algorithms.base import Algorithm, GroupScalars
 from ..algorithms.selection import Choices, check_no_decay, options_of, read_group
 from ..common import validate
+from ..common.clip_scopes import ClipScope, scope_of
 from ..common.errors import blaming
 from ..common.option import Option, read_options
 from ..common.param_groups import Group, group_label
@@ -36,7 +37,11 @@ class Hyperparameters(NamedTuple):
     backend: str | None
     workspace_cap: int
     max_grad_norm: float | None
-    skip_nonfinite: bool
+    skip_nonfinite: bool  # which either threshold implies
+    skip_above: float | None
+    skip_above_median: float | None
+    track_norms: bool
+    scopes: dict[int, ClipScope]  # by group, of those that have one
 
     def to(self, device: torch.device) -> Tensor:
         table = upload(self.values, torch.float64, device)
@@ -58,10 +63,10 @@ class OptionReader:
     """One optimizer's reader. It parses the groups again when more than lr and decay may have changed."""
 
     def __init__(self, choices: Choices, attributes: Sequence[Option], fixed: Group):
-        """`attributes` and `fixed` belong to the whole optimizer, so a group cannot have them."""
+        """`attributes` and `fixed` belong to the whole optimizer, so a group cannot have most."""
         self._choices, self._attributes, self._fixed = choices, attributes, fixed
-        self._refused = (*(option.name for option in attributes), *fixed)
-        options = (option.name for option in options_of(choices) if option.name not in _SCHEDULED)
+        options = [option.name for option in options_of(choices) if option.name not in _SCHEDULED]
+        self._refused = (*(option.name for option in attributes if option.name not in options), *fixed)
         self._keys = (*options, *self._refused)
         self.forget()
 
@@ -71,8 +76,17 @@ class OptionReader:
     def read(self, groups: Sequence[Group], attributes: Mapping[str, Any]) -> Hyperparameters:
         checked = read_options(self._attributes, attributes)
         cap = checked.get("max_workspace_bytes", DEFAULT_WORKSPACE_BYTES)
-        limit, skips = checked["max_grad_norm"], checked["skip_nonfinite"]
-        return Hyperparameters(*self.read_groups(groups), checked["backend"], cap, limit, skips)
+        thresholds = checked["skip_above"], checked["skip_above_median"]
+        return Hyperparameters(
+            *self.read_groups(groups),
+            checked["backend"],
+            cap,
+            checked["max_grad_norm"],
+            checked["skip_nonfinite"] or any(thresholds),
+            *thresholds,
+            checked["track_norms"],
+            self._scopes,
+        )
 
     def read_groups(
         self, groups: Sequence[Group]
@@ -112,6 +126,7 @@ class OptionReader:
             values.extend(_on_host([math.nan, *scalars]))
 
         self._algorithms, self._values, self._on_device = algorithms, values, on_device
+        self._scopes = {i: scope for i, group in enumerate(groups) if (scope := scope_of(group))}
         self._undecayed = [i for i, group in enumerate(groups) if algorithms[i].without_decay(group)]
         present = [tuple(filter(group.__contains__, self._keys)) for group in groups]
         getters = {keys: itemgetter(*keys) for keys in set(present)}

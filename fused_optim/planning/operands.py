@@ -81,7 +81,7 @@ class DeviceOperands:
     def __init__(self, infos: Sequence[ParamInfo], grads: Sequence[Tensor | None], store: StateStore):
         self.device = device = dtensor.local(infos[0].param).device
         self.params = [info.param for info in infos]
-        self._infos, self._store = infos, store
+        self.infos, self._store = infos, store
         self._positions = [info.position for info in infos]
         self._groups = [info.group for info in infos]
         self._formats = [
@@ -103,8 +103,8 @@ class DeviceOperands:
         ]
         self._grad_guard = LayoutGuard(layouts, device)
 
-        self._step_scalars = torch.zeros(len(infos), len(StepScalar), dtype=wide_dtype(device), device=device)
-        self.clocks = self._step_scalars[:, StepScalar.CLOCK]
+        self.step_scalars = torch.zeros(len(infos), len(StepScalar), dtype=wide_dtype(device), device=device)
+        self.clocks = self.step_scalars[:, StepScalar.CLOCK]
         self._key_ids: list[int] | None = None
         self._step_views: Sequence[Tensor] = ()
         self._step_addresses: list[int] = []
@@ -117,14 +117,14 @@ class DeviceOperands:
         """What this rank's kernels write of the `_stored` tensors."""
         outputs = locals_of(tensors) if self._has_subclasses else tensors
         for index in self._zero_indices:
-            outputs[index] = self._infos[index].sharding.local(outputs[index])
+            outputs[index] = self.infos[index].sharding.local(outputs[index])
         return outputs
 
     def local_params(self) -> Iterator[LocalParam]:
-        count = len(self._infos)
+        count = len(self.infos)
         layouts = [layout.as_real() for layout in (*self._grad_guard.layouts, *self._output_guard.layouts)]
         next_index = 2 * count
-        for number, info in enumerate(self._infos):
+        for number, info in enumerate(self.infos):
             indices = {Operand.PARAM: count + number, Operand.GRAD: number}
             formats: Formats = {operand: layouts[index].dtype for operand, index in indices.items()}
             lines = {}
@@ -158,7 +158,7 @@ class DeviceOperands:
         groups = self._groups if all(present) else [g if has else -1 for g, has in zip(self._groups, present)]
         on_device = self._addresses_on_device.of(addresses)
         stochastic = self._store.precision.master_weights == "stochastic"
-        operands = Operands(grads + outputs, on_device, self._step_scalars, stochastic)
+        operands = Operands(grads + outputs, on_device, self.step_scalars, stochastic)
         return operands, self._groups_on_device.of(groups), present
 
     def _entries(self, state: Mapping[Tensor, Entry]) -> list[Any]:
@@ -184,7 +184,7 @@ class DeviceOperands:
         return grads, addresses, present
 
     def _check_overlap(self, outputs: Sequence[Tensor]) -> None:
-        names = [info.name for info in self._infos]
+        names = [info.name for info in self.infos]
         names += [f"{key} of {names[index]}" for index, key in self._state]
         memory.check_disjoint(list(zip(names, outputs)))
 
@@ -199,7 +199,7 @@ class DeviceOperands:
             return
         if is_captured or cuda_graphs.capturing_device():
             raise OutOfDate  # a replay would count in the old vector, or start the new one again
-        for info, entry in zip(self._infos, entries):
+        for info, entry in zip(self.infos, entries):
             if problem := why_no_count(entry, info.algorithm.slots):
                 raise unfit(info.name, problem)
         self.steps = torch.stack([step_count(entry, self.device) for entry in entries])

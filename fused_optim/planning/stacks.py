@@ -50,7 +50,7 @@ class MatrixStack:
             for box in matrix.boxes(index):
                 alike[tuple(formats.items()), runs_along_rows(box)].append(box)
         self._layers = Layers(), Layers(), Layers()
-        self._tables = [
+        self.tables = [
             LineTable(boxes, dict(items), device, backend.line_tile, (rows, columns), self._layers)
             for (items, _), boxes in alike.items()
         ]
@@ -58,7 +58,7 @@ class MatrixStack:
             table.compute_dtype: [
                 torch.ones(shape, dtype=table.compute_dtype, device=device) for shape in self._shapes[:2]
             ]
-            for table in self._tables
+            for table in self.tables
         }
         self._state = {
             slot.key: self._pack(matrices, slot, slot.along)
@@ -89,7 +89,7 @@ class MatrixStack:
 
     def _launch(self, kinds: Sequence[LinePass], numbers: Tensor) -> Tensor:
         """`kinds` has a table's pass, by its outer side."""
-        for table in self._tables:
+        for table in self.tables:
             real = table.compute_dtype
             factors = [
                 ones if own is None else own.to(real) for own, ones in zip(self.factors, self._ones[real])

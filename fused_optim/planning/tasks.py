@@ -41,6 +41,10 @@ class Task:
     def run(self, backend: Backend, operands: Operands) -> None:
         raise NotImplementedError
 
+    def weight_tables(self) -> Iterable[Table]:
+        """Those over which it may update weights."""
+        return [self.table] if self.table else []
+
 
 class SinglePass(Task):
     """One launch over a table."""
@@ -105,6 +109,9 @@ class MatrixUpdate(Task):
         for stack in self._stacks:
             stack.run(operands, results)
 
+    def weight_tables(self) -> Iterable[Table]:
+        return [table for stack in self._stacks for table in stack.tables] or [self.table]
+
 
 class StackUpdate(Task):
     """The end of a step whose directions come straight from the moments, so that no matrix travels."""
@@ -114,6 +121,9 @@ class StackUpdate(Task):
 
     def run(self, backend: Backend, operands: Operands) -> None:
         self._stack.run(operands)
+
+    def weight_tables(self) -> Iterable[Table]:
+        return self._stack.tables
 
 
 def local_tasks(

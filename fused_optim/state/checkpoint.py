@@ -123,6 +123,9 @@ class Checkpoint:
         """Of a count in the groups' metadata."""
         return max((getattr(metadata, field) or 0 for metadata in self._metadata), default=0)
 
+    def recent_norms(self) -> Sequence[float]:
+        return max((metadata.recent_norms for metadata in self._metadata), key=len, default=())
+
     def merge_groups(self, store: StateStore) -> list[Group]:
         """New groups, with our parameters and names and the saved options."""
         saved_in, sources = group_numbers(self._saved_groups), defaultdict[int, set[int]](set)

@@ -27,6 +27,7 @@ class GroupMetadata(NamedTuple):
     is_added: bool = False  # by `add_param_group`, to an optimizer that was built from a model
     follows: Sequence[float] = ()  # the distance to the group whose lr it follows, and the ratio
     skipped_steps: int = 0
+    recent_norms: Sequence[float] = ()  # for `skip_above_median`, oldest first
     clock: int | None = None
     entries: int = 0  # these two counts show if a parameter's state has gone missing
     masters: int = 0
@@ -41,7 +42,7 @@ class GroupMetadata(NamedTuple):
         return GroupMetadata(self.given, self.is_added, self.follows)
 
 
-_KINDS = {"given": dict, "extras": dict, "follows": list, "clock": int | None}
+_KINDS = {"given": dict, "extras": dict, "follows": list, "recent_norms": list, "clock": int | None}
 
 
 def read_metadata(group: Mapping[str, Any]) -> GroupMetadata:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fused_optim_kernels.warning import warn
 
 from ..algorithms.selection import Choices, algorithm_of
+from ..common import clip_scopes
 from ..common.errors import first_of
 from ..common.option import Option
 from ..common.param_groups import Group, list_params
@@ -52,7 +53,7 @@ def _differences(live: Group, loaded: Group, choices: Choices) -> Iterator[tuple
         yield _ALGORITHM, None, None
         return
     given, saved_given = read_metadata(live).given, read_metadata(loaded).given
-    for option in (*_OF_ANY_GROUP, *algorithm.OPTIONS):
+    for option in (*_OF_ANY_GROUP, *algorithm.OPTIONS, *clip_scopes.OPTIONS):
         key = option.name
         if not (option.is_omitted or (key in loaded and key in live)):
             continue

@@ -41,6 +41,8 @@ OPERANDS_OF = {
 }
 """What each pass reads or writes, of those that its table has. `used_by` in csrc/passes.h mirrors it."""
 
+UPDATES_MOMENTS = {Pass.ADAMW, Pass.MOMENTUM_AND_NORM, Pass.MOMENTUM}
+
 
 def unknown_pass(backend: str, kind: Pass | LinePass) -> NotImplementedError:
     return NotImplementedError(f"The {backend} backend has no kernel for the pass {kind!r} on these formats.")
@@ -153,7 +155,10 @@ class Backend(Protocol):
         """The bytes of workspace beyond which a Newton-Schulz batch gets slower."""
 
     def sum_squares(self, table: Table, operands: Operands) -> Tensor:
-        """Sums the squares of the table's gradients, without overflowing float32."""
+        """Sums the squares of the table's gradients, without overflowing float32. It fills `norm_sums`."""
+
+    def segment_squares(self, table: Table, operands: Operands) -> Tensor:
+        """`sum_squares`, with a sum for each segment. The table's next pass may overwrite them."""
 
     def prepare(self, control: Control, step_scalars: Tensor) -> None:
         """Advances the clock and the updated parameters' step counts, and fills in `step_scalars`."""

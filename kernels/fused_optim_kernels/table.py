@@ -78,6 +78,22 @@ class Segment(NamedTuple):
     matrix: int = 0  # for the planner: which of its parameter's matrices it is of
 
 
+class Norm(IntEnum):
+    """The rows of `Table.norm_sums`."""
+
+    GRADIENT = 0  # as it was given
+    UPDATE = 1  # the stored weight, or its master, less what it was
+    WEIGHT = 2
+
+
+class Tracking(IntEnum):
+    """Which `Norm`s the passes sum on their way, as in csrc/launch.h. SUM_SQUARES always sums its own."""
+
+    NOTHING = 0
+    WEIGHTS = 1  # `UPDATE` and `WEIGHT`, in a pass that writes weights
+    EVERYTHING = 2  # and `GRADIENT`, in one that updates a moment
+
+
 class Operands(NamedTuple):
     """What the segments of a device's tables refer to in one step."""
 
@@ -85,6 +101,7 @@ class Operands(NamedTuple):
     addresses: Tensor  # int64; a missing gradient is 0
     step_scalars: Tensor  # parameters x StepScalar
     stochastic: bool = False  # how 16-bit parameters without a master are rounded
+    tracking: Tracking = Tracking.NOTHING
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:
@@ -146,8 +163,10 @@ class Table:
         self.compute_dtype = torch.float64 if torch.float64 in formats.values() else torch.float32
 
         records, all_dims, chunk_segments = bytearray(), array("q"), array("i")
+        self.first_chunks: list[int] = []
         for index, segment in enumerate(self.segments):
             dims, regions = self._dims(segment), segment.regions
+            self.first_chunks.append(len(chunk_segments))
             numel = torch.Size(segment.shape).numel()
             records += _SEGMENT.pack(
                 segment.param_index,
@@ -171,6 +190,13 @@ class Table:
         # Sums of squares. A fixed order of addition, without atomics, makes every run repeat.
         self.chunk_sums = torch.zeros(len(chunk_segments), dtype=wide_dtype(device), device=device)
         self.segment_sums = torch.zeros(len(segments), dtype=wide_dtype(device), device=device)
+        # These outlast the step. Only a segment's total means anything.
+        self.norm_sums = torch.zeros(len(Norm), len(chunk_segments), dtype=wide_dtype(device), device=device)
+
+    @property
+    def param_indices(self) -> Tensor:
+        """Each segment's."""
+        return self.records.view(-1, SegmentField.END)[:, SegmentField.PARAM_INDEX]
 
     def _arranged(self, segment: Segment) -> Segment:
         return _in_memory_order(segment, Operand.STATE0 if self.is_int8 else Operand.PARAM)

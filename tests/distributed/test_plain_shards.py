@@ -61,7 +61,7 @@ def build(kind, params, **arguments):
     groups = [
         {"params": [p], **({} if kind is AdamW else WEIGHTS[name][3])} for (name, _), p in params.items()
     ]
-    return kind(groups, 0.1, max_grad_norm=1, **arguments)
+    return kind(groups, 0.1, max_grad_norm=1, track_norms=True, **arguments)
 
 
 @pytest.mark.parametrize("kind", [AdamW, Muon, balls, sinkhorn])
@@ -85,6 +85,9 @@ def test_shards_and_experts_step_as_the_whole_model(kind, is_zero, ep):
         expected.step()
         optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         torch.testing.assert_close(optimizer.grad_norm, expected.grad_norm)
+    # Each rank's experts have the same labels, and count as one parameter.
+    totals = [torch.tensor(list(one.norms().values())) for one in (optimizer, expected)]
+    torch.testing.assert_close(*(torch.cat([t[:, :3].norm(dim=0), t[:, 3:].sum(0)]) for t in totals))
     for key, param in ours.items():
         torch.testing.assert_close(param, shard(key[0], single[key], tp), rtol=0, atol=1e-10)
     torch.testing.assert_close(clip_grad_norm_(ours.values(), 1, **groups), expected.grad_norm)

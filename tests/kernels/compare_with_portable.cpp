@@ -39,7 +39,8 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   for (int i = 0; i < 2 * kOperands; ++i) addresses[i] = reinterpret_cast<char*>(memory[i].data());
   const int32_t chunk_segments[] = {0, 0};
   const StepScalars step_scalars{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0), 0.1, 0.25};
-  double chunk_sums[2], segment_sum = 4;
+  double chunk_sums[2], norm_sums[2 * kNorms] = {}, segment_sum = 4;
+  const auto tracked = [&] { return std::accumulate(norm_sums, norm_sums + 2 * kNorms, 0.0); };
   launch.segments = &segment;
   launch.dims = dims;
   launch.chunk_segments = chunk_segments;
@@ -47,9 +48,12 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   launch.step_scalars = &step_scalars;
   launch.chunk_sums = chunk_sums;
   launch.segment_sums = &segment_sum;
+  launch.norm_sums = norm_sums;
+  launch.chunk_count = 2;
+  launch.tracking = gap ? kTracksEverything : kTracksNothing;
   launch.matrices = addresses[2 * kMatrix];
   launch.matrix_scale = 2;
-  if (!launch.lines) return kernel(launch, 0, 2), chunk_sums[0] + chunk_sums[1];
+  if (!launch.lines) return kernel(launch, 0, 2), chunk_sums[0] + chunk_sums[1] + tracked();
 
   // The same two chunks are two tiles.
   const Place place{0, 0, 1, 0, 1, 0, 0, 0};
@@ -59,7 +63,7 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   const Lines lines{&place, factors.data(), factors.data(), numbers.data(), kInner, launch.lines->pass};
   launch.lines = &lines;
   kernel(launch, 0, 2);
-  return lines.pass == kApplyLines ? 0 : std::inner_product(numbers.begin(), numbers.end(), numbers.begin(), 0.0);
+  return lines.pass == kApplyLines ? tracked() : std::inner_product(numbers.begin(), numbers.end(), numbers.begin(), 0.0);
 }
 
 bool agree(const Launch& launch, int64_t inner_stride, int64_t gap) {

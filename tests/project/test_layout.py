@@ -16,6 +16,7 @@ algorithms
 state groups
 planning group_list
 distributed
+monitoring
 step weights
 optimizer
 adamw muon multi

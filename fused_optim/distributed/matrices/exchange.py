@@ -202,6 +202,11 @@ class Exchange(Task):
                 if 0 <= index < len(running):
                     next(running[index], None)
 
+    def weight_tables(self) -> Iterator[Table]:
+        for one in self.rounds:
+            yield from one.plain_tables
+            yield from (table for stack in one.stacks for table in stack.tables)
+
     def _run_round(
         self, one: _Round, backend: Backend, operands: Operands, outbox: Tensor, inbox: Tensor
     ) -> Iterator[None]:

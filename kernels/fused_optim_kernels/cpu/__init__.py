@@ -37,8 +37,11 @@ class CpuBackend:
         self.instruction_set, self._kernel = library.choose_kernel()
 
     def sum_squares(self, table: Table, operands: Operands) -> Tensor:
+        return self.segment_squares(table, operands).sum()
+
+    def segment_squares(self, table: Table, operands: Operands) -> Tensor:
         self.update(Pass.SUM_SQUARES, table, operands)
-        return table.segment_sums.sum()
+        return table.segment_sums
 
     def prepare(self, control: Control, step_scalars: Tensor) -> None:
         arguments = library.Control(
@@ -84,6 +87,7 @@ class CpuBackend:
             step_scalars=operands.step_scalars.data_ptr(),
             chunk_sums=table.chunk_sums.data_ptr(),
             segment_sums=table.segment_sums.data_ptr(),
+            norm_sums=table.norm_sums.data_ptr(),
             matrices=None if matrices is None else matrices.data_ptr(),
             matrix_scale=1.0 if matrices is None else matrix_scale(matrices.dtype),
             segment_count=len(table.segments),
@@ -91,6 +95,7 @@ class CpuBackend:
             formats=tuple(_FORMATS.index(table.formats.get(operand)) for operand in Operand),
             kind=Pass.APPLY if lines else kind,  # whose constants the line passes use
             stochastic=operands.stochastic,
+            tracking=operands.tracking,
             lines=ctypes.pointer(lines) if lines else None,
         )
         if not library.load().fused_optim_run(self._kernel, launch, torch.get_num_threads()):

@@ -9,7 +9,7 @@ import torch  # noqa: F401 - loaded first, so that the library shares torch's Op
 
 from ..table import Operand
 
-_ABI_VERSION = 5
+_ABI_VERSION = 6
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
 
@@ -52,6 +52,7 @@ class Arguments(ctypes.Structure):
         ("step_scalars", ctypes.c_void_p),
         ("chunk_sums", ctypes.c_void_p),
         ("segment_sums", ctypes.c_void_p),
+        ("norm_sums", ctypes.c_void_p),
         ("matrices", ctypes.c_void_p),
         ("matrix_scale", ctypes.c_double),
         ("segment_count", ctypes.c_int64),
@@ -59,6 +60,7 @@ class Arguments(ctypes.Structure):
         ("formats", ctypes.c_int32 * len(Operand)),
         ("kind", ctypes.c_int32),
         ("stochastic", ctypes.c_int32),
+        ("tracking", ctypes.c_int32),
         ("lines", ctypes.POINTER(Lines)),
     )
 

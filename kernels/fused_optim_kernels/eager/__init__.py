@@ -10,7 +10,7 @@ from .. import newton_schulz
 from ..interface import Iteration, Method, Pass
 from ..restarts import Polynomial
 from . import lines, product
-from .passes import PASSES, sum_squares, update
+from .passes import PASSES, segment_squares, sum_squares, update
 from .prepare import prepare
 
 
@@ -23,6 +23,7 @@ class EagerBackend:
     line_tile = lines.TILE
 
     sum_squares = staticmethod(sum_squares)
+    segment_squares = staticmethod(segment_squares)
     prepare = staticmethod(prepare)
     update = staticmethod(update)
     update_lines = staticmethod(lines.update_lines)

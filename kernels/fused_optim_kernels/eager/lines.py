@@ -6,7 +6,7 @@ from torch import Tensor
 from ..interface import StepScalar as C
 from ..interface import matrix_scale
 from ..line_table import LineOperands, LinePass, LineTable
-from ..table import Operand, Operands
+from ..table import Norm, Operand, Operands
 from .passes import adam_direction, descend, gradient, muon_direction
 from .walk import Slab, slabs
 
@@ -25,6 +25,8 @@ def _direction(slab: Slab) -> Tensor:
 def update_lines(
     kind: LinePass, table: LineTable, operands: Operands, lines: LineOperands, matrices: Tensor | None
 ) -> None:
+    if operands.tracking and kind == LinePass.APPLY:
+        table.norm_sums[Norm.UPDATE :].zero_()
     for slab in slabs(table, operands, matrices):
         place, (height, width) = table.places[slab.index], slab.views[Operand.PARAM].shape
         first = place.outer_start + slab.start * place.outer_step

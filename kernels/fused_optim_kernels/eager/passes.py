@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..interface import Pass, matrix_scale, unknown_pass
+from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, matrix_scale, unknown_pass
 from ..interface import StepScalar as C
-from ..table import Operand, Operands, Table
+from ..table import Norm, Operand, Operands, Table, Tracking
 from .walk import Slab, slabs, view_of
 
 _, GRAD, STATE0, STATE1, STATE2, MATRIX, _, _ = Operand
@@ -25,8 +25,14 @@ def muon_direction(slab: Slab, grad: Tensor) -> Tensor:
 
 def descend(slab: Slab, update: Tensor, decay: Tensor, step_size: Tensor) -> None:
     weight = slab.load_weight()
+    if slab.operands.tracking:
+        weight = weight.clone()  # it may be the parameter itself
     is_spared = (slab.k[C.CAUTIOUS] != 0) & (weight * update < 0)
     slab.store_weight(torch.where(is_spared, weight, weight * decay) - update * step_size)
+    if slab.operands.tracking:
+        stored = slab.load_weight()
+        slab.add_squares(Norm.UPDATE, stored - weight)
+        slab.add_squares(Norm.WEIGHT, stored)
 
 
 def _descend(slab: Slab, update: Tensor, gain: float) -> None:
@@ -57,7 +63,7 @@ def _momentum_and_norm(slab: Slab) -> None:
     grad = gradient(slab)
     if not slab.table.is_int8:
         slab.store_state(STATE0, _averaged(slab, grad))
-    slab.segment_sum.add_(_sum_squares(muon_direction(slab, grad), slab.segment_sum.dtype))
+    slab.segment_sum.add_(muon_direction(slab, grad).to(slab.segment_sum.dtype).square().sum())
 
 
 def _pack(slab: Slab) -> None:
@@ -80,15 +86,16 @@ PASSES = {
 }
 
 
-def _sum_squares(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values.to(dtype).square().sum()
+def segment_squares(table: Table, operands: Operands) -> Tensor:
+    sums = table.segment_sums.zero_()
+    table.norm_sums[Norm.GRADIENT].zero_()
+    for slab in slabs(table, operands):
+        slab.segment_sum.add_(slab.add_squares(Norm.GRADIENT, slab.views[GRAD]))
+    return sums
 
 
 def sum_squares(table: Table, operands: Operands) -> Tensor:
-    total = table.segment_sums.new_zeros(())
-    for slab in slabs(table, operands):
-        total += _sum_squares(slab.views[GRAD], total.dtype)
-    return total
+    return segment_squares(table, operands).sum()
 
 
 def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
@@ -102,5 +109,12 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
                 view_of(
                     matrices, segment, MATRIX
                 ).zero_()  # an idle matrix is still multiplied with its batch
+    tracks_gradient = operands.tracking == Tracking.EVERYTHING and kind in UPDATES_MOMENTS
+    if tracks_gradient:
+        table.norm_sums[Norm.GRADIENT].zero_()
+    if operands.tracking and Operand.PARAM in OPERANDS_OF[kind]:
+        table.norm_sums[Norm.UPDATE :].zero_()
     for slab in slabs(table, operands, matrices):
+        if tracks_gradient:
+            slab.add_squares(Norm.GRADIENT, slab.views[GRAD])
         PASSES[kind](slab)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..int8_formats import BLOCK, Int8Format
 from ..interface import StepScalar as C
-from ..table import Operand, Operands, Segment, Table
+from ..table import Norm, Operand, Operands, Segment, Table
 from . import int8, masters
 from .noise import random_bits, round_stochastically
 
@@ -39,6 +39,12 @@ class Slab:
     @cached_property
     def segment_sum(self) -> Tensor:
         return self.table.segment_sums[self.index]
+
+    def add_squares(self, norm: Norm, values: Tensor) -> Tensor:
+        """Returns what it has added to the table's `norm_sums`."""
+        total = values.to(self.table.norm_sums.dtype).square().sum()
+        self.table.norm_sums[norm, self.table.first_chunks[self.index]].add_(total)
+        return total
 
     def _scales(self, operand: Operand) -> Tensor:
         return cast(Tensor, self.operands.tensors[self.segment.regions[operand].tensor + 1])

@@ -23,6 +23,7 @@ class TritonBackend:
     line_tile = lines.TILE
 
     sum_squares = staticmethod(walk.sum_squares)
+    segment_squares = staticmethod(walk.segment_squares)
     prepare = staticmethod(prepare)
     update = staticmethod(walk.update)
     update_lines = staticmethod(lines.update_lines)

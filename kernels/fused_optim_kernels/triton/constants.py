@@ -23,6 +23,7 @@ GROUP_SCALARS, STEP_SCALARS = _constants(len(GroupScalar), len(StepScalar))
 
 SUM_SQUARES, ADAMW, MOMENTUM_AND_NORM, PACK, APPLY, MOMENTUM = _constants(*Pass)
 PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER, AVERAGE = _constants(*Operand)
+GRADIENT_NORM, UPDATE_NORM, WEIGHT_NORM = _constants(*table.Norm)
 SUM_ALONG, SUM_ACROSS, SUM_PRODUCTS, APPLY_LINES = _constants(*LinePass)
 (
     MATRIX_NUMBER,

@@ -15,9 +15,9 @@ from .floats import load
 from .launch import compiled, launching_on, target_of
 from .masters import load_weight, store_weight
 from .noise import random_bits
-from .passes import adam_direction, descended, load_moment, segment_constants
+from .passes import adam_direction, descended, load_moment, plus_squares, segment_constants
 from .variant import Variant, variant_of
-from .walk import REGISTERS, THREADS, locate, scale_at
+from .walk import REGISTERS, THREADS, locate, scale_at, store_norm
 
 TILE = (128, 256)
 _OUTER, _INNER = map(tl.constexpr, TILE)
@@ -87,7 +87,7 @@ def _walk_tile(
 ) -> None:
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
     LINES: tl.constexpr = 4 if DENSE else 1  # at a time. 64-bit offsets for each element crowd the registers.
-    outer_factors, inner_factors, numbers, layer_size = lines
+    outer_factors, inner_factors, numbers, layer_size, norm_sums = lines
     _, _, _, _, _, _, _, _, _, _, cautious, key, ema = constants
     width, height = tl.load(dims), tl.load(dims + c.DIM_WORDS)
     if DENSE:
@@ -120,8 +120,11 @@ def _walk_tile(
         update = _direction(at, origins, mask, constants, VARIANT) * outer_factor * inner_factor
         if PASS == c.APPLY_LINES:
             keep, step = tl.load(numbers + 2 * matrix).to(REAL), tl.load(numbers + 2 * matrix + 1).to(REAL)
-            value = descended(load_weight(at, mask, VARIANT), update, keep, cautious, step)
-            store_weight(at, value, random_bits(key, outer * width + inner), ema, mask, VARIANT)
+            before = load_weight(at, mask, VARIANT)
+            value = descended(before, update, keep, cautious, step)
+            value = store_weight(at, value, random_bits(key, outer * width + inner), ema, mask, VARIANT)
+            squares = plus_squares(squares, value - before, VARIANT.tracks_weights)
+            weights = plus_squares(weights, value, VARIANT.tracks_weights)
         else:
             wide = update.to(tl.float64)
             if PASS == c.SUM_ALONG:
@@ -143,6 +146,9 @@ def _walk_tile(
         tl.store(sums, tl.sum(weights))
         tl.store(sums + 1, tl.sum(products))
         tl.store(sums + 2, tl.sum(squares))
+    elif VARIANT.tracks_weights:
+        store_norm(norm_sums, c.UPDATE_NORM, tl.sum(squares))
+        store_norm(norm_sums, c.WEIGHT_NORM, tl.sum(weights))
 
 
 @triton.jit(do_not_specialize=["layer_size", "matrices"])
@@ -156,6 +162,7 @@ def _run_tile(
     outer_factors: tl.tensor,
     inner_factors: tl.tensor,
     numbers: tl.tensor,
+    norm_sums: tl.tensor,
     layer_size: tl.int64,
     matrices: tl.int64,
     PASS: tl.constexpr,
@@ -173,7 +180,7 @@ def _run_tile(
             places + segment_index * c.PLACE_WORDS,
             tl.program_id(0) - tl.load(segment + c.FIRST_CHUNK),
         )
-        lines = (outer_factors, inner_factors, numbers, layer_size)
+        lines = (outer_factors, inner_factors, numbers, layer_size, norm_sums)
 
         # A GPU trusts an alignment hint, so every one is checked against this step's addresses.
         dense = tl.load(dims) % _LANES == 0
@@ -194,7 +201,7 @@ def _tile_kernel(
 ) -> tuple[Any, tuple[Any, ...]]:
     """With its constants. Every tensor that it takes is a whole allocation, and so aligned."""
     constants = int(kind), variant, c.FINGERPRINT
-    tensors = (*[torch.int64] * 3, torch.int32, torch.int64, torch.float64, real, real, torch.float64)
+    tensors = (*[torch.int64] * 3, torch.int32, torch.int64, torch.float64, real, real, *[torch.float64] * 2)
     warps = THREADS // target_of(device).warp_size
     return compiled(_run_tile, device, (*tensors, 0, 0, *constants), REGISTERS, num_warps=warps), constants
 
@@ -202,7 +209,9 @@ def _tile_kernel(
 def update_lines(
     kind: LinePass, table: LineTable, operands: Operands, lines: LineOperands, matrices: Tensor | None
 ) -> None:
-    variant = variant_of(kind, tuple(table.formats.items()), table.compute_dtype, operands.stochastic)
+    variant = variant_of(
+        kind, tuple(table.formats.items()), table.compute_dtype, operands.stochastic, operands.tracking
+    )
     kernel, constants = _tile_kernel(kind, variant, table.compute_dtype, table.device)
     with launching_on(table.device):
         kernel[table.chunk_segments.numel(), 1, 1](
@@ -213,6 +222,7 @@ def update_lines(
             operands.addresses,
             operands.step_scalars,
             *lines,
+            table.norm_sums,
             lines.numbers.stride(0),
             0 if matrices is None else matrices.data_ptr(),
             *constants,

@@ -40,8 +40,8 @@ def store_weight(
     ema_rest: tl.tensor,
     mask: tl.tensor,
     VARIANT: tl.constexpr,
-) -> None:
-    """Also updates any average, from the weight as it is stored."""
+) -> tl.tensor:
+    """Returns the weight as it is stored, from which it also updates any average."""
     STORED: tl.constexpr = at[c.PARAM].dtype.element_ty
     if VARIANT.used[c.AVERAGE]:
         average = load(at[c.AVERAGE], mask, value.dtype)
@@ -59,5 +59,7 @@ def store_weight(
         else:
             stored = encode(value, STORED)
         tl.store(at[c.PARAM], stored, mask)
+    weight = decode(stored, value.dtype)
     if VARIANT.used[c.AVERAGE]:
-        store(at[c.AVERAGE], average + (decode(stored, value.dtype) - average) * ema_rest, mask)
+        store(at[c.AVERAGE], average + (weight - average) * ema_rest, mask)
+    return weight

@@ -94,32 +94,42 @@ def descended(
 
 
 @triton.jit
+def plus_squares(sums: tl.tensor, values: tl.tensor, IS_WANTED: tl.constexpr) -> tl.tensor:
+    if IS_WANTED:
+        wide = values.to(tl.float64)
+        sums += wide * wide
+    return sums
+
+
+@triton.jit
 def run_block(
     at: tl.tuple,
     scales: tl.tuple,
     position: tl.tensor,
     mask: tl.tensor,
     constants: tl.tuple,
-    squares: tl.tensor,
+    sums: tl.tuple,
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """`at` has each operand's pointers, and `scales` each 8-bit moment's.
 
-    Returns `squares` plus the pass's own, if it has any.
+    Returns `sums` with this block's squares: one for each `Norm`, and last those of a matrix's direction.
     """
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
     grad_scale, beta1, rest1, beta2, rest2, root_debias2, eps, decay, scale, nesterov, cautious, key, ema = (
         constants
     )
     noise = random_bits(key, position)
+    gradients, updates, weights, directions = sums
 
     if PASS == c.SUM_SQUARES:
-        wide = load(at[c.GRAD], mask, tl.float64)
-        squares += wide * wide
+        gradients = plus_squares(gradients, load(at[c.GRAD], mask, tl.float64), True)
     elif PASS == c.ADAMW:
         # Every load comes before the first store, so that all are in flight together.
-        grad = load(at[c.GRAD], mask, REAL) * grad_scale
+        grad = load(at[c.GRAD], mask, REAL)
+        gradients = plus_squares(gradients, grad, VARIANT.tracks_gradient)
+        grad *= grad_scale
         first = load_moment(at, scales, mask, c.STATE0, VARIANT) * beta1 + grad * rest1
         second = load_moment(at, scales, mask, c.STATE1, VARIANT) * beta2 + grad * rest2 * grad
         weight = load_weight(at, mask, VARIANT)
@@ -131,12 +141,12 @@ def run_block(
         _store_moment(at, scales, first, noise, mask, c.STATE0, VARIANT)
         _store_moment(at, scales, second, noise, mask, c.STATE1, VARIANT)
         update = adam_direction(first, peak, root_debias2, eps)
-        store_weight(at, descended(weight, update, decay, cautious, scale), noise, ema, mask, VARIANT)
     elif PASS == c.APPLY:
         weight, update = load_weight(at, mask, VARIANT), load(at[c.MATRIX], mask, REAL)
-        store_weight(at, descended(weight, update, decay, cautious, scale), noise, ema, mask, VARIANT)
     elif PASS == c.MOMENTUM or PASS == c.MOMENTUM_AND_NORM or PASS == c.PACK:
-        grad = load(at[c.GRAD], mask, REAL) * grad_scale
+        grad = load(at[c.GRAD], mask, REAL)
+        gradients = plus_squares(gradients, grad, VARIANT.tracks_gradient)
+        grad *= grad_scale
         momentum = load_moment(at, scales, mask, c.STATE0, VARIANT)
         if PASS == c.MOMENTUM:
             _store_moment(at, scales, momentum * beta1 + grad * rest1, noise, mask, c.STATE0, VARIANT)
@@ -149,10 +159,14 @@ def run_block(
             momentum = decode(stored, REAL)
         direction = tl.where(nesterov, momentum * beta1 + grad * rest1, momentum)
         if PASS == c.MOMENTUM_AND_NORM:
-            wide = direction.to(tl.float64)
-            squares += wide * wide
+            directions = plus_squares(directions, direction, True)
         elif PASS == c.PACK:
             store(at[c.MATRIX], direction * scale, mask)
     else:
         tl.static_assert(False, "a pass in PASSES needs a branch here")
-    return squares
+    if VARIANT.used[c.PARAM]:
+        value = descended(weight, update, decay, cautious, scale)
+        value = store_weight(at, value, noise, ema, mask, VARIANT)
+        updates = plus_squares(updates, value - weight, VARIANT.tracks_weights)
+        weights = plus_squares(weights, value, VARIANT.tracks_weights)
+    return gradients, updates, weights, directions

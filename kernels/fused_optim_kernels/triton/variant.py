@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from ..int8_formats import Int8Format
-from ..interface import OPERANDS_OF, Pass, matrix_scale
+from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, matrix_scale
 from ..line_table import LinePass, operands_of
-from ..table import Format, Operand
+from ..table import Format, Operand, Tracking
 from .floats import STORED_AS
 
 
@@ -23,12 +23,19 @@ class Variant(NamedTuple):
     int8: bool
     stochastic: bool
     matrix_scale: float
+    tracks_weights: bool
+    tracks_gradient: bool
 
 
 @functools.lru_cache(maxsize=None, typed=True)  # the two kinds of pass share their numbers
 def variant_of(
-    kind: Pass | LinePass, formats: tuple[tuple[Operand, Format], ...], real: torch.dtype, stochastic: bool
+    kind: Pass | LinePass,
+    formats: tuple[tuple[Operand, Format], ...],
+    real: torch.dtype,
+    stochastic: bool,
+    tracking: Tracking,
 ) -> Variant:
+    is_lines = isinstance(kind, LinePass)
     needed = operands_of(kind, dict(formats)) if isinstance(kind, LinePass) else OPERANDS_OF[kind]
     used = {operand: format for operand, format in formats if operand in needed}
     each = [used.get(operand, torch.float32) for operand in Operand]
@@ -45,4 +52,6 @@ def variant_of(
         int8=torch.int8 in stored,
         stochastic=stochastic and stored[Operand.PARAM].itemsize == 2,
         matrix_scale=matrix_scale(stored[Operand.MATRIX]),
+        tracks_weights=bool(tracking) and (kind == LinePass.APPLY if is_lines else Operand.PARAM in needed),
+        tracks_gradient=tracking == Tracking.EVERYTHING and not is_lines and kind in UPDATES_MOMENTS,
     )

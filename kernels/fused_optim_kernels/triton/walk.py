@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Pass, unknown_pass
-from ..table import Operand, Operands, Table
+from ..table import Norm, Operand, Operands, Table
 from . import constants as c
 from .floats import store
 from .launch import compiled, launching_on, target_of
@@ -82,18 +82,34 @@ def _pointer(
 
 
 @triton.jit
+def _plus_totals(totals: tl.tuple, sums: tl.tuple, PASS: tl.constexpr, VARIANT: tl.constexpr) -> tl.tuple:
+    """A reduction has barriers, so there is none for a sum that the pass does not keep."""
+    gradients, updates, weights, directions = totals
+    if PASS == c.SUM_SQUARES or VARIANT.tracks_gradient:
+        gradients += tl.sum(sums[0])
+    if VARIANT.tracks_weights:
+        updates += tl.sum(sums[1])
+        weights += tl.sum(sums[2])
+    if PASS == c.MOMENTUM_AND_NORM:
+        directions += tl.sum(sums[3])
+    return gradients, updates, weights, directions
+
+
+@triton.jit
 def _walk_dense(
     bases: tl.tuple,
     origins: tl.tuple,
     start: tl.tensor,
     blocks: tl.tensor,
     constants: tl.tuple,
+    totals: tl.tuple,
     GRAD_ALIGNED: tl.constexpr,
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """Whole blocks of a contiguous segment. A mask would turn vector loads into scalar ones."""
-    squares = tl.zeros((_DENSE_BLOCK,), tl.float64)
+    nothing = tl.zeros((_DENSE_BLOCK,), tl.float64)
+    sums = (nothing, nothing, nothing, nothing)
     block = 0
     while block < blocks:
         first = start + block * _DENSE_BLOCK
@@ -114,9 +130,9 @@ def _walk_dense(
             scale_at(origins[1], bases[c.STATE1] + first) + numbers,
             scale_at(origins[2], bases[c.STATE2] + first) + numbers,
         )
-        squares = run_block(at, scales, position, None, constants, squares, PASS, VARIANT)
+        sums = run_block(at, scales, position, None, constants, sums, PASS, VARIANT)
         block += 1
-    return tl.sum(squares)
+    return _plus_totals(totals, sums, PASS, VARIANT)
 
 
 @triton.jit
@@ -142,12 +158,14 @@ def _walk_strided(
     start: tl.tensor,
     end: tl.tensor,
     constants: tl.tuple,
+    totals: tl.tuple,
     active: tl.tensor,
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """Any strides and any alignment, and so also the tail of a contiguous segment."""
-    squares = tl.zeros((_STRIDED_BLOCK,), tl.float64)
+    nothing = tl.zeros((_STRIDED_BLOCK,), tl.float64)
+    sums = (nothing, nothing, nothing, nothing)
     zeros = tl.zeros((_STRIDED_BLOCK,), tl.int64)
     while start < end:
         position = start + tl.arange(0, _STRIDED_BLOCK)
@@ -176,12 +194,17 @@ def _walk_strided(
                 scale_at(origins[1], at[c.STATE1].to(tl.int64)),
                 scale_at(origins[2], at[c.STATE2].to(tl.int64)),
             )
-            squares = run_block(at, scales, position, position < end, constants, squares, PASS, VARIANT)
+            sums = run_block(at, scales, position, position < end, constants, sums, PASS, VARIANT)
         elif PASS == c.PACK:
             # An idle matrix is still multiplied with its batch.
             store(at[c.MATRIX], zeros.to(tl.float32), position < end)
         start += _STRIDED_BLOCK
-    return tl.sum(squares)
+    return _plus_totals(totals, sums, PASS, VARIANT)
+
+
+@triton.jit
+def store_norm(norm_sums: tl.tensor, NORM: tl.constexpr, total: tl.tensor) -> None:
+    tl.store(norm_sums + NORM * tl.num_programs(0).to(tl.int64) + tl.program_id(0), total)
 
 
 @triton.jit(do_not_specialize=["matrices"])
@@ -193,6 +216,7 @@ def _run_chunk(
     step_scalars: tl.tensor,
     chunk_sums: tl.tensor,
     segment_sums: tl.tensor,
+    norm_sums: tl.tensor,
     matrices: tl.int64,
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
@@ -221,21 +245,37 @@ def _run_chunk(
     blocks = tl.where(dense, (end - start) // _DENSE_BLOCK, 0).to(tl.int32)
 
     # The tail goes first, so that nothing it needs takes up registers in the main loop.
-    total = tl.zeros((), tl.float64)
+    zero = tl.zeros((), tl.float64)
+    totals = (zero, zero, zero, zero)
     tail = start + blocks * _DENSE_BLOCK
     if (tail < end) & (active | (PASS == c.PACK)):
         dims += tl.load(segment + c.FIRST_DIM) * c.DIM_WORDS
-        total = _walk_strided(
-            bases, origins, dims, tl.load(segment + c.NDIM), tail, end, constants, active, PASS, VARIANT
+        totals = _walk_strided(
+            bases,
+            origins,
+            dims,
+            tl.load(segment + c.NDIM),
+            tail,
+            end,
+            constants,
+            totals,
+            active,
+            PASS,
+            VARIANT,
         )
     if blocks > 0:
         # FSDP2's gradients are views at odd offsets. The other operands keep their vector loads.
         if bases[c.GRAD] % VARIANT.alignments[c.GRAD] == 0:
-            total += _walk_dense(bases, origins, start, blocks, constants, True, PASS, VARIANT)
+            totals = _walk_dense(bases, origins, start, blocks, constants, totals, True, PASS, VARIANT)
         else:
-            total += _walk_dense(bases, origins, start, blocks, constants, False, PASS, VARIANT)
-    if PASS == c.SUM_SQUARES or PASS == c.MOMENTUM_AND_NORM:
-        tl.store(chunk_sums + chunk, total)
+            totals = _walk_dense(bases, origins, start, blocks, constants, totals, False, PASS, VARIANT)
+    if PASS == c.SUM_SQUARES or VARIANT.tracks_gradient:
+        store_norm(norm_sums, c.GRADIENT_NORM, totals[0])
+    if VARIANT.tracks_weights:
+        store_norm(norm_sums, c.UPDATE_NORM, totals[1])
+        store_norm(norm_sums, c.WEIGHT_NORM, totals[2])
+    if PASS == c.MOMENTUM_AND_NORM:
+        tl.store(chunk_sums + chunk, totals[3])
 
 
 @triton.jit
@@ -261,7 +301,7 @@ def _sum_segments(
 def _chunk_kernel(kind: Pass, variant: Variant, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
     """With its constants. Every tensor that it takes is a whole allocation, and so aligned."""
     constants = int(kind), variant, c.FINGERPRINT
-    tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 3)
+    tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 4)
     warps = THREADS // target_of(device).warp_size
     return compiled(_run_chunk, device, (*tensors, 0, *constants), REGISTERS, num_warps=warps), constants
 
@@ -276,7 +316,9 @@ def _sum_kernel(device: torch.device) -> Any:
 def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
     if kind not in PASSES:
         raise unknown_pass("triton", kind)
-    variant = variant_of(kind, tuple(table.formats.items()), table.compute_dtype, operands.stochastic)
+    variant = variant_of(
+        kind, tuple(table.formats.items()), table.compute_dtype, operands.stochastic, operands.tracking
+    )
     kernel, constants = _chunk_kernel(kind, variant, table.device)
     with launching_on(table.device):
         kernel[table.chunk_segments.numel(), 1, 1](
@@ -287,15 +329,27 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
             operands.step_scalars,
             table.chunk_sums,
             table.segment_sums,
+            table.norm_sums,
             0 if matrices is None else matrices.data_ptr(),
             *constants,
         )
         if kind == Pass.MOMENTUM_AND_NORM:
-            _sum_kernel(table.device)[len(table.segments), 1, 1](
-                table.records, table.chunk_sums, table.segment_sums, _SUM_BLOCK, c.FINGERPRINT
-            )
+            _sum_by_segment(table, table.chunk_sums)
+
+
+def _sum_by_segment(table: Table, chunk_sums: Tensor) -> None:
+    _sum_kernel(table.device)[len(table.segments), 1, 1](
+        table.records, chunk_sums, table.segment_sums, _SUM_BLOCK, c.FINGERPRINT
+    )
 
 
 def sum_squares(table: Table, operands: Operands) -> Tensor:
     update(Pass.SUM_SQUARES, table, operands)
-    return table.chunk_sums.sum()
+    return table.norm_sums[Norm.GRADIENT].sum()
+
+
+def segment_squares(table: Table, operands: Operands) -> Tensor:
+    update(Pass.SUM_SQUARES, table, operands)
+    with launching_on(table.device):
+        _sum_by_segment(table, table.norm_sums[Norm.GRADIENT])
+    return table.segment_sums

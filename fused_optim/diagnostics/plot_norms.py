@@ -1,0 +1,87 @@
+"""A picture of each parameter's norms over the steps."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..common import validate
+from ..monitoring.norms import SKIPPED_KEY, Norms
+from .figures import new_figure
+
+Record = Norms | Mapping[str, Any]
+
+_PANELS = {"gradient_norm": "gradient norm", "update_ratio": "update / weight", "weight_norm": "weight norm"}
+_MOST_NAMED = 4
+
+
+def plot_norms(records: Iterable[Record] | Mapping[int, Record], pattern: str = "") -> Any:
+    """Draws each parameter's gradient norm, update-to-weight ratio and weight norm over the steps.
+
+    Skipped steps are dashed lines, and a cross at the top is a gradient that was not finite. The legend names
+    the parameters whose gradients stood out most. It returns matplotlib's figure, which has `savefig`.
+
+    Args:
+        records: What `norms()` returned, or its `flat()`: one for each step, or a mapping from the step's
+            number. Other keys, such as a loss, are passed over.
+        pattern: Keeps only the names in which `re.search` finds it.
+    """
+    steps, rows = _read(records)
+    prefix, search = "gradient_norm/", validate.pattern(pattern or ".").search
+    keys = dict.fromkeys(key for row in rows for key in row if key.startswith(prefix))
+    if not (names := list(filter(search, (key.removeprefix(prefix) for key in keys)))):
+        raise ValueError(f"records has no parameter's norms{f' that match {pattern!r}' if keys else ''}.")
+
+    def series(key: str, name: str) -> list[float]:
+        # JSON has no NaN, so loggers write None or a string.
+        values = (row.get(f"{key}/{name}", 0.0) for row in rows)
+        return [math.nan if value is None else float(value) for value in values]
+
+    gradients = {name: series("gradient_norm", name) for name in names}
+    broken = {
+        name: [s for s, v in zip(steps, own) if not math.isfinite(v)] for name, own in gradients.items()
+    }
+    named = sorted(names, key=lambda name: -_prominence(gradients[name]))[:_MOST_NAMED]
+    alone = [name for name in names if broken[name]]
+    named += [name for name in alone if name not in named and len(alone) <= _MOST_NAMED]
+
+    figure = new_figure(figsize=(9, 8))
+    panels = figure.subplots(len(_PANELS), sharex=True)
+    for axes, (key, label) in zip(panels, _PANELS.items()):
+        for name in names:
+            style = {"color": f"C{named.index(name)}", "zorder": 3} if name in named else {"color": "0.8"}
+            values = [value if 0 < value < math.inf else math.nan for value in series(key, name)]
+            shown = name if name in named and axes is panels[0] else None
+            axes.plot(steps, values, linewidth=1, marker=".", markersize=2, label=shown, **style)
+        for number, step in enumerate(step for step, row in zip(steps, rows) if row.get(SKIPPED_KEY)):
+            shown = "skipped" if not number and axes is panels[0] else None
+            axes.axvline(step, color="black", linestyle="--", linewidth=0.6, label=shown)
+        axes.set(yscale="log", ylabel=label)
+    if crosses := sorted({step for own in broken.values() for step in own}):
+        label = (
+            f"not finite: {', '.join(alone)}" if len(alone) <= 2 else f"not finite: {len(alone)} gradients"
+        )
+        top = panels[0].get_xaxis_transform()
+        panels[0].plot(crosses, [1] * len(crosses), "kx", transform=top, clip_on=False, label=label)
+    panels[-1].set_xlabel("step")
+    figure.legend(loc="outside upper center", ncols=3, fontsize="small")
+    return figure
+
+
+def _read(records: Any) -> tuple[list[int], list[Mapping[str, Any]]]:
+    if isinstance(records, Mapping) and any(isinstance(key, str) and not key.isdecimal() for key in records):
+        raise ValueError("records must hold one record for each step, but is a single one. Put it in a list.")
+    pairs = [(int(k), v) for k, v in records.items()] if isinstance(records, Mapping) else enumerate(records)
+    ordered = sorted(pairs, key=lambda pair: pair[0])
+    for step, record in ordered:
+        if not isinstance(record, Mapping):
+            raise ValueError(f"records[{step}] must come from norms(), but is a {type(record).__name__}.")
+    return [step for step, _ in ordered], [r.flat() if isinstance(r, Norms) else r for _, r in ordered]
+
+
+def _prominence(norms: list[float]) -> float:
+    """The largest rise from one step to the next, relative to the usual norm."""
+    finite = [norm for norm in norms if 0 < norm < math.inf]
+    rises = [later - earlier for earlier, later in itertools.pairwise(finite)]
+    return max(rises) / statistics.median(finite) if rises else 0.0

@@ -1,0 +1,127 @@
+"""Turns the ranks' sums of squares into those of whole parameters."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from fused_optim_kernels.eager import masters
+from fused_optim_kernels.norms import sum_squares
+from fused_optim_kernels.table import Norm
+
+from ..algorithms.base import Algorithm
+from ..algorithms.matrix import MatrixAlgorithm
+from ..common.param_groups import Group, list_params
+from ..distributed.rank_group import RankGroup
+from ..planning.norm_sums import IS_UPDATED
+from ..planning.operands import ParamInfo
+from ..state.formats import MASTER_KEY
+from ..state.store import StateStore
+from ..tensors import dtensor
+from ..tensors.sharding import Sharding
+from .record import StepRecord
+
+
+class Source(NamedTuple):
+    """One optimizer of a step."""
+
+    record: StepRecord | None
+    groups: Sequence[Group]
+    store: StateStore
+    names: Sequence[str] | None = None  # of all its parameters, if not those in the groups
+
+
+Totals = dict[str, list[float]]
+"""By name: the sum of squares of each `Norm`, and the number of elements."""
+
+
+def totals_of(sources: Sequence[Source], *, with_weights: bool) -> Totals:
+    """A collective of the stage, and then of the pipeline."""
+    totals: Totals = {}
+    pipeline = None
+    for source in sources:
+        assert source.record
+        totals |= _over_stage(list(_shares(source, with_weights)), source.record.stage)
+        pipeline = pipeline or source.record.pipeline
+    if pipeline is None:
+        return totals
+    stages = pipeline.all_gather_objects(totals)
+    uses = Counter(name for stage in stages for name in stage)
+    return {
+        f"stage{number}.{name}" if uses[name] > 1 else name: values
+        for number, stage in enumerate(stages)
+        for name, values in stage.items()
+    }
+
+
+class _Share(NamedTuple):
+    """What this rank adds to one parameter's `Totals`."""
+
+    name: str
+    sharding: Sharding
+    values: list[float]
+
+
+def _shares(source: Source, with_weights: bool) -> Iterator[_Share]:
+    record, groups, store, names = source
+    assert record
+    infos = {id(info.param): info for some in record.infos for info in some}
+    sums: dict[int, list[float]] = {}
+    for one in record.sums:  # a step inside the backward pass may have several for a parameter
+        for info, values in zip(one.infos, one.collect().T.tolist()):
+            sums[id(info.param)] = list(map(sum, zip(sums.get(id(info.param), [0.0] * len(values)), values)))
+    scale = record.norm.loss_scale.item() if record.norm and record.norm.loss_scale is not None else 1.0
+
+    seen: Counter[str] = Counter()
+    for position, (param, name, group) in enumerate(list_params(groups)):
+        info = infos.get(id(param))
+        if info is None:  # a local plan leaves out what has never had a gradient
+            if record.stage or is_lazy(param) or not param.requires_grad:
+                continue
+            info = ParamInfo(param, name, position, group, Algorithm(), Sharding.alone(param), 0)
+        name = names[position] if names else name
+        seen[name] += 1
+        own, sharding = sums.get(id(param), [0.0] * (IS_UPDATED + 1)), info.sharding
+        # Of a grid's replicas, only a matrix's owner updates it.
+        writers = sharding.copies if isinstance(info.algorithm, MatrixAlgorithm) else sharding.replicas
+        values = [own[Norm.GRADIENT] / scale**2 / sharding.replicas, own[Norm.UPDATE] / writers]
+        if own[IS_UPDATED] or not with_weights:
+            values.append(own[Norm.WEIGHT] / writers)
+        else:
+            values.append(_weight_squares(info, store) / sharding.replicas)
+        values.append(sharding.local(param).numel() / sharding.replicas)
+        yield _Share(name if seen[name] == 1 else f"{name}#{seen[name]}", sharding, values)
+
+
+def _weight_squares(info: ParamInfo, store: StateStore) -> float:
+    """Of a weight that no kernel has passed over in this step."""
+    weight = info.sharding.local(info.param).detach()
+    if weight.is_meta or not weight.untyped_storage().nbytes():
+        return torch.nan
+    master = dtensor.local(store.entries.get(info.param, {}).get(MASTER_KEY))
+    if isinstance(master, Tensor) and store.precision.master(weight.dtype):
+        weight = masters.join(weight, master.to(weight.device).view(weight.shape))
+    return sum_squares([weight]).item()
+
+
+def _over_stage(shares: Sequence[_Share], stage: RankGroup | None) -> Totals:
+    """Ranks' own parameters of one name, such as experts, count as the parts of one."""
+    if stage is None:
+        return {share.name: share.values for share in shares}
+    sizes = {share.name: torch.Size(share.sharding.shape).numel() for share in shares}
+    # The others' names are known to be the same on every rank, and so need not travel.
+    own = {s.name: sizes[s.name] for s in shares if s.sharding.is_marked or not s.sharding.is_common}
+    names = [name for name in sizes if name not in own]
+    everyones = {name: size for theirs in stage.all_gather_objects(own) for name, size in theirs.items()}
+    names, sizes = list(dict.fromkeys([*names, *everyones])), sizes | everyones
+    if not names:
+        return {}
+    by_name = {share.name: share.values for share in shares}
+    rows = [by_name.get(name, [0.0] * (len(Norm) + 1)) for name in names]
+    table = stage.all_reduce(torch.tensor(rows, dtype=torch.float64, device="cpu"))
+    # A weight that is tied to another stage's has had only this stage's share counted.
+    copies = table.new_tensor([sizes[name] for name in names]) / table[:, -1]
+    return dict(zip(names, (table * copies.nan_to_num(1).round().clamp(min=1)[:, None]).tolist()))

@@ -1,0 +1,77 @@
+"""What `norms()` returns."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+SKIPPED_KEY = "skipped"
+FLAT_KEYS = {
+    "gradient_norm": "gradient",
+    "update_norm": "update",
+    "weight_norm": "weight",
+    **{name: name for name in ("update_ratio", "gradient_rms", "update_rms", "weight_rms")},
+}
+
+
+class ParamNorms(NamedTuple):
+    """The 2-norms of one whole parameter in one step. With a master, `update` and `weight` are the master's.
+
+    Attributes:
+        gradient: Unscaled, and before clipping.
+        update: Of the whole change, with its decay and its rounding.
+        weight: After the step.
+        numel: The number of its elements, on all ranks together.
+    """
+
+    gradient: float
+    update: float
+    weight: float
+    numel: int
+
+    @property
+    def update_ratio(self) -> float:
+        """`update / weight`. It is 0 for a weight of zeros that has not moved."""
+        return self.update / self.weight if self.weight else math.inf if self.update else 0.0
+
+    @property
+    def gradient_rms(self) -> float:
+        """`gradient / √numel`, as `update_rms` and `weight_rms` are of theirs."""
+        return self.gradient / math.sqrt(self.numel or 1)
+
+    @property
+    def update_rms(self) -> float:
+        return self.update / math.sqrt(self.numel or 1)
+
+    @property
+    def weight_rms(self) -> float:
+        return self.weight / math.sqrt(self.numel or 1)
+
+
+class Norms(dict[str, ParamNorms]):
+    """A dict of each trainable parameter's `ParamNorms`, by name. Printing it gives a table.
+
+    Attributes:
+        skipped: Whether the step was skipped.
+    """
+
+    def __init__(self, norms: Mapping[str, ParamNorms], skipped: bool):
+        super().__init__(norms)
+        self.skipped = skipped
+
+    def flat(self) -> dict[str, float]:
+        """Floats for a logger: `"skipped"`, and for each name `"gradient_norm/name"` and the like.
+
+        The other prefixes are `update_norm`, `weight_norm`, `update_ratio`, `gradient_rms`, `update_rms` and
+        `weight_rms`.
+        """
+        return {SKIPPED_KEY: float(self.skipped)} | {
+            f"{key}/{name}": getattr(own, field)
+            for key, field in FLAT_KEYS.items()
+            for name, own in self.items()
+        }
+
+    def __str__(self) -> str:
+        rows = [("skipped" if self.skipped else "", "gradient", "update", "weight", "ratio")]
+        rows += [(name, *map("{:.3g}".format, (*own[:3], own.update_ratio))) for name, own in self.items()]
+        indent = max(len(row[0]) for row in rows)
+        return "\n".join(row[0].ljust(indent) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows)

@@ -1,0 +1,63 @@
+"""Adds up, for each parameter, the sums of squares that a step's kernels left in their tables.
+
+That waits until someone reads them, so a step launches nothing for it.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.interface import StepScalar
+from fused_optim_kernels.line_table import LineTable
+from fused_optim_kernels.table import Norm, Table, upload_integers
+
+from .operands import DeviceOperands
+from .tasks import Task
+
+IS_UPDATED = len(Norm)
+"""The row after the `Norm`s. Where it is 0, those of the update and the weight are 0 too."""
+
+
+class NormSums:
+    """Where one device's plan leaves its sums. It keeps neither the plan nor its workspace alive."""
+
+    def __init__(self, operands: DeviceOperands, tasks: Sequence[Task]):
+        self.infos, self._step_scalars = operands.infos, operands.step_scalars
+        self._of_gradients = [task.table for task in tasks if task.table and task.replicas]
+        self._of_weights = [table for task in tasks for table in task.weight_tables()]
+
+    def collect(self, present: Sequence[bool]) -> Tensor:
+        """This rank's, as (`Norm`s and `IS_UPDATED`) x parameters. `present` says which had a gradient."""
+        scalars = self._step_scalars
+        plain, in_lines = scalars.new_zeros(2, len(Norm), len(self.infos))
+        for table in self._of_gradients:
+            _add(plain, table, slice(Norm.UPDATE))
+        for table in self._of_weights:
+            _add(in_lines if isinstance(table, LineTable) else plain, table, slice(Norm.UPDATE, None))
+        # Under Hyperball, AdamW's own pass goes over the weights too, and leaves them as they are.
+        flags = [*present, *(info.algorithm.stacked_view is not None for info in self.infos)]
+        has_gradient, is_stacked = upload_integers(flags, scalars.device).bool().view(2, -1)
+        is_updated = scalars[:, StepScalar.ACTIVE] != 0
+        # A table that did not run has an earlier step's sums.
+        gradients = torch.where(has_gradient | is_updated, plain[: Norm.UPDATE], 0)
+        weights = torch.where(is_updated, torch.where(is_stacked, in_lines, plain)[Norm.UPDATE :], 0)
+        return torch.cat([gradients, weights, is_updated[None]])
+
+
+def _add(sums: Tensor, table: Table, rows: slice) -> None:
+    sums[rows].index_add_(1, table.param_indices.index_select(0, table.chunk_segments), table.norm_sums[rows])
+
+
+class StepSums:
+    """One device's sums of one step. They last until its plan runs again, or for good after `keep`."""
+
+    def __init__(self, source: NormSums, present: Sequence[bool]):
+        self.infos, self._present = source.infos, present
+        self._source: NormSums | Tensor = source
+
+    def collect(self) -> Tensor:
+        return self._source if isinstance(self._source, Tensor) else self._source.collect(self._present)
+
+    def keep(self, device: torch.device | None = None) -> None:
+        self._source = self.collect().to(device)
