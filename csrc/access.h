@@ -22,12 +22,18 @@ struct Consecutive {
   // bfloat16 is rounded stochastically: to nearest, a moment times 0.999 would never change.
   void store_moment(int op, Vec value) const { store_float<L>(format[op], at[op], i, value, nudge_for(op, noise)); }
 
-  void store_weight(Vec value, bool stochastic) const {
-    if (format[kMaster] != kAbsent) return store_master<L>(format, at, i, without_payload<L>(value));
-    if (!stochastic) return store(kParam, value);
+  // Returns it as it is stored.
+  Vec store_weight(Vec value, bool stochastic) const {
+    if (format[kMaster] != kAbsent) {
+      store_master<L>(format, at, i, without_payload<L>(value));
+      return typename L::Floats(value);
+    }
+    if (!stochastic) return store_float<L>(format[kParam], at[kParam], i, value, to_nearest<L>(value));
     const auto nudge = nudge_for(kParam, noise);
-    if (format[kParam] == kFloat16) value = to_some_half<L>(value, nudge);
-    store_float<L>(format[kParam], at[kParam], i, value, nudge);
+    if (format[kParam] != kFloat16) return store_float<L>(format[kParam], at[kParam], i, value, nudge);
+    const auto half = to_some_half<L>(value, nudge);
+    L::store_half(at[kParam] + 2 * i, half);
+    return half;
   }
 };
 
@@ -63,14 +69,15 @@ struct Alternate {
 
   void store(int op, Vec value) const { store_nudged(op, value, to_nearest<L>(value)); }
   void store_moment(int op, Vec value) const { store_nudged(op, value, nudge_for(op, noise)); }
-  void store_weight(Vec value, bool stochastic) const {
-    store_nudged(kParam, value, stochastic ? nudge_for(kParam, noise) : to_nearest<L>(value));
+  Vec store_weight(Vec value, bool stochastic) const {
+    return store_nudged(kParam, value, stochastic ? nudge_for(kParam, noise) : to_nearest<L>(value));
   }
 
  private:
-  void store_nudged(int op, Vec value, Bits nudge) const {
+  Vec store_nudged(int op, Vec value, Bits nudge) const {
     const Bits bits = as_bits<L>(value) + nudge;
     pairs[op] = is_high ? (bits & kHighHalf) | (pairs[op] & ~kHighHalf) : (pairs[op] & kHighHalf) | bits >> 16;
+    return as_floats<L>(bits & kHighHalf);
   }
 };
 

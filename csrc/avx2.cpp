@@ -38,14 +38,17 @@ struct Lanes {
                                               _mm256_packus_epi32(__m256i(values[2]), __m256i(values[3])));
     write(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
   }
-  static uint32_t largest(Bits value) {
-    __m128i most = _mm_max_epu32(_mm256_castsi256_si128(__m256i(value)), _mm256_extracti128_si256(__m256i(value), 1));
-    most = _mm_max_epu32(most, _mm_shuffle_epi32(most, 0x4e));
-    return _mm_cvtsi128_si32(_mm_max_epu32(most, _mm_shuffle_epi32(most, 0xb1)));
+  static std::pair<uint32_t, uint32_t> largest(Bits first, Bits second) {  // as for AVX-512
+    const __m256i a = __m256i(first), b = __m256i(second);
+    const __m256i both = _mm256_max_epu32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+    const __m128i half = _mm_max_epu32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
+    const uint64_t pair = _mm_cvtsi128_si64(_mm_max_epu32(half, _mm_shuffle_epi32(half, 0x4e)));
+    return {uint32_t(pair), uint32_t(pair >> 32)};
   }
   static Vec load_half(const char* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
   static void store_half(char* to, Vec value) { write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
   static Vec sqrt(Vec value) { return _mm256_sqrt_ps(value); }
+  static Vec plus_square(Vec sum, Vec value) { return sum + value * value; }
   static void add_squares(Sums& sums, Vec value) {
     const __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(value));
     const __m256d high = _mm256_cvtps_pd(_mm256_extractf128_ps(value, 1));

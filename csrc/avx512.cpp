@@ -28,15 +28,26 @@ struct Lanes {
   static void store_u16(char* to, Bits value) { write(to, _mm512_cvtepi32_epi16(__m512i(value))); }
   static Vec load_codes(const char* from, int shift, uint16_t mask) {
     typedef uint16_t Words __attribute__((vector_size(32)));
-    return _mm512_cvtph_ps(__m256i(Words(_mm256_cvtepi8_epi16(read<__m128i>(from))) << shift & mask));
+    const __m128i codes = read<__m128i>(from);
+    if (mask == 0xff << shift) return _mm512_cvtph_ps(__m256i(Words(_mm256_cvtepu8_epi16(codes)) << shift));
+    return _mm512_cvtph_ps(__m256i(Words(_mm256_cvtepi8_epi16(codes)) << shift & mask));
   }
   static void store_u8(char* to, const Bits* values) {
     for (int i = 0; i < 2; ++i) write(to + kWidth * i, _mm512_cvtepi32_epi8(__m512i(values[i])));
   }
-  static uint32_t largest(Bits value) { return _mm512_reduce_max_epu32(__m512i(value)); }
+  static std::pair<uint32_t, uint32_t> largest(Bits first, Bits second) {
+    // The first goes in the even lanes and the second in the odd ones, so that one reduction serves both.
+    const __m512i a = __m512i(first), b = __m512i(second);
+    const __m512i both = _mm512_max_epu32(_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+    const __m256i half = _mm256_max_epu32(_mm512_castsi512_si256(both), _mm512_extracti64x4_epi64(both, 1));
+    const __m128i quarter = _mm_max_epu32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+    const uint64_t pair = _mm_cvtsi128_si64(_mm_max_epu32(quarter, _mm_shuffle_epi32(quarter, 0x4e)));
+    return {uint32_t(pair), uint32_t(pair >> 32)};
+  }
   static Vec load_half(const char* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
   static void store_half(char* to, Vec value) { write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
   static Vec sqrt(Vec value) { return _mm512_sqrt_ps(value); }
+  static Vec plus_square(Vec sum, Vec value) { return _mm512_fmadd_ps(value, value, sum); }
   static void add_squares(Sums& sums, Vec value) {
     const __m512d low = _mm512_cvtps_pd(_mm512_castps512_ps256(value));
     const __m512d high = _mm512_cvtps_pd(__m256(_mm512_extractf64x4_pd(__m512d(value), 1)));

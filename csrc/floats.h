@@ -4,8 +4,9 @@
 //   Real, Vec           the arithmetic type, and kWidth of them
 //   Floats, Bits, Sums  kWidth floats, kWidth uint32, and an accumulator of doubles
 //   load_u16, store_u16, load_half, store_half, sqrt, add_squares
+//   plus_square         sum + value², which may be fused
 //   load_codes          signed bytes, widened to 16 bits, shifted, masked, and read as float16
-//   store_u8, largest   a whole block of 32, and the largest lane
+//   store_u8, largest   a whole block of 32, and the largest lane of each of two vectors
 
 constexpr int64_t size_of(Format format) {
   return format == kFloat64 ? 8 : format == kFloat32 ? 4 : is_int8(format) ? 1 : 2;
@@ -57,7 +58,7 @@ inline typename L::Bits to_nearest(typename L::Floats value) {
 // A nudge could carry out of a NaN's payload.
 template <class L>
 inline typename L::Bits without_payload(typename L::Floats value) {
-  return value == value ? as_bits<L>(value) : typename L::Bits{} + 0x7fc00000u;
+  return value == value ? as_bits<L>(value) : typename L::Bits{} + in_memory<0x7fc00000u>;
 }
 
 // Element i and those after it.
@@ -71,14 +72,16 @@ inline typename L::Vec load_float(Format format, const char* at, int64_t i) {
   return L::load_half(at + 2 * i);
 }
 
-// Only bfloat16 takes the nudge.
+// Returns what it has stored. Only bfloat16 takes the nudge.
 template <class L>
-inline void store_float(Format format, char* at, int64_t i, typename L::Vec value, typename L::Bits nudge) {
+inline typename L::Vec store_float(Format format, char* at, int64_t i, typename L::Vec value, typename L::Bits nudge) {
   if constexpr (sizeof(typename L::Real) == 8) {
-    if (format == kFloat64) return write(at + 8 * i, value);
+    if (format == kFloat64) return write(at + 8 * i, value), value;
   }
   const typename L::Floats floats = value;
-  if (format == kFloat32) return write(at + 4 * i, floats);
-  if (format == kFloat16) return L::store_half(at + 2 * i, floats);
-  L::store_u16(at + 2 * i, (without_payload<L>(floats) + nudge) >> 16);
+  if (format == kFloat32) return write(at + 4 * i, floats), floats;
+  if (format == kFloat16) return L::store_half(at + 2 * i, floats), L::load_half(at + 2 * i);
+  const typename L::Bits bits = without_payload<L>(floats) + nudge;
+  L::store_u16(at + 2 * i, bits >> 16);
+  return as_floats<L>(bits & kHighHalf);
 }

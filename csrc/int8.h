@@ -20,10 +20,16 @@ struct Int8<kInt8AdamSecond> : Int8Format<3, false, 31, 126> {};
 template <>
 struct Int8<kInt8Momentum> : Int8Format<5, true, 4, 115> {};
 
+// Each scale as float32's bits. Looked up, it reaches the lanes by a load alone.
+constexpr auto kScales = [] {
+  std::array<uint32_t, 256> bits{};
+  for (uint32_t scale = 0; scale < bits.size(); ++scale) bits[scale] = scale << 23;
+  return bits;
+}();
+
 template <class L, class C>
 inline typename L::Floats decoded(const char* codes, uint32_t scale) {
-  const uint32_t bits = scale << 23;
-  return L::load_codes(codes, C::kToHalf, C::kInHalf) * read<float>(&bits);
+  return L::load_codes(codes, C::kToHalf, C::kInHalf) * read<float>(&kScales[scale]);
 }
 
 // Decodes `count` elements, `stride` apart, from number `offset` of a tensor.
@@ -39,15 +45,24 @@ void decode(const char* codes, const uint8_t* scales, uint64_t offset, int64_t s
   }
 }
 
+template <class C, class Io>
+inline auto magnitude_of(const Io& io, int op) {
+  return C::kSigned ? io.waiting[op] & ~kSignBit : io.waiting[op];
+}
+
+// The largest magnitude that each lane has in a block.
 template <class L, class C, class Io, int kVectors>
-inline void encode(const Io (&block)[kVectors], int op) {
+inline typename L::Bits peaks(const Io (&block)[kVectors], int op) {
+  typename L::Bits most = magnitude_of<C>(block[0], op);
+  for (int i = 1; i < kVectors; ++i) most = larger(most, magnitude_of<C>(block[i], op));
+  return most;
+}
+
+template <class L, class C, class Io, int kVectors>
+inline void encode(const Io (&block)[kVectors], int op, uint32_t largest) {
   using Bits = typename L::Bits;
-  Bits magnitudes[kVectors], most{};
-  for (int i = 0; i < kVectors; ++i) {
-    magnitudes[i] = C::kSigned ? block[i].waiting[op] & ~kSignBit : block[i].waiting[op];
-    most = i ? larger(most, magnitudes[i]) : magnitudes[i];
-  }
-  const uint32_t largest = L::largest(most);
+  Bits magnitudes[kVectors];
+  for (int i = 0; i < kVectors; ++i) magnitudes[i] = magnitude_of<C>(block[i], op);
   if (__builtin_expect(largest > C::kLimit, false)) {
     for (Bits& magnitude : magnitudes) magnitude = smaller(magnitude, Bits{} + C::kLimit);
   }
@@ -55,7 +70,7 @@ inline void encode(const Io (&block)[kVectors], int op) {
   const uint32_t scale = larger(top + 16, kSmallestScale + C::kBinades) - C::kBinades;
   block->scales[op][uint64_t(block->i) / kBlock] = C::kSigned && largest >= 0x7f800000u ? kInfiniteScale : scale;
 
-  const Bits base = Bits{} + ((scale - 14) << 23);
+  const Bits base = Bits{} + kScales[scale - 14];
   Bits found[kVectors];
   for (int i = 0; i < kVectors; ++i) {
     const Bits nudge = C::kSigned ? block[i].noise & ((1u << C::kDropped) - 1) : block[i].noise >> (32 - C::kDropped);

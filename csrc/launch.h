@@ -4,10 +4,12 @@
 // All standard headers come in here, before any file switches its instruction set: their inline
 // functions are shared between files, and must run on every CPU.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 namespace fused_optim {
 
@@ -32,6 +34,11 @@ constexpr bool is_int8(Format format) { return format >= kInt8AdamFirst; }
 // A pass's loops are compiled for one 8-bit format of each moment. A launch with another is refused.
 constexpr Format int8_format_of(Pass pass) { return pass == kAdamW ? kInt8AdamFirst : kInt8Momentum; }
 constexpr Format later_moments_beside(Format first) { return is_int8(first) ? kInt8AdamSecond : first; }
+
+// A constant for a loop that has run out of registers. Knowing its value, GCC would rebuild the vector in each
+// turn, on a port that the arithmetic needs. From memory it costs only a load.
+template <uint32_t kValue>
+inline uint32_t in_memory = kValue;
 
 struct Segment {
   int64_t param_index, numel, first_chunk, ndim, first_dim, dense, noise_id;

@@ -138,6 +138,7 @@ class TileWalker {
     auto counter = (lane_numbers<L>() + uint32_t(i * inner_.size + start_)) * kGolden + k.noise_key;
     for (int64_t j = 0, end = padded_; j < end; j += L::kWidth, counter += uint32_t(L::kWidth) * kGolden) {
       const Consecutive<L> io{format, at, j, scramble(counter)};
+      if (k.tracks_weights && j % squares.kRun == 0) squares.end_run();
       Vec update;
       if (is_slot) {
         update = io.load(kMatrix) * unscale;

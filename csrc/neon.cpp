@@ -30,10 +30,13 @@ struct Lanes {
       write(to + kWidth * i, vmovn_u16(words));
     }
   }
-  static uint32_t largest(Bits value) { return vmaxvq_u32(uint32x4_t(value)); }
+  static std::pair<uint32_t, uint32_t> largest(Bits first, Bits second) {
+    return {vmaxvq_u32(uint32x4_t(first)), vmaxvq_u32(uint32x4_t(second))};
+  }
   static Vec load_half(const char* from) { return Vec(vcvt_f32_f16(read<float16x4_t>(from))); }
   static void store_half(char* to, Vec value) { write(to, vcvt_f16_f32(float32x4_t(value))); }
   static Vec sqrt(Vec value) { return Vec(vsqrtq_f32(float32x4_t(value))); }
+  static Vec plus_square(Vec sum, Vec value) { return Vec(vfmaq_f32(float32x4_t(sum), float32x4_t(value), float32x4_t(value))); }
   static void add_squares(Sums& sums, Vec value) {
     const float64x2_t low = vcvt_f64_f32(vget_low_f32(float32x4_t(value)));
     const float64x2_t high = vcvt_high_f64_f32(float32x4_t(value));

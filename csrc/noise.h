@@ -35,7 +35,13 @@ inline Bits nudge_for(int op, Bits noise) {
 // One of the two float16 values around this one.
 template <class L>
 inline typename L::Floats to_some_half(typename L::Floats value, typename L::Bits nudge) {
-  const auto bits = without_payload<L>(value), smallest_normal = typename L::Bits{} + (113u << 23);
-  const auto uniform = as_floats<L>((to_uniform<L>(bits & ~kSignBit, smallest_normal) + (nudge >> 3)) & ~0x1fffu);
-  return as_floats<L>(as_bits<L>(smaller(uniform * 0.5f, uniform - 0x1p-14f)) | (bits & kSignBit));
+  using Bits = typename L::Bits;
+  const Bits bits = as_bits<L>(value);
+  // No payload of a NaN may carry.
+  const auto magnitude = as_floats<L>(smaller(bits & ~kSignBit, Bits{} + in_memory<0x7fc00000u>));
+  // A subnormal moves up to the first binade, which has the same spacing.
+  const auto is_subnormal = magnitude < 0x1p-14f;
+  const auto moved = is_subnormal ? magnitude + 0x1p-14f : magnitude;
+  const auto rounded = as_floats<L>((as_bits<L>(moved) + (nudge >> 3)) & in_memory<~0x1fffu>);
+  return as_floats<L>(as_bits<L>(is_subnormal ? rounded - 0x1p-14f : rounded) | (bits & in_memory<kSignBit>));
 }

@@ -25,7 +25,9 @@ template <class Real>
 struct Constants {
   Real grad_scale, decay, step_size, beta1, one_minus_beta1, beta2, one_minus_beta2;
   Real root_debias2, eps, matrix_scale, one_minus_ema_decay;
-  bool active, nesterov, amsgrad, cautious, stochastic, int8, tracks_weights, tracks_gradient;
+  // In one word, so that a loop keeps them all in one register.
+  bool active : 1, nesterov : 1, amsgrad : 1, cautious : 1, stochastic : 1, int8 : 1;
+  bool tracks_weights : 1, tracks_gradient : 1;
   uint32_t noise_key;
 };
 
@@ -77,20 +79,29 @@ struct Totals {
   }
 };
 
-// The same, while they are in vectors.
+// The same, while they are in vectors. Widening the update and the weight would add a third to a 16-bit step,
+// so their squares are summed as they are, in runs too short for rounding to build up.
 template <class L>
 struct Squares {
-  typename L::Sums own{}, gradient{}, update{}, weight{};
+  static constexpr int64_t kRun = 32 * L::kWidth;  // elements
+  typename L::Sums own{}, gradient{};
+  typename L::Vec update{}, weight{}, updates{}, weights{};  // of this run, and of those before it
+
+  void end_run() { updates += update, weights += weight, update = weight = typename L::Vec{}; }
 
   void add_to(Totals& totals, const Constants<typename L::Real>& k) const {
-    totals.own += total_of(own);
-    if (k.tracks_gradient) totals.norms[kGradientNorm] += total_of(gradient);
-    if (k.tracks_weights) totals.norms[kUpdateNorm] += total_of(update), totals.norms[kWeightNorm] += total_of(weight);
+    totals.own += total_of<double>(own);
+    if (k.tracks_gradient) totals.norms[kGradientNorm] += total_of<double>(gradient);
+    if (!k.tracks_weights) return;
+    totals.norms[kUpdateNorm] += total_of<typename L::Real>(updates + update);
+    totals.norms[kWeightNorm] += total_of<typename L::Real>(weights + weight);
   }
 
-  static double total_of(typename L::Sums sums) {
-    double parts[sizeof sums / sizeof(double)], total = 0;
+  template <class Part, class Vector>
+  static double total_of(Vector sums) {
+    Part parts[sizeof sums / sizeof(Part)];
     std::memcpy(parts, &sums, sizeof sums);
+    double total = 0;
     for (double part : parts) total += part;
     return total;
   }
@@ -101,11 +112,10 @@ inline void descend(const Io& io, const Constants<typename L::Real>& k, typename
   const typename L::Vec weight = io.load_weight();
   typename L::Vec decayed = weight * k.decay;
   if (k.cautious) decayed = weight * update < 0 ? weight : decayed;
-  io.store_weight(decayed - update * k.step_size, k.stochastic);
-  if (__builtin_expect(k.tracks_weights, false)) {
-    const typename L::Vec stored = io.load_weight();
-    L::add_squares(squares.update, stored - weight);
-    L::add_squares(squares.weight, stored);
+  const typename L::Vec stored = io.store_weight(decayed - update * k.step_size, k.stochastic);
+  if (k.tracks_weights) {
+    squares.update = L::plus_square(squares.update, stored - weight);
+    squares.weight = L::plus_square(squares.weight, stored);
   }
 }
 

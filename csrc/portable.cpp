@@ -18,8 +18,9 @@ struct Lanes {
   static Bits load_u16(const char* from) { return read<uint16_t>(from); }
   static void store_u16(char* to, Bits value) { write(to, uint16_t(value)); }
   static void store_u8(char* to, const Bits* values) { std::copy_n(values, kBlock, to); }
-  static uint32_t largest(Bits value) { return value; }
+  static std::pair<uint32_t, uint32_t> largest(Bits first, Bits second) { return {first, second}; }
   static Vec sqrt(Vec value) { return std::sqrt(value); }
+  static Vec plus_square(Vec sum, Vec value) { return sum + value * value; }
   static void add_squares(Sums& sums, double value) { sums += value * value; }
 
   static Floats load_half(const char* from) {

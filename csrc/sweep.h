@@ -42,11 +42,12 @@ __attribute__((flatten)) void sweep(const Format* formats, const Constants<typen
 
   Squares<L> squares;
   Bits counter = (lane_numbers<L>() * (kInPairs ? 2u : 1u) + uint32_t(position)) * kGolden + k.noise_key;
-  for (int64_t i = 0; i < count; i += kStride, counter += uint32_t(kStride) * kGolden) {
+  for (int64_t i = 0; i < count; i += kStride, counter += in_memory<uint32_t(kStride) * kGolden>) {
     for_each(used_by(kPass), [&](int op) {
       const char* ahead = at[op] + i * size_of(format[op]) + kPrefetchBytes;
       for (int64_t line = 0; line < kStride * size_of(format[op]); line += 64) __builtin_prefetch(ahead + line);
     });
+    if (k.tracks_weights && i % squares.kRun == 0) squares.end_run();
     if constexpr (kInPairs) {
       Bits pairs[kOperands] = {};
       for_each(used_by(kPass), [&](int op) { pairs[op] = read<Bits>(at[op] + 2 * i); });
@@ -68,9 +69,16 @@ __attribute__((flatten)) void sweep(const Format* formats, const Constants<typen
       }
       run_lanes<L, kPass>(ios, k, squares, [&] {
         if constexpr (kInBlocks) {
-          encode<L, Int8<Formats::kFormats[kState0]>>(ios, kState0);
-          for_each(written_by(kPass) & (bit(kState1) | bit(kState2)),
-                   [&](int op) { encode<L, Int8<Formats::kFormats[kState1]>>(ios, op); });
+          using First = Int8<Formats::kFormats[kState0]>;
+          using Later = Int8<Formats::kFormats[kState1]>;
+          const Bits first = peaks<L, First>(ios, kState0);
+          const auto largest = L::largest(first, kPass == kAdamW ? peaks<L, Later>(ios, kState1) : first);
+          encode<L, First>(ios, kState0, largest.first);
+          if (kPass == kAdamW) encode<L, Later>(ios, kState1, largest.second);
+          if (kPass == kAdamW && k.amsgrad) {
+            const Bits peak = peaks<L, Later>(ios, kState2);
+            encode<L, Later>(ios, kState2, L::largest(peak, peak).first);
+          }
         }
       });
     }

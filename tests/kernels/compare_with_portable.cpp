@@ -28,7 +28,7 @@ Memory random_memory() {
   return memory;
 }
 
-double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, int64_t gap) {
+double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, int64_t gap, double* norm_sums) {
   Segment segment{0, kInner * kOuter, 0, 2, 0, 0, 7, 1.5, {0, 2, 4, 6, 8, 10, 12, 14}, {}};
   Dim dims[] = {{kInner, {}}, {kOuter, {}}};
   char* addresses[2 * kOperands];
@@ -39,8 +39,7 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   for (int i = 0; i < 2 * kOperands; ++i) addresses[i] = reinterpret_cast<char*>(memory[i].data());
   const int32_t chunk_segments[] = {0, 0};
   const StepScalars step_scalars{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0), 0.1, 0.25};
-  double chunk_sums[2], norm_sums[2 * kNorms] = {}, segment_sum = 4;
-  const auto tracked = [&] { return std::accumulate(norm_sums, norm_sums + 2 * kNorms, 0.0); };
+  double chunk_sums[2], segment_sum = 4;
   launch.segments = &segment;
   launch.dims = dims;
   launch.chunk_segments = chunk_segments;
@@ -53,7 +52,7 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   launch.tracking = gap ? kTracksEverything : kTracksNothing;
   launch.matrices = addresses[2 * kMatrix];
   launch.matrix_scale = 2;
-  if (!launch.lines) return kernel(launch, 0, 2), chunk_sums[0] + chunk_sums[1] + tracked();
+  if (!launch.lines) return kernel(launch, 0, 2), chunk_sums[0] + chunk_sums[1];
 
   // The same two chunks are two tiles.
   const Place place{0, 0, 1, 0, 1, 0, 0, 0};
@@ -63,14 +62,19 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   const Lines lines{&place, factors.data(), factors.data(), numbers.data(), kInner, launch.lines->pass};
   launch.lines = &lines;
   kernel(launch, 0, 2);
-  return lines.pass == kApplyLines ? tracked() : std::inner_product(numbers.begin(), numbers.end(), numbers.begin(), 0.0);
+  return lines.pass == kApplyLines ? 0 : std::inner_product(numbers.begin(), numbers.end(), numbers.begin(), 0.0);
 }
 
 bool agree(const Launch& launch, int64_t inner_stride, int64_t gap) {
   static const Memory start = random_memory();
   Memory ours = start, portable = start;
-  const double sum = run(KERNEL, ours, launch, inner_stride, gap);
-  const double expected = run(run_portable, portable, launch, inner_stride, gap);
+  double norms[2 * kNorms] = {}, expected_norms[2 * kNorms] = {};
+  const double sum = run(KERNEL, ours, launch, inner_stride, gap, norms);
+  const double expected = run(run_portable, portable, launch, inner_stride, gap, expected_norms);
+  for (int i = 0; i < 2 * kNorms; ++i) {
+    const double tolerance = i < 2 * kUpdateNorm ? 1e-12 : 2e-6;  // sums in float64, and in float32
+    if (!(std::fabs(norms[i] - expected_norms[i]) <= tolerance * expected_norms[i])) return false;
+  }
   const bool did_something = expected > 0 || portable != start;
   return did_something && ours == portable && std::fabs(sum - expected) <= 1e-12 * expected;
 }

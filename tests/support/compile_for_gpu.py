@@ -113,6 +113,7 @@ def step_the_common_variants():
     step_in(torch.float32, max_grad_norm=1)
     for mode in ("bf16+remainder", "bf16+stochastic+int8"):
         step_in(MODES[mode][0], **MODES[mode][1])
+    AdamW([CPU.param(9)], track_norms=True, backend="triton").step()
     AdamW([CPU.param(9, dtype=torch.float16)], master_weights="float32", backend="triton").step()
     bind_products(torch.float16, LARGE)
     step_on_chip([(16, 16), (64, 256)])
@@ -123,7 +124,8 @@ def step_the_common_variants():
 def step_the_line_passes(modes):
     """Each direction, on 8-bit moments and a stochastic weight first, which crowd the registers most."""
     for dtype, options in modes:
-        one_of_each(Target("triton", "cpu"), dtype, **options)[1].step()
+        for tracks in (False, True):
+            one_of_each(Target("triton", "cpu"), dtype, track_norms=tracks, **options)[1].step()
 
 
 def step_the_rarer_variants():
@@ -132,6 +134,7 @@ def step_the_rarer_variants():
         AdamW([CPU.param(9, dtype=dtype)], amsgrad=True, backend="triton").step()
     for dtype, options in MODES.values():
         step_in(dtype, **options)
+        step_in(dtype, track_norms=True, **options)
     for kind in (AdamW, Muon):
         param = CPU.param(32, 64, dtype=torch.bfloat16)
         param.main_grad = param.grad.float()

@@ -37,7 +37,8 @@ def true_norms(optimizer, before, scale=1):
 
 
 def assert_norms(found, expected):
-    """A float32 difference of two weights is rounded."""
+    """The C++ kernels sum the squares of updates and weights in float32, and all else in float64."""
     assert found.keys() == expected.keys()
     for name, norms in expected.items():
-        assert tuple(found[name]) == pytest.approx(norms, rel=1e-7, abs=0), name
+        assert found[name].gradient == pytest.approx(norms[0], rel=1e-12, abs=0), name
+        assert found[name][1:] == pytest.approx(norms[1:], rel=1e-6, abs=0), name
