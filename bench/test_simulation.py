@@ -147,11 +147,13 @@ def test_planning(report, build, count, matrices):
             agreement = agree(params, stage)
             jobs = Ownership(agreement, lambda _: LikeTriton(), CAP)
             operands = DeviceOperands(agreement.params, [None] * len(params), store)
-            plan = DevicePlan(operands, LikeTriton(), CAP, functools.partial(sharded_tasks, jobs, stage, CAP))
+            plan = DevicePlan(
+                operands, LikeTriton(), CAP, functools.partial(sharded_tasks, jobs, stage, CAP), None
+            )
             seconds.append(time.perf_counter() - start)
         exchange = plan.tasks[-1]
         sent.append(sum(2 * sum(one.outbox_sizes + one.inbox_sizes) for one in exchange.rounds))
-        workspace.append(plan.workspace.nbytes)
+        workspace.append(plan.workspace_bytes)
     report(
         {
             "planning, s": f"{max(seconds):.2f}",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .backward.session import refuse_scaled_loss
 from .common import validate
 from .common.errors import blaming
 from .multi import MultiOptimizer
@@ -76,7 +77,12 @@ class DynamicLossScaler:
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the scale."""
-        return loss * self._scale.to(loss.device) if self._enabled else loss
+        if not self._enabled:
+            return loss
+        scaled = loss * self._scale.to(loss.device)
+        if scaled.requires_grad and not torch.compiler.is_compiling():
+            scaled.register_hook(refuse_scaled_loss)
+        return scaled
 
     def step(self, optimizer: Optimizer) -> None:
         """Steps on the unscaled gradients, unless one is not finite. `grad_norm` is unscaled too."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .backward import StepsInBackward
 from .common import torch_private
 from .common.param_groups import Group, list_params, params_of
 from .groups.model_tree import Model, ModelTree
@@ -73,6 +74,9 @@ class _StateView(MutableMapping[Tensor, Any]):
     def __len__(self) -> int:
         return sum(len(child.state) for child in self._children.values())
 
+    def __bool__(self) -> bool:
+        return any(child.state for child in self._children.values())
+
     def clear(self) -> None:
         for child in self._children.values():
             child.state.clear()
@@ -99,7 +103,7 @@ def _shared_attribute(name: str, doc: str = "As `max_grad_norm`.") -> Any:
     )
 
 
-class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, WeightEdits):
+class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, StepsInBackward, WeightEdits):
     """Several optimizers that step together, so that they clip by one norm and skip the same steps.
 
     Its `state_dict` is flat, and keyed by the names in `root_model`. Pass it to `dcp.save` and `dcp.load`
@@ -241,15 +245,19 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, W
 
     # The step
 
+    def _check_listed_once(self) -> None:
+        groups = self.param_groups
+        if len({id(p) for group in groups for p in group["params"]}) < sum(len(g["params"]) for g in groups):
+            list(list_params(groups))  # names the one that comes twice
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps every child. The closure runs once. The children's own step hooks run too."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups, ours = self.param_groups, self._ours
-        if len({id(p) for group in groups for p in group["params"]}) < sum(len(g["params"]) for g in groups):
-            list(list_params(groups))  # names the one that comes twice
+        ours = self._ours
+        self._check_listed_once()
         if loss_scale := LossScale.left_on(self):
             self._require_ours("Unscaling in the step")
         with ExitStack() as stack:
@@ -265,6 +273,22 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, W
     def zero_grad(self, set_to_none: bool = True) -> None:
         for child in self.optimizers_dict.values():
             child.zero_grad(set_to_none)
+
+    def _steppers(self, feature: str) -> list[FusedOptimizer]:
+        self._require_ours(feature)
+        self._check_listed_once()
+        return self._ours
+
+    def offload(self) -> None:
+        """Offloads each child, as in `AdamW`. If one fails, those before it stay offloaded."""
+        self._require_ours("offload()")
+        for child in self._ours:
+            child.offload()
+
+    def reload(self) -> None:
+        """Reloads each child."""
+        for child in self._ours:
+            child.reload()
 
     # Checkpoints
 

@@ -16,6 +16,7 @@ from fused_optim_kernels.warning import warn
 from .algorithms.base import Algorithm
 from .algorithms.matrix import MatrixAlgorithm
 from .algorithms.selection import Choices, algorithm_of, options_of
+from .backward import Buckets, StepsInBackward
 from .common import parse, torch_private, validate
 from .common.errors import blaming
 from .common.option import Option, read_options
@@ -37,18 +38,12 @@ from .state.metadata import read_metadata, with_extras
 from .state.overwritten import Overwritten, find_overwritten, warn_of_overwritten
 from .state.precision import Precision
 from .state.store import StateStore
+from .state.unmade import UnmadeState
 from .step import Engine, LossScale, StepInput, step
 from .tensors.gradients import zero_main_grads
 from .weights import Holder, WeightEdits
 
 Loss = TypeVar("Loss")
-
-
-class _NothingToMake(dict[Tensor, Entry]):
-    """The state of a stage without parameters. A dummy step there would wait for the other stages forever."""
-
-    def __bool__(self) -> bool:
-        return True
 
 
 def _check_limit(name: str, value: Any) -> float:
@@ -65,7 +60,7 @@ def _check_factor(name: str, value: Any) -> float:
     return float(value)
 
 
-class FusedOptimizer(Optimizer, Monitoring, WeightEdits):
+class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits):
     """The base of `AdamW` and `Muon`, which add a signature and name their algorithms."""
 
     _ALGORITHMS: ClassVar[Choices]
@@ -110,6 +105,7 @@ class FusedOptimizer(Optimizer, Monitoring, WeightEdits):
         reader = OptionReader(self._ALGORITHMS, self._ATTRIBUTES, self._fixed_options())
         graphs = GraphGuard([option.name for option in options_of(self._ALGORITHMS)])
         self._engine = Engine(reader, self._store, self._parallelism, graphs)
+        self._buckets: Buckets | None = None
         self._holder = Holder(self._list, self._store, self._parallelism)
 
     def _fixed_options(self) -> Group:
@@ -163,12 +159,16 @@ class FusedOptimizer(Optimizer, Monitoring, WeightEdits):
 
     @torch_private.never_compiled
     def _step_input(self) -> StepInput:
-        self._refuse_if_averaged("A step")
+        self._refuse_inside_block("A step")
+        self._store.reload()
         self._holder.scalings.clear()
         groups = self._settled_groups()
         while self._after_load:
             self._after_load.pop()(groups)
         return self._engine, groups, self._attributes()
+
+    def _steppers(self, feature: str) -> list["FusedOptimizer"]:
+        return [self]
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -271,17 +271,41 @@ class FusedOptimizer(Optimizer, Monitoring, WeightEdits):
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, Entry]:
-        """As in torch, but never seen empty: `torch.distributed.checkpoint` would run a dummy step."""
-        if not (self._state_is_complete and self._store.entries):
-            self._complete_state()
-        if not self._store.entries and not self._parallelism.is_default:
-            return _NothingToMake()
-        return self._store.entries
+        """As in torch, but reading it makes all of it. Before that it is false, and asking makes nothing."""
+        entries = self._store.entries
+
+        def make() -> None:
+            if self._store.entries is entries and not (self._state_is_complete and entries):
+                self._complete_state()
+
+        if not entries:
+            return UnmadeState(entries, make)
+        make()
+        return entries
 
     @state.setter
     def state(self, entries: MutableMapping[Tensor, Entry]) -> None:
-        self._store.entries = entries
+        self._store.entries = entries.entries if isinstance(entries, UnmadeState) else entries
         self._state_is_complete = False
+
+    @torch_private.never_compiled
+    def offload(self) -> None:
+        """Moves the state, masters and averages to pinned host memory, and frees the scratch memory.
+
+        Saving and loading leave them there. A step brings them back first, as `reload` does. If either call
+        fails, nothing has moved. Both wait for the device, and neither is a collective.
+        """
+        self._refuse_inside_block("offload()")
+        self._engine.graphs.refuse("an offload")
+        self._engine.leave_devices()
+        if self._buckets:
+            self._buckets.leave_devices()
+        self._store.offload()
+
+    @torch_private.never_compiled
+    def reload(self) -> None:
+        """Moves back what `offload` has moved, if anything."""
+        self._store.reload()
 
     def _complete_state(self) -> None:
         self._admit_thawed(with_a_gradient=False)
@@ -293,7 +317,7 @@ class FusedOptimizer(Optimizer, Monitoring, WeightEdits):
 
     def state_dict(self) -> dict[str, Any]:
         """As in torch, with an entry for every trainable parameter. One that would not load is refused."""
-        self._refuse_if_averaged("Saving the optimizer")
+        self._refuse_inside_block("Saving the optimizer")
         self._settled_groups()
         self._complete_state()
         with self.register_state_dict_post_hook(self._export, prepend=True):
@@ -346,7 +370,7 @@ class FusedOptimizer(Optimizer, Monitoring, WeightEdits):
     ) -> list[Overwritten]:
         """With `owns` its tensors need no copy, and with `is_filtered` it has only the keys that we have."""
         self._engine.graphs.refuse("a loaded checkpoint")
-        self._refuse_if_averaged("Loading the optimizer")
+        self._refuse_inside_block("Loading the optimizer")
         keep_options = validate.flag("keep_options", keep_options)
         is_filtered |= self._exported is not None and state_dict.get("param_groups") is self._exported
         state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
@@ -439,6 +463,7 @@ class FusedOptimizer(Optimizer, Monitoring, WeightEdits):
             "recent_norms": spikes.saved_norms(self._engine.recent_norms),
             "provisional": self._store.provisional,
             "late": self._list.late,
+            "homes": self._store.homes,
             **vars(self._precision),
             **({} if self._parallelism.is_default else {"_parallelism": self._parallelism}),
             **self._attributes(),
@@ -453,6 +478,7 @@ class FusedOptimizer(Optimizer, Monitoring, WeightEdits):
         self._list.late, self.param_groups = state.pop("late", None), state.pop("param_groups")
         self.state, self.grad_norm = state.pop("state"), state.pop("grad_norm", None)
         self._store.clock, self._store.provisional = state.pop("clock", None), state.pop("provisional", {})
+        self._store.homes = state.pop("homes", None)
         # A release's pickles have the count in their groups.
         in_groups = max((read_metadata(group).skipped_steps for group in self._list.groups), default=0)
         self._engine.skipped = state.pop("skipped_steps", in_groups)

@@ -25,6 +25,7 @@ from .planning.cuda_graphs import GraphGuard
 from .planning.device_plan import BoundPlan, Verdict
 from .planning.hyperparameters import Hyperparameters, OptionReader
 from .planning.planner import LocalPlanner
+from .planning.subset import EVERYTHING, Subset
 from .state.store import StateStore
 from .tensors import dtensor
 
@@ -52,12 +53,15 @@ BoundStep = tuple[Hyperparameters, list[BoundPlan]]
 """One optimizer's step, checked and ready to run."""
 
 
+Planner = LocalPlanner | ShardedPlanner
+
+
 class Engine:
     """What one optimizer keeps from step to step, beside its state: its plan, its norm and its skips."""
 
     def __init__(self, reader: OptionReader, store: StateStore, parallelism: Parallelism, graphs: GraphGuard):
-        self.reader, self.graphs, self._store, self._parallelism = reader, graphs, store, parallelism
-        self.planner: LocalPlanner | ShardedPlanner = LocalPlanner(store, graphs)
+        self.reader, self.graphs, self.store, self.parallelism = reader, graphs, store, parallelism
+        self.planner: Planner = LocalPlanner(store, graphs)
         self.stage: RankGroup | None = None
         self.pipeline: RankGroup | None = None
         self.scopes_of_stages: set[str] | None = None  # once the pipeline's stages have met
@@ -66,6 +70,7 @@ class Engine:
         self.recent_norms: Tensor | None = None
         self.watch = streaks.StreakWatch()
         self.last: StepRecord | None = None
+        self.is_scaled = False  # whether the last step had a loss scale
         self.sibling = 0  # its number in a `MultiOptimizer`
         self._scattered: list[scattered_gradients.Bucket] = []
         self._is_mid_step = False
@@ -84,12 +89,21 @@ class Engine:
         """Parameters may be sharded after the optimizer is built, so this looks again with each new plan."""
         if isinstance(self.planner, LocalPlanner) and self.planner.plan is None:
             measures = measures or any(map(has_scope, groups))
-            self.stage, self.pipeline = self._parallelism.find_ranks(params_of(groups), measures)
-            salt = (self.sibling << 27) + (self.pipeline.rank << 20 if self.pipeline else 0)
-            self.planner.noise_salt = salt
+            self.stage, self.pipeline = self.parallelism.find_ranks(params_of(groups), measures)
+            self.planner.noise_salt = self._salt()
             if self.stage:
-                salted = NoiseSalt(salt, has_stages=self.pipeline is not None)
-                self.planner = ShardedPlanner(self.stage, self._parallelism, self._store, self.reader, salted)
+                self.planner = self.new_planner(EVERYTHING)
+
+    def _salt(self) -> int:
+        return (self.sibling << 27) + (self.pipeline.rank << 20 if self.pipeline else 0)
+
+    def new_planner(self, subset: Subset) -> Planner:
+        if self.stage:
+            salt = NoiseSalt(self._salt(), has_stages=self.pipeline is not None)
+            return ShardedPlanner(self.stage, self.parallelism, self.store, salt, subset)
+        planner = LocalPlanner(self.store, self.graphs, subset)
+        planner.noise_salt = self._salt()
+        return planner
 
     def check_capture(self, groups: Sequence[Group], device: torch.device) -> None:
         if self.stage or self.pipeline:
@@ -101,10 +115,10 @@ class Engine:
             hyper = self.reader.read(groups, attributes)
             if (devices := self.planner.reuse(groups, hyper)) is not None:
                 return hyper, devices
-            self.find_ranks(groups, _measures(attributes) or hyper.track_norms)
+            self.find_ranks(groups, measures_norm(attributes) or hyper.track_norms)
         if isinstance(self.planner, LocalPlanner):
             return hyper, self.planner.replan(groups, hyper)
-        return self.planner.prepare(groups, attributes)
+        return self.planner.prepare(groups, lambda: self.reader.read(groups, attributes))
 
     def inspect_marks(self, groups: Sequence[Group], measures: bool) -> list[scattered_gradients.Bucket]:
         """Once for each plan. Returns the gradients that the step must gather first."""
@@ -112,14 +126,10 @@ class Engine:
         assert plan
         if plan.is_inspected_for not in (True, measures):
             if measures:
-                self._parallelism.check_norm(groups, self.pipeline is not None)
+                self.parallelism.check_norm(groups, self.pipeline is not None)
             self._scattered = scattered_gradients.find_buckets(params_of(groups))
             plan.is_inspected_for = measures
         return self._scattered
-
-    @property
-    def clock(self) -> Tensor | None:
-        return self._store.clock
 
     def record(self, norm: GradNorm | None, step: BoundStep) -> None:
         hyper, devices = step
@@ -150,6 +160,14 @@ class Engine:
     def finish(self, record: StepRecord) -> None:
         self.last, self._is_mid_step = record, False
 
+    def leave_devices(self) -> None:
+        """Frees the plan, with its tables and its workspace. The next step makes it again, by itself."""
+        self.planner.plan, self.watch = None, streaks.StreakWatch()
+        if self.store.clock is not None:  # a view of the plan's scalars
+            self.store.clock = self.store.clock.clone()
+        for sums in self.last.sums if self.last else ():
+            sums.keep(torch.device("cpu"))
+
 
 StepInput = tuple[Engine, list[Group], dict[str, Any]]
 """An optimizer's engine, groups and attributes. They are checked in the step, where ranks fail together."""
@@ -158,7 +176,7 @@ StepInput = tuple[Engine, list[Group], dict[str, Any]]
 @torch_private.never_compiled
 def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
     """All the optimizers have the same `SHARED_ATTRIBUTES`."""
-    measures = any(_measures(attributes) for _, _, attributes in inputs)
+    measures = any(measures_norm(attributes) for _, _, attributes in inputs)
     tracks = any(attributes["track_norms"] for _, _, attributes in inputs)
     is_scaled = loss_scale is not None
     if loss_scale:
@@ -202,11 +220,12 @@ def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
             if graph_device:
                 engine.graphs.freeze(groups)
             engine.record(norm, own)
+            engine.is_scaled = is_scaled
         if steps and steps[0][0].skip_nonfinite and not graph_device:
             _watch(engines, streaks.STREAK_UNDER_LOSS_SCALING if is_scaled else streaks.STREAK)
 
 
-def _measures(attributes: Mapping[str, Any]) -> bool:
+def measures_norm(attributes: Mapping[str, Any]) -> bool:
     return any(attributes[name] is not None for name in _LIMITS) or bool(attributes["skip_nonfinite"])
 
 
@@ -297,10 +316,10 @@ def _watch(engines: Sequence[Engine], streak: int) -> None:
         if (
             engine.last
             and engine.last.sums
-            and engine.clock is not None
+            and engine.store.clock is not None
             and isinstance(engine.skipped, Tensor)
         ):
-            engines[0].watch.after_step(engine.skipped, engine.clock, records, streak)
+            engines[0].watch.after_step(engine.skipped, engine.store.clock, records, streak)
             return engines[0].watch.look()
 
 

@@ -25,7 +25,7 @@ def test_the_public_names():
         *("AdamW", "Muon", "MultiOptimizer", "build_optimizer", "clip_grad_norm_", "describe"),
         *("MuP", "coordinate_check", "ParametrizationMethod", "get_custom_lr_for_named_parameters"),
         *("OptimizerConfig", "OptimizerParamScheduler", "DynamicLossScaler", "use_in_trainer"),
-        *("load_checkpoint", "get_megatron_optimizer", "use_in_nanotron"),
+        *("load_checkpoint", "plot_norms", "get_megatron_optimizer", "use_in_nanotron"),
     }
 
 

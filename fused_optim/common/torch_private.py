@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -69,13 +70,15 @@ def run_save_hooks(optimizer: Optimizer, make: Callable[[], dict[str, Any]]) -> 
 
 
 @contextmanager
-def stepping(optimizer: Optimizer) -> Iterator[None]:
+def stepping(optimizer: Optimizer, *, is_outermost: bool = False) -> Iterator[None]:
     """Shows an optimizer's hooks and schedulers a step that something else takes for it."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-    for hook in optimizer._optimizer_step_pre_hooks.values():
+    before = _global_optimizer_pre_hooks.values() if is_outermost else ()
+    for hook in (*before, *optimizer._optimizer_step_pre_hooks.values()):
         hook(optimizer, (optimizer,), {})
     yield
-    for hook in optimizer._optimizer_step_post_hooks.values():
+    after = _global_optimizer_post_hooks.values() if is_outermost else ()
+    for hook in (*optimizer._optimizer_step_post_hooks.values(), *after):
         hook(optimizer, (optimizer,), {})
 
 
@@ -102,6 +105,15 @@ def local_tensor(dtensor: Any) -> Tensor:
     """`to_local()`, without autograd, and with any collective that fills it waited for."""
     tensor = dtensor._local_tensor
     return cast(Tensor, tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor)
+
+
+def with_local_tensor(dtensor: Any, local: Tensor) -> Tensor:
+    """`from_local` would move it to the mesh's device. And `deepcopy` fails on a wrapper with an offset."""
+    found = type(dtensor)(
+        local.as_strided(local.shape, local.stride(), 0), dtensor._spec, requires_grad=False
+    )
+    found._local_tensor = local
+    return cast(Tensor, found)
 
 
 def local_tensors(dtensors: Sequence[Any]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from fused_optim_kernels.table import Operand, Region, Segment
 from ..algorithms.base import Bucket
 from ..common.param_groups import Group, params_of
 from ..planning.device_plan import BoundPlan
-from ..planning.hyperparameters import Hyperparameters, OptionReader
+from ..planning.hyperparameters import Hyperparameters
 from ..planning.matrices import LocalMatrix, why_without_radius
 from ..planning.operands import LocalParam
 from ..planning.planner import Plan, PlanKey
 from ..planning.stacks import stacks_of
+from ..planning.subset import Subset
 from ..planning.tasks import Task, local_tasks
 from ..state.store import StateStore
 from ..tensors.gradients import check_gradient
@@ -46,11 +47,11 @@ class ShardedPlanner:
         stage: RankGroup,
         parallelism: Parallelism,
         store: StateStore,
-        reader: OptionReader,
         salt: NoiseSalt,
+        subset: Subset,
     ):
-        self._stage, self._store, self._reader = stage, store, reader
-        self._sync = StepSync(stage, parallelism, salt)
+        self._stage, self._store, self._subset = stage, store, subset
+        self._sync = StepSync(stage, parallelism, salt, subset)
         self.plan: Plan | None = None
         self._planned_for: Agreement | None = None
 
@@ -60,10 +61,10 @@ class ShardedPlanner:
         self._sync.forget()
 
     def prepare(
-        self, groups: Sequence[Group], attributes: Mapping[str, Any]
+        self, groups: Sequence[Group], read_options: Callable[[], Hyperparameters]
     ) -> tuple[Hyperparameters, list[BoundPlan]]:
         """A collective. It reads the options too, so that a bad one on any rank raises on all."""
-        read = functools.cache(lambda: self._reader.read(groups, attributes))
+        read = functools.cache(read_options)
         local_grads = self._sync.gather_gradients(groups, lambda: (read().algorithms, self._settings(read())))
         agreement, hyper, params = self._sync.agreement, read(), params_of(groups)
         assert agreement
@@ -76,7 +77,7 @@ class ShardedPlanner:
                 if grad is not None and (grad.numel() or own.numel()):  # an empty shard may have any shape
                     check_gradient(info.name, own, grad)
             tasks = functools.partial(sharded_tasks, self._ownership, self._stage, key.workspace_cap)
-            self.plan = Plan(key, groups, agreement.params, grads, self._store, tasks)
+            self.plan = Plan(key, groups, agreement.params, grads, self._store, tasks, self._subset)
             return self.plan.bind(grads)
 
         if agreement is self._planned_for:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..algorithms.base import Algorithm
 from ..common.param_groups import Group, params_of
+from ..planning.subset import EVERYTHING, Subset
 from ..tensors import dtensor
-from ..tensors.gradients import gradient_of, gradients_of
+from ..tensors.gradients import gradient_of
 from ..tensors.snapshot import Snapshot
 from .agreement import (
     Agreement,
@@ -46,8 +47,14 @@ class StepSync:
     do the ranks compare their parameters again.
     """
 
-    def __init__(self, stage: RankGroup, parallelism: Parallelism, salt: NoiseSalt = NoiseSalt()):  # noqa: B008
-        self.stage, self._parallelism, self._salt = stage, parallelism, salt
+    def __init__(
+        self,
+        stage: RankGroup,
+        parallelism: Parallelism,
+        salt: NoiseSalt = NoiseSalt(),  # noqa: B008
+        subset: Subset = EVERYTHING,
+    ):
+        self.stage, self._parallelism, self._salt, self._subset = stage, parallelism, salt, subset
         self.agreement: Agreement | None = None
         self._signature: object = None
         self._grad_placements: dict[int, GradPlacement] = {}
@@ -70,7 +77,7 @@ class StepSync:
         try:
             algorithms, settings = read()
             params = params_of(groups)
-            grads = gradients_of(params)
+            grads = self._subset.gradients(params)
             present, sizes = [grad is not None for grad in grads], [len(group["params"]) for group in groups]
             active = [has_grad or param.requires_grad for has_grad, param in zip(present, params)]
             key = algorithms, settings, sizes, list(map(id, params)), present, active
@@ -93,6 +100,7 @@ class StepSync:
                 if failure:
                     raise failure
                 infos = find_params(groups, algorithms, self._parallelism, self.stage, self._salt)
+                infos = [one for one in infos if self._subset.covers(one.position)]
             self.stage.devices = devices_of(params)
             self.stage.start_over()
             agreement = Agreement(self.stage, infos, settings, self._grad_placements)

@@ -71,8 +71,8 @@ def _shares(source: Source, with_weights: bool) -> Iterator[_Share]:
     infos = {id(info.param): info for some in record.infos for info in some}
     sums: dict[int, list[float]] = {}
     for one in record.sums:  # a step inside the backward pass may have several for a parameter
-        for info, values in zip(one.infos, one.collect().T.tolist()):
-            sums[id(info.param)] = list(map(sum, zip(sums.get(id(info.param), [0.0] * len(values)), values)))
+        for key, values in zip((id(info.param) for info in one.infos), one.collect().T.tolist()):
+            sums[key] = list(map(sum, zip(sums[key], values))) if key in sums else values
     scale = record.norm.loss_scale.item() if record.norm and record.norm.loss_scale is not None else 1.0
 
     seen: Counter[str] = Counter()

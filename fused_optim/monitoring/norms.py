@@ -71,7 +71,9 @@ class Norms(dict[str, ParamNorms]):
         }
 
     def __str__(self) -> str:
-        rows = [("skipped" if self.skipped else "", "gradient", "update", "weight", "ratio")]
+        rows: list[tuple[str, ...]] = [
+            ("skipped" if self.skipped else "", "gradient", "update", "weight", "ratio")
+        ]
         rows += [(name, *map("{:.3g}".format, (*own[:3], own.update_ratio))) for name, own in self.items()]
         indent = max(len(row[0]) for row in rows)
         return "\n".join(row[0].ljust(indent) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows)

@@ -17,6 +17,7 @@ from .hyperparameters import Hyperparameters
 from .norm_sums import NormSums, StepSums
 from .operands import DeviceOperands, LocalParam
 from .tasks import Task
+from .workspace import Workspace
 
 MakeTasks = Callable[[Sequence[LocalParam], Backend, torch.device, int], list[Task]]
 """Its last argument is the most workspace that a batch of matrices should take."""
@@ -25,23 +26,37 @@ MakeTasks = Callable[[Sequence[LocalParam], Backend, torch.device, int], list[Ta
 class DevicePlan:
     """The tasks of one device, for as long as its tensors keep their layouts."""
 
-    def __init__(self, operands: DeviceOperands, backend: Backend, workspace_cap: int, make_tasks: MakeTasks):
+    def __init__(
+        self,
+        operands: DeviceOperands,
+        backend: Backend,
+        workspace_cap: int,
+        make_tasks: MakeTasks,
+        workspace: Workspace | None,
+    ):
         self.operands, self.backend, self.device = operands, backend, operands.device
         params = list(operands.local_params())
         self.is_double = any(torch.float64 in param.formats.values() for param in params)
         batch_cap = int(min(workspace_cap, backend.largest_batch(self.device)))
         self.tasks = make_tasks(params, backend, self.device, batch_cap)
         self.norm_sums = NormSums(operands, self.tasks)
-        size = max((task.workspace_bytes for task in self.tasks), default=0)
-        self.workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
-        self._tuner = Tuner(backend, self.device)
-        for task in self.tasks:
-            task.bind(self.workspace, self._tuner)
+        self.workspace_bytes = max((task.workspace_bytes for task in self.tasks), default=0)
+        self._workspace, self._tuner = workspace, Tuner(backend, self.device)
+        self.memory: Tensor | None = None  # the workspace's, to which the tasks are bound
 
     def bind(self, grads: Sequence[Tensor | None], is_captured: bool) -> "BoundPlan":
         if self._tuner.is_out_of_date():
             raise OutOfDate
-        return BoundPlan(self, *self.operands.locate(grads, is_captured))
+        bound = BoundPlan(self, *self.operands.locate(grads, is_captured))
+        if self._workspace:
+            if (memory := self._workspace.at_least(self.workspace_bytes)) is not self.memory:
+                self._tuner.forget_buffers()
+                for task in self.tasks:
+                    task.bind(memory, self._tuner)
+                self.memory = memory
+            if self.workspace_bytes and (state := bound.operands.tensors[-1]) is not None:
+                self._workspace.free_with(state)
+        return bound
 
 
 class Verdict(NamedTuple):

@@ -1,6 +1,7 @@
 """Keeps a plan from step to step, for as long as it fits."""
 
 import contextlib
+import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from ..common.param_groups import Group, list_params, params_of
 from ..state.checks import check_live
 from ..state.store import StateStore
 from ..tensors import dtensor, marks, memory
-from ..tensors.gradients import check_gradient, gradient_of, gradients_of
+from ..tensors.gradients import check_gradient
 from ..tensors.layout_guard import OutOfDate
 from ..tensors.sharding import Sharding
 from .cuda_graphs import GraphGuard
@@ -26,6 +27,7 @@ from .device_plan import BoundPlan, DevicePlan, MakeTasks
 from .hyperparameters import Hyperparameters
 from .matrices import alone, why_without_radius
 from .operands import DeviceOperands, ParamInfo
+from .subset import EVERYTHING, Subset
 from .tasks import local_tasks
 
 
@@ -55,6 +57,7 @@ class Plan:
         grads: Sequence[Tensor | None],
         store: StateStore,
         make_tasks: MakeTasks,
+        subset: Subset,
     ):
         store.complete(groups)
         by_device: dict[torch.device, list[ParamInfo]] = defaultdict(list)
@@ -71,6 +74,7 @@ class Plan:
                 select_backend(device, key.backend),
                 key.workspace_cap,
                 make_tasks,
+                subset.workspace(device),
             )
             for device, own in by_device.items()
         ]
@@ -106,8 +110,8 @@ class Plan:
 class LocalPlanner:
     """The planner of an optimizer whose parameters are this process's alone."""
 
-    def __init__(self, store: StateStore, graphs: GraphGuard):
-        self._store, self._graphs = store, graphs
+    def __init__(self, store: StateStore, graphs: GraphGuard, subset: Subset = EVERYTHING):
+        self._store, self._graphs, self._subset = store, graphs, subset
         self.plan: Plan | None = None
         self.noise_salt = 0
         self._covered: set[int] = set()  # the ids of the last plan's parameters
@@ -118,7 +122,7 @@ class LocalPlanner:
     def reuse(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan] | None:
         """Binds the last plan, or drops it, so that its workspace is freed before the next is allocated."""
         params = params_of(groups)
-        key, grads = PlanKey.of(groups, params, hyper), gradients_of(params)
+        key, grads = PlanKey.of(groups, params, hyper), self._subset.gradients(params)
         if (devices := self.plan.reuse(key, grads, self._graphs.is_captured) if self.plan else None) is None:
             self._graphs.refuse_change("a change in its parameters, gradients or state")
             self.plan = None
@@ -130,13 +134,14 @@ class LocalPlanner:
         Once a first gradient has come late, as idle experts' do, the plan covers all that could get one.
         """
         params = params_of(groups)
-        key, grads = PlanKey.of(groups, params, hyper), gradients_of(params)
+        key, grads = PlanKey.of(groups, params, hyper), self._subset.gradients(params)
 
         def plan(is_wide: bool) -> list[BoundPlan]:
-            infos = list(self._choose(groups, hyper.algorithms, is_wide))
+            infos = list(self._choose(groups, hyper.algorithms, grads, is_wide))
             if problem := why_without_radius(infos, alone):
                 raise ValueError(problem)
-            self.plan = Plan(key, groups, infos, grads, self._store, local_tasks)
+            tasks = functools.partial(local_tasks, subset=self._subset)
+            self.plan = Plan(key, groups, infos, grads, self._store, tasks, self._subset)
             self._covered = {id(info.param) for info in infos}
             return self.plan.bind(grads)
 
@@ -144,10 +149,14 @@ class LocalPlanner:
             # An idle parameter that cannot be stepped is an error only when it has a gradient.
             with contextlib.suppress(RuntimeError, ValueError):
                 return plan(is_wide=True)
-        return plan(is_wide=False)
+        return plan(is_wide=self._subset.expects_gradients)
 
     def _choose(
-        self, groups: Sequence[Group], algorithms: Sequence[Algorithm], is_wide: bool
+        self,
+        groups: Sequence[Group],
+        algorithms: Sequence[Algorithm],
+        grads: Sequence[Tensor | None],
+        is_wide: bool,
     ) -> Iterator[ParamInfo]:
         """Checks the parameters and gradients that the next plan will cover.
 
@@ -155,9 +164,9 @@ class LocalPlanner:
         rebuild nothing.
         """
         for position, (param, name, group) in enumerate(list_params(groups)):
-            if is_lazy(param):
+            if is_lazy(param) or not self._subset.covers(position):
                 continue
-            grad, stays = gradient_of(param), is_wide or id(param) in self._covered or param.is_meta
+            grad, stays = grads[position], is_wide or id(param) in self._covered or param.is_meta
             if grad is None and not (param.requires_grad and stays):
                 continue
             label = f"{name}: the parameter"

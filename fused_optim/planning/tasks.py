@@ -18,6 +18,7 @@ from ..tuning.tuner import Tuner
 from .matrices import AllReduce, LocalMatrix, all_matrices, alone
 from .operands import LocalParam
 from .stacks import MatrixStack, stacks_of
+from .subset import EVERYTHING, Subset
 
 T = TypeVar("T")
 
@@ -133,20 +134,23 @@ def local_tasks(
     batch_cap: int,
     divide: Callable[[LocalParam, Backend], Iterable[tuple[Bucket, Segment]]] = LocalParam.divide,
     all_reduce: AllReduce = alone,
+    subset: Subset = EVERYTHING,
 ) -> list[Task]:
     """Those in which no matrix leaves this rank. `params` are all the device's."""
-    preludes: dict[tuple[Bucket, tuple[Any, ...], int, bool], list[Segment]] = defaultdict(list)
-    buckets: dict[tuple[Bucket, tuple[Any, ...], int, bool], list[Segment]] = defaultdict(list)
+    preludes: dict[tuple[Bucket, tuple[Any, ...], int, bool, int], list[Segment]] = defaultdict(list)
+    buckets: dict[tuple[Bucket, tuple[Any, ...], int, bool, int], list[Segment]] = defaultdict(list)
     for param in params:
         items, replicas = tuple(param.formats.items()), param.info.sharding.replicas
         if not param.is_empty and (kind := param.info.algorithm.prelude(param.formats)):
-            preludes[kind, items, 0, False].append(param.whole)
+            preludes[kind, items, 0, False, 0].append(param.whole)
         for bucket, segment in divide(param, backend):
             own = tuple(item for item in items if item[0] in segment.regions)
-            buckets[bucket, own, replicas, param.info.algorithm.stacked_view is not None].append(segment)
+            is_stacked = param.info.algorithm.stacked_view is not None
+            apart = subset.batch_of(param.info.position, segment.matrix)
+            buckets[bucket, own, replicas, is_stacked, apart].append(segment)
 
     tasks: list[Task] = []
-    for (bucket, items, replicas, is_stacked), segments in (preludes | buckets).items():
+    for (bucket, items, replicas, is_stacked, _), segments in (preludes | buckets).items():
         if isinstance(bucket, Pass):
             if bucket not in backend.passes:
                 name = params[segments[0].param_index].info.name

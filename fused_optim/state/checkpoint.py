@@ -257,6 +257,7 @@ class Checkpoint:
             others = entry.keys() - {*live, *(scales_key(slot.key) for slot in store.every_slot), MASTER_KEY}
             others -= {slot.key for slot in slots}
             state[param] = live | {key: _copied(value) for key, value in entry.items() if key in others}
+            store.keep_offloaded(param, state[param])
         return state
 
 

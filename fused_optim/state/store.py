@@ -1,7 +1,7 @@
 """Makes the parameters' state."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ..common.errors import first_of
 from ..common.param_groups import Group, param_name
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
+from . import offload
 from .formats import MASTER_KEY, Entry, scales_key
 from .precision import Precision, optional_formats
 
@@ -51,6 +52,7 @@ class StateStore:
     Attributes:
         clock: The steps taken, by which rounding noise is drawn. Unlike a step count, it is never reset and
             goes on past 2²⁴. `None` starts it at the largest step count.
+        homes: While the state is offloaded, the device that each parameter's was on.
     """
 
     def __init__(
@@ -62,12 +64,17 @@ class StateStore:
         """`template` gives, for a parameter and its name, a tensor that is sharded as its moments are."""
         self.choices, self.template, self.precision = choices, template, precision
         self.every_slot = tuple(slot for algorithm in choices for slot in algorithm.STATE)
+        self._keys = {
+            MASTER_KEY,
+            *(key for slot in self.every_slot for key in (slot.key, scales_key(slot.key))),
+        }
         self.entries: MutableMapping[Tensor, Entry] = defaultdict(dict)
         self.provisional: dict[Tensor, tuple[Any, ...]] = {}
         # The optional slots that we have filled. A user's own key may have the same name as one.
         self._filled: dict[Tensor, dict[str, StateSlot]] = {}
         self._unused: dict[Tensor, set[str]] = {}
         self.clock: Tensor | None = None
+        self.homes: dict[Tensor, torch.device] | None = None
         self.is_just_loaded = False  # and the load has said which masters are missing
 
     def _slots_for(self, group: Group) -> tuple[StateSlot, ...]:
@@ -85,6 +92,7 @@ class StateStore:
                     remade += [name] * self._add_master(param, name)
                     if has_optional or (self._filled and param in self._filled):
                         self._add_optional(param, name, slots)
+                    self.keep_offloaded(param, self.entries.get(param))
         if remade and not self.is_just_loaded:
             warn(f"{first_of(remade)} has state but no master weight, which now starts from the weight.")
         self.is_just_loaded = False
@@ -171,3 +179,37 @@ class StateStore:
                 warn(f"{first_of(names)} is no longer in 16 bits, so its master is dropped.")
                 for _, entry in stale:
                     del entry[MASTER_KEY]
+
+    def _places(self, param: Tensor, entry: Entry) -> Iterator[offload.Place]:
+        """A user's own keys stay where they are."""
+        assert self.homes is not None
+        for key, value in entry.items():
+            if key in self._keys and isinstance(value, Tensor):
+                if not offload.is_on_host(values := dtensor.local(value)):
+                    self.homes[param] = values.device
+                yield offload.Place(entry, key, self.homes.get(param) or dtensor.local(param).device)
+
+    def _all_places(self) -> list[offload.Place]:
+        entries = ((param, entry) for param, entry in self.entries.items() if isinstance(param, Tensor))
+        return [place for param, entry in entries for place in self._places(param, entry)]
+
+    @torch.inference_mode(False)
+    def offload(self) -> None:
+        before, self.homes = self.homes, self.homes or {}
+        try:
+            offload.to_host(self._all_places())
+        except Exception:
+            self.homes = before
+            raise
+
+    @torch.inference_mode(False)
+    def keep_offloaded(self, param: Tensor, entry: Entry | None) -> None:
+        """State that is made or loaded meanwhile passes through the device, one parameter's at a time."""
+        if self.homes is not None and entry:
+            offload.to_host(list(self._places(param, entry)))
+
+    @torch.inference_mode(False)
+    def reload(self) -> None:
+        if self.homes is not None:
+            offload.to_devices(self._all_places())
+            self.homes = None

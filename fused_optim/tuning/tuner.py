@@ -77,6 +77,9 @@ class Tuner:
     def is_out_of_date(self) -> bool:
         return self._is_tuning is not None and self._mode != current_mode()
 
+    def forget_buffers(self) -> None:
+        self._iterations.clear()
+
     def iteration(self, buffers: Sequence[Tensor], steps: tuple[Polynomial, ...]) -> Iteration:
         """It may overwrite the buffers."""
         count, rows, columns = buffers[0].shape

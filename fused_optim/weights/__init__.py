@@ -19,12 +19,16 @@ class WeightEdits:
     def _holders(self) -> list[Holder]:
         raise NotImplementedError
 
-    def _refuse_if_averaged(self, action: str) -> None:
+    def _refuse_inside_block(self, action: str) -> None:
         for holder in self._holders():
             if holder.averaged:
                 raise RuntimeError(
                     f"{holder.averaged} holds its average, and not its weight. {action} must wait for the "
                     "end of the averaged() block."
+                )
+            if holder.is_stepping:
+                raise RuntimeError(
+                    f"{action} must wait for the end of the step_in_backward() block, which is the step."
                 )
 
     @contextmanager
@@ -34,7 +38,7 @@ class WeightEdits:
         The weights and masters are as before afterwards, on an exception too. Meanwhile it holds a copy
         of those weights, and a step is an error. Under ZeRO-1, entering it is a collective.
         """
-        self._refuse_if_averaged("Another")
+        self._refuse_inside_block("averaged()")
         with averaging.averaged(self._holders()):
             yield
 
@@ -48,7 +52,7 @@ class WeightEdits:
             factor: A number; a vector with a value for each index of `param.shape[0]`; or a tensor with as
                 many dimensions as `param`, that broadcasts to it. For a DTensor, it is the whole tensor's.
         """
-        self._refuse_if_averaged("scale_weight_")
+        self._refuse_inside_block("scale_weight_")
         target = scaling.Targets(self._holders()).find(param, "This tensor")
         scaling.scale(target, scaling.read_factor(target, factor))
 
@@ -74,7 +78,7 @@ class WeightEdits:
             process_group: The ranks over which the maxima are taken. By default they are the optimizer's, or
                 for Megatron's and nanotron's shards, those that hold the same heads.
         """
-        self._refuse_if_averaged("qk_clip_")
+        self._refuse_inside_block("qk_clip_")
         if not isinstance(max_logits, Mapping):
             raise ValueError(
                 f"max_logits must map attention modules to vectors, but is a {type(max_logits).__name__}."

@@ -37,7 +37,10 @@ def averaged(holders: Sequence[Holder]) -> Iterator[None]:
             undo.callback(setattr, holder, "averaged", holder.averaged)
             holder.averaged = holder.averaged or name
             is_zero = dtensor.is_dtensor(average) and not dtensor.is_dtensor(param)
-            _write(param, average.full_tensor() if is_zero else dtensor.local(average))
+            _write(
+                param,
+                average.to(dtensor.local(param).device).full_tensor() if is_zero else dtensor.local(average),
+            )
         yield
 
 

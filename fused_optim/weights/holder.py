@@ -20,6 +20,7 @@ class Holder:
     store: StateStore
     parallelism: Parallelism
     averaged: str | None = None  # the name of a parameter that holds its average now
+    is_stepping: bool = False  # inside `step_in_backward`
     scalings: dict[int, int] = field(default_factory=dict)  # since the last step, by the parameter's id
 
     def params(self) -> Iterator[tuple[Tensor, str, Group]]:

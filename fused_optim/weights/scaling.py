@@ -78,7 +78,7 @@ def scale(target: Target, factor: Tensor) -> None:
     wide = torch.promote_types(weight.dtype, torch.float32)
     factor = dtensor.part_for(template, factor.to(weight.device, wide).expand(param.shape))
     if stored is not None:
-        master = masters.join(weight, stored) * factor
+        master = masters.join(weight, stored.to(weight.device)) * factor
         stored.copy_(masters.stored_as(master, stored.dtype))
         weight.copy_(masters.rounded(master, weight.dtype))
         if dtensor.is_dtensor(template) and not dtensor.is_dtensor(param):

@@ -73,6 +73,7 @@ bool agree(const Launch& launch, int64_t inner_stride, int64_t gap) {
   const double expected = run(run_portable, portable, launch, inner_stride, gap, expected_norms);
   for (int i = 0; i < 2 * kNorms; ++i) {
     const double tolerance = i < 2 * kUpdateNorm ? 1e-12 : 2e-6;  // sums in float64, and in float32
+    if (norms[i] == expected_norms[i]) continue;  // a float16 weight may have overflowed
     if (!(std::fabs(norms[i] - expected_norms[i]) <= tolerance * expected_norms[i])) return false;
   }
   const bool did_something = expected > 0 || portable != start;

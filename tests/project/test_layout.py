@@ -18,6 +18,7 @@ planning group_list
 distributed
 monitoring
 step weights
+backward
 optimizer
 adamw muon multi
 loss_scaler diagnostics resume

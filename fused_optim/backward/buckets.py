@@ -1,0 +1,256 @@
+"""Gathers one optimizer's parameters into buckets, in the order in which their gradients come.
+
+A bucket keeps its plan from step to step. Each parameter has the rounding noise of an ordinary step, and each
+local matrix has the same batch, since BLAS may round differently in a batch of another size.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..common.param_groups import Group, params_of
+from ..distributed.planner import ShardedPlanner
+from ..monitoring.record import StepRecord
+from ..planning.device_plan import BoundPlan, Verdict
+from ..planning.hyperparameters import Hyperparameters
+from ..planning.norm_sums import StepSums
+from ..planning.planner import PlanKey
+from ..planning.subset import Subset
+from ..planning.tasks import MatrixUpdate
+from ..planning.workspace import Workspace
+from ..step import Engine, Planner
+from ..tensors import dtensor
+
+
+class _Survey(Subset):
+    """All the parameters, before any gradient. Planning for them has every check of an ordinary step."""
+
+    expects_gradients = True
+
+    def gradients(self, params: Sequence[Tensor]) -> list[Any]:
+        return [None] * len(params)
+
+    def workspace(self, device: torch.device) -> None:
+        return None
+
+
+@dataclass(eq=False)
+class _Unit:
+    """Parameters that are stepped together: those whose matrices share batches, or one alone."""
+
+    positions: list[int]
+    size: int  # in bytes, on all ranks together, so that they all fill their buckets alike
+    bucket: "_Bucket | None" = None
+
+
+class _Bucket(Subset):
+    """Some units, and their planner."""
+
+    def __init__(self, engine: Engine, batches: dict[tuple[int, int], int], shared: dict[Any, Workspace]):
+        self._batches, self._workspaces = batches, shared
+        self.positions: set[int] = set()
+        self.ready: list[int] = []  # those whose gradients are final, and wait
+        self.ready_bytes = self.arrived = 0
+        self.planner = engine.new_planner(self)
+
+    def covers(self, position: int) -> bool:
+        return position in self.positions
+
+    def gradients(self, params: Sequence[Tensor]) -> list[Any]:
+        grads: list[Any] = [None] * len(params)
+        for position in self.ready:
+            grads[position] = params[position].grad
+        return grads
+
+    def batch_of(self, position: int, matrix: int) -> int:
+        return self._batches.get((position, matrix), 0)
+
+    def workspace(self, device: torch.device) -> Workspace:
+        return self._workspaces.setdefault(device, Workspace(device))
+
+
+def _plan(planner: Planner, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan]:
+    if isinstance(planner, ShardedPlanner):
+        return planner.prepare(groups, lambda: hyper)[1]
+    devices = planner.reuse(groups, hyper)
+    return planner.replan(groups, hyper) if devices is None else devices
+
+
+def key_of(groups: Sequence[Group], hyper: Hyperparameters, count: int) -> object:
+    """Buckets last while it stays the same."""
+    params = params_of(groups)
+    return PlanKey.of(groups, params, hyper), [(p.requires_grad, type(p)) for p in params], count
+
+
+class Buckets:
+    """One optimizer's. Making them is a collective, as are `arrive` and `finish`.
+
+    Attributes:
+        names: By position, of the parameters whose gradients should be passed to `arrive`.
+        stepped: The positions of those that this step has begun to change.
+    """
+
+    def __init__(self, engine: Engine, groups: Sequence[Group], hyper: Hyperparameters, count: int):
+        self._engine, self.key, self.params = engine, key_of(groups, hyper, count), params_of(groups)
+        self._stage = engine.stage if engine.stage and engine.stage.size > 1 else None
+        plans = [device.plan for device in _plan(engine.new_planner(_Survey()), groups, hyper)]
+        self._infos = [plan.operands.infos for plan in plans]
+        # On several ranks a plain tensor waits for the end: it may be one rank's own, or be reduced by then.
+        early = [i for infos in self._infos for i in infos if not self._stage or dtensor.is_dtensor(i.param)]
+        self.names = {info.position: info.name for info in early}
+        self._numbers = {position: number for number, position in enumerate(self.names)}  # alike on all ranks
+        self._units = {
+            info.position: _Unit([info.position], info.param.numel() * info.param.itemsize) for info in early
+        }
+        self._limit = sum(unit.size for unit in self._units.values()) / count
+        self._batches: dict[tuple[int, int], int] = {}
+        for plan in () if self._stage else plans:
+            for number, task in enumerate(task for task in plan.tasks if isinstance(task, MatrixUpdate)):
+                matrices = [
+                    (plan.operands.infos[s.param_index].position, s.matrix) for s in task.table.segments
+                ]
+                self._batches |= dict.fromkeys(matrices, number)
+                self._unite([position for position, _ in matrices])
+
+        self._workspaces: dict[Any, Workspace] = {}
+        self._closed: list[_Bucket] = []
+        self._open = self._new_bucket()
+        self._rest: _Bucket | None = None  # all that is in no other
+        self._has_stepped = False
+        self.stepped: set[int] = set()
+
+    def _unite(self, positions: Sequence[int]) -> None:
+        first, *others = sorted(
+            {self._units[p]: None for p in positions}, key=lambda unit: -len(unit.positions)
+        )
+        for unit in others:
+            first.positions += unit.positions
+            first.size += unit.size
+            self._units |= dict.fromkeys(unit.positions, first)
+
+    def _new_bucket(self) -> _Bucket:
+        return _Bucket(self._engine, self._batches, self._workspaces)
+
+    def leave_devices(self) -> None:
+        self._workspaces.clear()
+        for bucket in filter(None, (*self._closed, self._rest)):
+            bucket.planner.plan = None
+
+    def begin(self, groups: Sequence[Group], hyper: Hyperparameters) -> None:
+        self._groups, self._hyper, clock = groups, hyper, self._engine.store.clock
+        self._clock = None if clock is None else clock.clone()
+        self._seen: set[int] = set()
+        self._counts: Counter[_Unit] = Counter()
+        self._sums: list[StepSums] = []
+        self._waiting_bytes = 0
+        self.stepped = set()
+        for bucket in self._closed:
+            bucket.arrived = 0
+
+    def arrive(self, position: int) -> None:
+        """A parameter's gradient is final."""
+        if position in self._seen:
+            raise RuntimeError(
+                f"{self.names[position]} got a second gradient inside step_in_backward(), which takes its "
+                "first as final. Wrap only the last backward pass. A weight that is shared between "
+                "checkpointed regions needs use_reentrant=False."
+            )
+        self._seen.add(position)
+        self._counts[unit := self._units[position]] += 1
+        if self._counts[unit] < len(unit.positions):
+            return
+        bucket = unit.bucket = unit.bucket or self._open
+        bucket.positions.update(unit.positions)
+        bucket.ready += unit.positions
+        bucket.arrived += len(unit.positions)
+        bucket.ready_bytes += unit.size
+        self._waiting_bytes += unit.size
+        if (
+            bucket.ready_bytes >= self._limit
+            if bucket is self._open
+            else bucket.arrived == len(bucket.positions)
+        ):
+            self._step_early(bucket)
+        while self._waiting_bytes > 2 * self._limit:  # as when buckets wait for experts that are idle now
+            self._step_early(max((*self._closed, self._open), key=lambda one: one.ready_bytes))
+
+    def _step_early(self, bucket: _Bucket) -> None:
+        self._agree("during", bucket.ready)
+        if bucket is self._open:
+            self._close()
+        self._step(bucket)
+
+    def _close(self) -> None:
+        self._closed.append(self._open)
+        self._open, self._rest = self._new_bucket(), None
+
+    def _agree(self, moment: str, positions: Sequence[int]) -> None:
+        if self._stage:
+            digest = zlib.crc32(repr((moment, sorted(map(self._numbers.__getitem__, positions)))).encode())
+            if self._stage.all_reduce(torch.tensor([digest, -digest], device="cpu"), "MAX").sum():
+                own = f"next {self.names[positions[0]]}" if positions else "no more"
+                raise RuntimeError(
+                    "step_in_backward() needs every rank to get gradients for the same DTensors, in the same "
+                    f"order, but they differ. This rank has {own}. Use step()."
+                )
+
+    def _step(self, bucket: _Bucket) -> None:
+        self._check_kept(bucket.ready)
+        self._engine.store.clock = self._clock  # every bucket takes the same step
+        devices = _plan(bucket.planner, self._groups, self._hyper)
+        self.stepped.update(bucket.ready)
+        for device in devices:
+            device.apply(self._hyper, Verdict())
+            if self._hyper.track_norms:
+                self._sums.append(device.sums())
+                self._sums[-1].keep()  # the bucket may run again, for others of its parameters
+        for position in bucket.ready:
+            self.params[position].grad = None
+        self._waiting_bytes -= bucket.ready_bytes
+        bucket.ready, bucket.ready_bytes = [], 0
+
+    def _check_kept(self, positions: Sequence[int]) -> None:
+        for position in positions:
+            if self.params[position].grad is None:
+                raise RuntimeError(
+                    f"{self.names[position]} had its gradient removed inside step_in_backward(), before it "
+                    "was stepped. Leave zero_grad() out: the step frees every gradient."
+                )
+
+    def finish(self) -> None:
+        """Steps what waits, and what has a gradient from an earlier microbatch alone."""
+        self._check_kept(sorted(self._seen - self.stepped))
+        self._agree("after", self._open.ready)
+        if self._open.ready:
+            self._close()
+        if self._rest is None:
+            self._rest = self._new_bucket()
+            self._rest.positions = set(range(len(self.params))).difference(
+                *(b.positions for b in self._closed)
+            )
+        for bucket in (*self._closed, self._rest):
+            bucket.ready = [p for p in bucket.positions - self.stepped if self.params[p].grad is not None]
+        needed = [bool(bucket.ready) for bucket in (*self._closed, self._rest)]
+        for bucket, is_needed in zip(
+            (*self._closed, self._rest), self._stage.any_of(needed) if self._stage else needed
+        ):
+            if is_needed:
+                self._step(bucket)
+        engine = self._engine
+        # As in an ordinary step, the clock starts with the first gradient.
+        self._has_stepped |= bool(self.stepped or engine.stage)
+        self.set_clock(self._has_stepped)
+        engine.norm = None
+        engine.finish(
+            StepRecord(
+                self._sums, self._infos, None, False, self._hyper.track_norms, engine.stage, engine.pipeline
+            )
+        )
+
+    def set_clock(self, is_taken: bool) -> None:
+        self._engine.store.clock = None if self._clock is None else self._clock + is_taken

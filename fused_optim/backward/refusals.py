@@ -1,0 +1,72 @@
+"""What cannot be stepped inside the backward pass."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ..common.callers import instances_of
+from ..common.clip_scopes import has_scope
+from ..common.param_groups import Group, group_label, list_params, params_of
+from ..planning import cuda_graphs
+from ..step import Engine
+from ..tensors import dtensor
+
+_NO_CLIPPING = "track_norms=True still gives each gradient's norm"
+_NO_SKIPPING = "with track_norms=True, nonfinite_gradients() still tells you afterwards"
+_NEED_ALL_GRADIENTS = {
+    "max_grad_norm": ("None", _NO_CLIPPING),
+    "skip_nonfinite": ("False", _NO_SKIPPING),
+    "skip_above": ("None", _NO_SKIPPING),
+    "skip_above_median": ("None", _NO_SKIPPING),
+}
+LOSS_SCALING = (
+    "step_in_backward() cannot take a scaled loss, since an overflow in any gradient must skip the whole "
+    "step. Train in bfloat16 without a scaler, or use scaler.step(optimizer)."
+)
+_UNREDUCED = "whose gradients are not yet reduced when they come. Use FSDP2's fully_shard, or step()."
+
+
+def check_options(engine: Engine, groups: Sequence[Group], attributes: Mapping[str, Any]) -> None:
+    for name, (off, advice) in _NEED_ALL_GRADIENTS.items():
+        if attributes[name]:
+            raise ValueError(
+                f"step_in_backward() cannot have {name}={attributes[name]}, which needs all the gradients "
+                f"before any update. Use step(), or set it to {off}: {advice}."
+            )
+    for index, group in enumerate(groups):
+        if has_scope(group):
+            raise ValueError(
+                f"{group_label(group, index)}: step_in_backward() cannot have a group's max_grad_norm or "
+                "clip_scope, which need all its gradients before any update. Use step(), or set them to None."
+            )
+    if attributes["fused_grad_scaler"] or engine.is_scaled:
+        raise ValueError(LOSS_SCALING)
+    engine.graphs.refuse("a step inside the backward pass")
+    if cuda_graphs.capturing_device():
+        raise cuda_graphs.refuse_capture("it is inside the backward pass.")
+
+
+def check_gradients_are_final(engine: Engine, groups: Sequence[Group]) -> None:
+    """It is slow, so it runs only when the parameters have changed."""
+    for param, name, _ in list_params(groups):
+        if hasattr(param, "main_grad"):
+            raise ValueError(
+                f"{name}: step_in_backward() cannot take a main_grad, which the trainer reduces. Use step()."
+            )
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    params = params_of(groups)
+    ids = set(map(id, params))
+    for ddp in instances_of(DistributedDataParallel):
+        if hasattr(ddp, "module") and not ids.isdisjoint(map(id, ddp.module.parameters())):
+            raise ValueError(f"step_in_backward() cannot run under DistributedDataParallel, {_UNREDUCED}")
+    if params and not any(map(dtensor.is_dtensor, params)):
+        stages = engine.pipeline.size if engine.pipeline else 1
+        if (others := (engine.stage.size if engine.stage else dist.get_world_size() // stages) - 1) > 0:
+            raise ValueError(
+                f"step_in_backward() takes these plain tensors to have replicas on {others} more of the "
+                f"job's ranks, as under DDP, {_UNREDUCED} If this rank trains alone, pass a process_group "
+                "of just itself."
+            )

@@ -1,0 +1,116 @@
+"""One step inside a backward pass, of one optimizer or of several."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_optim_kernels.warning import warn
+
+from ..common import torch_private
+from ..common.param_groups import Group
+from ..step import Engine
+from ..tensors import dtensor
+from . import refusals
+from .buckets import Buckets, key_of
+
+_open: set[object] = set()
+
+
+def refuse_scaled_loss(_: Tensor) -> None:
+    """A hook for the scaled loss, which so runs before any gradient is there."""
+    if _open:
+        raise ValueError(refusals.LOSS_SCALING)
+
+
+def prepare(
+    old: Buckets | None, engine: Engine, groups: Sequence[Group], attributes: Mapping[str, Any], count: int
+) -> Buckets:
+    """Checks all that can be checked before a gradient comes. On several ranks it is a collective."""
+    with torch.inference_mode(False), torch.no_grad():
+        engine.begin()
+        changes = set[bool]()
+        with engine.stage.failing_together(changes) if engine.stage else nullcontext():
+            refusals.check_options(engine, groups, attributes)
+            hyper = engine.reader.read(groups, attributes)
+            if not old or old.key != key_of(groups, hyper, count) or engine.store.clock is None:
+                changes.add(True)
+        engine.planner.plan = None  # an ordinary step's, with a workspace of its own
+        if old is None or changes:
+            with engine.stage.failing_together() if engine.stage else nullcontext():
+                refusals.check_gradients_are_final(engine, groups)
+            old = Buckets(engine, groups, hyper, count)
+        old.begin(groups, hyper)
+    return old
+
+
+class _Turns:
+    """Buckets share a workspace, so they take turns: on autograd's threads, and on a GPU's streams."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._streams: dict[torch.device, set[Any]] = {}
+
+    @contextmanager
+    def taking(self, grad: Tensor | None = None) -> Iterator[None]:
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if grad is not None and (device := dtensor.local(grad).device).type == "cuda":
+                self._streams.setdefault(device, set()).add(torch.cuda.current_stream(device))
+            # FSDP2 hands over gradients on a stream of its own, so there is usually one.
+            currents = ((torch.cuda.current_stream(d), seen) for d, seen in self._streams.items())
+            pairs = [(own, other) for own, seen in currents for other in seen - {own}]
+            for own, other in pairs:
+                own.wait_stream(other)
+            yield
+            for own, other in pairs:
+                other.wait_stream(own)
+
+
+@contextmanager
+def stepping_on_arrival(all_buckets: Sequence[Buckets]) -> Iterator[None]:
+    turns, failures = _Turns(), list[BaseException]()
+
+    @torch_private.never_compiled
+    def arrive(buckets: Buckets, position: int, param: Tensor) -> None:
+        try:
+            if param.grad is not None:
+                with turns.taking(param.grad):
+                    buckets.arrive(position)
+        except BaseException as error:
+            failures.append(error)
+            raise
+
+    try:
+        with ExitStack() as stack:
+            _open.add(turns)
+            stack.callback(_open.remove, turns)
+            for buckets in all_buckets:
+                for position in buckets.names:
+                    hook = partial(arrive, buckets, position)
+                    stack.enter_context(buckets.params[position].register_post_accumulate_grad_hook(hook))
+            yield
+        if failures:  # which the block has caught
+            raise failures.pop()
+        with turns.taking():
+            for buckets in all_buckets:
+                buckets.finish()
+    except BaseException as error:
+        failures.clear()
+        for buckets in all_buckets:
+            buckets.key = None  # they are half full
+            buckets.set_clock(is_taken=bool(buckets.stepped))
+        if not (stepped := sum(len(buckets.stepped) for buckets in all_buckets)):
+            raise
+        total = sum(len(buckets.params) for buckets in all_buckets)
+        partial_step = (
+            f"The step was partial: {stepped} of {total} parameters have been updated, and the others have "
+            "not. Load a checkpoint, or call zero_grad() and go on from there."
+        )
+        if isinstance(error, Exception):
+            raise RuntimeError(f"{partial_step} The cause was {type(error).__name__}: {error}") from error
+        warn(partial_step)
+        raise

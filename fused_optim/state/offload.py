@@ -1,0 +1,114 @@
+"""Moves state between a device and the host, many tensors to a copy. If that fails, nothing has moved."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..common import torch_private
+from ..tensors import dtensor
+from .formats import Entry
+
+COPY_BYTES = 2**28  # at most, but for a larger tensor. The device needs as much to gather them in.
+
+
+class Place(NamedTuple):
+    """One tensor of an entry, and the device that it belongs on."""
+
+    entry: Entry
+    key: str
+    home: torch.device
+
+    @property
+    def values(self) -> Tensor:
+        found: Tensor = dtensor.local(self.entry[self.key])
+        return found
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu or tensor.is_meta
+
+
+def host_buffer(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+
+
+def to_host(places: Sequence[Place]) -> None:
+    moved: list[tuple[Place, Tensor]] = []
+    for some in _in_copies([place for place in places if not is_on_host(place.values)]):
+        joined = _joined(some)
+        moved += zip(some, _parts(host_buffer(joined).copy_(joined), some))
+        del joined
+    _replace(moved)
+
+
+def to_devices(places: Sequence[Place]) -> None:
+    moved: list[tuple[Place, Tensor]] = []
+    for some in _in_copies(
+        [p for p in places if p.values.is_cpu and is_on_host(p.values) and _has_memory_of_its_own(p.home)]
+    ):
+        parts = _parts(_joined(some).to(some[0].home, copy=True), some)
+        # Each gets memory of its own again, which a trainer can free or a file can hold alone.
+        moved += zip(some, parts if len(parts) == 1 else [part.clone() for part in parts])
+        del parts
+    _replace(moved)
+
+
+def _has_memory_of_its_own(device: torch.device) -> bool:
+    return not is_on_host(torch.empty(0, device=device))
+
+
+def _in_copies(places: Sequence[Place]) -> Iterator[list[Place]]:
+    alike = defaultdict(list)
+    for place in places:
+        alike[place.values.device, place.home, place.values.dtype].append(place)
+    for same in alike.values():
+        some, size = list[Place](), 0
+        for place in same:
+            if some and size + place.values.nbytes > COPY_BYTES:
+                yield some
+                some, size = [], 0
+            some.append(place)
+            size += place.values.nbytes
+        yield some
+
+
+def _outermost_first(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
+
+
+def _joined(places: Sequence[Place]) -> Tensor:
+    """Their elements in their order in memory: a view if they lie so already, as `to_host` leaves them."""
+    flats = [place.values.permute(_outermost_first(place.values)).reshape(-1) for place in places]
+    if len(flats) == 1:
+        return flats[0]
+    if all(_follows(first, second) for first, second in itertools.pairwise(flats)):
+        return flats[0].as_strided([sum(map(len, flats))], [1])
+    return torch.cat(flats)
+
+
+def _follows(first: Tensor, second: Tensor) -> bool:
+    is_next = first.storage_offset() + len(first) == second.storage_offset()
+    is_dense = first.is_contiguous() and second.is_contiguous()
+    return bool(is_next) and is_dense and first.untyped_storage() is second.untyped_storage()
+
+
+def _parts(joined: Tensor, places: Sequence[Place]) -> list[Tensor]:
+    parts = []
+    for place, flat in zip(places, joined.split([place.values.numel() for place in places])):
+        order = _outermost_first(place.values)
+        parts.append(
+            flat.view([place.values.shape[d] for d in order]).permute(
+                [order.index(d) for d in range(len(order))]
+            )
+        )
+    return parts
+
+
+def _replace(moved: Sequence[tuple[Place, Tensor]]) -> None:
+    for (entry, key, _), values in moved:
+        old: Any = entry[key]
+        entry[key] = torch_private.with_local_tensor(old, values) if dtensor.is_dtensor(old) else values
