@@ -39,6 +39,12 @@ OTHER_ALGORITHMS = {
     "AdamW, averaged": (AdamW, _HIDDEN, {"ema_decay": 0.999}),
     "Sinkhorn": (Muon, [(128256, 4096)] * 2, {"algorithm": "sinkhorn"}),
 }
+TRACKED = {
+    f"{case}{suffix}": (kind, model, options | more)
+    for case, (kind, model, options) in {"AdamW": (AdamW, _HIDDEN, {}), **OTHER_ALGORITHMS}.items()
+    if not case.endswith("averaged")
+    for suffix, more in {", clipped": CLIPPED, ", clipped, tracked": CLIPPED | {"track_norms": True}}.items()
+}
 
 
 class TorchLaunches(TorchDispatchMode):
@@ -150,7 +156,7 @@ def main():
                     "host_seconds": host_seconds(make, driver),
                     "plain_flops": sum(map(plain_flops, matrices)),
                 }
-        for case, (kind, model, options) in OTHER_ALGORITHMS.items():
+        for case, (kind, model, options) in (OTHER_ALGORITHMS | TRACKED).items():
             with mock.patch("fused_optim.planning.planner.why_without_radius", return_value=None):
                 report[case] = count(kind(list(map(untouched, model)), **options, backend="triton"), driver)
         for shape in SMALL:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.count_gpu_work import MODELS, OTHER_ALGORITHMS, SIDES, SMALL
+from bench.count_gpu_work import MODELS, OTHER_ALGORITHMS, SIDES, SMALL, TRACKED
 from tests.support.stand_in import report_of
 
 BASELINE = "6b9f649"
@@ -69,6 +69,14 @@ def test_other_algorithms_on_llama(report, counts, case):
     report({"launches": found["launches"], "of them Triton's": ours, "bytes a parameter": f"{each:.4g}"})
     if case.endswith("averaged"):
         assert found["launches"] == counts["Muon" if "Muon" in case else "llama3_8b: AdamW"]["launches"]
+
+
+@pytest.mark.parametrize("case", [case for case in TRACKED if case.endswith("tracked")])
+def test_tracking_adds_no_pass_and_no_launch(report, counts, case):
+    found, plain = counts[case], counts[case.removesuffix(", tracked")]
+    added = {key: found[key] - plain[key] for key in ("launches", "uploads", "bytes")}
+    report({f"more {key}": value for key, value in added.items()})
+    assert not any(added.values())
 
 
 @pytest.mark.parametrize("side", SIDES)

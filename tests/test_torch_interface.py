@@ -138,9 +138,9 @@ def test_tensor_options_are_read_on_every_step(target, kind):
 
 def test_options_on_a_device_reach_the_table_without_being_read():
     on_device = {0: torch.tensor([0.5]), 11: torch.tensor(0.1, dtype=torch.float64)}
-    table = Hyperparameters([], array("d", range(20)), on_device, None, 0, None, False).to(
-        torch.device("cpu")
-    )
+    table = Hyperparameters(
+        [], array("d", range(20)), on_device, None, 0, None, False, None, None, False, {}
+    ).to(torch.device("cpu"))
     assert table.tolist() == [[0.5, 1, 2, 3, 4, 5, 6, 7, 8, 9], [10, 0.1, 12, 13, 14, 15, 16, 17, 18, 19]]
 
     optimizer = mixed_optimizer(AdamW, CPU)

@@ -81,6 +81,11 @@ def _plan(planner: Planner, groups: Sequence[Group], hyper: Hyperparameters) -> 
     return planner.replan(groups, hyper) if devices is None else devices
 
 
+def _is_partial_vector(param: Any) -> bool:
+    """As of sequence-parallel norms. They wait to be summed in one buffer, which rounds as `step()` does."""
+    return param.ndim < 2 and dtensor.is_dtensor(param.grad) and param.grad.placements != param.placements
+
+
 def key_of(groups: Sequence[Group], hyper: Hyperparameters, count: int) -> object:
     """Buckets last while it stays the same."""
     params = params_of(groups)
@@ -161,6 +166,8 @@ class Buckets:
                 "checkpointed regions needs use_reentrant=False."
             )
         self._seen.add(position)
+        if _is_partial_vector(self.params[position]):
+            return
         self._counts[unit := self._units[position]] += 1
         if self._counts[unit] < len(unit.positions):
             return
