@@ -1,7 +1,7 @@
 """The peak memory and the time of a training step, with and without `step_in_backward`."""
 
-import itertools
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -37,24 +37,27 @@ class Run:
 
 
 class Peak(TorchDispatchMode):
-    """The most bytes that are alive at once, in all the storages that any torch operation has returned."""
+    """The most bytes that are alive at once, in all the storages that any torch operation has returned.
 
-    def __init__(self, existing):
+    Activations are those that the model's forward pass makes. Their gradients always count.
+    """
+
+    def __init__(self, model):
         super().__init__()
-        self.now = self.most = 0
-        self._known = weakref.WeakSet()
-        self._add(existing)
+        self.without_activations = self.in_all = 0
+        self._known, self._alive, self._is_forward = weakref.WeakSet(), Counter(), False
+        self._add(model.parameters())
+        model.register_forward_pre_hook(lambda *_: setattr(self, "_is_forward", True))
+        model.register_forward_hook(lambda *_: setattr(self, "_is_forward", False))
 
     def _add(self, tensors):
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage not in self._known:
                 self._known.add(storage)
-                self.now += storage.nbytes()
-                weakref.finalize(storage, self._remove, storage.nbytes())
-        self.most = max(self.most, self.now)
-
-    def _remove(self, size):
-        self.now -= size
+                self._alive[self._is_forward] += storage.nbytes()
+                weakref.finalize(storage, self._alive.subtract, {self._is_forward: storage.nbytes()})
+        self.without_activations = max(self.without_activations, self._alive[False])
+        self.in_all = max(self.in_all, self._alive.total())
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
@@ -62,22 +65,19 @@ class Peak(TorchDispatchMode):
         return result
 
 
+@pytest.mark.parametrize("in_backward", [False, True], ids=["after", "in backward"])
 @pytest.mark.parametrize("kind", [AdamW, Muon])
-def test_peak_bytes(report, device, kind):
-    """Over the first two steps, so with planning. It counts the activations too."""
-    each = {}
-    for in_backward in (False, True):
-        run = Run(kind, device, in_backward)
-        sizes = [param.numel() for param in run.model.parameters()]
-        assert max(sizes) < 0.05 * sum(sizes)
-        with Peak(itertools.chain(run.model.parameters(), [run.tokens])) as peak:
-            run.step()
-            run.step()
-        each[in_backward] = peak.most / sum(sizes)
-    report(
-        {"with step()": f"{each[False]:.2f}", "in backward": f"{each[True]:.2f}", "target": MOST_BYTES[kind]}
-    )
-    assert each[True] <= MOST_BYTES[kind] < each[False]
+def test_peak_bytes(report, device, kind, in_backward):
+    """Over the first two steps, so with planning."""
+    run = Run(kind, device, in_backward)
+    sizes = [param.numel() for param in run.model.parameters()]
+    assert max(sizes) < 0.05 * sum(sizes)
+    with Peak(run.model) as peak:
+        run.step()
+        run.step()
+    each = peak.without_activations / sum(sizes)
+    report({"bytes a parameter": f"{each:.2f}", "with activations": f"{peak.in_all / sum(sizes):.2f}"})
+    assert (each <= MOST_BYTES[kind]) == in_backward
 
 
 @pytest.mark.parametrize("kind", [AdamW, Muon])

@@ -42,7 +42,10 @@ def plot_norms(records: Iterable[Record] | Mapping[int, Record], pattern: str = 
     broken = {
         name: [s for s, v in zip(steps, own) if not math.isfinite(v)] for name, own in gradients.items()
     }
-    named = sorted(names, key=lambda name: -_prominence(gradients[name]))[:_MOST_NAMED]
+    rises = {name: _prominence(own) for name, own in gradients.items()}
+    named = sorted(names, key=lambda name: -rises[name])[:_MOST_NAMED]
+    if len(names) > _MOST_NAMED:  # beside a spike, the others' noise is no news
+        named = [name for name in named if rises[name] >= 0.1 * rises[named[0]]]
     alone = [name for name in names if broken[name]]
     named += [name for name in alone if name not in named and len(alone) <= _MOST_NAMED]
 
@@ -84,4 +87,4 @@ def _prominence(norms: list[float]) -> float:
     """The largest rise from one step to the next, relative to the usual norm."""
     finite = [norm for norm in norms if 0 < norm < math.inf]
     rises = [later - earlier for earlier, later in itertools.pairwise(finite)]
-    return max(rises) / statistics.median(finite) if rises else 0.0
+    return max(*rises, 0.0) / statistics.median(finite) if rises else 0.0
