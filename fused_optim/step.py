@@ -210,6 +210,9 @@ def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
             norm = _judge(engines, steps[0][0], _measure(engines, steps, measures, loss_scale, scopes))
             if tracks and loss_scale.grad_scale is not None:
                 norm = norm._replace(loss_scale=loss_scale.grad_scale.clone())
+        for engine, (hyper, _) in zip(engines, steps):
+            if not hyper.skip_above_median:  # or they would be stale when it came back
+                engine.recent_norms = None
         for number, (hyper, devices) in enumerate(steps):
             verdict = Verdict(norm and norm.deciding, loss_scale.grad_scale, None, measures)
             if scopes and norm and norm.by_scope is not None:

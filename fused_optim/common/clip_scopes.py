@@ -13,7 +13,9 @@ def _check_limit(name: str, value: Any) -> float:
 
 
 def _parse_limit(name: str, value: Any) -> float:
-    return parse.norm_limit(name, value) or math.inf  # configs write 0 for "off"
+    return (
+        parse.norm_limit(f"{name} (inf leaves a group unclipped)", value) or math.inf
+    )  # configs write 0 for "off"
 
 
 def _check_name(name: str, value: Any) -> str:

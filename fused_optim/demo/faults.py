@@ -37,11 +37,14 @@ def train_through(model: GPT, text: Tensor, steps: int, faults: Mapping[int, flo
 
 
 def run_faults(steps: int, path: Path) -> None:
-    new_figure().savefig(path)  # which fails now, if it would after the training
+    try:
+        new_figure().savefig(path)  # which fails now, if it would after the training
+    except (ImportError, OSError, ValueError) as error:
+        raise SystemExit(f"--plot cannot write {path}: {error}") from error
     training, held_out = load_text()
     spike, nan = steps // 2, 3 * steps // 4
     print(f"Planting a spike at step {spike} and a NaN at step {nan}, in the gradient of {LAYER}.")
     torch.manual_seed(0)
     model = GPT(CONTEXT).to(default_device())
-    plot_norms(train_through(model, training, steps, {spike: 300, nan: math.nan})).savefig(path)
+    plot_norms(train_through(model, training, steps, {spike: 3000, nan: math.nan})).savefig(path)
     print(f"The held-out loss is {held_out_loss(model, held_out):.4f}. The plot is in {path}.")

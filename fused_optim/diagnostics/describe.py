@@ -1,5 +1,6 @@
 """A table of what an optimizer will do to each parameter."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -12,6 +13,7 @@ from ..algorithms.adamw import AdamWAlgorithm
 from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
 from ..algorithms.transforms import UserTransform
+from ..common.clip_scopes import scope_of
 from ..common.param_groups import Group, param_name, unwrapped
 from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
@@ -40,7 +42,15 @@ def describe(optimizer: Optimizer) -> str:
             f"{float(group[key]):.4g}" if group.get(key) is not None else "" for key in ("lr", "weight_decay")
         )
         first, *others = _names(group) or [""]
-        rows.append((str(index), _algorithm(child, group), *numbers, *map("{:,}".format, counts), first))
+        rows.append(
+            (
+                str(index),
+                _algorithm(child, group) + _scope(child, group),
+                *numbers,
+                *map("{:,}".format, counts),
+                first,
+            )
+        )
         rows += [(*[""] * (len(_COLUMNS) - 1), name) for name in others]
     rows.append(("total", "", "", "", *map("{:,}".format, totals), ""))
 
@@ -62,6 +72,13 @@ def _algorithm(optimizer: Optimizer, group: Group) -> str:
         getattr(optimizer, "orthogonalize_fn", None) if issubclass(algorithm, MatrixAlgorithm) else None
     )
     return algorithm.describe(group) + ("" if function is None else f" by {UserTransform.of(function).name}")
+
+
+def _scope(optimizer: Optimizer, group: Group) -> str:
+    if not (isinstance(optimizer, FusedOptimizer) and (scope := scope_of(group))):
+        return ""
+    name = f"scope {scope.name!r}" if scope.name else "its own scope"
+    return f", {name} at {scope.limit or optimizer.max_grad_norm or math.inf:g}"
 
 
 def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:

@@ -31,7 +31,8 @@ def plot_norms(records: Iterable[Record] | Mapping[int, Record], pattern: str = 
     prefix, search = "gradient_norm/", validate.pattern(pattern or ".").search
     keys = dict.fromkeys(key for row in rows for key in row if key.startswith(prefix))
     if not (names := list(filter(search, (key.removeprefix(prefix) for key in keys)))):
-        raise ValueError(f"records has no parameter's norms{f' that match {pattern!r}' if keys else ''}.")
+        cause = f" that match {pattern!r}" if keys else f": no key starts with {prefix!r}"
+        raise ValueError(f"records has no parameter's norms{cause}.")
 
     def series(key: str, name: str) -> list[float]:
         # JSON has no NaN, so loggers write None or a string.

@@ -109,5 +109,5 @@ def _local_gradients(group: Group, parallelism: Parallelism, stage: RankGroup) -
     grads = {position: dtensor.local(gradient_of(one.param)) for position, one in given.items()}
     if stage.any_of([any(grad_placement(one.param) for one in given.values())])[0]:
         sync = StepSync(stage, parallelism)
-        grads = sync.gather_gradients([group], lambda: (algorithms, "clip_grad_norm_"))
+        grads = sync.gather_gradients([group], lambda: (algorithms, "clip_grad_norm_", ""))
     return [(grads[one.position], one.sharding.replicas) for one in infos if one.position in grads]

@@ -65,7 +65,9 @@ class ShardedPlanner:
     ) -> tuple[Hyperparameters, list[BoundPlan]]:
         """A collective. It reads the options too, so that a bad one on any rank raises on all."""
         read = functools.cache(read_options)
-        local_grads = self._sync.gather_gradients(groups, lambda: (read().algorithms, self._settings(read())))
+        local_grads = self._sync.gather_gradients(
+            groups, lambda: (read().algorithms, self._settings(read()), _thresholds(read()))
+        )
         agreement, hyper, params = self._sync.agreement, read(), params_of(groups)
         assert agreement
         key, grads = PlanKey.of(groups, params, hyper), list(map(local_grads.get, range(len(params))))
@@ -101,12 +103,16 @@ class ShardedPlanner:
     def _settings(self, hyper: Hyperparameters) -> str:
         # The limit itself is left out, so that a trainer can adapt it without a new plan in each step.
         backend, clips = hyper.backend, hyper.max_grad_norm is not None
+        skips = [name for name in _THRESHOLDS if getattr(hyper, name)]
         return (
             f"{backend=}, max_workspace_bytes={hyper.workspace_cap}, {clips=}, "
-            f"skip_nonfinite={hyper.skip_nonfinite}, {self._store.precision}"
-            + "".join(f", {name}" for name in _THRESHOLDS if getattr(hyper, name))
+            f"{', '.join(skips) or f'skip_nonfinite={hyper.skip_nonfinite}'}, {self._store.precision}"
             + "".join(f", clip_scope={one.name!r} for group {n}" for n, one in hyper.scopes.items())
         )
+
+
+def _thresholds(hyper: Hyperparameters) -> str:
+    return ", ".join(f"{name}={getattr(hyper, name)}" for name in _THRESHOLDS)
 
 
 class _ShardSums:

@@ -1,5 +1,6 @@
 """Keeps the ranks of one pipeline stage in step, whatever each of them finds."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -66,16 +67,17 @@ class StepSync:
         self._signature = self._steady = None
 
     def gather_gradients(
-        self, groups: Sequence[Group], read: Callable[[], tuple[Sequence[Algorithm], str]]
+        self, groups: Sequence[Group], read: Callable[[], tuple[Sequence[Algorithm], str, str]]
     ) -> dict[int, Tensor]:
         """Returns local gradients by position. If `read` or a check raises on any rank, all ranks raise.
 
-        `read` gives each group's algorithm, and the other settings on which the ranks must agree.
+        `read` gives each group's algorithm, the other settings on which the ranks must agree, and some
+        numbers. They must agree on those too, but can change them without comparing all else again.
         """
-        failure, signature, is_changed = None, self._signature, True
+        failure, signature, is_changed, numbers = None, self._signature, True, ""
         grads: list[Any] = []
         try:
-            algorithms, settings = read()
+            algorithms, settings, numbers = read()
             params = params_of(groups)
             grads = self._subset.gradients(params)
             present, sizes = [grad is not None for grad in grads], [len(group["params"]) for group in groups]
@@ -92,7 +94,9 @@ class StepSync:
             failure, is_changed = error, True
 
         anywhere = (
-            None if self.agreement is None else self._all_reduce_flags(self.agreement, grads, is_changed)
+            None
+            if self.agreement is None
+            else self._all_reduce_flags(self.agreement, grads, numbers, is_changed)
         )
         if anywhere is None:
             self.agreement, self._passed, self._steady = None, {}, None
@@ -109,7 +113,7 @@ class StepSync:
                 id(agreement.common[n].param): placed for n, placed in agreement.grad_placements.items()
             }
             self.agreement, self._signature = agreement, signature
-            anywhere = self._all_reduce_flags(agreement, grads, is_changed=False)
+            anywhere = self._all_reduce_flags(agreement, grads, numbers, is_changed=False)
         assert self.agreement
         assert anywhere is not None
         return local_gradients(self.agreement, grads, anywhere)
@@ -125,12 +129,21 @@ class StepSync:
         return True
 
     def _all_reduce_flags(
-        self, agreement: Agreement, grads: Sequence[Any], is_changed: bool
+        self, agreement: Agreement, grads: Sequence[Any], numbers: str, is_changed: bool
     ) -> list[bool] | None:
         """Which common parameters have a gradient on any rank, or `None` if the agreement has lapsed."""
-        flags = [False] * agreement.flag_count + [is_changed]
+        bits = format(zlib.crc32(numbers.encode()), "032b")
+        # Each bit goes with its opposite, so that every rank sees a difference.
+        digest = [bit == value for bit in bits for value in "01"]
+        flags = [*[False] * agreement.flag_count, *digest, is_changed]
         if not is_changed:
             for one, index in zip(agreement.common, agreement.flag_indices):
                 flags[index] = grads[one.position] is not None
         flags = self.stage.any_of(flags)
-        return None if flags[-1] else [flags[index] for index in agreement.flag_indices]
+        if flags[-1]:
+            return None
+        if flags[agreement.flag_count : -1] != digest:
+            raise RuntimeError(
+                f"All ranks must have the same thresholds, but they differ. This rank has {numbers}."
+            )
+        return [flags[index] for index in agreement.flag_indices]

@@ -107,10 +107,10 @@ def read_rules(rules: Any) -> list[NameRule]:
                 raise ValueError("it has no 'pattern'.")
             pattern, settings = validate.pattern(given.pop("pattern")), parse_options(given)
             if not settings:
-                raise ValueError("it sets no option.")
+                raise ValueError("it sets no option." + " None stands for an option's default." * bool(given))
             if {"lr", "lr_scale"} <= settings.keys():
                 raise ValueError("lr contradicts lr_scale. Give one of them.")
-        settings = clip_scopes.named(settings, pattern.pattern)
+        settings = clip_scopes.named(settings, pattern.pattern or ".")
         found.append(NameRule(label, pattern.pattern, _on_names(pattern.search), settings))
     return found
 

@@ -29,7 +29,7 @@ class Monitoring:
         sources = self._sources("norms()")
         problem = (
             "norms() needs a step that tracked them. Pass track_norms=True, or set optimizer.track_norms = "
-            "True, and then take a step."
+            "True, on every rank, and then take a step."
         )
         record = _require(sources, lambda record: record.is_tracked, problem)
         totals = totals_of(sources, with_weights=True)

@@ -37,8 +37,16 @@ class Scopes:
         )
         numbers = {name: number for number, name in enumerate(self.names, 1)}
         self.of_groups = [[0] * len(hyper.algorithms) for hyper in hypers]
-        for of_groups, names in zip(self.of_groups, own):
+        limits: dict[str, float] = {}
+        for hyper, of_groups, names in zip(hypers, self.of_groups, own):
             for index, name in names.items():
+                limit = hyper.scopes[index].limit or hyper.max_grad_norm or math.inf
+                if limits.setdefault(name, limit) != limit:
+                    raise ValueError(
+                        f"The groups of clip_scope {name!r} must have one max_grad_norm, but "
+                        f"param_groups[{index}] has {limit}, and an earlier one {limits[name]}. A group "
+                        "without one has the optimizer's."
+                    )
                 if name not in numbers:
                     raise RuntimeError(
                         f"param_groups[{index}] has the new clipping scope {name!r}, but pipeline stages "

@@ -114,3 +114,18 @@ def test_stages_with_the_same_names_are_told_apart():
     optimizer.param_groups[0]["max_grad_norm"] = 1
     with pytest.raises(ValueError, match="on every stage"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["skip_above", "skip_above_median"])
+def test_a_threshold_that_one_rank_alone_has_raises_on_all(name):
+    run = start("fsdp")
+    optimizer = run.optimizer("adamw", **{name: 100})
+    run.train(optimizer, range(2))
+    before = run.weights()
+    for value in (2, None):
+        setattr(optimizer, name, value if dist.get_rank() == 1 else 100)
+        with pytest.raises((RuntimeError, ValueError), match=name):
+            run.train(optimizer, [2])
+    assert_identical(run.weights(), before)
+    setattr(optimizer, name, 200)
+    run.train(optimizer, [2])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fused_optim import AdamW, DynamicLossScaler, MultiOptimizer, Muon, build_optimizer
+from fused_optim import AdamW, DynamicLossScaler, MultiOptimizer, Muon, build_optimizer, describe
 from tests.support.graphs import capturing
 from tests.support.targets import CPU, HAS_GPU, Target
 from tests.support.tensors import assert_identical, params_of, snapshot, through_a_file
@@ -17,7 +17,8 @@ GROUPS = [
     ({"max_grad_norm": 0.5}, "param_groups[3]", 0.5),
     ({"max_grad_norm": math.inf}, "param_groups[4]", math.inf),
     ({"clip_scope": "a"}, "a", 1),
-    ({"clip_scope": "a", "max_grad_norm": 2}, "a", 2),
+    ({"clip_scope": "a", "max_grad_norm": None}, "a", 1),
+    ({"clip_scope": "b", "max_grad_norm": 2}, "b", 2),
 ]
 
 
@@ -123,3 +124,23 @@ def test_what_routing_divides_still_shares_its_norm(way):
 def test_bad_values_name_the_group(kind, options):
     with pytest.raises(ValueError, match=rf"param_groups\[0\] \(w\): {next(iter(options))}"):
         kind([{"params": [("w", CPU.param(2, 2))], **options}])
+
+
+@pytest.mark.parametrize("other", [{}, {"max_grad_norm": 2}])
+def test_a_scope_has_one_threshold(other):
+    rules = [
+        {"pattern": "^0", "clip_scope": "a", "max_grad_norm": 0.1},
+        {"pattern": "^1", "clip_scope": "a", **other},
+    ]
+    optimizer = build_optimizer(three_layers(), rules=rules, max_grad_norm=1)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="clip_scope 'a' must have one max_grad_norm"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_a_rule_for_everything_is_a_scope_that_describe_shows():
+    optimizer = build_optimizer(three_layers(), rules=[{"pattern": "", "max_grad_norm": 0.1}])
+    optimizer.step()
+    assert list(optimizer.scope_norms) == ["", "."]
+    assert "AdamW, scope '.' at 0.1" in describe(optimizer)

@@ -76,6 +76,14 @@ def test_a_lasting_rise_warns_once_with_the_layer_and_becomes_normal():
     assert [one.filename for one in caught] == [__file__]
 
 
+def test_a_median_that_was_off_starts_again():
+    optimizer = AdamW([CPU.param(3)])
+    for factor, norms in [(4, [1] * 40), (None, [100]), (4, [100] * 17)]:
+        optimizer.skip_above_median = factor
+        assert not any(skips(optimizer, norms))
+    assert skips(optimizer, [1000]) == [True]
+
+
 def test_only_an_unbroken_streak_warns():
     optimizer = AdamW(nn.Linear(2, 2).named_parameters(), skip_nonfinite=True)
     with warnings.catch_warnings():
