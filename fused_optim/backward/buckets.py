@@ -4,6 +4,7 @@ A bucket keeps its plan from step to step. Each parameter has the rounding noise
 local matrix has the same batch, since BLAS may round differently in a batch of another size.
 """
 
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from ..planning.tasks import MatrixUpdate
 from ..planning.workspace import Workspace
 from ..step import Engine, Planner
 from ..tensors import dtensor
+from . import stepped
 
 
 class _Survey(Subset):
@@ -56,7 +58,7 @@ class _Bucket(Subset):
         self.positions: set[int] = set()
         self.ready: list[int] = []  # those whose gradients are final, and wait
         self.ready_bytes = self.arrived = 0
-        self.planner = engine.new_planner(self)
+        self.planner = engine.new_planner(weakref.proxy(self))  # a cycle would outlive the optimizer
 
     def covers(self, position: int) -> bool:
         return position in self.positions
@@ -103,6 +105,10 @@ class Buckets:
     def __init__(self, engine: Engine, groups: Sequence[Group], hyper: Hyperparameters, count: int):
         self._engine, self.key, self.params = engine, key_of(groups, hyper, count), params_of(groups)
         self._stage = engine.stage if engine.stage and engine.stage.size > 1 else None
+        if self._stage and self._stage.all_reduce(torch.tensor([count, -count], device="cpu"), "MAX").sum():
+            raise ValueError(
+                f"All ranks must give step_in_backward() the same buckets. This one has {count}."
+            )
         plans = [device.plan for device in _plan(engine.new_planner(_Survey()), groups, hyper)]
         self._infos = [plan.operands.infos for plan in plans]
         # On several ranks a plain tensor waits for the end: it may be one rank's own, or be reduced by then.
@@ -191,6 +197,8 @@ class Buckets:
         if bucket is self._open:
             self._close()
         self._step(bucket)
+        for position in bucket.positions & self.stepped:
+            stepped.guard(self.params[position], self.names[position])
 
     def _close(self) -> None:
         self._closed.append(self._open)
@@ -208,6 +216,7 @@ class Buckets:
 
     def _step(self, bucket: _Bucket) -> None:
         self._check_kept(bucket.ready)
+        stepped.release(self.params[position] for position in bucket.positions)
         self._engine.store.clock = self._clock  # every bucket takes the same step
         devices = _plan(bucket.planner, self._groups, self._hyper)
         self.stepped.update(bucket.ready)

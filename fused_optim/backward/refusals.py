@@ -41,8 +41,12 @@ def check_options(engine: Engine, groups: Sequence[Group], attributes: Mapping[s
                 f"{group_label(group, index)}: step_in_backward() cannot have a group's max_grad_norm or "
                 "clip_scope, which need all its gradients before any update. Use step(), or set them to None."
             )
-    if attributes["fused_grad_scaler"] or engine.is_scaled:
+    if attributes["fused_grad_scaler"]:
         raise ValueError(LOSS_SCALING)
+    if engine.is_scaled:
+        raise ValueError(
+            f"{LOSS_SCALING} The last step had a scaler: if that is gone, take one step() first."
+        )
     engine.graphs.refuse("a step inside the backward pass")
     if cuda_graphs.capturing_device():
         raise cuda_graphs.refuse_capture("it is inside the backward pass.")

@@ -15,7 +15,7 @@ from ..common import torch_private
 from ..common.param_groups import Group
 from ..step import Engine
 from ..tensors import dtensor
-from . import refusals
+from . import refusals, stepped
 from .buckets import Buckets, key_of
 
 _open: set[object] = set()
@@ -57,7 +57,7 @@ class _Turns:
 
     @contextmanager
     def taking(self, grad: Tensor | None = None) -> Iterator[None]:
-        with self._lock, torch.inference_mode(False), torch.no_grad():
+        with self._lock, torch.inference_mode(False), torch.no_grad(), stepped.allowing_reads():
             if grad is not None and (device := dtensor.local(grad).device).type == "cuda":
                 self._streams.setdefault(device, set()).add(torch.cuda.current_stream(device))
             # FSDP2 hands over gradients on a stream of its own, so there is usually one.
@@ -89,6 +89,7 @@ def stepping_on_arrival(all_buckets: Sequence[Buckets]) -> Iterator[None]:
             _open.add(turns)
             stack.callback(_open.remove, turns)
             for buckets in all_buckets:
+                stack.callback(stepped.release, buckets.params)
                 for position in buckets.names:
                     hook = partial(arrive, buckets, position)
                     stack.enter_context(buckets.params[position].register_post_accumulate_grad_hook(hook))
@@ -103,14 +104,28 @@ def stepping_on_arrival(all_buckets: Sequence[Buckets]) -> Iterator[None]:
         for buckets in all_buckets:
             buckets.key = None  # they are half full
             buckets.set_clock(is_taken=bool(buckets.stepped))
-        if not (stepped := sum(len(buckets.stepped) for buckets in all_buckets)):
+        if not (count := sum(len(buckets.stepped) for buckets in all_buckets)):
             raise
-        total = sum(len(buckets.params) for buckets in all_buckets)
-        partial_step = (
-            f"The step was partial: {stepped} of {total} parameters have been updated, and the others have "
-            "not. Load a checkpoint, or call zero_grad() and go on from there."
-        )
+        params = [param for buckets in all_buckets for param in buckets.params]
+        for param in params:  # a loop with this block has no zero_grad() of its own
+            param.grad = None
+        report = _partial_step(count, params)
         if isinstance(error, Exception):
-            raise RuntimeError(f"{partial_step} The cause was {type(error).__name__}: {error}") from error
-        warn(partial_step)
+            raise RuntimeError(f"{report} The cause was {type(error).__name__}: {error}") from error
+        warn(report)
         raise
+    if not any(buckets.stepped for buckets in all_buckets) and any(buckets.names for buckets in all_buckets):
+        warn(
+            "No parameter had a gradient by the end of step_in_backward(). Call backward() inside the block."
+        )
+
+
+def _partial_step(count: int, params: Sequence[Tensor]) -> str:
+    if count == len(params):
+        return f"step_in_backward() raised after all {count} parameters had been updated."
+    return (
+        f"The step was partial: {count} of {len(params)} parameters have been updated, and the others have "
+        "not. Their gradients were dropped. Load a checkpoint, or go on from there."
+        + " Under FSDP2, first call the model's reset_iter_state()."
+        * any(map(dtensor.is_dtensor, params))
+    )

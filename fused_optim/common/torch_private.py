@@ -14,6 +14,7 @@ from torch._C._dynamo.guards import TensorGuards
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,6 +25,15 @@ WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrappe
 def never_compiled(function: F) -> F:
     """`torch.compiler.disable`, without importing Dynamo (and so Triton) until the first call."""
     return cast(F, _disable_dynamo(function))
+
+
+def is_in_backward() -> bool:
+    """Whether autograd has called this code, as it does a hook or a recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def nested_tensors(nest: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import random
 import weakref
 from unittest import mock
@@ -225,8 +226,9 @@ def test_bad_state_and_main_grads_are_refused_on_entering():
 
 
 def test_the_block_is_the_step():
-    optimizer = Muon(Net())
+    optimizer = Muon(model := Net())
     with optimizer.step_in_backward():
+        model().backward()
         for action in (
             optimizer.step,
             optimizer.state_dict,
@@ -235,6 +237,12 @@ def test_the_block_is_the_step():
         ):
             with pytest.raises(RuntimeError, match="end of the step_in_backward"):
                 action()
+
+
+def test_a_block_without_gradients_warns():
+    with pytest.warns(UserWarning, match="No parameter had a gradient") as caught:
+        in_a_block(Muon(Net()))
+    assert caught[0].filename == __file__
 
 
 def in_a_block(optimizer, *actions, buckets=32):
@@ -274,8 +282,51 @@ def test_a_pass_that_fails_half_way_says_so_and_the_run_can_go_on(error):
     )
     assert f"{changed} of {len(before)} parameters" in str(message)
 
-    optimizer.zero_grad()
+    assert all(type(param) is nn.Parameter and param.grad is None for param in model.parameters())
     other, twin = copy.deepcopy((model, optimizer))
     train(model, optimizer, [{}], 32)
     train(other, twin, [{}], None)
     assert_identical(snapshot(optimizer), snapshot(twin))
+
+
+READS = {
+    "detached": lambda x, weight: x @ weight.detach(),
+    "data": lambda x, weight: x @ weight.data,
+    "no_grad": lambda x, weight: x * torch.no_grad()(torch.matmul)(x, other=weight),
+    "in parts": lambda x, weight: x * torch.no_grad()(weight.unbind)()[0],
+}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("read", READS)
+def test_a_recomputation_cannot_read_a_weight_that_was_stepped(read, reentrant):
+    def run(weight_of, buckets):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        optimizer, weight = AdamW(model.named_parameters(), lr=1), weight_of(model[1].weight)
+
+        def region(x):
+            return READS[read](x.to(model[1].weight.dtype).view(model[1].weight.shape[1]), weight).tanh()
+
+        def forward():
+            return model[1](checkpoint(region, model[0](torch.ones(4)), use_reentrant=reentrant)).sum()
+
+        train(mock.Mock(side_effect=forward, parameters=model.parameters), optimizer, [{}], buckets)
+        return snapshot(optimizer)
+
+    with pytest.raises(RuntimeError, match=r"partial.*1\.weight was read in the backward pass"):
+        run(lambda weight: weight, 32)
+    assert_identical(run(lambda weight: weight.detach().clone(), 32), run(lambda weight: weight, None))
+
+
+def test_the_state_goes_with_the_optimizer(kind):
+    model = Net()
+    optimizer = kind(model if kind is Muon else model.parameters())
+    gc.disable()
+    try:
+        train(model, optimizer, [{}], 4)
+        moment = weakref.ref(optimizer.state[model.embed.weight]["exp_avg"])
+        del optimizer
+        assert moment() is None
+    finally:
+        gc.enable()

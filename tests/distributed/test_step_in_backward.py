@@ -90,3 +90,9 @@ def test_ranks_whose_gradients_differ_all_raise():
     loss = params[dist.get_rank() == 0].to_local().sum()
     with pytest.raises(RuntimeError, match="same DTensors"), AdamW(params).step_in_backward():
         loss.backward()
+
+
+def test_ranks_whose_buckets_differ_all_raise():
+    optimizer = start("fsdp").optimizer("adamw", max_grad_norm=None)
+    with pytest.raises(ValueError, match="the same buckets"):
+        optimizer.step_in_backward(2 + dist.get_rank()).__enter__()
