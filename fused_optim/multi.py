@@ -14,8 +14,9 @@ from .backward import StepsInBackward
 from .common import torch_private
 from .common.param_groups import Group, list_params, params_of
 from .groups.model_tree import Model, ModelTree
+from .loading import load_together
 from .monitoring import Monitoring, Source
-from .optimizer import FusedOptimizer, load_together
+from .optimizer import FusedOptimizer
 from .state import flat_checkpoint
 from .state.overwritten import Overwritten, warn_of_overwritten
 from .step import SHARED_ATTRIBUTES, LossScale, step

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from fused_optim_kernels import BACKEND_NAMES
-from fused_optim_kernels.warning import warn
 
 from .algorithms.base import Algorithm
 from .algorithms.matrix import MatrixAlgorithm
@@ -21,21 +20,20 @@ from .common import parse, torch_private, validate
 from .common.errors import blaming
 from .common.option import Option, read_options
 from .common.param_groups import Group, group_label, param_name, params_of
-from .common.schedulers import is_positional, rebase_schedulers, resize_schedulers, schedulers_of
+from .common.schedulers import resize_schedulers
 from .distributed.parallelism import Parallelism
-from .group_list import GroupList, warn_of_frozen_additions
+from .group_list import GroupList
 from .groups.late import LateParams
 from .groups.named_params import StageGroups
+from .loading import Loading, load_together
 from .monitoring import Monitoring, Source, spikes
 from .monitoring.record import GradNorm
-from .monitoring.streaks import StreakWatch
 from .planning.cuda_graphs import GraphGuard
 from .planning.hyperparameters import OptionReader
-from .state import checkpoint, flat_checkpoint
+from .state import checkpoint
 from .state.formats import Entry
-from .state.matching import is_by_name, plain_name, plain_names, regroup_as_saved
-from .state.metadata import read_metadata, with_extras
-from .state.overwritten import Overwritten, find_overwritten, warn_of_overwritten
+from .state.metadata import read_metadata
+from .state.overwritten import warn_of_overwritten
 from .state.precision import Precision
 from .state.store import StateStore
 from .state.unmade import UnmadeState
@@ -60,7 +58,7 @@ def _check_factor(name: str, value: Any) -> float:
     return float(value)
 
 
-class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits):
+class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loading):
     """The base of `AdamW` and `Muon`, which add a signature and name their algorithms."""
 
     _ALGORITHMS: ClassVar[Choices]
@@ -98,8 +96,8 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits):
 
     def _reset_runtime(self) -> None:
         self._state_is_complete = False
-        self._exported: list[Group] | None = None
-        self._after_load: list[Callable[[list[Group]], None]] = []  # they wait for the next step
+        self._exported = None
+        self._after_load = []
         self._list = GroupList(self._ALGORITHMS)
         self._store = StateStore(self._ALGORITHMS, self._parallelism.state_template, self._precision)
         reader = OptionReader(self._ALGORITHMS, self._ATTRIBUTES, self._fixed_options())
@@ -345,112 +343,6 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits):
         """
         load_together([self], lambda: warn_of_overwritten(self._load(state_dict, keep_options)))
 
-    def _undoer(self) -> Callable[[], None]:
-        """A load replaces these, and writes into none of them."""
-        store, engine = self._store, self._engine
-        before = (
-            dict(vars(self._list)),
-            dict(vars(store)),
-            engine.skipped,
-            engine.recent_norms,
-            self._state_is_complete,
-        )
-
-        def undo() -> None:
-            lists, stored, engine.skipped, engine.recent_norms, self._state_is_complete = before
-            vars(self._list).update(lists)
-            vars(store).update(stored)
-            if self._list.late:
-                self._list.late.look_again()
-
-        return undo
-
-    def _load(
-        self, state_dict: dict[str, Any], keep_options: bool, *, owns: bool = False, is_filtered: bool = False
-    ) -> list[Overwritten]:
-        """With `owns` its tensors need no copy, and with `is_filtered` it has only the keys that we have."""
-        self._engine.graphs.refuse("a loaded checkpoint")
-        self._refuse_inside_block("Loading the optimizer")
-        keep_options = validate.flag("keep_options", keep_options)
-        is_filtered |= self._exported is not None and state_dict.get("param_groups") is self._exported
-        state_dict = torch_private.run_load_pre_hooks(self, dict(state_dict))
-        saved_groups = checkpoint.saved_groups_of(state_dict)
-        if is_filtered := is_filtered or is_by_name(saved_groups):
-            saved_groups = list(map(with_extras, saved_groups))
-
-        before, optional = self._list.groups, set(map(plain_name, self._list.joined()))
-        groups = self._groups_to_load_into(saved_groups, optional, keep_options)
-        saved = checkpoint.Checkpoint(state_dict["state"], saved_groups, groups, optional, keep_options)
-        if not keep_options:
-            groups = saved.merge_groups(self._store)
-        algorithms = [self._check_group(group, index) for index, group in enumerate(groups)]
-        saved.check_state(algorithms, self._store, may_restart=keep_options)
-        late = self._list.late
-        if (
-            is_filtered
-            and late
-            and late.absent(groups)
-            and saved.most("late") > len(self._list.joined(groups))
-        ):
-            warn(
-                "The checkpoint has the state of parameters that joined the optimizer late, which was not "
-                f"read. Unfreeze or add them before loading. {checkpoint.USE_LOAD_CHECKPOINT}"
-            )
-
-        self._store.entries = saved.make_state(algorithms, self._store, owns=owns)
-        self._store.note_loaded(groups)
-        clock = saved.most("clock")
-        self._store.clock = torch.tensor(clock, device="cpu") if clock else None
-        self._engine.skipped = saved.most("skipped_steps")
-        self._engine.recent_norms, self._engine.watch = (
-            spikes.recent_norms(saved.recent_norms()),
-            StreakWatch(),
-        )
-        self.param_groups = groups
-        torch_private.run_load_post_hooks(self)
-        self._after_load = [warn_of_frozen_additions]
-        if not keep_options:
-            return find_overwritten(before, groups, self._ALGORITHMS)
-        if "initial_lr" in groups[0] and any(is_positional(one) for one, _, _ in schedulers_of(groups)):
-            saved.advance_rates()
-            self._after_load.append(rebase_schedulers)  # whose own load may yet bring back the old rates
-        return []
-
-    def _unflatten(
-        self, prefixes: Mapping[str, Group], names: Sequence[str], keep_options: bool
-    ) -> dict[str, Any]:
-        """Its own part of a flat state dict, whose keys have these `names` for its parameters."""
-        late, groups = self._list.late, self._list.groups
-        optional = self._list.joined()
-        if keep_options and any(prefix.startswith("param_groups.") for prefix in prefixes):
-            optional = {name for group in groups for name in group.get("param_names", ())}
-        return flat_checkpoint.unflatten(
-            prefixes, groups, names, late.absent(groups) if late else (), optional
-        )
-
-    def _groups_to_load_into(self, saved: list[Group], optional: set[str], keep_options: bool) -> list[Group]:
-        """Rules and routing change, and parameters come late, but a run must go on as it was saved."""
-        late, groups = self._list.late, self._list.groups
-        if late is None:
-            return groups
-        absent = late.absent(groups)
-        if not keep_options:
-            regrouped = regroup_as_saved(
-                groups,
-                saved,
-                absent,
-                optional,
-                self.defaults,
-                self._ALGORITHMS,
-                only_if_needed=not late.is_plain,
-            )
-            return groups if regrouped is None else regrouped
-        names = set(plain_names(saved) or ())
-        if joining := [name for name in absent if plain_name(name) in names]:
-            self.param_groups = list(map(dict, groups))
-            self._admit(joining)
-        return self._list.groups
-
     def __getstate__(self) -> dict[str, Any]:
         clock = self._store.clock
         return {
@@ -485,23 +377,3 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits):
         self._engine.recent_norms = spikes.recent_norms(state.pop("recent_norms", ()))
         super().__setstate__(state | {"defaults": {}})  # to which torch would add a key
         self.defaults = state["defaults"]
-
-
-def load_together(optimizers: Sequence[Optimizer], load: Callable[[], None]) -> None:
-    """Runs a function that loads them, and puts them all back if it raises, on Ctrl-C too."""
-    undoers = [
-        one._undoer() if isinstance(one, FusedOptimizer) else _torchs_undoer(one) for one in optimizers
-    ]
-    ours = [(one, len(one._list.groups)) for one in optimizers if isinstance(one, FusedOptimizer)]
-    try:
-        load()
-        for optimizer, count in ours:
-            resize_schedulers(optimizer._list.groups, count)
-    except BaseException:
-        for undo in undoers:
-            undo()
-        raise
-
-
-def _torchs_undoer(optimizer: Optimizer) -> Callable[[], None]:
-    return partial(vars(optimizer).update, state=optimizer.state, param_groups=optimizer.param_groups)

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from .algorithms.slots import AVERAGE
 from .common import validate
 from .common.param_groups import Group, list_params, unwrapped
+from .loading import load_together
 from .multi import MultiOptimizer
-from .optimizer import FusedOptimizer, load_together
+from .optimizer import FusedOptimizer
 from .state import flat_checkpoint
 from .state.formats import MASTER_KEY
 from .state.matching import plain_name

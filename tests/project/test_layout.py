@@ -18,7 +18,7 @@ planning group_list
 distributed
 monitoring
 step weights
-backward
+backward loading
 optimizer
 adamw muon multi
 loss_scaler diagnostics resume
