@@ -14,7 +14,8 @@ class Workspace:
 
     def at_least(self, size: int) -> Tensor:
         """Once it returns another tensor, the last one has no memory behind it."""
-        if (storage := self._memory.untyped_storage()).nbytes() < size:
+        storage = self._memory.untyped_storage()
+        if min(len(self._memory), storage.nbytes()) < size:
             storage.resize_(0)  # at once, though idle plans have views of it
             self._memory = self._memory.new_empty(size)
         return self._memory

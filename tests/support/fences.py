@@ -47,11 +47,15 @@ class Fences(TorchDispatchMode):
         )
         return fenced.copy_(result) if name in _FILLED else fenced
 
+    def _alive(self):
+        """A workspace is freed in place."""
+        return [buffer for buffer in self._buffers if buffer.untyped_storage().nbytes()]
+
     def extents(self):
-        return sorted((b.data_ptr() + _GUARD, b.data_ptr() + len(b) - _GUARD) for b in self._buffers)
+        return sorted((b.data_ptr() + _GUARD, b.data_ptr() + len(b) - _GUARD) for b in self._alive())
 
     def assert_intact(self):
-        guards = [guard for buffer in self._buffers for guard in (buffer[:_GUARD], buffer[-_GUARD:])]
+        guards = [guard for buffer in self._alive() for guard in (buffer[:_GUARD], buffer[-_GUARD:])]
         assert not guards or torch.cat([guard.cpu() for guard in guards]).eq(_POISON).all()
 
 
