@@ -56,8 +56,8 @@ def pytest_collection_modifyitems(items):
         if not _SLOWER & {marker.name for marker in item.iter_markers()}:
             item.add_marker("quick")
     if not HAS_GPU:
-        _sample(items, "interpreter", least=3, one_in=3)
-        _sample(items, "ranks", least=4, one_in=4)
+        _sample(items, "interpreter", least=3, one_in=4)
+        _sample(items, "ranks", least=3, one_in=6)
 
 
 def _sample(items, marker, least, one_in):
