@@ -114,7 +114,8 @@ def all_choices(agreement, ranks):
     """Each matrix's round, owner and FLOPs, from the own plans of ranks that between them hold all."""
     choices = {}
     for rank in ranks:
-        for weight in Ownership(seen_from(agreement, rank), lambda _: LikeTriton(), CAP).weights.values():
+        weights = Ownership(seen_from(agreement, rank), lambda _: LikeTriton(), CAP).weights
+        for weight in (weight for parts in weights.values() for weight in parts):
             for job in weight.jobs:
                 choice = job.round, weight.sharding.grid.rank_at[job.owner], job.part.cost.flops
                 assert choices.setdefault(job.norm_index, choice) == choice
