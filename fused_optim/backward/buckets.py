@@ -105,7 +105,7 @@ class Buckets:
     def __init__(self, engine: Engine, groups: Sequence[Group], hyper: Hyperparameters, count: int):
         self._engine, self.key, self.params = engine, key_of(groups, hyper, count), params_of(groups)
         self._stage = engine.stage if engine.stage and engine.stage.size > 1 else None
-        if self._stage and self._stage.all_reduce(torch.tensor([count, -count], device="cpu"), "MAX").sum():
+        if self._stage and self._stage.differ_in(count):
             raise ValueError(
                 f"All ranks must give step_in_backward() the same buckets. This one has {count}."
             )
@@ -207,7 +207,7 @@ class Buckets:
     def _agree(self, moment: str, positions: Sequence[int]) -> None:
         if self._stage:
             digest = zlib.crc32(repr((moment, sorted(map(self._numbers.__getitem__, positions)))).encode())
-            if self._stage.all_reduce(torch.tensor([digest, -digest], device="cpu"), "MAX").sum():
+            if self._stage.differ_in(digest):
                 own = f"next {self.names[positions[0]]}" if positions else "no more"
                 raise RuntimeError(
                     "step_in_backward() needs every rank to get gradients for the same DTensors, in the same "

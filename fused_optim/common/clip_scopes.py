@@ -13,9 +13,8 @@ def _check_limit(name: str, value: Any) -> float:
 
 
 def _parse_limit(name: str, value: Any) -> float:
-    return (
-        parse.norm_limit(f"{name} (inf leaves a group unclipped)", value) or math.inf
-    )  # configs write 0 for "off"
+    # Configs write 0 for "off".
+    return parse.norm_limit(f"{name} (inf leaves a group unclipped)", value) or math.inf
 
 
 def _check_name(name: str, value: Any) -> str:
@@ -35,6 +34,9 @@ class ClipScope(NamedTuple):
 
     limit: float | None  # `None` is the optimizer's
     name: str | None  # groups of one name share a norm. Without one, the group is alone.
+
+    def threshold(self, optimizers_limit: float | None) -> float:
+        return self.limit or optimizers_limit or math.inf
 
 
 def has_scope(group: Group) -> bool:

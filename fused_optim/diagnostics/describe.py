@@ -1,6 +1,5 @@
 """A table of what an optimizer will do to each parameter."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -78,7 +77,7 @@ def _scope(optimizer: Optimizer, group: Group) -> str:
     if not (isinstance(optimizer, FusedOptimizer) and (scope := scope_of(group))):
         return ""
     name = f"scope {scope.name!r}" if scope.name else "its own scope"
-    return f", {name} at {scope.limit or optimizer.max_grad_norm or math.inf:g}"
+    return f", {name} at {scope.threshold(optimizer.max_grad_norm):g}"
 
 
 def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:

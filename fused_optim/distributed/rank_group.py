@@ -97,6 +97,10 @@ class RankGroup:
         votes = torch.frombuffer(bytearray(flags), dtype=torch.uint8)
         return list(map(bool, self.all_reduce(votes, "MAX").tolist()))
 
+    def differ_in(self, number: int) -> bool:
+        """Whether any two ranks pass different numbers."""
+        return bool(self.all_reduce(torch.tensor([number, -number], device="cpu"), "MAX").sum())
+
     def all_gather_objects(self, value: Any) -> list[Any]:
         """`all_gather_object` would send them by the current device."""
         if self.size == 1:

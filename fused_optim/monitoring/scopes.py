@@ -40,7 +40,7 @@ class Scopes:
         limits: dict[str, float] = {}
         for hyper, of_groups, names in zip(hypers, self.of_groups, own):
             for index, name in names.items():
-                limit = hyper.scopes[index].limit or hyper.max_grad_norm or math.inf
+                limit = hyper.scopes[index].threshold(hyper.max_grad_norm)
                 if limits.setdefault(name, limit) != limit:
                     raise ValueError(
                         f"The groups of clip_scope {name!r} must have one max_grad_norm, but "
@@ -58,7 +58,7 @@ class Scopes:
         """For the groups of optimizer `number`, from each scope's sum of squares."""
         values = array("d", [hyper.max_grad_norm or math.inf]) * len(hyper.algorithms)
         for index, scope in hyper.scopes.items():
-            values[index] = scope.limit or values[index]
+            values[index] = scope.threshold(hyper.max_grad_norm)
         limits = upload(values, torch.float64, by_scope.device)
         norms = by_scope.sqrt()[upload_integers(self.of_groups[number], by_scope.device)]
         # The C++ kernels rely on a NaN without a payload.
