@@ -1,5 +1,4 @@
 // The intrinsics that csrc/avx512.cpp uses, as GCC's generic vectors, which run on any CPU.
-#include <algorithm>
 #include <cmath>
 
 template <class T, int kBytes>
@@ -25,6 +24,9 @@ constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
 inline __m512i _mm512_cvtepu16_epi32(__m256i x) { return __m512i(__builtin_convertvector(Shorts(x), Ints)); }
 inline __m256i _mm512_cvtepi32_epi16(__m512i x) { return __m256i(__builtin_convertvector(Ints(x), Shorts)); }
 inline __m128i _mm512_cvtepi32_epi8(__m512i x) { return __m128i(__builtin_convertvector(Ints(x), Bytes)); }
+inline __m256i _mm256_cvtepu8_epi16(__m128i x) {
+  return __m256i(__builtin_convertvector(Vector<unsigned char, 16>(x), Shorts));
+}
 inline __m256i _mm256_cvtepi8_epi16(__m128i x) { return __m256i(__builtin_convertvector(Bytes(x), Shorts)); }
 inline __m512 _mm512_cvtph_ps(__m256i x) { return __builtin_convertvector(Halves(x), __m512); }
 inline __m256i _mm512_cvtps_ph(__m512 x, int) { return __m256i(__builtin_convertvector(x, Halves)); }
@@ -40,8 +42,39 @@ inline __m512 _mm512_sqrt_ps(__m512 x) {
   return x;
 }
 
-inline unsigned _mm512_reduce_max_epu32(__m512i x) {
-  unsigned most = 0;
-  for (int lane = 0; lane < 16; ++lane) most = std::max(most, Ints(x)[lane]);
-  return most;
+inline __m512 _mm512_fmadd_ps(__m512 x, __m512 y, __m512 z) {
+  for (int lane = 0; lane < 16; ++lane) z[lane] = std::fma(x[lane], y[lane], z[lane]);
+  return z;
+}
+
+inline __m256i _mm512_extracti64x4_epi64(__m512i x, int half) {
+  return __m256i(_mm512_extractf64x4_pd(__m512d(x), half));
+}
+inline __m256i _mm512_castsi512_si256(__m512i x) { return _mm512_extracti64x4_epi64(x, 0); }
+inline __m128i _mm256_extracti128_si256(__m256i x, int half) { return __m128i{x[2 * half], x[2 * half + 1]}; }
+inline __m128i _mm256_castsi256_si128(__m256i x) { return _mm256_extracti128_si256(x, 0); }
+inline long long _mm_cvtsi128_si64(__m128i x) { return x[0]; }
+
+template <class Register>
+inline Register max_of_unsigned(Register x, Register y) {
+  using Lanes = Vector<unsigned, sizeof(Register) / sizeof(unsigned)>;
+  return Register(Lanes(x) > Lanes(y) ? Lanes(x) : Lanes(y));
+}
+inline __m512i _mm512_max_epu32(__m512i x, __m512i y) { return max_of_unsigned(x, y); }
+inline __m256i _mm256_max_epu32(__m256i x, __m256i y) { return max_of_unsigned(x, y); }
+inline __m128i _mm_max_epu32(__m128i x, __m128i y) { return max_of_unsigned(x, y); }
+
+// Within each four lanes, two of x from `first` on alternate with those of y.
+inline __m512i interleaved(__m512i x, __m512i y, int first) {
+  Ints found;
+  for (int lane = 0; lane < 16; ++lane) found[lane] = Ints(lane % 2 ? y : x)[lane / 4 * 4 + first + lane % 4 / 2];
+  return __m512i(found);
+}
+inline __m512i _mm512_unpacklo_epi32(__m512i x, __m512i y) { return interleaved(x, y, 0); }
+inline __m512i _mm512_unpackhi_epi32(__m512i x, __m512i y) { return interleaved(x, y, 2); }
+
+inline __m128i _mm_shuffle_epi32(__m128i x, int order) {
+  Vector<unsigned, 4> found;
+  for (int lane = 0; lane < 4; ++lane) found[lane] = Vector<unsigned, 4>(x)[order >> 2 * lane & 3];
+  return __m128i(found);
 }

@@ -106,7 +106,6 @@ def test_neon_under_an_emulator(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs g++ on x86-64")
-@pytest.mark.skipif("avx512" in library.supported_kernels(), reason="this CPU runs the real instructions")
 @pytest.mark.compiles
 def test_the_avx512_body_with_its_intrinsics_spelt_out(tmp_path):
     """No emulator has AVX-512. This checks the 16-lane code on any x86 CPU, but not the instructions."""
