@@ -23,13 +23,13 @@ struct Consecutive {
   void store_moment(int op, Vec value) const { store_float<L>(format[op], at[op], i, value, nudge_for(op, noise)); }
 
   // Returns it as it is stored.
-  Vec store_weight(Vec value, bool stochastic) const {
+  Vec store_weight(Vec value, bool stochastic, Vec salt) const {
     if (format[kMaster] != kAbsent) {
       store_master<L>(format, at, i, without_payload<L>(value));
       return typename L::Floats(value);
     }
     if (!stochastic) return store_float<L>(format[kParam], at[kParam], i, value, to_nearest<L>(value));
-    const auto nudge = nudge_for(kParam, noise);
+    const auto nudge = weight_nudge<L>(noise, salt);
     if (format[kParam] != kFloat16) return store_float<L>(format[kParam], at[kParam], i, value, nudge);
     const auto half = to_some_half<L>(value, nudge);
     L::store_half(at[kParam] + 2 * i, half);
@@ -69,8 +69,8 @@ struct Alternate {
 
   void store(int op, Vec value) const { store_nudged(op, value, to_nearest<L>(value)); }
   void store_moment(int op, Vec value) const { store_nudged(op, value, nudge_for(op, noise)); }
-  Vec store_weight(Vec value, bool stochastic) const {
-    return store_nudged(kParam, value, stochastic ? nudge_for(kParam, noise) : to_nearest<L>(value));
+  Vec store_weight(Vec value, bool stochastic, Vec salt) const {
+    return store_nudged(kParam, value, stochastic ? weight_nudge<L>(noise, salt) : to_nearest<L>(value));
   }
 
  private:

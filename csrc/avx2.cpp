@@ -48,6 +48,9 @@ struct Lanes {
   static Vec load_half(const char* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
   static void store_half(char* to, Vec value) { write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
   static Vec sqrt(Vec value) { return _mm256_sqrt_ps(value); }
+  static bool all_below(Vec value, float limit) {
+    return !_mm256_movemask_ps(_mm256_cmp_ps(_mm256_set1_ps(limit), value, _CMP_NGT_UQ));
+  }
   static Vec plus_square(Vec sum, Vec value) { return sum + value * value; }
   static void add_squares(Sums& sums, Vec value) {
     const __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(value));

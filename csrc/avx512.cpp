@@ -47,6 +47,7 @@ struct Lanes {
   static Vec load_half(const char* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
   static void store_half(char* to, Vec value) { write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
   static Vec sqrt(Vec value) { return _mm512_sqrt_ps(value); }
+  static bool all_below(Vec value, float limit) { return !_mm512_cmpnlt_ps_mask(value, _mm512_set1_ps(limit)); }
   static Vec plus_square(Vec sum, Vec value) { return _mm512_fmadd_ps(value, value, sum); }
   static void add_squares(Sums& sums, Vec value) {
     const __m512d low = _mm512_cvtps_pd(_mm512_castps512_ps256(value));

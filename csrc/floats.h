@@ -4,6 +4,7 @@
 //   Real, Vec           the arithmetic type, and kWidth of them
 //   Floats, Bits, Sums  kWidth floats, kWidth uint32, and an accumulator of doubles
 //   load_u16, store_u16, load_half, store_half, sqrt, add_squares
+//   all_below           whether every lane is below a limit, which NaN is not
 //   plus_square         sum + value², which may be fused
 //   load_codes          signed bytes, widened to 16 bits, shifted, masked, and read as float16
 //   store_u8, largest   a whole block of 32, and the largest lane of each of two vectors

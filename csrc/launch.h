@@ -14,11 +14,13 @@
 namespace fused_optim {
 
 // Raise it with any change to this file, here and in cpu/library.py, so that a stale build is refused.
-constexpr int kAbiVersion = 6;
+constexpr int kAbiVersion = 7;
 constexpr int64_t kChunk = 8192;
 constexpr int64_t kTileOuter = 256, kTileInner = 1024;
 constexpr double kClipEps = 1e-6;
 constexpr double kSmallestEps = 0x1p-110;
+template <class Real>
+constexpr Real kGuardLimit = Real(sizeof(Real) == 8 ? 0x1p1023 : 0x1p127);
 
 enum Operand { kParam, kGrad, kState0, kState1, kState2, kMatrix, kMaster, kAverage, kOperands };
 enum Pass : int32_t { kSumSquares, kAdamW, kMomentumAndNorm, kPack, kApply, kMomentum, kPasses };
@@ -56,19 +58,24 @@ struct GroupScalars {
   double lr, weight_decay, beta1, beta2, eps, grad_factor, debias, nesterov, cautious, ema_decay;
 };
 
+struct Skips {
+  double earlier, streak, latest;
+};
+
 struct Control {
   const GroupScalars* group_scalars;
   const int64_t* groups;
   float* steps;
   const double* sum_squares;  // null if it was not measured
+  Skips* skips;
   double max_norm;
-  int64_t param_count, skip_nonfinite;
+  int64_t param_count, skip_nonfinite, opens_step;
 };
 
 struct StepScalars {
   double active, clock, grad_scale, decay, step_size;
   double beta1, one_minus_beta1, beta2, one_minus_beta2, root_debias2, eps, nesterov, cautious;
-  double lr, one_minus_ema_decay;
+  double lr, one_minus_ema_decay, is_nonfinite, was_nonfinite, is_undecayed;
 };
 
 struct Place {
@@ -89,10 +96,11 @@ struct Launch {
   const Dim* dims;
   const int32_t* chunk_segments;
   char* const* addresses;
-  const StepScalars* step_scalars;
+  StepScalars* step_scalars;
   double* chunk_sums;
   double* segment_sums;
   double* norm_sums;  // kNorms x chunk_count
+  Skips* skips;       // if it is not null, the passes guard against gradients that are not finite
   char* matrices;
   double matrix_scale;
   int64_t segment_count, chunk_count;
@@ -102,6 +110,12 @@ struct Launch {
   Tracking tracking;
   const Lines* lines;  // if it is not null, its pass runs
 };
+
+// Several threads may raise one flag.
+inline void raise_flag(double& flag) {
+  double one = 1;
+  __atomic_store(&flag, &one, __ATOMIC_RELAXED);
+}
 
 void prepare(const Control& control, StepScalars* step_scalars);
 

@@ -53,6 +53,7 @@ class TileWalker {
     }
     const Real* inner_factors = static_cast<const Real*>(lines_.inner_factors);
     for (int64_t j = 0; j < padded_; ++j) factors_[j] = j < count_ ? inner_factors[inner_index(j)] : 0;
+    if (launch_.step_scalars[segment_.param_index].is_nonfinite != 0) std::fill_n(factors_, count_, Real(NAN));
     std::fill_n(across_, padded_, 0.0);
 
     double products[3] = {};
@@ -80,6 +81,7 @@ class TileWalker {
       std::copy_n(products, 3, layer(place_.products_layer + tile_) + 3 * place_.matrix);
     } else if (lines_.pass == kApplyLines) {
       totals_.store_tracked(launch_, k_, segment_.first_chunk + tile_);
+      if (totals_.is_guarded) raise_flag(launch_.skips->latest);
     }
   }
 
@@ -149,13 +151,13 @@ class TileWalker {
       }
       update = update * factor * read<Vec>(factors_ + j);
       if (pass == kApplyLines) {
-        descend<L>(io, k, update, squares);
+        descend<L>(io, k, update, update, Guard<L, true>::of(absolute(update * k.step_size), k, squares), squares);
       } else {
         write(update_ + j, update);
         if (pass == kSumProducts) write(weight_ + j, io.load_weight());
       }
     }
-    if (k.tracks_weights) squares.add_to(totals_, k);
+    if (k.tracks_weights || squares.is_guarded) squares.add_to(totals_, k);
     if (formats_[kAverage] != kAbsent) average_weights<L>(format, at, k.one_minus_ema_decay, padded_);
   }
 

@@ -36,6 +36,7 @@ struct Lanes {
   static Vec load_half(const char* from) { return Vec(vcvt_f32_f16(read<float16x4_t>(from))); }
   static void store_half(char* to, Vec value) { write(to, vcvt_f16_f32(float32x4_t(value))); }
   static Vec sqrt(Vec value) { return Vec(vsqrtq_f32(float32x4_t(value))); }
+  static bool all_below(Vec value, float limit) { return vminvq_u32(vcltq_f32(float32x4_t(value), vdupq_n_f32(limit))); }
   static Vec plus_square(Vec sum, Vec value) { return Vec(vfmaq_f32(float32x4_t(sum), float32x4_t(value), float32x4_t(value))); }
   static void add_squares(Sums& sums, Vec value) {
     const float64x2_t low = vcvt_f64_f32(vget_low_f32(float32x4_t(value)));

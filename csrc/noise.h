@@ -26,10 +26,15 @@ inline typename L::Bits to_uniform(typename L::Bits magnitude, typename L::Bits 
   return as_bits<L>(as_floats<L>(magnitude) + as_floats<L>(larger(magnitude, smallest_normal)));
 }
 
-// An element's 32 bits of noise give three pairwise independent nudges.
+// An element's 32 bits of noise give three pairwise independent nudges: two for its moments, one for its weight.
 template <class Bits>
 inline Bits nudge_for(int op, Bits noise) {
-  return op == kState0 ? noise & 0xffffu : op == kParam ? (noise & 0xffffu) ^ noise >> 16 : noise >> 16;
+  return op == kState0 ? noise & 0xffffu : noise >> 16;
+}
+
+template <class L>
+inline typename L::Bits weight_nudge(typename L::Bits noise, typename L::Floats salt) {
+  return (noise & 0xffffu) ^ (noise ^ (as_bits<L>(salt) & kHighHalf) * in_memory<kGolden>) >> 16;
 }
 
 // One of the two float16 values around this one.

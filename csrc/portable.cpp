@@ -20,6 +20,7 @@ struct Lanes {
   static void store_u8(char* to, const Bits* values) { std::copy_n(values, kBlock, to); }
   static std::pair<uint32_t, uint32_t> largest(Bits first, Bits second) { return {first, second}; }
   static Vec sqrt(Vec value) { return std::sqrt(value); }
+  static bool all_below(Vec value, Real limit) { return value < limit; }
   static Vec plus_square(Vec sum, Vec value) { return sum + value * value; }
   static void add_squares(Sums& sums, double value) { sums += value * value; }
 

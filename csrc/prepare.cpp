@@ -14,16 +14,23 @@ void prepare(const Control& control, StepScalars* step_scalars) {
     }
     skip = control.skip_nonfinite && !std::isfinite(norm);
   }
+  if (control.opens_step) {
+    Skips& skips = *control.skips;
+    const bool was_skipped = skips.latest != 0;
+    skips = {skips.earlier + was_skipped, was_skipped ? skips.streak + 1 : 0, double(skip)};
+  }
   for (int64_t param_index = 0; param_index < control.param_count; ++param_index) {
-    const double clock = step_scalars[param_index].clock + !skip;
+    const StepScalars last = step_scalars[param_index];
     StepScalars& c = step_scalars[param_index] = {};
-    c.clock = clock;
+    c.clock = last.clock + !skip;
+    c.was_nonfinite = std::max(last.is_nonfinite, last.was_nonfinite);
+    c.is_undecayed = last.is_undecayed;
     if (skip || control.groups[param_index] < 0) continue;
     const GroupScalars& group = control.group_scalars[control.groups[param_index]];
     c.active = 1;
     const double step = control.steps[param_index] += 1;
     c.grad_scale = group.grad_factor * clip;
-    c.decay = 1 - group.lr * group.weight_decay;
+    c.decay = 1 - group.lr * group.weight_decay * (1 - c.is_undecayed);
     c.step_size = group.lr / (1 - group.debias * std::pow(group.beta1, step));
     c.beta1 = group.beta1;
     c.one_minus_beta1 = 1 - group.beta1;

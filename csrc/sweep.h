@@ -21,12 +21,14 @@ template <Pass kPass>
 using UnknownButInt8 = Known<kAbsent, kAbsent, int8_format_of(kPass)>;
 
 // Runs `count` elements, a multiple of kStride, of which the first is number `position` in its segment.
+// Returns how many it has run: a loop for known formats stops where the guard may be needed.
 template <class L, Pass kPass, class Formats>
-__attribute__((flatten)) void sweep(const Format* formats, const Constants<typename L::Real> k,
-                                    const Pointers pointers, int64_t position, int64_t count, Totals& totals) {
+__attribute__((flatten)) int64_t sweep(const Format* formats, const Constants<typename L::Real> k,
+                                       const Pointers pointers, int64_t position, int64_t count, Totals& totals) {
   using Bits = typename L::Bits;
   constexpr bool kInPairs = std::is_same_v<Formats, Known<kBFloat16>>;
   constexpr bool kInBlocks = is_int8(Formats::kFormats[kState0]);
+  constexpr bool kCanGuard = Formats::kFormats[kParam] == kAbsent;
   constexpr int64_t kStride = kInBlocks ? kBlock : 2 * L::kWidth;
   const auto& at = pointers.at;
   Format format[kOperands];
@@ -42,7 +44,8 @@ __attribute__((flatten)) void sweep(const Format* formats, const Constants<typen
 
   Squares<L> squares;
   Bits counter = (lane_numbers<L>() * (kInPairs ? 2u : 1u) + uint32_t(position)) * kGolden + k.noise_key;
-  for (int64_t i = 0; i < count; i += kStride, counter += in_memory<uint32_t(kStride) * kGolden>) {
+  int64_t i = 0;
+  for (; i < count; i += kStride, counter += in_memory<uint32_t(kStride) * kGolden>) {
     for_each(used_by(kPass), [&](int op) {
       const char* ahead = at[op] + i * size_of(format[op]) + kPrefetchBytes;
       for (int64_t line = 0; line < kStride * size_of(format[op]); line += 64) __builtin_prefetch(ahead + line);
@@ -52,7 +55,7 @@ __attribute__((flatten)) void sweep(const Format* formats, const Constants<typen
       Bits pairs[kOperands] = {};
       for_each(used_by(kPass), [&](int op) { pairs[op] = read<Bits>(at[op] + 2 * i); });
       const Alternate<L> ios[] = {{pairs, false, scramble(counter)}, {pairs, true, scramble(counter + kGolden)}};
-      run_lanes<L, kPass>(ios, k, squares, [] {});
+      if (!run_lanes<L, kPass, kCanGuard>(ios, k, squares, [] {})) break;
       for_each(written_by(kPass), [&](int op) { write(at[op] + 2 * i, pairs[op]); });
     } else {
       constexpr int kVectors = kStride / L::kWidth;
@@ -67,7 +70,7 @@ __attribute__((flatten)) void sweep(const Format* formats, const Constants<typen
           ios[n] = io;
         }
       }
-      run_lanes<L, kPass>(ios, k, squares, [&] {
+      const bool has_run = run_lanes<L, kPass, kCanGuard>(ios, k, squares, [&] {
         if constexpr (kInBlocks) {
           using First = Int8<Formats::kFormats[kState0]>;
           using Later = Int8<Formats::kFormats[kState1]>;
@@ -81,7 +84,9 @@ __attribute__((flatten)) void sweep(const Format* formats, const Constants<typen
           }
         }
       });
+      if (!has_run) break;
     }
   }
   squares.add_to(totals, k);
+  return i;
 }

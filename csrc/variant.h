@@ -7,7 +7,7 @@ class Variant {
   unsigned used = 0;
   Format formats[kOperands] = {};  // as the loop sees them
   bool is_decoded = false;         // an 8-bit momentum, whose segments need not start a block, comes as float32
-  decltype(sweep<L, kPass, Unknown>)* loop = nullptr;
+  decltype(sweep<L, kPass, Unknown>)*loop = nullptr, *general_loop = nullptr;  // only the second can guard
 
   explicit Variant(const Launch& launch) {
     for (int op = 0; op < kOperands; ++op) {
@@ -17,17 +17,17 @@ class Variant {
     }
     if (written_by(kPass) & bit(kParam)) formats[kAverage] = launch.formats[kAverage];
     if constexpr (kPass == kMomentum) {
-      loop = sweep<L, kPass, UnknownButInt8<kPass>>;
+      loop = general_loop = sweep<L, kPass, UnknownButInt8<kPass>>;
     } else {
       is_decoded = kPass != kAdamW && is_int8(formats[kState0]);
       if (is_decoded) formats[kState0] = kFloat32;
-      loop = sweep<L, kPass, Unknown>;
+      loop = general_loop = sweep<L, kPass, Unknown>;
       consider<Known<kFloat32>, Known<kBFloat16>>();
     }
     // Picking formats inside the loop halves its speed. That is nothing beside Newton-Schulz, but AdamW gets
     // a loop for each mix that its group_scalars lead to.
     if constexpr (kPass == kAdamW) {
-      if (is_int8(formats[kState0])) loop = sweep<L, kPass, UnknownButInt8<kPass>>;
+      if (is_int8(formats[kState0])) loop = general_loop = sweep<L, kPass, UnknownButInt8<kPass>>;
       if constexpr (L::kWidth > 1) {
         consider_moments<kFloat32, kFloat32, kAbsent>();
         consider_narrow_weights<kBFloat16, kAbsent, kFloat32, kRemainder>();

@@ -20,6 +20,10 @@ class SegmentWalker {
     launch_.chunk_sums[chunk] = totals_.own;
     if (kPass == kSumSquares) launch_.norm_sums[kGradientNorm * launch_.chunk_count + chunk] = totals_.own;
     totals_.store_tracked(launch_, k_, chunk);
+    if (totals_.is_guarded) raise_flag(launch_.skips->latest);
+    if (totals_.is_guarded || (kPass == kSumSquares && !std::isfinite(totals_.own))) {
+      raise_flag(launch_.step_scalars[segment_.param_index].is_nonfinite);
+    }
   }
 
  private:
@@ -61,11 +65,16 @@ class SegmentWalker {
     return base_of(op) + segment_.byte_offset[op] + offset * size_of(launch_.formats[op]);
   }
 
-  void sweep_over(Pointers& pointers, int64_t position, int64_t count) {
-    for (int op = 0; op < kOperands; ++op) {
-      if (is_int8(variant_.formats[op])) pointers.scales[op] = scales_of(op) + position / kBlock;
-    }
-    variant_.loop(variant_.formats, k_, pointers, position, count, totals_);
+  void sweep_over(const Pointers& pointers, int64_t position, int64_t count) {
+    const auto run_from = [&](auto loop, int64_t done) {
+      Pointers rest{};
+      for (int op = 0; op < kOperands; ++op) {
+        if (uses(op)) rest.at[op] = pointers.at[op] + done * size_of(variant_.formats[op]);
+        if (is_int8(variant_.formats[op])) rest.scales[op] = scales_of(op) + (position + done) / kBlock;
+      }
+      return loop(variant_.formats, k_, rest, position + done, count - done, totals_);
+    };
+    if (const int64_t done = run_from(variant_.loop, 0); done < count) run_from(variant_.general_loop, done);
     if (uses(kAverage)) average_weights<L>(variant_.formats, pointers.at, k_.one_minus_ema_decay, count);
   }
 

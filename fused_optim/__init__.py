@@ -18,7 +18,7 @@ from .muon import Muon
 from .resume import load_checkpoint
 from .schedule import OptimizerParamScheduler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AdamW",

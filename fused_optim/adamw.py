@@ -26,7 +26,10 @@ class AdamW(FusedOptimizer):
 
     The arguments after `max_grad_norm` cover the whole optimizer, so a group cannot have them. Those from
     `max_grad_norm` to `track_norms`, `fused_grad_scaler` and `backend` are also attributes, which can be set
-    between steps.
+    between steps. A checkpoint keeps those from `max_grad_norm` to `fused_grad_scaler`, and a load restores
+    each that was left at `None`.
+
+    A parameter that has `_no_weight_decay = True` is not decayed.
 
     Args:
         foreach: Changes nothing, and nor does `fused`.
@@ -41,14 +44,17 @@ class AdamW(FusedOptimizer):
             rewriting them. `inf` only measures. The norm is left in `grad_norm`. A group with a
             `max_grad_norm` of its own is clipped by its own norm, or by that of all groups with the same
             `clip_scope`, which is a name.
-        skip_nonfinite: A step with an Inf or NaN gradient changes no parameter, state or step count, and
-            counts in `skipped_steps`.
-        skip_above: Skips a step whose `grad_norm` is above this, and those that `skip_nonfinite` would.
+        skip_nonfinite: By default, no Inf or NaN gradient reaches a weight or a moment. A step that measures
+            the norm, as clipping does, is then skipped. Any other step leaves those elements as they are.
+            Both count in `skipped_steps`. `True` measures the norm in every step, and `False` lets such
+            gradients through, as torch does.
+        skip_above: Skips a step whose `grad_norm` is above this, or is not finite.
         skip_above_median: As `skip_above`, for this many times the median of the last 32 norms. It finds no
             spike in the first 17 steps.
         track_norms: Has the step sum what `norms()` reports.
-        master_weights: Keeps the small updates that 16-bit parameters would lose: in a `"float32"` copy, in
-            an int16 `"remainder"` that makes bfloat16 the same float32, or by `"stochastic"` rounding.
+        master_weights: How 16-bit parameters keep their small updates. The default is `"stochastic"`
+            rounding, which takes no memory. `"float32"` keeps a copy, and `"remainder"` keeps an int16 that
+            makes bfloat16 the same float32. `"nearest"` rounds as torch does, and loses those updates.
         state_dtype: The moments': `torch.float32`, `torch.bfloat16`, or `torch.int8` for block-scaled 8 bits.
             By default it is the parameter's, but float32 for float16 or beside a master.
         fused_grad_scaler: Has `torch.amp.GradScaler` leave unscaling and skipping to the step, so that the
@@ -89,13 +95,13 @@ class AdamW(FusedOptimizer):
         hyperball: bool = False,
         ema_decay: Scalar | None = None,
         max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
+        skip_nonfinite: bool | None = None,
         skip_above: float | None = None,
         skip_above_median: float | None = None,
-        track_norms: bool = False,
+        track_norms: bool | None = None,
         master_weights: str | None = None,
         state_dtype: torch.dtype | str | None = None,
-        fused_grad_scaler: bool = False,
+        fused_grad_scaler: bool | None = None,
         backend: str | None = None,
         process_group: Any = None,
         pipeline_group: Any = None,

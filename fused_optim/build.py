@@ -95,7 +95,8 @@ def build_optimizer(
             wins.
         rules: Mappings of a `"pattern"`, for `re.search`, and any of `lr_scale`, `frozen`, `role` and
             the group options. For each option, the first matching rule that sets it wins.
-        decay_vectors: Whether norms and biases decay, and what the model itself marks as free of decay.
+        decay_vectors: Whether norms and biases decay. What the model marks as free of decay never does,
+            unless a rule gives it a `weight_decay`.
         split_fused: Has Muon treat the parts of the fused weights that routing knows as separate matrices.
         per_head: Makes each head of Q, K and V a matrix of its own. A rule can give the sizes.
         mup: Scales each matrix's learning rate and decay for its width.

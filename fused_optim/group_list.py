@@ -17,6 +17,7 @@ from .common.errors import blaming
 from .common.param_groups import Group, group_label, list_params, params_of
 from .groups.late import LateParams
 from .groups.named_params import as_torch_group
+from .groups.routing import has_no_decay_mark
 from .groups.stray_keys import warn_of_stray_keys
 from .state.metadata import LIST_KEYS, METADATA_KEYS, SCHEDULED, GroupMetadata, as_json, read_metadata
 
@@ -62,6 +63,15 @@ class GroupList:
         if self.late:
             self.late.look_again()
         self._link(0)
+
+    def is_undecayed(self, param: Tensor, name: str) -> bool:
+        """Whether the model's mark exempts a parameter from its group's weight decay.
+
+        It gets no group of its own, since `dcp.load` fails on a group that its checkpoint lacks.
+        """
+        if self.late and name in self.late.undecayed:
+            return self.late.undecayed[name]
+        return has_no_decay_mark(param)
 
     def _link(self, start: int) -> None:
         for index in range(start, len(self.groups)):

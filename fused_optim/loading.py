@@ -12,17 +12,21 @@ from fused_optim_kernels.warning import warn
 from .algorithms.base import Algorithm
 from .algorithms.selection import Choices
 from .common import torch_private, validate
-from .common.param_groups import Group
+from .common.param_groups import Group, params_of
 from .common.schedulers import is_positional, rebase_schedulers, resize_schedulers, schedulers_of
+from .distributed import whole_state
+from .distributed.parallelism import Parallelism, devices_of
 from .group_list import GroupList, warn_of_frozen_additions
 from .monitoring import spikes
-from .monitoring.streaks import StreakWatch
+from .monitoring.skips import SkipCounter
 from .state import checkpoint, flat_checkpoint
 from .state.matching import is_by_name, plain_name, plain_names, regroup_as_saved
 from .state.metadata import with_extras
 from .state.overwritten import Overwritten, find_overwritten
 from .state.store import StateStore
+from .state.unread import UnreadState
 from .step import Engine
+from .tensors import dtensor
 
 
 class Loading:
@@ -33,7 +37,10 @@ class Loading:
     _list: GroupList
     _store: StateStore
     _engine: Engine
+    _parallelism: Parallelism
     _state_is_complete: bool
+    _unset: set[str]  # the options of the whole optimizer that a checkpoint may set
+    _consolidated: dict[Any, Any] | None  # the whole state, or on the other ranks nothing, until it changes
     _exported: list[Group] | None  # the groups of the last state dict
     _after_load: list[Callable[[list[Group]], None]]  # they wait for the next step
 
@@ -46,19 +53,26 @@ class Loading:
     def _admit(self, names: Sequence[str]) -> None:
         raise NotImplementedError
 
+    def _saved_options(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _restore_options(self, saved: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
     def _undoer(self) -> Callable[[], None]:
         """A load replaces these, and writes into none of them."""
-        store, engine = self._store, self._engine
+        store, engine, options = self._store, self._engine, self._saved_options()
         before = (
             dict(vars(self._list)),
             dict(vars(store)),
-            engine.skipped,
+            engine.skips,
             engine.recent_norms,
             self._state_is_complete,
         )
 
         def undo() -> None:
-            lists, stored, engine.skipped, engine.recent_norms, self._state_is_complete = before
+            self._restore_options(options)
+            lists, stored, engine.skips, engine.recent_norms, self._state_is_complete = before
             vars(self._list).update(lists)
             vars(store).update(stored)
             if self._list.late:
@@ -75,17 +89,24 @@ class Loading:
         keep_options = validate.flag("keep_options", keep_options)
         is_filtered |= self._exported is not None and state_dict.get("param_groups") is self._exported
         state_dict = torch_private.run_load_pre_hooks(cast(Optimizer, self), dict(state_dict))
-        saved_groups = checkpoint.saved_groups_of(state_dict)
+        saved_groups, state = checkpoint.saved_groups_of(state_dict), self._readable(state_dict["state"])
         if is_filtered := is_filtered or is_by_name(saved_groups):
             saved_groups = list(map(with_extras, saved_groups))
 
         before, optional = self._list.groups, set(map(plain_name, self._list.joined()))
         groups = self._groups_to_load_into(saved_groups, optional, keep_options)
-        saved = checkpoint.Checkpoint(state_dict["state"], saved_groups, groups, optional, keep_options)
+        saved = checkpoint.Checkpoint(state, saved_groups, groups, optional, keep_options)
+        had_masters = self._store.precision.has_masters
         if not keep_options:
             groups = saved.merge_groups(self._store)
+            self._restore_options(saved.options())
         algorithms = [self._check_group(group, index) for index, group in enumerate(groups)]
-        saved.check_state(algorithms, self._store, may_restart=keep_options)
+        saved.check_state(
+            algorithms,
+            self._store,
+            may_restart=keep_options,
+            may_lack_masters=is_filtered and not had_masters,
+        )
         late = self._list.late
         if (
             is_filtered
@@ -102,11 +123,8 @@ class Loading:
         self._store.note_loaded(groups)
         clock = saved.most("clock")
         self._store.clock = torch.tensor(clock, device="cpu") if clock else None
-        self._engine.skipped = saved.most("skipped_steps")
-        self._engine.recent_norms, self._engine.watch = (
-            spikes.recent_norms(saved.recent_norms()),
-            StreakWatch(),
-        )
+        self._engine.skips = SkipCounter(saved.most("skipped_steps"))
+        self._engine.recent_norms, self._consolidated = spikes.recent_norms(saved.recent_norms()), None
         cast(Optimizer, self).param_groups = groups
         torch_private.run_load_post_hooks(cast(Optimizer, self))
         self._after_load = [warn_of_frozen_additions]
@@ -116,6 +134,14 @@ class Loading:
             saved.advance_rates()
             self._after_load.append(rebase_schedulers)  # whose own load may yet bring back the old rates
         return []
+
+    def _readable(self, state: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        if isinstance(state, UnreadState) and state.is_unread:
+            return {}
+        params = params_of(self._list.groups)
+        if self._parallelism.divides_state or any(map(dtensor.is_dtensor, params)):
+            return state
+        return whole_state.joined(state, devices_of(params))
 
     def _unflatten(
         self, prefixes: Mapping[str, Group], names: Sequence[str], keep_options: bool

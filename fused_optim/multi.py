@@ -194,6 +194,10 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
 
     def _shared(self, name: str, default: Any) -> Any:
         values = {key: getattr(child, name, default) for key, child in self.optimizers_dict.items()}
+        if not any(values.values()):  # a child of torch's neither clips nor skips, whatever ours do of a NaN
+            values = {
+                key: values[key] for key, child in self.optimizers_dict.items() if child in self._ours
+            } or values
         if len(set(values.values())) > 1:
             raise ValueError(
                 f"The children of a MultiOptimizer must be ours, with one {name}, but have {values}."
@@ -310,6 +314,17 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
         """
         return torch_private.run_save_hooks(self, self._flat_state_dict)
 
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Consolidates each child that can be, as in `AdamW`."""
+        for child in self.optimizers_dict.values():
+            if hasattr(child, "consolidate_state_dict"):
+                child.consolidate_state_dict(to)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this just before it wraps an optimizer. The children must hear of that too."""
+        return any([child._is_accelerate_prepared for child in self._ours])  # noqa: C419
+
     def _sparse_state_dict(self) -> dict[str, Any]:
         """What VeOmni saves. Its own would leave out the children that have not stepped."""
         return self.state_dict()
@@ -346,10 +361,20 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
                     overwritten += child._load(nested, keep_options, owns=owns, is_filtered=True)
                 else:
                     child.load_state_dict(flat_checkpoint.unflatten(prefixes, child.param_groups, names))
+            if not keep_options:
+                self._share_restored_options()
             torch_private.run_load_post_hooks(self)
             warn_of_overwritten(overwritten)
 
         load_together(list(self.optimizers_dict.values()), load)
+
+    def _share_restored_options(self) -> None:
+        """A child without parameters finds no options in a flat checkpoint."""
+        own = [child._saved_options() for child in self._ours]
+        names = (*SHARED_ATTRIBUTES, "fused_grad_scaler")
+        shared = {name: options[name] for options in own for name in names if name in options}
+        for child, options in zip(self._ours, own):
+            child._restore_options(shared | options)
 
 
 def _torch_dcp() -> Any:

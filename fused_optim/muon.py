@@ -28,7 +28,6 @@ from .groups.model_ranks import framework_groups
 from .groups.model_tree import Model, is_model
 from .groups.stray_keys import warn_of_idle_options
 from .optimizer import FusedOptimizer
-from .planning.hyperparameters import DEFAULT_WORKSPACE_BYTES
 
 _CAPTURABLE = Option("capturable", validate.flag, default=False, is_omitted=True)
 _TRAINERS = {"params", "weight_decay"}
@@ -78,9 +77,10 @@ class Muon(FusedOptimizer):
             for float64 weights. On a CPU, try bfloat16 only if it has units for that.
         orthogonalize_fn: Replaces Newton-Schulz. It takes a batch of whole matrices U/‖U‖, of shape
             (count, A, B), and returns a tensor of that shape and dtype. The dtype is `ns_dtype`, by default
-            float32, or float64 for float64 weights. It works under every sharding.
-        max_workspace_bytes: Bounds each device's scratch memory, unless one matrix needs more. It can be
-            set between steps.
+            float32, or float64 for float64 weights. It works under every sharding. A load raises if the
+            checkpoint's run had one and this optimizer has none.
+        max_workspace_bytes: Bounds each device's scratch memory, unless one matrix needs more. The default
+            is 1 GiB. It can be set between steps, and a checkpoint keeps it.
     """
 
     _ALGORITHMS = ALGORITHMS
@@ -125,15 +125,15 @@ class Muon(FusedOptimizer):
         capturable: bool = False,
         cautious_weight_decay: bool = False,
         max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
+        skip_nonfinite: bool | None = None,
         skip_above: float | None = None,
         skip_above_median: float | None = None,
-        track_norms: bool = False,
+        track_norms: bool | None = None,
         master_weights: str | None = None,
         state_dtype: torch.dtype | str | None = None,
-        fused_grad_scaler: bool = False,
+        fused_grad_scaler: bool | None = None,
         backend: str | None = None,
-        max_workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+        max_workspace_bytes: int | None = None,
         process_group: Any = None,
         pipeline_group: Any = None,
         replicas: Replicas | None = None,
@@ -183,7 +183,7 @@ class Muon(FusedOptimizer):
 
     @property
     def orthogonalize_fn(self) -> Callable[[Tensor], Tensor] | None:
-        """It is fixed. Copies and pickles keep it, and no state dict holds it."""
+        """It is fixed. Copies and pickles keep it, and a state dict holds only its name."""
         return self._orthogonalize_fn
 
     def _fixed_options(self) -> Group:

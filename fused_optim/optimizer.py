@@ -1,5 +1,6 @@
 """The `torch.optim` interface that our optimizers share."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar, overload
@@ -15,12 +16,14 @@ from fused_optim_kernels import BACKEND_NAMES
 from .algorithms.base import Algorithm
 from .algorithms.matrix import MatrixAlgorithm
 from .algorithms.selection import Choices, algorithm_of, options_of
+from .algorithms.transforms import UserTransform
 from .backward import Buckets, StepsInBackward
 from .common import parse, torch_private, validate
 from .common.errors import blaming
 from .common.option import Option, read_options
 from .common.param_groups import Group, group_label, param_name, params_of
 from .common.schedulers import resize_schedulers
+from .distributed import whole_state
 from .distributed.parallelism import Parallelism
 from .group_list import GroupList
 from .groups.late import LateParams
@@ -28,16 +31,20 @@ from .groups.named_params import StageGroups
 from .loading import Loading, load_together
 from .monitoring import Monitoring, Source, spikes
 from .monitoring.record import GradNorm
+from .monitoring.skips import SkipCounter
 from .planning.cuda_graphs import GraphGuard
 from .planning.hyperparameters import OptionReader
-from .state import checkpoint
+from .state import checkpoint, saved_options
 from .state.formats import Entry
 from .state.metadata import read_metadata
 from .state.overwritten import warn_of_overwritten
 from .state.precision import Precision
+from .state.saved_options import ATTRIBUTE_DEFAULTS
 from .state.store import StateStore
 from .state.unmade import UnmadeState
+from .state.unread import UnreadState
 from .step import Engine, LossScale, StepInput, step
+from .tensors import dtensor
 from .tensors.gradients import zero_main_grads
 from .weights import Holder, WeightEdits
 
@@ -64,7 +71,7 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
     _ALGORITHMS: ClassVar[Choices]
     _ATTRIBUTES: ClassVar[tuple[Option, ...]] = (
         Option("max_grad_norm", validate.optional(_check_limit), parse.norm_limit),
-        Option("skip_nonfinite", validate.flag, parse.flag),
+        Option("skip_nonfinite", validate.optional(validate.flag), parse.flag),
         Option("skip_above", validate.optional(_check_threshold), parse.norm_limit),
         Option("skip_above_median", validate.optional(_check_factor), parse.norm_limit),
         Option("track_norms", validate.flag, parse.flag),
@@ -75,7 +82,7 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
     )
 
     max_grad_norm: float | None
-    skip_nonfinite: bool
+    skip_nonfinite: bool | None
     backend: str | None
     # A release's pickle lacks these.
     skip_above: float | None = None
@@ -85,21 +92,27 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
     def __init__(self, params: ParamsT, defaults: Group, arguments: Mapping[str, Any]):
         """`arguments` are all those of the subclass's constructor."""
         self._parallelism = Parallelism(**{name: arguments[name] for name in Parallelism.ARGUMENTS})
-        self._precision = Precision.read(arguments["master_weights"], arguments["state_dtype"])
+        precision = Precision.read(arguments["master_weights"], arguments["state_dtype"])
+        self._unset = {name for name in saved_options.NAMES if arguments.get(name, True) is None}
         for option in self._ATTRIBUTES:
-            setattr(self, option.name, arguments[option.name])
-        read_options(self._ATTRIBUTES, arguments)
-        self._reset_runtime()
+            given = arguments[option.name]
+            super().__setattr__(option.name, ATTRIBUTE_DEFAULTS.get(option.name) if given is None else given)
+        read_options(self._ATTRIBUTES, self._attributes())
+        self._reset_runtime(precision)
         if isinstance(params, StageGroups) and not params:
             params = [{"params": []}]
         super().__init__(params, {key: validate.as_tuples(value) for key, value in defaults.items()})
 
-    def _reset_runtime(self) -> None:
+    def _reset_runtime(self, precision: Precision) -> None:
+        self._is_under_accelerate = self._is_being_prepared = False
+        self._consolidated = None
         self._state_is_complete = False
         self._exported = None
         self._after_load = []
         self._list = GroupList(self._ALGORITHMS)
-        self._store = StateStore(self._ALGORITHMS, self._parallelism.state_template, self._precision)
+        self._store = StateStore(
+            self._ALGORITHMS, self._parallelism.state_template, self._list.is_undecayed, precision
+        )
         reader = OptionReader(self._ALGORITHMS, self._ATTRIBUTES, self._fixed_options())
         graphs = GraphGuard([option.name for option in options_of(self._ALGORITHMS)])
         self._engine = Engine(reader, self._store, self._parallelism, graphs)
@@ -108,7 +121,7 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
 
     def _fixed_options(self) -> Group:
         """Those of the whole optimizer that only its constructor sets."""
-        return vars(self._precision)
+        return vars(self._store.precision)
 
     def _attributes(self) -> dict[str, Any]:
         return {option.name: getattr(self, option.name) for option in self._ATTRIBUTES}
@@ -116,16 +129,42 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
     def __setattr__(self, name: str, value: Any) -> None:
         if "_engine" in vars(self) and any(name == option.name for option in self._ATTRIBUTES):
             self._engine.graphs.check_attribute(name, getattr(self, name), value)
+            self._unset = self._unset - {name}
         super().__setattr__(name, value)
+
+    def _saved_options(self) -> dict[str, Any]:
+        function = self._fixed_options().get(saved_options.FUNCTION)
+        name = None if function is None else UserTransform.of(function).name
+        return saved_options.as_saved(
+            read_options(self._ATTRIBUTES, self._attributes()), self._store.precision, name
+        )
+
+    def _restore_options(self, saved: Mapping[str, Any]) -> None:
+        """Gives each option that the user has not set its saved value, or else its default."""
+        if saved.get(saved_options.FUNCTION) and self._fixed_options().get(saved_options.FUNCTION) is None:
+            raise ValueError(
+                f"The checkpoint's run had orthogonalize_fn={saved[saved_options.FUNCTION]}, which cannot be "
+                "saved. Pass it to the constructor, or load with keep_options=True to go on without it."
+            )
+        restored = {name: saved.get(name, ATTRIBUTE_DEFAULTS.get(name)) for name in self._unset}
+        with blaming("The checkpoint's options"):
+            fixed = {name: restored.pop(name, value) for name, value in vars(self._store.precision).items()}
+            precision = Precision.read(**fixed)
+            read_options(self._ATTRIBUTES, self._attributes() | restored)
+        for name, value in restored.items():
+            super().__setattr__(name, value)
+        if precision != self._store.precision:  # a plan knows which tensors each entry has
+            self._store.precision, self._buckets = precision, None
+            self._engine.planner.forget()
 
     @property
     def master_weights(self) -> str | None:
-        """Like `state_dtype`, it is fixed. To change either, load the state into a new optimizer."""
-        return self._precision.master_weights
+        """Like `state_dtype`, it cannot be set. To change either, load the state into a new optimizer."""
+        return self._store.precision.master_weights
 
     @property
     def state_dtype(self) -> torch.dtype | None:
-        return self._precision.state_dtype
+        return self._store.precision.state_dtype
 
     @property
     def fused_grad_scaler(self) -> bool:
@@ -160,6 +199,7 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
         self._refuse_inside_block("A step")
         self._store.reload()
         self._holder.scalings.clear()
+        self._consolidated = None
         groups = self._settled_groups()
         while self._after_load:
             self._after_load.pop()(groups)
@@ -172,7 +212,8 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
     def grad_norm(self) -> Tensor | None:
         """The norm of all the last step's gradients, before clipping: a new 0-d tensor on the device.
 
-        `None` unless that step clipped, could be skipped, or had a `DynamicLossScaler`.
+        `None` unless that step measured it: for clipping, for a threshold, for `skip_nonfinite=True` or for a
+        `DynamicLossScaler`.
         """
         norm = self._engine.norm
         return norm.value() if isinstance(norm, GradNorm) else norm
@@ -184,10 +225,11 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were skipped, for a spike or a NaN or an Inf. Reading it waits for the device."""
-        if self._engine.graphs.is_captured:  # a replay runs no Python that could warn
-            self._engine.watch.look(wait=True)
-        return int(self._engine.skipped)
+        """How many steps were skipped, wholly or in part, for a spike or for a gradient that was not finite.
+
+        Reading it waits for the device. A step that measures no norm counts only on the ranks that met it.
+        """
+        return self._engine.skips.total()
 
     def _sources(self, reader: str) -> list[Source]:
         return [Source(self._engine.last, self._list.groups, self._store)]
@@ -262,7 +304,7 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
                         param, self._parallelism.whole_shape(param) if is_matrix else tuple(param.shape)
                     )
                     if param.requires_grad:
-                        self._precision.check(param)
+                        self._store.precision.check(param)
         return algorithm
 
     # State and checkpoints
@@ -316,10 +358,62 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
     def state_dict(self) -> dict[str, Any]:
         """As in torch, with an entry for every trainable parameter. One that would not load is refused."""
         self._refuse_inside_block("Saving the optimizer")
+        self._check_that_accelerate_saves_all()
         self._settled_groups()
+        is_being_prepared, self._is_being_prepared = self._is_being_prepared, False
+        if is_being_prepared and not self._store.entries:
+            return torch_private.run_save_hooks(self, self._state_dict_without_state)
         self._complete_state()
         with self.register_state_dict_post_hook(self._export, prepend=True):
             return super().state_dict()
+
+    def _packed(self) -> dict[str, Any]:
+        """Returns the state dict of the state that exists, without running any hook."""
+        places, entries = itertools.count(), self._store.entries
+        groups = [group | {"params": [next(places) for _ in group["params"]]} for group in self._list.groups]
+        state = {place: entries[p] for place, p in enumerate(params_of(self._list.groups)) if p in entries}
+        self._export(self, packed := {"state": state, "param_groups": groups})
+        return packed
+
+    def _state_dict_without_state(self) -> dict[str, Any]:
+        return self._packed() | {"state": UnreadState(lambda: self.state_dict()["state"])}
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Accelerate asks this just before it wraps an optimizer, which has no other way to hear of that."""
+        self._is_under_accelerate = self._is_being_prepared = True
+        return False
+
+    def _check_that_accelerate_saves_all(self) -> None:
+        if self._is_under_accelerate and self._parallelism.divides_state and self._consolidated is None:
+            raise RuntimeError(
+                "use_distributed_optimizer shards the state, but Accelerate and Trainer save only rank 0's. "
+                "Turn it off, or use FSDP2. Or prepare the optimizer with device_placement=False, and call "
+                "its consolidate_state_dict() on every rank before each save."
+            )
+
+    @torch_private.never_compiled
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Gathers sharded state on one rank's host, as torch's `ZeroRedundancyOptimizer` does. A collective.
+
+        Until the next step or load, `state_dict()` on that rank is a whole checkpoint, which loads under any
+        layout. The other ranks still get their own shards. If no state is sharded, it does nothing.
+
+        Args:
+            to: That rank, counted within the optimizer's process group.
+        """
+        self._refuse_inside_block("Saving the optimizer")
+        params = params_of(self._settled_groups())
+        stage, _ = self._parallelism.find_ranks(params, measures=False)
+        if stage is None or not (self._parallelism.divides_state or any(map(dtensor.is_dtensor, params))):
+            return
+        to = validate.integer("to", to, least=0, below=stage.size)
+        self._complete_state()
+        self._consolidated = None
+        saved = self._packed()
+        devices = {index: dtensor.local(param).device for index, param in enumerate(params)}
+        whole = whole_state.consolidated(saved["state"], devices, keeps=stage.rank == to)
+        self._consolidated = whole if stage.rank == to else {}
 
     def _export(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
         groups, clock = self._list.groups, self._store.clock
@@ -328,10 +422,13 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
             "recent_norms": spikes.saved_norms(self._engine.recent_norms),
             "clock": None if clock is None else int(clock),
             "late": len(self._list.joined(groups)),
+            "options": self._saved_options(),
         }
         algorithms, _values, _tensors = self._engine.reader.read_groups(groups)
         checkpoint.export(state_dict, groups, algorithms, self._store, totals)
         self._exported = state_dict["param_groups"]
+        for place, entry in (self._consolidated or {}).items():
+            state_dict["state"][place] = dict(entry)
 
     @torch_private.never_compiled
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_options: bool = False) -> None:
@@ -339,7 +436,8 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
 
         Args:
             keep_options: Takes the state alone, and keeps this optimizer's groups and options. Otherwise the
-                saved ones replace them, with a warning that names any that were set differently.
+                saved groups' options replace ours, with a warning that names any that were set differently,
+                and the checkpoint supplies each option of the whole optimizer that was left unset.
         """
         load_together([self], lambda: warn_of_overwritten(self._load(state_dict, keep_options)))
 
@@ -356,7 +454,8 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
             "provisional": self._store.provisional,
             "late": self._list.late,
             "homes": self._store.homes,
-            **vars(self._precision),
+            "_unset": self._unset,
+            **vars(self._store.precision),
             **({} if self._parallelism.is_default else {"_parallelism": self._parallelism}),
             **self._attributes(),
         }
@@ -364,16 +463,20 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._parallelism = state.get("_parallelism") or Parallelism()
         state = dict(state)
-        self._precision = Precision(state.pop("master_weights", None), state.pop("state_dtype", None))
+        if "_unset" not in state:  # a release's pickle, in which skip_nonfinite=False was the default
+            state["skip_nonfinite"] = state["skip_nonfinite"] or None
+            known = [name for name in saved_options.NAMES if name in state or name != "max_workspace_bytes"]
+            state["_unset"] = {n for n in known if state.get(n) in (None, ATTRIBUTE_DEFAULTS.get(n))}
+        precision = Precision(state.pop("master_weights", None), state.pop("state_dtype", None))
         self.fused_grad_scaler = state.pop("fused_grad_scaler", False)
-        self._reset_runtime()
+        self._reset_runtime(precision)
         self._list.late, self.param_groups = state.pop("late", None), state.pop("param_groups")
         self.state, self.grad_norm = state.pop("state"), state.pop("grad_norm", None)
         self._store.clock, self._store.provisional = state.pop("clock", None), state.pop("provisional", {})
         self._store.homes = state.pop("homes", None)
         # A release's pickles have the count in their groups.
         in_groups = max((read_metadata(group).skipped_steps for group in self._list.groups), default=0)
-        self._engine.skipped = state.pop("skipped_steps", in_groups)
+        self._engine.skips = SkipCounter(state.pop("skipped_steps", in_groups))
         self._engine.recent_norms = spikes.recent_norms(state.pop("recent_norms", ()))
         super().__setstate__(state | {"defaults": {}})  # to which torch would add a key
         self.defaults = state["defaults"]

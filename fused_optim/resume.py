@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .algorithms.slots import AVERAGE
-from .common import validate
+from .common import torch_private, validate
 from .common.param_groups import Group, list_params, unwrapped
 from .loading import load_together
 from .multi import MultiOptimizer
@@ -20,6 +20,7 @@ from .state import flat_checkpoint
 from .state.formats import MASTER_KEY
 from .state.matching import plain_name
 from .state.overwritten import warn_of_overwritten
+from .tensors import dtensor
 
 
 def load_checkpoint(
@@ -191,7 +192,12 @@ class _Folder:
             raise ValueError(f"{own}: saved {key} has shape {saved}, but the parameter has {live}.")
         template = store.template(param, own)
         with torch.inference_mode(False):
-            return torch.empty_like(template, dtype=item.properties.dtype, requires_grad=False)
+            found = torch.empty_like(template, dtype=item.properties.dtype, requires_grad=False)
+            if not dtensor.local(found).is_cuda:
+                return found
+            # The saved form may be larger than the live one, and the GPU need not have room for both.
+            on_host = torch.empty_like(dtensor.local(found), device="cpu")
+            return torch_private.with_local_tensor(found, on_host) if dtensor.is_dtensor(found) else on_host
 
 
 def _put(tree: dict[str, Any], path: list[str], value: Any) -> None:

@@ -17,9 +17,10 @@ from .distributed.agreement import NoiseSalt
 from .distributed.parallelism import Parallelism
 from .distributed.planner import ShardedPlanner
 from .distributed.rank_group import RankGroup
-from .monitoring import spikes, streaks
+from .monitoring import spikes
 from .monitoring.record import GradNorm, StepRecord
 from .monitoring.scopes import Scopes, scope_names
+from .monitoring.skips import SkipCounter
 from .planning import cuda_graphs
 from .planning.cuda_graphs import GraphGuard
 from .planning.device_plan import BoundPlan, Verdict
@@ -46,7 +47,7 @@ class LossScale(NamedTuple):
 
 
 _LIMITS = ("max_grad_norm", "skip_above", "skip_above_median")
-SHARED_ATTRIBUTES = {**dict.fromkeys(_LIMITS), "skip_nonfinite": False, "track_norms": False}
+SHARED_ATTRIBUTES = {**dict.fromkeys(_LIMITS), "skip_nonfinite": None, "track_norms": False}
 """Those that optimizers which step together have in common, with their defaults."""
 
 BoundStep = tuple[Hyperparameters, list[BoundPlan]]
@@ -66,9 +67,8 @@ class Engine:
         self.pipeline: RankGroup | None = None
         self.scopes_of_stages: set[str] | None = None  # once the pipeline's stages have met
         self.norm: GradNorm | Tensor | None = None
-        self.skipped: int | Tensor = 0
+        self.skips = SkipCounter()
         self.recent_norms: Tensor | None = None
-        self.watch = streaks.StreakWatch()
         self.last: StepRecord | None = None
         self.is_scaled = False  # whether the last step had a loss scale
         self.sibling = 0  # its number in a `MultiOptimizer`
@@ -138,19 +138,13 @@ class Engine:
             self.norm.copy_(norm)
             norm = self.norm
         self.norm = norm
-        if norm and hyper.skip_nonfinite:
-            skipped = (norm.deciding < math.inf).logical_not()
-            if isinstance(self.skipped, Tensor) and self.skipped.device == skipped.device:
-                self.skipped += skipped
-            else:
-                self.skipped = skipped.long() + int(self.skipped)
-        sums = [device.sums() for device in devices]
+        sums = [device.sums(hyper.track_norms or bool(norm and norm.dtype)) for device in devices]
         self.finish(
             StepRecord(
                 sums,
                 [one.infos for one in sums],
                 norm,
-                hyper.skip_nonfinite,
+                hyper.guards,
                 hyper.track_norms,
                 self.stage,
                 self.pipeline,
@@ -162,7 +156,8 @@ class Engine:
 
     def leave_devices(self) -> None:
         """Frees the plan, with its tables and its workspace. The next step makes it again, by itself."""
-        self.planner.plan, self.watch = None, streaks.StreakWatch()
+        self.skips.look(wait=True)  # while the plan can still name a parameter
+        self.planner.plan = None
         if self.store.clock is not None:  # a view of the plan's scalars
             self.store.clock = self.store.clock.clone()
         for sums in self.last.sums if self.last else ():
@@ -176,6 +171,8 @@ StepInput = tuple[Engine, list[Group], dict[str, Any]]
 @torch_private.never_compiled
 def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
     """All the optimizers have the same `SHARED_ATTRIBUTES`."""
+    if not inputs:
+        return
     measures = any(measures_norm(attributes) for _, _, attributes in inputs)
     tracks = any(attributes["track_norms"] for _, _, attributes in inputs)
     is_scaled = loss_scale is not None
@@ -206,26 +203,38 @@ def step(inputs: Sequence[StepInput], loss_scale: LossScale | None) -> None:
             kind = bool(hyper.skip_above), bool(hyper.skip_above_median), tracks, scopes and scopes.names
             engine.graphs.begin_step((hyper.skip_nonfinite, measures, reduces, kind))
         norm = None
-        if reduces and steps:
+        if reduces:
             norm = _judge(engines, steps[0][0], _measure(engines, steps, measures, loss_scale, scopes))
             if tracks and loss_scale.grad_scale is not None:
                 norm = norm._replace(loss_scale=loss_scale.grad_scale.clone())
         for engine, (hyper, _) in zip(engines, steps):
             if not hyper.skip_above_median:  # or they would be stale when it came back
                 engine.recent_norms = None
+        skips = begin_counting(engines)
         for number, (hyper, devices) in enumerate(steps):
             verdict = Verdict(norm and norm.deciding, loss_scale.grad_scale, None, measures)
             if scopes and norm and norm.by_scope is not None:
                 verdict = verdict._replace(clip_factors=scopes.clip_factors(number, hyper, norm.by_scope))
             for device in devices:
-                device.apply(hyper, verdict)
+                device.apply(hyper, verdict, *skips.on(device.plan.device))
         for (engine, groups, _), own in zip(inputs, steps):
             if graph_device:
                 engine.graphs.freeze(groups)
             engine.record(norm, own)
             engine.is_scaled = is_scaled
-        if steps and steps[0][0].skip_nonfinite and not graph_device:
-            _watch(engines, streaks.STREAK_UNDER_LOSS_SCALING if is_scaled else streaks.STREAK)
+        skips.end_step([engine.last for engine in engines if engine.last], is_scaled)
+        if not graph_device:
+            skips.look()
+
+
+def begin_counting(engines: Sequence[Engine]) -> SkipCounter:
+    """Returns the one counter of optimizers that step together, ready for a step."""
+    skips = engines[0].skips
+    for engine in engines:
+        skips.absorb(engine.skips)
+        engine.skips = skips
+    skips.begin_step()
+    return skips
 
 
 def measures_norm(attributes: Mapping[str, Any]) -> bool:
@@ -311,19 +320,6 @@ def _judge(engines: Sequence[Engine], hyper: Hyperparameters, norm: GradNorm) ->
         for engine in engines:
             engine.recent_norms = recent
     return norm._replace(spiked=spikes.judge(total, hyper.skip_above, hyper.skip_above_median, recent))
-
-
-def _watch(engines: Sequence[Engine], streak: int) -> None:
-    records = [engine.last for engine in engines if engine.last]
-    for engine in engines:
-        if (
-            engine.last
-            and engine.last.sums
-            and engine.store.clock is not None
-            and isinstance(engine.skipped, Tensor)
-        ):
-            engines[0].watch.after_step(engine.skipped, engine.store.clock, records, streak)
-            return engines[0].watch.look()
 
 
 def _sum(sums: Sequence[Tensor], size: Sequence[int], device: torch.device) -> Tensor:

@@ -51,7 +51,9 @@ def test_clipping_comes_before_the_momentum(target, kind, size):
 
 
 def test_an_infinite_limit_only_measures(target, kind):
-    measuring, plain = mixed_optimizer(kind, target, max_grad_norm=math.inf), mixed_optimizer(kind, target)
+    measuring, plain = (
+        mixed_optimizer(kind, target, max_grad_norm=limit, skip_nonfinite=False) for limit in (math.inf, None)
+    )
     for optimizer in (measuring, plain):
         params_of(optimizer)[-1].grad[0] = math.nan
         optimizer.step()
@@ -61,7 +63,7 @@ def test_an_infinite_limit_only_measures(target, kind):
 
 
 def test_without_skipping_a_nan_norm_spreads_as_in_torch(target, kind):
-    optimizer = mixed_optimizer(kind, target, torch.bfloat16, max_grad_norm=1.0)
+    optimizer = mixed_optimizer(kind, target, torch.bfloat16, max_grad_norm=1.0, skip_nonfinite=False)
     params_of(optimizer)[-1].grad[0] = math.nan
     optimizer.step()
     assert all(param.isnan().all() for param in params_of(optimizer))

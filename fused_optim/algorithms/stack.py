@@ -33,7 +33,7 @@ class Stack(Protocol):
     def load(self, slot: StateSlot) -> Tensor: ...
 
     def store(self, slot: StateSlot, values: Tensor) -> None:
-        """After `load`. A matrix that is idle in this step keeps its own."""
+        """After `load`. The old value stays for an idle matrix, and where the new one is not finite."""
 
     def apply(self, keep: Tensor, step: Tensor) -> None:
         """W ← keep·W − step·D"""

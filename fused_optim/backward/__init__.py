@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 from torch.optim import Optimizer
 
 from ..common import torch_private, validate
-from ..step import StepInput
+from ..step import Engine, StepInput, begin_counting
 from ..weights import Holder
 from . import session
 from .buckets import Buckets
@@ -19,6 +19,7 @@ class _Stepper(Protocol):
     """What it needs of one of our optimizers."""
 
     _buckets: Buckets | None
+    _engine: Engine
     _holder: Holder
 
     def _step_input(self) -> StepInput: ...
@@ -35,8 +36,8 @@ class StepsInBackward:
         """A block around `loss.backward()` that takes the place of `step()` and `zero_grad()`.
 
         Parameters are stepped as their gradients become final, and those are freed. The result is that of
-        `step()`. With accumulation, wrap the last microbatch. Clipping, skipping, loss scaling and DDP are
-        refused. On several ranks it is a collective. docs/memory.md has the rest.
+        `step()`. With accumulation, wrap the last microbatch. Clipping, skipping whole steps, loss scaling
+        and DDP are refused. On several ranks it is a collective. docs/memory.md has the rest.
 
         Args:
             buckets: About how many parts the parameters are stepped in. More of them take less memory.
@@ -50,8 +51,12 @@ class StepsInBackward:
             for stepper in steppers:
                 stack.callback(setattr, stepper._holder, "is_stepping", False)
                 stepper._holder.is_stepping = True
+            engines = [one._engine for one in steppers]
+            skips = begin_counting(engines)
             with session.stepping_on_arrival(prepared):
                 yield
+            skips.end_step([engine.last for engine in engines if engine.last], is_scaled=False)
+            skips.look()
 
 
 @torch_private.never_compiled

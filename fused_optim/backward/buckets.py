@@ -58,6 +58,7 @@ class _Bucket(Subset):
         self.positions: set[int] = set()
         self.ready: list[int] = []  # those whose gradients are final, and wait
         self.ready_bytes = self.arrived = 0
+        self.sums: list[StepSums] = []  # of its last run
         self.planner = engine.new_planner(weakref.proxy(self))  # a cycle would outlive the optimizer
 
     def covers(self, position: int) -> bool:
@@ -218,13 +219,15 @@ class Buckets:
         self._check_kept(bucket.ready)
         stepped.release(self.params[position] for position in bucket.positions)
         self._engine.store.clock = self._clock  # every bucket takes the same step
+        for sums in bucket.sums:  # it is running again in one step, for others of its parameters
+            if sums in self._sums:
+                sums.keep()
         devices = _plan(bucket.planner, self._groups, self._hyper)
         self.stepped.update(bucket.ready)
         for device in devices:
-            device.apply(self._hyper, Verdict())
-            if self._hyper.track_norms:
-                self._sums.append(device.sums())
-                self._sums[-1].keep()  # the bucket may run again, for others of its parameters
+            device.apply(self._hyper, Verdict(), *self._engine.skips.on(device.plan.device))
+        bucket.sums = [device.sums(self._hyper.track_norms) for device in devices]
+        self._sums += bucket.sums
         for position in bucket.ready:
             self.params[position].grad = None
         self._waiting_bytes -= bucket.ready_bytes
@@ -261,10 +264,10 @@ class Buckets:
         # As in an ordinary step, the clock starts with the first gradient.
         self._has_stepped |= bool(self.stepped or engine.stage)
         self.set_clock(self._has_stepped)
-        engine.norm = None
+        engine.norm, hyper = None, self._hyper
         engine.finish(
             StepRecord(
-                self._sums, self._infos, None, False, self._hyper.track_norms, engine.stage, engine.pipeline
+                self._sums, self._infos, None, hyper.guards, hyper.track_norms, engine.stage, engine.pipeline
             )
         )
 

@@ -14,10 +14,10 @@ from ..step import Engine
 from ..tensors import dtensor
 
 _NO_CLIPPING = "track_norms=True still gives each gradient's norm"
-_NO_SKIPPING = "with track_norms=True, nonfinite_gradients() still tells you afterwards"
+_NO_SKIPPING = "the kernels still keep a NaN or an infinity from the weights"
 _NEED_ALL_GRADIENTS = {
     "max_grad_norm": ("None", _NO_CLIPPING),
-    "skip_nonfinite": ("False", _NO_SKIPPING),
+    "skip_nonfinite": ("None", _NO_SKIPPING),
     "skip_above": ("None", _NO_SKIPPING),
     "skip_above_median": ("None", _NO_SKIPPING),
 }

@@ -84,7 +84,7 @@ class OptimizerConfig:
     weight_decay_incr_style: str = "constant"
     use_checkpoint_opt_param_scheduler: bool = False
 
-    use_distributed_optimizer: bool = True
+    use_distributed_optimizer: bool | None = None
     bf16: bool | None = None
     fp16: bool | None = None
     params_dtype: torch.dtype | None = None
@@ -258,13 +258,17 @@ class OptimizerConfig:
         extra = {
             k: v for k, v in config._overrides().items() if k not in names and k not in foreign.BETA_ALIASES
         }
-        if (extra | arguments).get("process_group") is None and not (
+        if config.use_distributed_optimizer is None:
+            own["use_distributed_optimizer"] = scatters_gradients(model)
+        elif (extra | arguments).get("process_group") is None and not (
             ddp_group(model) or scatters_gradients(model)
         ):
             del own["use_distributed_optimizer"]  # there is nothing to shard over
         own |= config._muon_arguments(arguments.get("optimizer_type") or config.optimizer) | extra | arguments
         own["rules"] = [*parse.items("rules", own["rules"]), *config._megatrons_muon_rules(model)]
         optimizer = build.build_optimizer(model, **own)
+        if optimizer.max_grad_norm is None:
+            optimizer.max_grad_norm = None  # once it is set, no checkpoint turns clipping back on
         dtypes = {param.dtype for group in optimizer.param_groups for param in group["params"]}
         if torch.float16 in dtypes and not config.fp16:
             warn("The model has float16 weights, but without fp16=True the config's scaler scales no loss.")

@@ -40,7 +40,7 @@ def describe(optimizer: Optimizer) -> str:
         numbers = (
             f"{float(group[key]):.4g}" if group.get(key) is not None else "" for key in ("lr", "weight_decay")
         )
-        first, *others = _names(group) or [""]
+        first, *others = _listing(child, group, index) or [""]
         rows.append(
             (
                 str(index),
@@ -90,6 +90,22 @@ def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:
         entries = [optimizer.state.get(param, {}) for param in group["params"]]
     values = (dtensor.local(value) for entry in entries for value in entry.values())
     return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+def _listing(optimizer: Optimizer, group: Group, index: int) -> list[str]:
+    """Parameters that the model has marked come last, since the group's decay does not apply to them."""
+    if not (isinstance(optimizer, FusedOptimizer) and group["weight_decay"]):
+        return _names(group)
+    marked = [
+        optimizer._list.is_undecayed(param, param_name(group, index, place))
+        for place, param in enumerate(group["params"])
+    ]
+
+    def part(is_marked: bool) -> Group:
+        keys = group.keys() & {"params", "param_names"}
+        return {key: [item for item, mark in zip(group[key], marked) if mark == is_marked] for key in keys}
+
+    return _names(part(False)) + [f"{name} (no decay)" for name in _names(part(True))]
 
 
 def _names(group: Group) -> list[str]:

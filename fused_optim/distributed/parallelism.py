@@ -94,6 +94,11 @@ class Parallelism:
         return next((count for pattern, count in self._patterns if pattern.search(name)), None)
 
     @property
+    def divides_state(self) -> bool:
+        """Whether ZeRO-1 is on, with other ranks to divide the state among."""
+        return self._shards_state and self.stage is not None and self.stage.size > 1
+
+    @property
     def is_default(self) -> bool:
         return not (self.stage or self.pipeline or self._marked or self._patterns)
 

@@ -118,6 +118,8 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
         draft = _draft(assignment, grouping)
         draft = drafts.setdefault(frozenset(map(_comparable, draft.group.items())), draft)
         late.options[assignment.weight.name] = draft.group
+        if assignment.is_marked_no_decay:
+            late.undecayed[assignment.weight.name] = not assignment.has_decay_rule
         return draft
 
     for assignment in trained:

@@ -52,7 +52,8 @@ class Assignment(NamedTuple):
     view: Group  # how it divides into matrices, which μP needs under any algorithm
     options: Group  # the rest of what was set, where it applies
     shards: tuple[int, int]
-    is_marked_no_decay: bool
+    is_marked_no_decay: bool  # by the model
+    has_decay_rule: bool  # which alone overrides that mark
     is_unrouted: bool  # routing cannot tell what it is, and the user has not said
 
     def taps(self) -> int:
@@ -158,6 +159,7 @@ class Assigner:
             options,
             use.shards,
             self._routing.is_marked_no_decay(weight),
+            "weight_decay" in winners,
             is_unrouted,
         )
 

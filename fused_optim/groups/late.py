@@ -39,17 +39,22 @@ class LateParams:
         options: Of every parameter. Those with equal settings share one dict.
         problems: What building would have raised, had a parameter been trainable.
         is_plain: Whether the optimizer is a `Muon(model)`, whose groups are routing's alone.
+        undecayed: For each parameter that the model marks as free of decay, whether the mark counts.
     """
 
     places: dict[str, Place]
     options: dict[str, Group]
     problems: dict[str, str]
     is_plain: bool
+    undecayed: dict[str, bool] = field(default_factory=dict)
     _waiting: tuple[list[Any], list[str]] | None = field(default=None, init=False)
     _names: dict[int, str] = field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_names": {}}  # a copy's tensors have other ids
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"undecayed": {}} | state)  # a release's pickle lacks it
 
     def look_again(self) -> None:
         self._waiting = None

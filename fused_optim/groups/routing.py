@@ -56,7 +56,7 @@ class Routing:
 
     def is_marked_no_decay(self, weight: Weight) -> bool:
         """By the model itself, in Mamba's way or in timm's."""
-        return id(weight.param) in self._no_decay or bool(getattr(weight.param, "_no_weight_decay", False))
+        return id(weight.param) in self._no_decay or has_no_decay_mark(weight.param)
 
     def _change(self, node: Node, **changes: object) -> None:
         site = Site(node, "weight")
@@ -89,6 +89,10 @@ class Routing:
         config = getattr(node.parent.module, "config", None) if node.parent else None
         is_declared = getattr(config, "tie_word_embeddings", False) and node.label == "lm_head"
         return bool(is_declared) and weight.param.shape not in tables
+
+
+def has_no_decay_mark(param: Tensor) -> bool:
+    return bool(getattr(param, "_no_weight_decay", False))
 
 
 def _borrowed_weight(node: Node) -> Tensor | None:

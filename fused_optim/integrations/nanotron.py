@@ -141,17 +141,20 @@ def _init_optimizer(
         **options,
     )
     ours = cast(FusedOptimizer, built)  # only DTensors make a MultiOptimizer
-    if optimizer_args.zero_stage and (
-        ours.state_dtype in (torch.bfloat16, torch.int8) or ours.master_weights == "stochastic"
-    ):
+    if optimizer_args.zero_stage:
         for param, name, _ in list_params(ours.param_groups):
+            is_16_bit = param.itemsize == 2 and not optimizer_args.accumulate_grad_in_fp32
             if (
-                marks.tie_of(param)
+                (
+                    ours.state_dtype in (torch.bfloat16, torch.int8)
+                    or (is_16_bit and ours._store.precision.is_stochastic)
+                )
+                and marks.tie_of(param)
                 and len(cast(Any, param).get_tied_info().global_ranks) > parallel_context.tp_pg.size()
             ):
                 raise ValueError(
                     f"{name} is tied across stages, whose ZeRO-1 slices would round it differently. Set "
-                    "zero_stage=0, or leave state_dtype and master_weights out."
+                    "zero_stage=0, or leave state_dtype out and set accumulate_grad_in_fp32=True."
                 )
 
     outer, accumulator = importlib.import_module("nanotron.helpers").init_optimizer_and_grad_accumulator(
@@ -180,18 +183,22 @@ def _regroup(ours: FusedOptimizer, theirs: list[Group], names: Mapping[int, str]
     """Gives it nanotron's groups, which its checkpoints count on: one a parameter, or a copy or a slice."""
     built, defaults = ours.param_groups, ours.defaults
     settled = {id(param): built[index] for param, _, index in list_params(built)}
+    undecayed = {id(param) for param, name, _ in list_params(built) if ours._list.is_undecayed(param, name)}
     ours.param_groups, ours._list.late = [], None
     for group in theirs:
         own: Group = {"params": []}  # as ZeRO leaves it, for a frozen parameter or an empty slice
         for tensor in group["params"]:
             param = getattr(tensor, marks.ORIGINAL, tensor)
-            if found := settled.get(id(getattr(param, "orig_data", param))):
+            param = getattr(param, "orig_data", param)
+            if found := settled.get(id(param)):
                 own = {key: value for key, value in found.items() if key not in _NOT_INHERITED}
                 own["params"] = [(names[id(tensor)], tensor)]
                 if algorithm_of(own, ours._ALGORITHMS) is AdamWAlgorithm and group["lr"] != defaults["lr"]:
                     own["lr"] = group["lr"] * (own["lr"] / defaults["lr"])
                 if group["weight_decay"] != defaults["weight_decay"]:
                     own["weight_decay"] = group["weight_decay"]
+                if id(param) in undecayed:
+                    own["weight_decay"] = 0.0
         ours.add_param_group(own)
 
 

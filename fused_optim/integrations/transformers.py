@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +13,13 @@ from torch.optim import Optimizer
 
 from ..build import KEYWORDS, build_optimizer, read_optimizer_type
 from ..common import parse, validate
+from ..common.param_groups import params_of
 from ..groups.model_tree import ModelTree
+from ..resume import load_checkpoint
+from ..state.matching import is_by_name
 from ..tensors import dtensor
 
+_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0")  # the last two are FSDP2's
 _THE_TRAINERS = {
     "lr": "learning_rate",
     "betas": "adam_beta1 and adam_beta2",
@@ -50,6 +55,44 @@ def use_in_trainer(trainer: Any, **options: Any) -> None:
         _Factory,
         {"trainer": trainer, "options": options, "clipping": clipping},
     )
+    if (
+        type(trainer)._load_optimizer_and_scheduler.__module__ == "transformers.trainer"
+    ):  # not a subclass's own
+        trainer._load_optimizer_and_scheduler = partial(_resume_through_the_host, trainer)
+
+
+def _resume_through_the_host(trainer: Any, checkpoint: str | None) -> None:
+    """On several GPUs, Trainer would read the whole checkpoint onto each, beside the state that it fills."""
+    folder = Path(checkpoint or "")
+    found = [folder / name for name in _OPTIMIZER_FILES if (folder / name).exists()]
+    is_unusual = _is_fsdp1(trainer.accelerator) or trainer.accelerator.device.type == "xla"
+    if checkpoint is None or is_unusual or len(found) != 1 or not (folder / "scheduler.pt").is_file():
+        type(trainer)._load_optimizer_and_scheduler(trainer, checkpoint)
+        return
+    if found[0].is_dir():
+        load_checkpoint(trainer.optimizer, found[0])
+    else:  # the ranks of a machine share the pages of a mapped file
+        saved = torch.load(found[0], map_location="cpu", weights_only=True, mmap=True)
+        trainer.optimizer.load_state_dict(_by_position(saved))
+    trainer.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
+
+
+def _by_position(saved: dict[str, Any]) -> dict[str, Any]:
+    """Under FSDP2, a whole checkpoint has names in the place of the parameters' numbers."""
+    if not is_by_name(saved["param_groups"]):
+        return saved
+    places = {name: place for place, name in enumerate(params_of(saved["param_groups"]))}
+    return {
+        "state": {places[name]: entry for name, entry in saved["state"].items()},
+        "param_groups": [
+            {"param_names": group["params"]} | group | {"params": [places[name] for name in group["params"]]}
+            for group in saved["param_groups"]
+        ],
+    }
+
+
+def _is_fsdp1(accelerator: Any) -> bool:
+    return accelerator.distributed_type.name == "FSDP" and not accelerator.is_fsdp2
 
 
 def _with_optim_args(options: dict[str, Any], optim_args: str | None) -> dict[str, Any]:
@@ -135,7 +178,8 @@ class _ClippingInTheStep:
         self._norm: Tensor | None = None
 
     def serve(self, optimizer: Optimizer) -> None:
-        if self._accelerator.distributed_type.name == "FSDP" and not self._accelerator.is_fsdp2:
+        optimizer.max_grad_norm = None  # type: ignore[attr-defined]  # so that no checkpoint sets it
+        if _is_fsdp1(self._accelerator):
             return  # only FSDP1 knows the norm of its flat shards
         self._optimizer = optimizer
         optimizer.register_step_post_hook(self._finish)

@@ -43,18 +43,20 @@ class Monitoring:
     def nonfinite_gradients(self) -> list[str]:
         """The names of the parameters whose gradients held a NaN or an infinity in the last step.
 
-        That step must have clipped, been able to skip, or tracked norms. It waits for the device, and on
-        several ranks it is a collective, with the same result on all.
+        With `skip_nonfinite=False`, that step must have clipped or tracked norms. It waits for the device,
+        and on several ranks it is a collective, with the same result on all.
         """
         sources = self._sources("nonfinite_gradients()")
         problem = (
-            "nonfinite_gradients() needs a step that measured the gradients. Set skip_nonfinite, "
-            "max_grad_norm or track_norms, and then take a step."
+            "nonfinite_gradients() needs a step that looked at the gradients. Take a step first, without "
+            "skip_nonfinite=False, or with max_grad_norm or track_norms."
         )
         first = sources[0].record
         if first and first.norm and first.norm.sum_squares.isfinite():  # as it then is on every rank
             return []
-        _require(sources, lambda record: record.has_gradients, problem)
+        _require(
+            sources, lambda record: record.has_gradients or (record.may_skip and not record.norm), problem
+        )
         return [
             name for name, own in totals_of(sources, with_weights=False).items() if not math.isfinite(own[0])
         ]

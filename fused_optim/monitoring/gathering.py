@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -70,9 +71,10 @@ def _shares(source: Source, with_weights: bool) -> Iterator[_Share]:
     assert record
     infos = {id(info.param): info for some in record.infos for info in some}
     sums: dict[int, list[float]] = {}
+    nothing = [0.0] * (IS_UPDATED + 1)
     for one in record.sums:  # a step inside the backward pass may have several for a parameter
         for key, values in zip((id(info.param) for info in one.infos), one.collect().T.tolist()):
-            sums[key] = list(map(sum, zip(sums[key], values))) if key in sums else values
+            sums[key] = list(map(sum, zip_longest(sums.get(key, nothing), values, fillvalue=0.0)))
     scale = record.norm.loss_scale.item() if record.norm and record.norm.loss_scale is not None else 1.0
 
     seen: Counter[str] = Counter()
@@ -84,7 +86,7 @@ def _shares(source: Source, with_weights: bool) -> Iterator[_Share]:
             info = ParamInfo(param, name, position, group, Algorithm(), Sharding.alone(param), 0)
         name = names[position] if names else name
         seen[name] += 1
-        own, sharding = sums.get(id(param), [0.0] * (IS_UPDATED + 1)), info.sharding
+        own, sharding = sums.get(id(param), nothing), info.sharding
         # Of a grid's replicas, only a matrix's owner updates it.
         writers = sharding.copies if isinstance(info.algorithm, MatrixAlgorithm) else sharding.replicas
         values = [own[Norm.GRADIENT] / scale**2 / sharding.replicas, own[Norm.UPDATE] / writers]

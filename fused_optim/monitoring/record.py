@@ -42,7 +42,7 @@ class StepRecord(NamedTuple):
     sums: Sequence[StepSums]
     infos: Sequence[Sequence[ParamInfo]]  # all that it could have updated, by device
     norm: GradNorm | None
-    may_skip: bool
+    may_skip: bool  # and, where it has no norm to skip by, guards
     is_tracked: bool
     stage: RankGroup | None
     pipeline: RankGroup | None

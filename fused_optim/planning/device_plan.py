@@ -102,10 +102,11 @@ class BoundPlan(NamedTuple):
             # Unlike `index_add_`, this adds in a fixed order on a GPU.
             yield parts[0].new_zeros(count).index_put_((scopes,), torch.cat(parts), accumulate=True)
 
-    def sums(self) -> StepSums:
-        return StepSums(self.plan.norm_sums, self.present)
+    def sums(self, has_gradients: bool) -> StepSums:
+        return StepSums(self.plan.norm_sums, self.present, has_gradients)
 
-    def apply(self, hyper: Hyperparameters, verdict: Verdict) -> None:
+    def apply(self, hyper: Hyperparameters, verdict: Verdict, skips: Tensor, opens_step: bool) -> None:
+        """The last two arguments are `Control`'s."""
         plan, scalars = self.plan, hyper.to(self.plan.device)
         sum_squares, loss_scale, clip_factors, is_measured = verdict
         if sum_squares is not None:
@@ -116,9 +117,9 @@ class BoundPlan(NamedTuple):
             scalars[:, GroupScalar.GRAD_FACTOR] *= clip_factors.to(plan.device, scalars.dtype)
         max_norm = hyper.max_grad_norm if hyper.max_grad_norm and clip_factors is None else math.inf
         control = Control(
-            scalars, self.groups, plan.operands.steps, sum_squares, max_norm, hyper.skip_nonfinite
+            scalars, self.groups, plan.operands.steps, sum_squares, max_norm, hyper.guards, skips, opens_step
         )
-        operands = self.operands
+        operands = self.operands._replace(skips=skips) if hyper.guards else self.operands
         if hyper.track_norms:
             operands = operands._replace(tracking=Tracking.WEIGHTS if is_measured else Tracking.EVERYTHING)
         plan.backend.prepare(control, self.operands.step_scalars)

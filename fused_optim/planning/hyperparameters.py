@@ -21,8 +21,7 @@ from ..common.clip_scopes import ClipScope, scope_of
 from ..common.errors import blaming
 from ..common.option import Option, read_options
 from ..common.param_groups import Group, group_label
-
-DEFAULT_WORKSPACE_BYTES = 2**30
+from ..state.saved_options import DEFAULT_WORKSPACE_BYTES
 
 _SCHEDULED = {"lr": GroupScalar.LR, "weight_decay": GroupScalar.WEIGHT_DECAY}  # new in every step
 _ABSENT = object()
@@ -37,11 +36,16 @@ class Hyperparameters(NamedTuple):
     backend: str | None
     workspace_cap: int
     max_grad_norm: float | None
-    skip_nonfinite: bool  # which either threshold implies
+    skip_nonfinite: bool | None  # `True`, which either threshold implies, has the step measure its norm
     skip_above: float | None
     skip_above_median: float | None
     track_norms: bool
     scopes: dict[int, ClipScope]  # by group, of those that have one
+
+    @property
+    def guards(self) -> bool:
+        """Whether non-finite gradients are kept from the weights: by skipping, or else inside the kernels."""
+        return self.skip_nonfinite is not False
 
     def to(self, device: torch.device) -> Tensor:
         table = upload(self.values, torch.float64, device)
@@ -82,7 +86,7 @@ class OptionReader:
             checked["backend"],
             cap,
             checked["max_grad_norm"],
-            checked["skip_nonfinite"] or any(thresholds),
+            any(thresholds) or checked["skip_nonfinite"],
             *thresholds,
             checked["track_norms"],
             self._scopes,

@@ -27,6 +27,15 @@ class NormSums:
         self._of_gradients = [task.table for task in tasks if task.table and task.replicas]
         self._of_weights = [table for task in tasks for table in task.weight_tables()]
 
+    def guarded(self) -> Tensor:
+        """Stands in for the gradients' sums where none were taken: NaN where the guard has acted, or 0."""
+        flags = self._step_scalars[None, :, StepScalar.IS_NONFINITE]
+        return torch.where(flags != 0, torch.nan, flags)
+
+    def ever_nonfinite(self) -> Tensor:
+        """It is not 0 for a parameter whose gradient was not finite in any step of this plan."""
+        return self._step_scalars[:, StepScalar.IS_NONFINITE : StepScalar.WAS_NONFINITE + 1].sum(1)
+
     def collect(self, present: Sequence[bool]) -> Tensor:
         """This rank's, as (`Norm`s and `IS_UPDATED`) x parameters. `present` says which had a gradient."""
         scalars = self._step_scalars
@@ -52,12 +61,21 @@ def _add(sums: Tensor, table: Table, rows: slice) -> None:
 class StepSums:
     """One device's sums of one step. They last until its plan runs again, or for good after `keep`."""
 
-    def __init__(self, source: NormSums, present: Sequence[bool]):
-        self.infos, self._present = source.infos, present
+    def __init__(self, source: NormSums, present: Sequence[bool], has_gradients: bool):
+        self.infos, self._present, self._has_gradients = source.infos, present, has_gradients
         self._source: NormSums | Tensor = source
 
     def collect(self) -> Tensor:
-        return self._source if isinstance(self._source, Tensor) else self._source.collect(self._present)
+        """If the step has not summed the gradients, there is only the row of `NormSums.guarded`."""
+        if isinstance(self._source, Tensor):
+            return self._source
+        return self._source.collect(self._present) if self._has_gradients else self._source.guarded()
+
+    def ever_nonfinite(self) -> Tensor:
+        """After `keep`, it knows of this step alone."""
+        if isinstance(self._source, Tensor):
+            return ~self._source[Norm.GRADIENT].isfinite()
+        return self._source.ever_nonfinite()
 
     def keep(self, device: torch.device | None = None) -> None:
         self._source = self.collect().to(device)

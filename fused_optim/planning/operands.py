@@ -105,6 +105,8 @@ class DeviceOperands:
 
         self.step_scalars = torch.zeros(len(infos), len(StepScalar), dtype=wide_dtype(device), device=device)
         self.clocks = self.step_scalars[:, StepScalar.CLOCK]
+        if any(undecayed := [store.is_undecayed(info.param, info.name) for info in infos]):
+            self.step_scalars[:, StepScalar.IS_UNDECAYED] = upload_integers(undecayed, device)
         self._key_ids: list[int] | None = None
         self._step_views: Sequence[Tensor] = ()
         self._step_addresses: list[int] = []
@@ -157,8 +159,9 @@ class DeviceOperands:
 
         groups = self._groups if all(present) else [g if has else -1 for g, has in zip(self._groups, present)]
         on_device = self._addresses_on_device.of(addresses)
-        stochastic = self._store.precision.master_weights == "stochastic"
-        operands = Operands(grads + outputs, on_device, self.step_scalars, stochastic)
+        operands = Operands(
+            grads + outputs, on_device, self.step_scalars, self._store.precision.is_stochastic
+        )
         return operands, self._groups_on_device.of(groups), present
 
     def _entries(self, state: Mapping[Tensor, Entry]) -> list[Any]:

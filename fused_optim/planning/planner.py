@@ -17,6 +17,7 @@ from ..algorithms.base import Algorithm
 from ..common.errors import blaming
 from ..common.param_groups import Group, list_params, params_of
 from ..state.checks import check_live
+from ..state.noise import first_clock
 from ..state.store import StateStore
 from ..tensors import dtensor, marks, memory
 from ..tensors.gradients import check_gradient
@@ -88,7 +89,7 @@ class Plan:
         devices = [plan.bind(grads, is_captured) for plan in self.devices]
         if devices and (clock := self._store.clock) is not self._clock:  # a new plan, or a load
             first = self.devices[0].operands
-            start = first.steps.max() if clock is None else clock
+            start = first_clock(first.steps, self._params, self._store.precision) if clock is None else clock
             for plan in self.devices:
                 plan.operands.clocks.copy_(start)
             self._store.clock = self._clock = first.clocks[0]

@@ -122,7 +122,9 @@ class MatrixStack:
         return values
 
     def store(self, slot: StateSlot, values: Tensor) -> None:
-        values = torch.where(self.scalar(StepScalar.ACTIVE) != 0, values, self._loaded[slot.key]).contiguous()
+        # For an idle matrix the limit is NaN, which nothing is below.
+        limit = self.scalar(StepScalar.ACTIVE) * torch.inf
+        values = torch.where(values < limit, values, self._loaded[slot.key]).contiguous()
         for packed in self._state[slot.key]:
             packed.write(self._backend, self._operands, values)
 

@@ -28,6 +28,10 @@ USE_LOAD_CHECKPOINT = "fused_optim.load_checkpoint reads all that a distributed 
 _RESTARTED = "{} was saved under another algorithm, so its moments start again."
 _STARTS_NOW = f"This load has no KEY for {{}}, so that starts now. {USE_LOAD_CHECKPOINT}"
 _MASTERS_MISSING = "The checkpoint has no master weights for {}, so they start from the weights."
+_MASTERS_UNREAD = (
+    "The checkpoint's master weights for {} were not read, so they start from the weights. Build the "
+    f"optimizer with the run's master_weights before dcp.load. {USE_LOAD_CHECKPOINT}"
+)
 _MASTERS_DROPPED = (
     "The checkpoint has master weights, which are dropped, for {}. They are kept beside 16-bit weights, with "
     'master_weights="float32" or "remainder".'
@@ -123,6 +127,10 @@ class Checkpoint:
         """Of a count in the groups' metadata."""
         return max((getattr(metadata, field) or 0 for metadata in self._metadata), default=0)
 
+    def options(self) -> Mapping[str, Any]:
+        """Returns the saved options of the whole optimizer. Those at their defaults are left out."""
+        return max((metadata.options for metadata in self._metadata), key=len, default={})
+
     def recent_norms(self) -> Sequence[float]:
         return max((metadata.recent_norms for metadata in self._metadata), key=len, default=())
 
@@ -171,8 +179,13 @@ class Checkpoint:
                 lr = float(group["initial_lr"]) * float(saved["lr"]) / float(saved["initial_lr"])
                 group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
 
-    def check_state(self, algorithms: Sequence[Algorithm], store: StateStore, *, may_restart: bool) -> None:
-        """With `may_restart`, another algorithm's moments are dropped, and not refused."""
+    def check_state(
+        self, algorithms: Sequence[Algorithm], store: StateStore, *, may_restart: bool, may_lack_masters: bool
+    ) -> None:
+        """With `may_restart`, another algorithm's moments are dropped, and not refused.
+
+        With `may_lack_masters`, masters may be missing because a distributed load has not asked for them.
+        """
         notes = defaultdict[str, list[str]](list)
         saved_in = group_numbers(self._saved_groups)
         for index, (param, name, group) in enumerate(list_params(self._groups)):
@@ -200,24 +213,27 @@ class Checkpoint:
             # A distributed load reads no master that the template lacks, and may leave one that it has.
             counts, wants_master = self._metadata[saved_in[place]], store.precision.master(param.dtype)
             is_unread = counts.masters and (
-                not store.precision.master_weights or counts.masters == counts.entries
+                not store.precision.has_masters or counts.masters == counts.entries
             )
             if not wants_master and (has_master(entry) or is_unread):
                 notes[_MASTERS_DROPPED].append(name)
+            elif wants_master and counts.masters and not has_master(entry):
+                notes[_MASTERS_UNREAD].append(name)
             elif wants_master and (not has_master(entry) or (counts.entries and not counts.masters)):
                 notes[_MASTERS_MISSING].append(name)
         if not is_by_name(self._saved_groups):  # torch.distributed.checkpoint has its own check
-            self._check_whole(store.precision)
+            self._check_whole(store.precision, may_lack_masters=may_lack_masters)
         for note, names in notes.items():
             warn(note.format(first_of(names)))
 
-    def _check_whole(self, precision: Precision) -> None:
+    def _check_whole(self, precision: Precision, *, may_lack_masters: bool) -> None:
         lacks: list[tuple[bool, bool]] = []
         for group, counts in zip(self._saved_groups, self._metadata):
             entries, masters = _count(list(map(self._state.get, group["params"])))
             lacks += [(entries < counts.entries, masters < counts.masters)] * len(group["params"])
         for (param, name, _), place, entry in zip(list_params(self._groups), self._places, self._entries):
             lacks_entries, lacks_masters = (False, False) if place is None else lacks[place]
+            lacks_masters &= not may_lack_masters
             if lacks_masters and entry and precision.master(param.dtype) and not has_master(entry):
                 raise ValueError(f"{name}: the checkpoint is truncated: its master weight is missing.")
             if lacks_entries and entry is None and param.requires_grad:

@@ -33,6 +33,7 @@ class GroupMetadata(NamedTuple):
     masters: int = 0
     late: int = 0  # how many of the optimizer's parameters joined it after it was built
     extras: Mapping[str, Any] = {}  # a copy of the keys that a fresh optimizer may lack
+    options: Mapping[str, Any] = {}  # those of the whole optimizer that are not at their defaults
 
     def stamp(self, group: Group) -> None:
         fields = {key: value for key, value in self._asdict().items() if value != self._field_defaults[key]}
@@ -42,7 +43,14 @@ class GroupMetadata(NamedTuple):
         return GroupMetadata(self.given, self.is_added, self.follows)
 
 
-_KINDS = {"given": dict, "extras": dict, "follows": list, "recent_norms": list, "clock": int | None}
+_KINDS = {
+    "given": dict,
+    "extras": dict,
+    "options": dict,
+    "follows": list,
+    "recent_norms": list,
+    "clock": int | None,
+}
 
 
 def read_metadata(group: Mapping[str, Any]) -> GroupMetadata:

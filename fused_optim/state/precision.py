@@ -20,7 +20,8 @@ from .formats import (
     WeightCopy,
 )
 
-MASTER_WEIGHTS = (None, "float32", "remainder", "stochastic")
+MASTER_WEIGHTS = (None, "float32", "remainder", "stochastic", "nearest")
+HALF_DTYPES = (torch.bfloat16, torch.float16)
 STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
 
 _MASTERS: dict[str | None, StateFormat] = {
@@ -51,13 +52,22 @@ class Precision:
             state_dtype = parse_state_dtype("state_dtype", state_dtype)
         return cls(master_weights, state_dtype)
 
+    @property
+    def has_masters(self) -> bool:
+        return self.master_weights in _MASTERS
+
+    @property
+    def is_stochastic(self) -> bool:
+        """Whether 16-bit weights are rounded at random, which is the default."""
+        return self.master_weights in (None, "stochastic")
+
     def check(self, param: Tensor) -> None:
         if self.master_weights == "remainder" and param.dtype == torch.float16:
             raise ValueError(
                 'master_weights="remainder" needs bfloat16, which is the top half of a float32, but this '
                 'parameter is float16. Use master_weights="float32".'
             )
-        if self.master_weights and param.dtype == torch.complex32:
+        if self.has_masters and param.dtype == torch.complex32:
             raise ValueError("master_weights needs real parameters, but this one is complex32.")
         if param.is_complex() and self.state_dtype not in (None, torch.float32):
             raise ValueError(
@@ -66,7 +76,7 @@ class Precision:
 
     def master(self, dtype: torch.dtype) -> StateFormat | None:
         """That of a parameter of this dtype, if it has one."""
-        return _MASTERS.get(self.master_weights) if dtype in (torch.bfloat16, torch.float16) else None
+        return _MASTERS.get(self.master_weights) if dtype in HALF_DTYPES else None
 
     def formats(self, slots: tuple[StateSlot, ...], template: Tensor) -> list[StateFormat]:
         """All of an entry's: the moments', any master's, and the optional slots'."""

@@ -42,6 +42,15 @@ def _is_blank(entry: Entry) -> bool:
     return all(isinstance(value, Tensor) and (value.is_meta or not value.any()) for value in values)
 
 
+def _carry_master(old: Entry, new: Entry) -> None:
+    """`scale_weight_` may have left more in a master than its weight shows, before the model was moved."""
+    was, now = old.get(MASTER_KEY), new.get(MASTER_KEY)
+    if was is None or now is None or (was.shape, was.dtype) != (now.shape, now.dtype):
+        return
+    if not (was.is_meta or now.is_meta) and dtensor.is_whole(was):
+        dtensor.local(now).copy_(dtensor.part_for(now, was))
+
+
 class StateStore:
     """The state of all trainable parameters, which is made together when it is first read or stepped.
 
@@ -51,7 +60,7 @@ class StateStore:
 
     Attributes:
         clock: The steps taken, by which rounding noise is drawn. Unlike a step count, it is never reset and
-            goes on past 2²⁴. `None` starts it at the largest step count.
+            goes on past 2²⁴. While it is `None`, the next step starts it at `first_clock`.
         homes: While the state is offloaded, the device that each parameter's was on.
     """
 
@@ -59,9 +68,11 @@ class StateStore:
         self,
         choices: Choices,
         template: Callable[[Tensor, str], Tensor],
+        is_undecayed: Callable[[Tensor, str], bool],
         precision: Precision,
     ) -> None:
-        """`template` gives, for a parameter and its name, a tensor that is sharded as its moments are."""
+        """Both functions take a parameter and its name. `template` gives a tensor sharded as its moments."""
+        self.is_undecayed = is_undecayed
         self.choices, self.template, self.precision = choices, template, precision
         self.every_slot = tuple(slot for algorithm in choices for slot in algorithm.STATE)
         self._keys = {
@@ -117,6 +128,7 @@ class StateStore:
             return
         with torch.inference_mode(False):
             self.entries[param] = _blank_entry(self.template(param, name), slots, self.precision)
+            _carry_master(entry or {}, self.entries[param])
         self.provisional[param] = made_for
 
     def _add_master(self, param: Tensor, name: str) -> bool:
@@ -172,7 +184,7 @@ class StateStore:
             for key in self._unused.pop(param):  # or it would be stale if its option came back
                 self.entries[param].pop(key, None)
                 del self._filled[param][key]
-        if self.precision.master_weights:
+        if self.precision.has_masters:
             wide = ((name, self.entries[p]) for name, p in params if not self.precision.master(p.dtype))
             if stale := [(name, entry) for name, entry in wide if MASTER_KEY in entry]:
                 names = [name for name, _ in stale]

@@ -13,6 +13,7 @@ from fused_optim_kernels.eager.noise import random_bits, round_stochastically
 from ..common import validate
 from ..common.errors import blaming
 from ..state.formats import MASTER_KEY
+from ..state.noise import fingerprint
 from ..tensors import dtensor
 from .holder import Holder
 
@@ -67,6 +68,8 @@ def read_factor(target: Target, factor: float | Tensor) -> Tensor:
 @torch.no_grad()
 def scale(target: Target, factor: Tensor) -> None:
     (param, name, holder), store = target, target.holder.store
+    if store.precision.master(param.dtype) and MASTER_KEY not in store.entries.get(param, {}):
+        store.complete(holder.list.groups)
     stored = (
         dtensor.local(store.entries.get(param, {}).get(MASTER_KEY))
         if store.precision.master(param.dtype)
@@ -83,11 +86,12 @@ def scale(target: Target, factor: Tensor) -> None:
         weight.copy_(masters.rounded(master, weight.dtype))
         if dtensor.is_dtensor(template) and not dtensor.is_dtensor(param):
             dtensor.local(param).detach().copy_(template.full_tensor())
-    elif store.precision.master_weights == "stochastic" and weight.itemsize == 2:
+    elif weight.itemsize == 2 and store.precision.master_weights != "nearest":
         count = holder.scalings[id(param)] = holder.scalings.get(id(param), 0) + 1
         stream = zlib.crc32(repr((dtensor.held_spans(template), count)).encode())  # the same on replicas
-        clock = torch.zeros(()) if store.clock is None else store.clock
-        noise = random_bits(stream, clock.to(weight.device), 0, weight.shape)
+        # The weight's own hash gives other noise to an optimizer that is built anew.
+        clock = fingerprint([weight]) + (0 if store.clock is None else store.clock.to(weight.device))
+        noise = random_bits(stream, clock, 0, weight.shape)
         weight.copy_(round_stochastically(weight * factor, noise ^ noise >> 16, weight.dtype))
     else:
         weight.copy_(weight * factor)

@@ -18,6 +18,11 @@ SMALLEST_EPS = 2.0**-110
 """With `eps=0`, a zero gradient still gives no 0/0. Scaled for float16, 1/eps still fits float32."""
 
 
+def guard_limit(dtype: torch.dtype) -> float:
+    """Half the range of `dtype`. The guard keeps each moment below it, so that none can round to infinity."""
+    return 2.0**1023 if dtype == torch.float64 else 2.0**127
+
+
 class Pass(IntEnum):
     """The elementwise operations, each of which one launch runs over a whole table."""
 
@@ -81,6 +86,17 @@ class StepScalar(IntEnum):
     CAUTIOUS = 12
     LR = 13
     ONE_MINUS_EMA_DECAY = 14
+    IS_NONFINITE = 15  # not 0 once a pass has met such a gradient. `prepare` moves it to the next column.
+    WAS_NONFINITE = 16
+    IS_UNDECAYED = 17  # the planner sets it, and `prepare` keeps it
+
+
+class Skips(IntEnum):
+    """The numbers by which a device counts the steps that were skipped, wholly or in part."""
+
+    EARLIER = 0  # of the steps before the latest
+    STREAK = 1  # how many of those came in a row, up to the latest
+    LATEST = 2  # not 0 if the latest step is one
 
 
 class Control(NamedTuple):
@@ -92,6 +108,8 @@ class Control(NamedTuple):
     sum_squares: Tensor | None  # of all gradients, if it was measured
     max_norm: float  # inf never clips
     skip_nonfinite: bool
+    skips: Tensor  # wide, by `Skips`
+    opens_step: bool  # false for the second plan that a step runs on one device, which shares `skips`
 
 
 def matrix_scale(dtype: torch.dtype) -> float:
@@ -161,10 +179,14 @@ class Backend(Protocol):
         """`sum_squares`, with a sum for each segment. The table's next pass may overwrite them."""
 
     def prepare(self, control: Control, step_scalars: Tensor) -> None:
-        """Advances the clock and the updated parameters' step counts, and fills in `step_scalars`."""
+        """Advances the clock, the step counts and the count of skips, and fills in `step_scalars`."""
 
     def update(self, kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
         """Runs one pass over the table. PACK writes `matrices`, and APPLY reads it.
+
+        With `operands.skips` it guards against gradients that are not finite. Such an element keeps its
+        moments, and under ADAMW its weight, and is reported there and in `IS_NONFINITE`. Its matrix's sum
+        is then not finite, so PACK gives zeros for that matrix, and APPLY keeps its weights.
 
         A pass that the backend lacks raises `unknown_pass`, before anything is written.
         """
@@ -177,7 +199,11 @@ class Backend(Protocol):
         lines: LineOperands,
         matrices: Tensor | None,
     ) -> None:
-        """Runs one pass over the table, but for its parameters that are idle in this step."""
+        """Runs one pass over the table, except for its parameters that are idle in this step.
+
+        The direction of a parameter with `IS_NONFINITE` is NaN, which the sums carry to the other ranks.
+        With `operands.skips`, APPLY keeps each weight whose update is not finite, and reports that there.
+        """
 
     def methods(self, batch: Tensor) -> list[Method]:
         """Those worth trying on matrices of this shape and dtype. The first is the best guess."""

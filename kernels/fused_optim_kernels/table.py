@@ -102,6 +102,7 @@ class Operands(NamedTuple):
     step_scalars: Tensor  # parameters x StepScalar
     stochastic: bool = False  # how 16-bit parameters without a master are rounded
     tracking: Tracking = Tracking.NOTHING
+    skips: Tensor | None = None  # by `Skips`. With it, the passes guard against non-finite gradients.
 
 
 def wide_dtype(device: torch.device) -> torch.dtype:

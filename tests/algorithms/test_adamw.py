@@ -67,6 +67,7 @@ def test_each_step_is_the_float64_step_rounded(target, seed, data, groups, max_n
     optimizer = AdamW(
         [{"params": [p for p, own in members if own is options], **options} for options in groups],
         max_grad_norm=max_norm,
+        master_weights="nearest",
         backend=target.backend,
     )
     for entry in optimizer.state.values():
@@ -152,7 +153,7 @@ def test_bias_correction_is_exact_late_in_a_run(target):
 def test_float16_weights_get_float32_moments(target):
     param = nn.Parameter(torch.zeros(32, dtype=torch.float16, device=target.device))
     param.grad = torch.full_like(param, 1e-3)
-    optimizer = AdamW([param], lr=1e-2, backend=target.backend)
+    optimizer = AdamW([param], lr=1e-2, master_weights="nearest", backend=target.backend)
     optimizer.step()
     assert optimizer.state[param]["exp_avg_sq"].dtype == torch.float32
     assert_identical(param.detach(), torch.full_like(param, -1e-2))
@@ -204,7 +205,7 @@ def test_float32_gradients_on_bfloat16_weights(target):
     param.grad_dtype = torch.float32
     param.grad = target.randn(1100)
     options = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
-    optimizer = AdamW([param], **options, backend=target.backend)
+    optimizer = AdamW([param], **options, master_weights="nearest", backend=target.backend)
     old = {key: exact(value) for key, value in optimizer.state[param].items()}
     expected, _ = reference.adamw(exact(param), exact(param.grad), old, **options)
     optimizer.step()
@@ -224,7 +225,7 @@ def test_a_zero_gradient_only_decays(target, eps):
 def test_a_nan_gradient_stays_nan_and_stays_put(target, dtype):
     param = target.param(1030, dtype=dtype)
     param.grad[[5, 1027]] = float("nan")
-    optimizer = AdamW([param], amsgrad=True, backend=target.backend)
+    optimizer = AdamW([param], amsgrad=True, skip_nonfinite=False, backend=target.backend)
     optimizer.step()
     for key, value in snapshot(optimizer)[0].items():
         assert value.isnan().flatten().nonzero().flatten().tolist() == ([] if key == "step" else [5, 1027])
@@ -262,5 +263,5 @@ def test_a_tie_between_two_16_bit_weights_goes_to_even(target, dtype):
     values = torch.arange(128, 256).to(target.device, dtype) * (1 if dtype == torch.bfloat16 else 8.03125)
     param = nn.Parameter(values.clone())
     param.grad = torch.zeros_like(param)
-    AdamW([param], lr=1, weight_decay=0.25, backend=target.backend).step()
+    AdamW([param], lr=1, weight_decay=0.25, master_weights="nearest", backend=target.backend).step()
     assert_identical(param.detach(), (values.float() * 0.75).to(dtype))

@@ -37,7 +37,7 @@ def test_each_group_has_its_own_and_it_can_change(target, dtype):
     first.grad = -first.detach().clone()  # so that a cautious group does not decay
     second, third = twin(first), twin(first)
     groups = [{"params": [first], "cautious_weight_decay": True}, {"params": [second]}, {"params": [third]}]
-    optimizer = AdamW(groups, lr=0.1, weight_decay=1, backend=target.backend)
+    optimizer = AdamW(groups, lr=0.1, weight_decay=1, master_weights="nearest", backend=target.backend)
     optimizer.param_groups[2]["weight_decay"] = 0
     optimizer.step()
     assert_identical(first, third)

@@ -282,7 +282,7 @@ def test_the_workspace_cap_does_not_change_the_result(target):
 def test_one_matrix_cannot_poison_its_batch_or_a_later_step(target):
     poisoned, healthy = target.param(5, 20), target.param(5, 20)  # padded, on Triton
     alone = twin(healthy)
-    optimizer = Muon([poisoned, healthy], lr=0.1, backend=target.backend)
+    optimizer = Muon([poisoned, healthy], lr=0.1, skip_nonfinite=False, backend=target.backend)
     oracle = Muon([alone], lr=0.1, backend=target.backend)
     poisoned.grad[0, 0] = math.nan
     for _ in range(2):

@@ -18,8 +18,14 @@ from tests.support.targets import CPU
 TIGHT = {"ns_coefficients": [(8.2872, -23.5959, 17.3004), (4.1071, -2.9478, 0.5448)], "ns_steps": 2}
 
 
-def with_masters():
-    return AdamW([CPU.param(4, dtype=torch.bfloat16)], master_weights="float32").state_dict()
+def narrow(master_weights):
+    return AdamW([CPU.param(4, dtype=torch.bfloat16)], master_weights=master_weights)
+
+
+def with_a_nan():
+    param = CPU.param(4)
+    param.grad[0] = torch.nan
+    return AdamW([param], backend="eager")
 
 
 CASES = {
@@ -27,7 +33,8 @@ CASES = {
     "no hidden matrix": lambda: Muon(nn.Embedding(4, 4)),
     "float16 weights": lambda: OptimizerConfig().build_optimizer(mlp().half()),
     "The rounding of": lambda: Muon([CPU.param(4, 4)], ns_dtype=torch.bfloat16, **TIGHT),
-    "are dropped": lambda: AdamW([CPU.param(4, dtype=torch.bfloat16)]).load_state_dict(with_masters()),
+    "are dropped": lambda: narrow("stochastic").load_state_dict(narrow("float32").state_dict()),
+    "had a NaN": lambda: with_a_nan().step(),
     "slower eager": lambda: AdamW([CPU.param(4)]).step(),
 }
 

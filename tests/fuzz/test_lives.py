@@ -26,7 +26,7 @@ from tests.support.tensors import (
     writable_layouts,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* had a NaN")]
 
 # Around a block of 32, a vector loop of 1,024 and a chunk of 8,192, and on and off a matrix's padding.
 VECTORS = [(1030,), (33,), (1024,), (9250,), (), (0,), (3, 5, 7), (40, 30)]
@@ -34,7 +34,7 @@ MATRICES = [(16, 64), (6, 7), (34, 16), (2, 16, 80), (3, 6, 7), (80, 112)]
 
 modes = st.fixed_dictionaries(
     {
-        "master_weights": st.sampled_from([None, "float32", "remainder", "stochastic"]),
+        "master_weights": st.sampled_from([None, "float32", "remainder", "stochastic", "nearest"]),
         "state_dtype": st.sampled_from([None, FP32, BF16, INT8]),
     }
 )
@@ -91,10 +91,10 @@ class Life(RuleBasedStateMachine):
             group["params"][-1].grad_dtype = None  # any
         return group
 
-    def build(self, groups, mode):
+    def build(self, groups, mode, settings):
         if self.narrow == FP16 and mode["master_weights"] == "remainder":
             mode = mode | {"master_weights": "float32"}
-        self.optimizer = Muon(groups, **mode, **self.settings, backend=self.target.backend)
+        self.optimizer = Muon(groups, **mode, **settings, backend=self.target.backend)
 
     def records(self):
         with self.fences:
@@ -107,12 +107,12 @@ class Life(RuleBasedStateMachine):
         mode=modes,
         narrow=st.sampled_from([BF16, FP16]),
         max_grad_norm=st.sampled_from([None, 0.5, 1e9]),
-        skip_nonfinite=st.booleans(),
+        skip_nonfinite=st.sampled_from([None, True, False]),
         max_workspace_bytes=st.sampled_from([2**20, 0]),
     )
     def begin(self, seed, data, mode, narrow, **settings):
         self.narrow, self.settings = narrow, settings
-        self.build([self.new_group(data)], mode)
+        self.build([self.new_group(data)], mode, settings)
 
     def give_gradients(self, data):
         scale = data.draw(st.sampled_from([1.0, 1e-3, 1e3, 0.0]))
@@ -132,8 +132,9 @@ class Life(RuleBasedStateMachine):
             optimizer.step()
         after = self.records()
         assert_identical([None if p.grad is None else exact(p.grad) for p in params], grads)
-        is_skipped = spoilt is not None and optimizer.skip_nonfinite
-        self.skips += is_skipped
+        is_noticed = spoilt is not None and optimizer.skip_nonfinite is not False
+        is_skipped = is_noticed and optimizer.grad_norm is not None
+        self.skips += is_noticed
         assert optimizer.skipped_steps == self.skips
         if spoilt is None and optimizer.grad_norm is not None:
             norm = math.hypot(*(grad.norm() for grad in grads if grad is not None))
@@ -144,14 +145,26 @@ class Life(RuleBasedStateMachine):
         for param, group, grad, old, new in zip(params, groups, grads, before, after):
             if grad is None or is_skipped:
                 assert_identical(new[:2], old[:2])
+            elif param is spoilt and is_noticed:
+                self.check_guarded(param, grad, old, new)
             elif param is spoilt:
                 assert not new.weight.isfinite().all()  # never hidden
             elif spoilt is None or optimizer.max_grad_norm is None:
                 self.check_update(param, group, grad * clip, old, new)
 
+    def check_guarded(self, param, grad, old, new):
+        assert all(values.isfinite().all() for values in (new.weight, *new.state.values()))
+        is_bad = ~grad.isfinite()
+        if param not in self.overwritten:
+            assert_identical(new.master[is_bad], old.master[is_bad])
+        for key in old.state.keys() - {"step", "master_param"}:
+            allowed = oracle.spacing(new.state[key], INT8, key)[is_bad] if new.stored[key] == INT8 else 0
+            oracle.assert_within(new.state[key][is_bad], old.state[key][is_bad], allowed, key)
+        self.overwritten.discard(param)
+
     def check_update(self, param, group, grad, old, new):
         assert new.state["step"] == old.state["step"] + 1
-        known = {"stochastic": self.optimizer.master_weights == "stochastic", "start_slack": 0}
+        known = {"stochastic": self.optimizer.master_weights in (None, "stochastic"), "start_slack": 0}
         if param in self.overwritten and "master_param" in old.state:
             old = old._replace(state=old.state | {"master_param": old.weight})
             known["start_slack"] = oracle.spacing(old.weight, param.dtype) / 2
@@ -182,7 +195,7 @@ class Life(RuleBasedStateMachine):
         saved = through_a_file(self.optimizer.state_dict())
         weights = [param.detach().clone() for param in params_of(self.optimizer)]
         self.step_and_check(spoilt=param)
-        if not self.optimizer.skip_nonfinite:
+        if self.optimizer.skip_nonfinite is False:
             for param, weight in zip(params_of(self.optimizer), weights):
                 param.data.copy_(weight)
             with self.fences:
@@ -224,15 +237,18 @@ class Life(RuleBasedStateMachine):
             del self.optimizer.state[self.pick(index)]
         self.step(data, 1)
 
-    @rule(data=st.data(), mode=st.none() | modes)
-    def save_and_load(self, data, mode):
+    @rule(data=st.data(), mode=st.none() | modes, repeats_options=st.booleans())
+    def save_and_load(self, data, mode, repeats_options):
         before, old = self.records(), self.optimizer
         saved = through_a_file(old.state_dict())
         same = {"master_weights": old.master_weights, "state_dtype": old.state_dtype}
-        self.build([{key: g[key] for key in ("params", "use_muon")} for g in old.param_groups], mode or same)
+        groups = [{key: group[key] for key in ("params", "use_muon")} for group in old.param_groups]
+        given = mode or (same if repeats_options else dict.fromkeys(same))
+        self.build(groups, given, self.settings if repeats_options else {})
         with self.fences, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The checkpoint has master weights")
             self.optimizer.load_state_dict(saved)
+        assert {name: getattr(self.optimizer, name) for name in self.settings} == self.settings
         for param, was, now in zip(params_of(old), before, self.records()):
             if mode is None:
                 assert_identical(now[:2], was[:2])

@@ -50,6 +50,7 @@ def new_model(frozen):
         nn.Linear(6, 3),
     )
     model = nn.ModuleDict(zip(LAYERS, modules)).double()
+    model["up"].weight._no_weight_decay = model["a"].bias._no_weight_decay = True
     for name in frozen:
         model[name].requires_grad_(False)
     return model
@@ -106,15 +107,16 @@ class Run(RuleBasedStateMachine):
 
     def step_plainly(self, name, grad):
         weight, state, lr = self.weights[name], self.state.get(name, blank()), self.options[name]["lr"]
+        decay = 0 if name in ("up.weight", "a.bias") else DECAY
         if name in ON_MUON:
             momentum = 0.95 * state["momentum_buffer"] + 0.05 * grad
             update = reference.muon_update(
                 0.95 * momentum + 0.05 * grad, adjust_lr_fn="match_rms_adamw", **ON_MUON[name]
             )
-            stepped = (1 - lr * DECAY) * weight - lr * update, {"momentum_buffer": momentum}
+            stepped = (1 - lr * decay) * weight - lr * update, {"momentum_buffer": momentum}
         else:
             stepped = reference.adamw(
-                weight, grad, state, lr=lr, betas=(0.9, 0.95), eps=1e-8, weight_decay=DECAY
+                weight, grad, state, lr=lr, betas=(0.9, 0.95), eps=1e-8, weight_decay=decay
             )
         self.weights[name], self.state[name] = stepped
 

@@ -15,7 +15,8 @@ using Memory = std::vector<std::vector<uint16_t>>;
 
 // Each 16-bit word is a modest, finite number as float16, as bfloat16 and as the top of a float32, and
 // each of its bytes is a valid code. Each operand is followed by the scales that it would have in 8 bits.
-Memory random_memory() {
+// The gradient of `spoilt` memory has a few words that are NaN in each of those formats.
+Memory random_memory(bool is_spoilt) {
   std::mt19937 random(1);
   Memory memory(2 * kOperands, std::vector<uint16_t>(8 * kInner * kOuter));
   for (int op = 0; op < kOperands; ++op) {
@@ -25,10 +26,12 @@ Memory random_memory() {
     }
     for (uint16_t& word : memory[2 * op + 1]) word = 0x7878 + (random() & 0x0303);
   }
+  for (int word = 101; is_spoilt && word < 9000; word += 2222) memory[2 * kGrad][word] = 0x7fff;
   return memory;
 }
 
-double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, int64_t gap, double* norm_sums) {
+double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, int64_t gap, double* norm_sums,
+           Skips& skips) {
   Segment segment{0, kInner * kOuter, 0, 2, 0, 0, 7, 1.5, {0, 2, 4, 6, 8, 10, 12, 14}, {}};
   Dim dims[] = {{kInner, {}}, {kOuter, {}}};
   char* addresses[2 * kOperands];
@@ -38,7 +41,7 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   }
   for (int i = 0; i < 2 * kOperands; ++i) addresses[i] = reinterpret_cast<char*>(memory[i].data());
   const int32_t chunk_segments[] = {0, 0};
-  const StepScalars step_scalars{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0), 0.1, 0.25};
+  StepScalars step_scalars{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0), 0.1, 0.25};
   double chunk_sums[2], segment_sum = 4;
   launch.segments = &segment;
   launch.dims = dims;
@@ -48,6 +51,7 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   launch.chunk_sums = chunk_sums;
   launch.segment_sums = &segment_sum;
   launch.norm_sums = norm_sums;
+  launch.skips = launch.skips ? &skips : nullptr;
   launch.chunk_count = 2;
   launch.tracking = gap ? kTracksEverything : kTracksNothing;
   launch.matrices = addresses[2 * kMatrix];
@@ -66,16 +70,20 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
 }
 
 bool agree(const Launch& launch, int64_t inner_stride, int64_t gap) {
-  static const Memory start = random_memory();
+  static const Memory memories[] = {random_memory(false), random_memory(true)};
+  const Memory& start = memories[launch.skips != nullptr];
+  Skips skips{}, expected_skips{};
   Memory ours = start, portable = start;
   double norms[2 * kNorms] = {}, expected_norms[2 * kNorms] = {};
-  const double sum = run(KERNEL, ours, launch, inner_stride, gap, norms);
-  const double expected = run(run_portable, portable, launch, inner_stride, gap, expected_norms);
+  const double sum = run(KERNEL, ours, launch, inner_stride, gap, norms, skips);
+  const double expected = run(run_portable, portable, launch, inner_stride, gap, expected_norms, expected_skips);
   for (int i = 0; i < 2 * kNorms; ++i) {
     const double tolerance = i < 2 * kUpdateNorm ? 1e-12 : 2e-6;  // sums in float64, and in float32
     if (norms[i] == expected_norms[i]) continue;  // a float16 weight may have overflowed
+    if (launch.skips && std::isnan(norms[i]) && std::isnan(expected_norms[i])) continue;
     if (!(std::fabs(norms[i] - expected_norms[i]) <= tolerance * expected_norms[i])) return false;
   }
+  if (launch.skips) return skips.latest == 1 && expected_skips.latest == 1 && ours == portable && portable != start;
   const bool did_something = expected > 0 || portable != start;
   return did_something && ours == portable && std::fabs(sum - expected) <= 1e-12 * expected;
 }
@@ -107,6 +115,12 @@ int main() {
               std::printf("pass %d differs with formats %d, %d, %d, %d\n", pass, param, master, state, matrix);
               return 1;
             }
+            ++launches;
+          }
+          if (pass == kAdamW || pass == kMomentum || (pass == kMomentumAndNorm && !is_int8(state))) {
+            Skips guarding;
+            launch.skips = &guarding;
+            if (!agree(launch, 1, 3)) return std::printf("the guard of pass %d differs with %d, %d\n", pass, param, state);
             ++launches;
           }
         }

@@ -42,6 +42,14 @@ inline __m512 _mm512_sqrt_ps(__m512 x) {
   return x;
 }
 
+inline __m512 _mm512_set1_ps(float x) { return __m512{} + x; }
+
+inline unsigned short _mm512_cmpnlt_ps_mask(__m512 x, __m512 y) {
+  unsigned short mask = 0;
+  for (int lane = 0; lane < 16; ++lane) mask |= !(x[lane] < y[lane]) << lane;
+  return mask;
+}
+
 inline __m512 _mm512_fmadd_ps(__m512 x, __m512 y, __m512 z) {
   for (int lane = 0; lane < 16; ++lane) z[lane] = std::fma(x[lane], y[lane], z[lane]);
   return z;

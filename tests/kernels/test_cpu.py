@@ -54,7 +54,7 @@ def test_every_16_bit_value_is_read_and_rounded_as_torch_does(dtype, factor):
     values = torch.arange(2**16).to(torch.uint16).view(dtype)
     param = nn.Parameter(values.clone())
     param.grad = torch.zeros_like(param)
-    AdamW([param], lr=1, weight_decay=1 - factor, backend="cpu").step()
+    AdamW([param], lr=1, weight_decay=1 - factor, master_weights="nearest", backend="cpu").step()
     assert_identical(param.detach(), (values.float() * factor).to(dtype))
 
 
@@ -91,7 +91,7 @@ def compare_with_portable(folder, compiler, kernel, source, *flags, emulator=())
     options = ["-std=c++17", "-O1", "-ffp-contract=off", f"-I{CSRC}", f"-DKERNEL={kernel}", *flags]
     subprocess.run([compiler, *options, *sources, "-o", folder / "compare"], check=True)
     result = subprocess.run([*emulator, folder / "compare"], capture_output=True, text=True, check=False)
-    assert (result.stdout, result.returncode) == ("1248 launches agree\n", 0)
+    assert (result.stdout, result.returncode) == ("1392 launches agree\n", 0)
 
 
 @pytest.mark.skipif(

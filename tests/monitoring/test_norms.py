@@ -112,12 +112,14 @@ def test_gradients_are_reported_unscaled(kind, scaler):
 
 
 def test_reading_says_what_to_turn_on(kind):
-    optimizer = mixed_optimizer(kind, CPU)
+    optimizer = mixed_optimizer(kind, CPU, skip_nonfinite=False)
     for track in (False, True, False):
         if not track:
             optimizer.track_norms = False
             optimizer.step()
-            with pytest.raises(RuntimeError, match="skip_nonfinite, max_grad_norm or track_norms"):
+            with pytest.raises(
+                RuntimeError, match="skip_nonfinite=False, or with max_grad_norm or track_norms"
+            ):
                 optimizer.nonfinite_gradients()
         optimizer.track_norms = True  # too late for that step
         with pytest.raises(RuntimeError, match="track_norms=True"):
@@ -132,7 +134,8 @@ def test_reading_says_what_to_turn_on(kind):
 def test_tracking_adds_no_operation_and_no_key(kind):
     runs = [mixed_optimizer(kind, CPU, max_grad_norm=1, track_norms=on) for on in (True, False)]
     assert second_step(runs[0]).counts == second_step(runs[1]).counts
-    assert runs[0].state_dict()["param_groups"] == runs[1].state_dict()["param_groups"]
+    tracked, plain = (list(map(set, run.state_dict()["param_groups"])) for run in runs)
+    assert tracked == plain
 
 
 def test_a_replay_is_reported(kind):

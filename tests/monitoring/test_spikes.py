@@ -86,6 +86,8 @@ def test_a_median_that_was_off_starts_again():
 
 def test_only_an_unbroken_streak_warns():
     optimizer = AdamW(nn.Linear(2, 2).named_parameters(), skip_nonfinite=True)
+    with pytest.warns(UserWarning, match="comes only once"):
+        skips(optimizer, [math.nan, 1])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         skips(optimizer, ([math.nan] * 9 + [1]) * 4)

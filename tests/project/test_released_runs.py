@@ -54,7 +54,12 @@ def assert_goes_on(folder, model, optimizer):
     assert_identical(tensors_of(optimizer.state_dict()), tensors_of(saved["optimizer"]))
     model.requires_grad_(True)
     step(model, optimizer, STEPS)
-    assert_as_released(whole_weights(model), torch.load(folder / "next.pt"))
+    expected = torch.load(folder / "next.pt")
+    if RUNS[folder.name].history == "marked":  # that release decayed these, against the model's marks
+        for name in ("up.weight", "embed.weight"):
+            (group,) = (group for group in optimizer.param_groups if name in group["param_names"])
+            expected[name] += group["lr"] * group["weight_decay"] * saved["model"][name]
+    assert_as_released(whole_weights(model), expected)
 
 
 @pytest.mark.parametrize("name", RUNS)

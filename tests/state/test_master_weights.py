@@ -169,7 +169,7 @@ def test_overwriting_some_elements_keeps_the_others_masters(target, dtype, maste
 def test_a_nan_gradient_shows_in_the_weight(target, master):
     param = target.param(3, dtype=BF16)
     param.grad[1] = torch.tensor(-1, dtype=torch.int16).view(BF16)  # all bits set, as a GPU's NaN has
-    AdamW([param], master_weights=master, backend=target.backend).step()
+    AdamW([param], master_weights=master, skip_nonfinite=False, backend=target.backend).step()
     assert param.isnan().tolist() == [False, True, False]
 
 

@@ -193,7 +193,7 @@ def test_8_bit_state_does_not_hide_a_gradient_that_is_not_finite(target, kind, b
     param = target.param(4, 16)
     param.grad[0, 0] = bad
     extra = {"nesterov": False} if kind is Muon else {}
-    optimizer = kind([param], state_dtype=INT8, backend=target.backend, **extra)
+    optimizer = kind([param], state_dtype=INT8, skip_nonfinite=False, backend=target.backend, **extra)
     optimizer.step()
     assert param[0, 0].isnan()
     assert not saved(optimizer, "momentum_buffer" if extra else "exp_avg")[0][0, 0].isfinite()

@@ -168,10 +168,10 @@ def test_a_checkpoint_converts_to_any_mode(kind, saver, loader):
     assert saved(second, "step") == [3] * 4
 
 
-def test_dropping_masters_without_being_asked_is_not_silent():
+def test_dropping_masters_is_not_silent():
     first, second = (
         mixed_optimizer(AdamW, CPU, BF16, master_weights="remainder"),
-        mixed_optimizer(AdamW, CPU, BF16),
+        mixed_optimizer(AdamW, CPU, BF16, master_weights="stochastic"),
     )
     first.step()
     with pytest.warns(UserWarning, match="has master weights, which are dropped"):

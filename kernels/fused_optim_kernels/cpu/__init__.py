@@ -49,9 +49,11 @@ class CpuBackend:
             groups=control.groups.data_ptr(),
             steps=control.steps.data_ptr(),
             sum_squares=None if control.sum_squares is None else control.sum_squares.data_ptr(),
+            skips=control.skips.data_ptr(),
             max_norm=control.max_norm,
             param_count=len(control.groups),
             skip_nonfinite=control.skip_nonfinite,
+            opens_step=control.opens_step,
         )
         library.load().fused_optim_prepare(arguments, step_scalars.data_ptr())
 
@@ -88,6 +90,7 @@ class CpuBackend:
             chunk_sums=table.chunk_sums.data_ptr(),
             segment_sums=table.segment_sums.data_ptr(),
             norm_sums=table.norm_sums.data_ptr(),
+            skips=None if operands.skips is None else operands.skips.data_ptr(),
             matrices=None if matrices is None else matrices.data_ptr(),
             matrix_scale=1.0 if matrices is None else matrix_scale(matrices.dtype),
             segment_count=len(table.segments),

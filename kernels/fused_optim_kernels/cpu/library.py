@@ -9,7 +9,7 @@ import torch  # noqa: F401 - loaded first, so that the library shares torch's Op
 
 from ..table import Operand
 
-_ABI_VERSION = 6
+_ABI_VERSION = 7
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
 
@@ -22,9 +22,11 @@ class Control(ctypes.Structure):
         ("groups", ctypes.c_void_p),
         ("steps", ctypes.c_void_p),
         ("sum_squares", ctypes.c_void_p),
+        ("skips", ctypes.c_void_p),
         ("max_norm", ctypes.c_double),
         ("param_count", ctypes.c_int64),
         ("skip_nonfinite", ctypes.c_int64),
+        ("opens_step", ctypes.c_int64),
     )
 
 
@@ -53,6 +55,7 @@ class Arguments(ctypes.Structure):
         ("chunk_sums", ctypes.c_void_p),
         ("segment_sums", ctypes.c_void_p),
         ("norm_sums", ctypes.c_void_p),
+        ("skips", ctypes.c_void_p),
         ("matrices", ctypes.c_void_p),
         ("matrix_scale", ctypes.c_double),
         ("segment_count", ctypes.c_int64),

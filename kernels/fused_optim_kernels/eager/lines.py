@@ -1,10 +1,12 @@
 """The passes over rows and columns. line_table.py describes them."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from ..interface import StepScalar as C
-from ..interface import matrix_scale
+from ..interface import guard_limit, matrix_scale
 from ..line_table import LineOperands, LinePass, LineTable
 from ..table import Norm, Operand, Operands
 from .passes import adam_direction, descend, gradient, muon_direction
@@ -35,8 +37,11 @@ def update_lines(
         update = (
             _direction(slab) * lines.outer_factors.view(-1, 1)[outer] * lines.inner_factors.view(-1)[inner]
         )
+        update = torch.where(slab.k[C.IS_NONFINITE] != 0, math.nan, update)
         if kind == LinePass.APPLY:
-            descend(slab, update, *lines.numbers[place.matrix].to(slab.dtype))
+            keep, step = lines.numbers[place.matrix].to(slab.dtype)
+            is_sound = slab.guard((update * step).abs() < guard_limit(slab.dtype), blames_gradient=False)
+            descend(slab, update, keep, step, update, is_sound)
             continue
         update, layers = update.to(lines.numbers.dtype), lines.numbers.flatten(1)
         if kind == LinePass.SUM_ALONG:

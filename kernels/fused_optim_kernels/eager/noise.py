@@ -28,6 +28,15 @@ def random_bits(noise_id: int, clock: Tensor, position: int, shape: torch.Size) 
     return _scramble(counter * _GOLDEN + key).view(shape)
 
 
+def weight_noise(noise: Tensor, salt: Tensor) -> Tensor:
+    """The 16 bits that round a weight, which are independent of those that round either moment.
+
+    `salt` is the element's gradient or direction. It gives other noise to an optimizer that is built anew,
+    and the same to replicas. Only its top half counts, so runs that differ in their last bits draw alike.
+    """
+    return noise ^ noise >> 16 ^ (salt.float().view(torch.int32) >> 16) * _GOLDEN
+
+
 def to_uniform(magnitude: Tensor, smallest_normal: Tensor | float) -> Tensor:
     """Moves a narrow format's subnormals into a binade of their own, and doubles its normal values.
 

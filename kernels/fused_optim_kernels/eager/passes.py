@@ -1,9 +1,11 @@
 """The arithmetic of each pass."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, matrix_scale, unknown_pass
+from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, guard_limit, matrix_scale, unknown_pass
 from ..interface import StepScalar as C
 from ..table import Norm, Operand, Operands, Table, Tracking
 from .walk import Slab, slabs, view_of
@@ -23,20 +25,23 @@ def muon_direction(slab: Slab, grad: Tensor) -> Tensor:
     return torch.where(slab.k[C.NESTEROV] != 0, _averaged(slab, grad), slab.load(STATE0))
 
 
-def descend(slab: Slab, update: Tensor, decay: Tensor, step_size: Tensor) -> None:
+def descend(
+    slab: Slab, update: Tensor, decay: Tensor, step_size: Tensor, salt: Tensor, is_sound: Tensor
+) -> None:
     weight = slab.load_weight()
     if slab.operands.tracking:
         weight = weight.clone()  # it may be the parameter itself
     is_spared = (slab.k[C.CAUTIOUS] != 0) & (weight * update < 0)
-    slab.store_weight(torch.where(is_spared, weight, weight * decay) - update * step_size)
+    moved = torch.where(is_spared, weight, weight * decay) - update * step_size
+    slab.store_weight(torch.where(is_sound, moved, weight), salt)
     if slab.operands.tracking:
         stored = slab.load_weight()
         slab.add_squares(Norm.UPDATE, stored - weight)
         slab.add_squares(Norm.WEIGHT, stored)
 
 
-def _descend(slab: Slab, update: Tensor, gain: float) -> None:
-    descend(slab, update, slab.k[C.DECAY], (slab.wide[C.STEP_SIZE] * gain).to(slab.dtype))
+def _descend(slab: Slab, update: Tensor, gain: float, salt: Tensor, is_sound: Tensor) -> None:
+    descend(slab, update, slab.k[C.DECAY], (slab.wide[C.STEP_SIZE] * gain).to(slab.dtype), salt, is_sound)
 
 
 def adam_direction(slab: Slab, first: Tensor, second: Tensor) -> Tensor:
@@ -45,36 +50,48 @@ def adam_direction(slab: Slab, first: Tensor, second: Tensor) -> Tensor:
 
 def _adamw(slab: Slab) -> None:
     k, grad = slab.k, gradient(slab)
-    first = _averaged(slab, grad)
     second = slab.load(STATE1) * k[C.BETA2] + grad * k[C.ONE_MINUS_BETA2] * grad
+    is_sound = slab.guard(second < guard_limit(slab.dtype))  # a finite gradient's square may overflow too
+    first = torch.where(is_sound, _averaged(slab, grad), slab.load(STATE0))
+    second = torch.where(is_sound, second, slab.load(STATE1))
     slab.store_state(STATE0, first)
     slab.store_state(STATE1, second)
     if STATE2 in slab.views:
         second = torch.maximum(slab.load(STATE2), second)
         slab.store_state(STATE2, second)
-    _descend(slab, adam_direction(slab, first, second), slab.segment.gain)
+    _descend(slab, adam_direction(slab, first, second), slab.segment.gain, grad, is_sound)
 
 
 def _momentum(slab: Slab) -> None:
-    slab.store_state(STATE0, _averaged(slab, gradient(slab)))
+    grad = gradient(slab)
+    is_sound = slab.guard(grad.abs() < guard_limit(slab.dtype))
+    slab.store_state(STATE0, torch.where(is_sound, _averaged(slab, grad), slab.load(STATE0)))
 
 
 def _momentum_and_norm(slab: Slab) -> None:
-    grad = gradient(slab)
     if not slab.table.is_int8:
-        slab.store_state(STATE0, _averaged(slab, grad))
-    slab.segment_sum.add_(muon_direction(slab, grad).to(slab.segment_sum.dtype).square().sum())
+        _momentum(slab)
+    grad = gradient(slab)
+    is_sound = slab.guard(grad.abs() < guard_limit(slab.dtype))
+    direction = torch.where(is_sound, muon_direction(slab, grad), math.nan)
+    slab.segment_sum.add_(direction.to(slab.segment_sum.dtype).square().sum())
+
+
+def _is_sound_matrix(slab: Slab) -> Tensor:
+    return (slab.segment_sum < math.inf) | (slab.operands.skips is None)
 
 
 def _pack(slab: Slab) -> None:
     slot = slab.views[MATRIX]
     scale = matrix_scale(slot.dtype) / torch.maximum(slab.segment_sum.sqrt(), slab.wide[C.EPS])
     packed = muon_direction(slab, gradient(slab)) * scale.to(slab.dtype)
-    slot.copy_(torch.where(slab.k[C.ACTIVE] != 0, packed, 0))
+    slot.copy_(torch.where((slab.k[C.ACTIVE] != 0) & _is_sound_matrix(slab), packed, 0))
 
 
 def _apply(slab: Slab) -> None:
-    _descend(slab, slab.load(MATRIX), slab.segment.gain / matrix_scale(slab.views[MATRIX].dtype))
+    update = slab.load(MATRIX)
+    gain = slab.segment.gain / matrix_scale(slab.views[MATRIX].dtype)
+    _descend(slab, update, gain, update, _is_sound_matrix(slab))
 
 
 PASSES = {
@@ -90,7 +107,9 @@ def segment_squares(table: Table, operands: Operands) -> Tensor:
     sums = table.segment_sums.zero_()
     table.norm_sums[Norm.GRADIENT].zero_()
     for slab in slabs(table, operands):
-        slab.segment_sum.add_(slab.add_squares(Norm.GRADIENT, slab.views[GRAD]))
+        squares = slab.add_squares(Norm.GRADIENT, slab.views[GRAD])
+        slab.segment_sum.add_(squares)
+        slab.wide[C.IS_NONFINITE].add_(~squares.isfinite())
     return sums
 
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..int8_formats import BLOCK, Int8Format
+from ..interface import Skips
 from ..interface import StepScalar as C
 from ..table import Norm, Operand, Operands, Segment, Table
 from . import int8, masters
-from .noise import random_bits, round_stochastically
+from .noise import random_bits, round_stochastically, weight_noise
 
 PARAM, GRAD, STATE0, _, _, MATRIX, MASTER, AVERAGE = Operand
 
@@ -35,6 +36,16 @@ class Slab:
     @cached_property
     def noise(self) -> Tensor:
         return random_bits(self.segment.noise_id, self.wide[C.CLOCK], self.position, self.views[PARAM].shape)
+
+    def guard(self, is_sound: Tensor, *, blames_gradient: bool = True) -> Tensor:
+        """Returns the elements to update, and reports any others. Without the guard, it returns them all."""
+        if self.operands.skips is None:
+            return torch.ones_like(is_sound)
+        is_found = ~is_sound.all() & (self.k[C.ACTIVE] != 0)
+        self.operands.skips[Skips.LATEST].add_(is_found)
+        if blames_gradient:
+            self.wide[C.IS_NONFINITE].add_(is_found)
+        return is_sound
 
     @cached_property
     def segment_sum(self) -> Tensor:
@@ -79,15 +90,14 @@ class Slab:
             return masters.join(self.views[PARAM], self.views[MASTER]).to(self.dtype)
         return self.load(PARAM)
 
-    def store_weight(self, value: Tensor) -> None:
+    def store_weight(self, value: Tensor, salt: Tensor) -> None:
         view = self.views[PARAM]
         if MASTER in self.views:
             master = torch.where(value.isnan(), math.nan, value.float())  # no payload that could carry
             self._write(self.views[MASTER], masters.stored_as(master, self.views[MASTER].dtype))
             value = masters.rounded(master, view.dtype)
         elif self.operands.stochastic and view.itemsize == 2:
-            # These bits are independent of either moment's.
-            value = round_stochastically(value, self.noise ^ self.noise >> 16, view.dtype)
+            value = round_stochastically(value, weight_noise(self.noise, salt), view.dtype)
         self._write(view, value)
         if AVERAGE in self.views:  # of the weight as it is stored
             average = self.load(AVERAGE)

@@ -5,7 +5,7 @@ import zlib
 import triton.language as tl
 
 from .. import int8_formats, interface, table
-from ..interface import GroupScalar, Pass, StepScalar
+from ..interface import GroupScalar, Pass, Skips, StepScalar
 from ..line_table import LinePass, Place
 from ..table import Operand, SegmentField
 
@@ -16,6 +16,7 @@ def _constants(*values: float) -> list[tl.constexpr]:
 
 CHUNK, DIM_WORDS = _constants(table.CHUNK, table.DIM_WORDS)
 CLIP_EPS, SMALLEST_EPS = _constants(interface.CLIP_EPS, interface.SMALLEST_EPS)
+EARLIER_SKIPS, SKIP_STREAK, LATEST_SKIP = _constants(*Skips)
 BLOCK, SMALLEST_SCALE, INFINITE_SCALE = _constants(
     int8_formats.BLOCK, int8_formats.SMALLEST_SCALE, int8_formats.INFINITE_SCALE
 )
@@ -77,6 +78,9 @@ SUM_ALONG, SUM_ACROSS, SUM_PRODUCTS, APPLY_LINES = _constants(*LinePass)
     CAUTIOUS,
     LR,
     ONE_MINUS_EMA_DECAY,
+    IS_NONFINITE,
+    WAS_NONFINITE,
+    IS_UNDECAYED,
 ) = _constants(*StepScalar)
 
 FINGERPRINT = zlib.crc32(

@@ -14,9 +14,18 @@ from . import constants as c
 from .floats import load
 from .launch import compiled, launching_on, target_of
 from .masters import load_weight, store_weight
-from .noise import random_bits
-from .passes import adam_direction, descended, load_moment, plus_squares, segment_constants
-from .variant import Variant, variant_of
+from .noise import random_bits, weight_noise
+from .passes import (
+    adam_direction,
+    descended,
+    guarded,
+    is_sound,
+    load_moment,
+    plus_squares,
+    raise_flag,
+    segment_constants,
+)
+from .variant import Variant, skips_of, variant_for
 from .walk import REGISTERS, THREADS, locate, scale_at, store_norm
 
 TILE = (128, 256)
@@ -87,7 +96,7 @@ def _walk_tile(
 ) -> None:
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
     LINES: tl.constexpr = 4 if DENSE else 1  # at a time. 64-bit offsets for each element crowd the registers.
-    outer_factors, inner_factors, numbers, layer_size, norm_sums = lines
+    outer_factors, inner_factors, numbers, layer_size, norm_sums, skips, is_nonfinite = lines
     _, _, _, _, _, _, _, _, _, _, cautious, key, ema = constants
     width, height = tl.load(dims), tl.load(dims + c.DIM_WORDS)
     if DENSE:
@@ -97,10 +106,12 @@ def _walk_tile(
     inner = (strip * _INNER + tl.arange(0, _INNER))[None, :]
     inner_index = tl.load(place + c.INNER_START) + inner * tl.load(place + c.INNER_STEP)
     inner_factor = tl.load(inner_factors + inner_index, inner < width, other=0)
+    inner_factor = tl.where(is_nonfinite, float("nan"), inner_factor)
     matrix = tl.load(place + c.MATRIX_NUMBER)
 
     squares = tl.zeros((LINES, _INNER), tl.float64)
     weights, products = squares, squares
+    is_guarded = tl.zeros((LINES, _INNER), tl.int1)
     start, end = block * _OUTER, tl.minimum(height, (block + 1) * _OUTER)
     while start < end:
         outer = (start + tl.arange(0, LINES))[:, None]
@@ -121,8 +132,11 @@ def _walk_tile(
         if PASS == c.APPLY_LINES:
             keep, step = tl.load(numbers + 2 * matrix).to(REAL), tl.load(numbers + 2 * matrix + 1).to(REAL)
             before = load_weight(at, mask, VARIANT)
-            value = descended(before, update, keep, cautious, step)
-            value = store_weight(at, value, random_bits(key, outer * width + inner), ema, mask, VARIANT)
+            sound = is_sound(tl.abs(update * step), VARIANT)
+            is_guarded |= ~sound
+            value = guarded(sound, descended(before, update, keep, cautious, step), before, VARIANT)
+            noise = weight_noise(random_bits(key, outer * width + inner), update)
+            value = store_weight(at, value, noise, ema, mask, VARIANT)
             squares = plus_squares(squares, value - before, VARIANT.tracks_weights)
             weights = plus_squares(weights, value, VARIANT.tracks_weights)
         else:
@@ -149,6 +163,9 @@ def _walk_tile(
     elif VARIANT.tracks_weights:
         store_norm(norm_sums, c.UPDATE_NORM, tl.sum(squares))
         store_norm(norm_sums, c.WEIGHT_NORM, tl.sum(weights))
+    if VARIANT.guards:  # noqa: SIM102 - this test is at compile time
+        if tl.max(is_guarded.to(tl.int32)) != 0:
+            raise_flag(skips + c.LATEST_SKIP)
 
 
 @triton.jit(do_not_specialize=["layer_size", "matrices"])
@@ -163,6 +180,7 @@ def _run_tile(
     inner_factors: tl.tensor,
     numbers: tl.tensor,
     norm_sums: tl.tensor,
+    skips: tl.tensor,
     layer_size: tl.int64,
     matrices: tl.int64,
     PASS: tl.constexpr,
@@ -180,7 +198,8 @@ def _run_tile(
             places + segment_index * c.PLACE_WORDS,
             tl.program_id(0) - tl.load(segment + c.FIRST_CHUNK),
         )
-        lines = (outer_factors, inner_factors, numbers, layer_size, norm_sums)
+        is_nonfinite = tl.load(step_scalars + c.IS_NONFINITE) != 0
+        lines = (outer_factors, inner_factors, numbers, layer_size, norm_sums, skips, is_nonfinite)
 
         # A GPU trusts an alignment hint, so every one is checked against this step's addresses.
         dense = tl.load(dims) % _LANES == 0
@@ -201,7 +220,7 @@ def _tile_kernel(
 ) -> tuple[Any, tuple[Any, ...]]:
     """With its constants. Every tensor that it takes is a whole allocation, and so aligned."""
     constants = int(kind), variant, c.FINGERPRINT
-    tensors = (*[torch.int64] * 3, torch.int32, torch.int64, torch.float64, real, real, *[torch.float64] * 2)
+    tensors = (*[torch.int64] * 3, torch.int32, torch.int64, torch.float64, real, real, *[torch.float64] * 3)
     warps = THREADS // target_of(device).warp_size
     return compiled(_run_tile, device, (*tensors, 0, 0, *constants), REGISTERS, num_warps=warps), constants
 
@@ -209,9 +228,7 @@ def _tile_kernel(
 def update_lines(
     kind: LinePass, table: LineTable, operands: Operands, lines: LineOperands, matrices: Tensor | None
 ) -> None:
-    variant = variant_of(
-        kind, tuple(table.formats.items()), table.compute_dtype, operands.stochastic, operands.tracking
-    )
+    variant = variant_for(kind, table, operands)
     kernel, constants = _tile_kernel(kind, variant, table.compute_dtype, table.device)
     with launching_on(table.device):
         kernel[table.chunk_segments.numel(), 1, 1](
@@ -223,6 +240,7 @@ def update_lines(
             operands.step_scalars,
             *lines,
             table.norm_sums,
+            skips_of(operands),
             lines.numbers.stride(0),
             0 if matrices is None else matrices.data_ptr(),
             *constants,

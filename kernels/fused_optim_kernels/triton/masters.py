@@ -41,7 +41,7 @@ def store_weight(
     mask: tl.tensor,
     VARIANT: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the weight as it is stored, from which it also updates any average."""
+    """Returns the weight as it is stored, from which it also updates any average. `noise` is the weight's."""
     STORED: tl.constexpr = at[c.PARAM].dtype.element_ty
     if VARIANT.used[c.AVERAGE]:
         average = load(at[c.AVERAGE], mask, value.dtype)
@@ -54,10 +54,7 @@ def store_weight(
         tl.store(at[c.PARAM], _rounded(master, STORED), mask)
         stored = as_float(master)
     else:
-        if VARIANT.stochastic:
-            stored = round_stochastically(value, noise ^ (noise >> 16), STORED)
-        else:
-            stored = encode(value, STORED)
+        stored = round_stochastically(value, noise, STORED) if VARIANT.stochastic else encode(value, STORED)
         tl.store(at[c.PARAM], stored, mask)
     weight = decode(stored, value.dtype)
     if VARIANT.used[c.AVERAGE]:

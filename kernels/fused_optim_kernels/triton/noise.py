@@ -23,6 +23,11 @@ def random_bits(key: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def weight_noise(noise: tl.tensor, salt: tl.tensor) -> tl.tensor:
+    return noise ^ (noise >> 16) ^ ((as_bits(salt) >> 16) * 0x9E3779B1)
+
+
+@triton.jit
 def to_uniform(magnitude: tl.tensor, smallest_normal: tl.tensor) -> tl.tensor:
     """On float32's bits."""
     return as_bits(as_float(magnitude) + as_float(tl.maximum(magnitude, smallest_normal)))

@@ -8,7 +8,7 @@ from . import constants as c
 from .floats import decode, load, store
 from .int8 import load_int8, store_int8
 from .masters import load_weight, store_weight
-from .noise import mix, random_bits, round_stochastically
+from .noise import mix, random_bits, round_stochastically, weight_noise
 
 PASSES = {Pass.SUM_SQUARES, Pass.ADAMW, Pass.MOMENTUM, Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY}
 """Those that `run_block` has."""
@@ -47,6 +47,25 @@ def segment_constants(
         mix(mix(tl.load(segment + c.NOISE_ID).to(tl.uint32)) + clock),
         tl.load(step_scalars + c.ONE_MINUS_EMA_DECAY).to(REAL),
     )
+
+
+@triton.jit
+def is_sound(size: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+    """Which elements the guard lets through. A NaN is below no limit."""
+    return size < tl.full((), VARIANT.guard_limit, size.dtype)
+
+
+@triton.jit
+def guarded(sound: tl.tensor, updated: tl.tensor, kept: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
+    if VARIANT.guards:
+        updated = tl.where(sound, updated, kept)
+    return updated
+
+
+@triton.jit
+def raise_flag(flag: tl.tensor) -> None:
+    """Several programs may raise one flag."""
+    tl.atomic_add(flag, 1.0, sem="relaxed")
 
 
 @triton.jit
@@ -108,20 +127,22 @@ def run_block(
     position: tl.tensor,
     mask: tl.tensor,
     constants: tl.tuple,
+    is_sound_matrix: tl.tensor,
     sums: tl.tuple,
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
     """`at` has each operand's pointers, and `scales` each 8-bit moment's.
 
-    Returns `sums` with this block's squares: one for each `Norm`, and last those of a matrix's direction.
+    Returns `sums` with this block's squares: one for each `Norm`, and then those of a matrix's direction.
+    Last come the lanes in which the guard has left an element as it was.
     """
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
     grad_scale, beta1, rest1, beta2, rest2, root_debias2, eps, decay, scale, nesterov, cautious, key, ema = (
         constants
     )
     noise = random_bits(key, position)
-    gradients, updates, weights, directions = sums
+    gradients, updates, weights, directions, is_guarded = sums
 
     if PASS == c.SUM_SQUARES:
         gradients = plus_squares(gradients, load(at[c.GRAD], mask, tl.float64), True)
@@ -130,9 +151,15 @@ def run_block(
         grad = load(at[c.GRAD], mask, REAL)
         gradients = plus_squares(gradients, grad, VARIANT.tracks_gradient)
         grad *= grad_scale
-        first = load_moment(at, scales, mask, c.STATE0, VARIANT) * beta1 + grad * rest1
-        second = load_moment(at, scales, mask, c.STATE1, VARIANT) * beta2 + grad * rest2 * grad
+        first = load_moment(at, scales, mask, c.STATE0, VARIANT)
+        second = load_moment(at, scales, mask, c.STATE1, VARIANT)
         weight = load_weight(at, mask, VARIANT)
+        averaged = second * beta2 + grad * rest2 * grad
+        sound = is_sound(averaged, VARIANT)
+        is_guarded |= ~sound
+        first = guarded(sound, first * beta1 + grad * rest1, first, VARIANT)
+        second = guarded(sound, averaged, second, VARIANT)
+        salt = grad
         peak = second
         if VARIANT.used[c.STATE2]:
             peak = load_moment(at, scales, mask, c.STATE2, VARIANT)
@@ -143,30 +170,32 @@ def run_block(
         update = adam_direction(first, peak, root_debias2, eps)
     elif PASS == c.APPLY:
         weight, update = load_weight(at, mask, VARIANT), load(at[c.MATRIX], mask, REAL)
+        salt, sound = update, is_sound_matrix
     elif PASS == c.MOMENTUM or PASS == c.MOMENTUM_AND_NORM or PASS == c.PACK:
         grad = load(at[c.GRAD], mask, REAL)
         gradients = plus_squares(gradients, grad, VARIANT.tracks_gradient)
         grad *= grad_scale
         momentum = load_moment(at, scales, mask, c.STATE0, VARIANT)
+        sound = is_sound(tl.abs(grad), VARIANT)
+        is_guarded |= ~sound
+        averaged = guarded(sound, momentum * beta1 + grad * rest1, momentum, VARIANT)
         if PASS == c.MOMENTUM:
-            _store_moment(at, scales, momentum * beta1 + grad * rest1, noise, mask, c.STATE0, VARIANT)
+            _store_moment(at, scales, averaged, noise, mask, c.STATE0, VARIANT)
         elif PASS == c.MOMENTUM_AND_NORM and not VARIANT.int8:
             # Both passes use the momentum as stored, so that the norm is that of the packed matrix.
-            stored = round_stochastically(
-                momentum * beta1 + grad * rest1, noise, at[c.STATE0].dtype.element_ty
-            )
+            stored = round_stochastically(averaged, noise, at[c.STATE0].dtype.element_ty)
             tl.store(at[c.STATE0], stored, mask)
             momentum = decode(stored, REAL)
         direction = tl.where(nesterov, momentum * beta1 + grad * rest1, momentum)
         if PASS == c.MOMENTUM_AND_NORM:
-            directions = plus_squares(directions, direction, True)
+            directions = plus_squares(directions, guarded(sound, direction, float("nan"), VARIANT), True)
         elif PASS == c.PACK:
             store(at[c.MATRIX], direction * scale, mask)
     else:
         tl.static_assert(False, "a pass in PASSES needs a branch here")
     if VARIANT.used[c.PARAM]:
-        value = descended(weight, update, decay, cautious, scale)
-        value = store_weight(at, value, noise, ema, mask, VARIANT)
+        value = guarded(sound, descended(weight, update, decay, cautious, scale), weight, VARIANT)
+        value = store_weight(at, value, weight_noise(noise, salt), ema, mask, VARIANT)
         updates = plus_squares(updates, value - weight, VARIANT.tracks_weights)
         weights = plus_squares(weights, value, VARIANT.tracks_weights)
-    return gradients, updates, weights, directions
+    return gradients, updates, weights, directions, is_guarded

@@ -17,16 +17,18 @@ def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.where(base == 0, 0.0, tl.exp(exponent * tl.log(tl.where(base == 0, 1.0, base))))
 
 
-@triton.jit(do_not_specialize=["param_count", "skip_nonfinite"])
+@triton.jit(do_not_specialize=["param_count", "skip_nonfinite", "opens_step"])
 def _prepare(
     group_scalars: tl.tensor,
     groups: tl.tensor,
     steps: tl.tensor,
     sum_squares: tl.tensor,
     step_scalars: tl.tensor,
+    skips: tl.tensor,
     param_count: tl.int64,
     max_norm: tl.float64,
     skip_nonfinite: tl.int32,
+    opens_step: tl.int32,
     BLOCK: tl.constexpr,
     FINGERPRINT: tl.constexpr,
 ) -> None:
@@ -56,9 +58,18 @@ def _prepare(
     debias = tl.load(scalars + c.GROUP_DEBIAS)
     out = step_scalars + param_index * c.STEP_SCALARS
     clock = tl.load(out + c.CLOCK, inside, other=0) + is_taken.to(tl.float64)
+    was_nonfinite = tl.maximum(
+        tl.load(out + c.IS_NONFINITE, inside, other=0), tl.load(out + c.WAS_NONFINITE, inside, other=0)
+    )
+    decay = tl.load(scalars + c.GROUP_WEIGHT_DECAY) * (1 - tl.load(out + c.IS_UNDECAYED, inside, other=0))
+    # The first parameter's lane counts the step.
+    counts, skips = (param_index == 0) & (tl.full((BLOCK,), opens_step, tl.int32) != 0), skips + param_index
+    was_skipped = (tl.load(skips + c.LATEST_SKIP, counts, other=0) != 0).to(tl.float64)
+    earlier = tl.load(skips + c.EARLIER_SKIPS, counts, other=0) + was_skipped
+    streak = (tl.load(skips + c.SKIP_STREAK, counts, other=0) + 1) * was_skipped
     tl.store(out + c.ACTIVE, active.to(tl.float64), inside)
     tl.store(out + c.GRAD_SCALE, grad_scale, inside)
-    tl.store(out + c.DECAY, 1 - lr * tl.load(scalars + c.GROUP_WEIGHT_DECAY), inside)
+    tl.store(out + c.DECAY, 1 - lr * decay, inside)
     tl.store(out + c.STEP_SIZE, lr / (1 - debias * _power(beta1, step)), inside)
     tl.store(out + c.BETA1, beta1, inside)
     tl.store(out + c.ONE_MINUS_BETA1, 1 - beta1, inside)
@@ -74,6 +85,11 @@ def _prepare(
     tl.debug_barrier()
     tl.store(steps + param_index, count, inside)
     tl.store(out + c.CLOCK, clock, inside)
+    tl.store(out + c.IS_NONFINITE, 0.0, inside)
+    tl.store(out + c.WAS_NONFINITE, was_nonfinite, inside)
+    tl.store(skips + c.EARLIER_SKIPS, earlier, counts)
+    tl.store(skips + c.SKIP_STREAK, streak, counts)
+    tl.store(skips + c.LATEST_SKIP, 1 - is_taken.to(tl.float64), counts)
 
 
 def prepare(control: Control, step_scalars: Tensor) -> None:
@@ -85,9 +101,11 @@ def prepare(control: Control, step_scalars: Tensor) -> None:
             control.steps,
             control.sum_squares,
             step_scalars,
+            control.skips,
             param_count,
             control.max_norm,
             int(control.skip_nonfinite),
+            int(control.opens_step),
             BLOCK=_BLOCK,
             FINGERPRINT=c.FINGERPRINT,
             **COMPILE_OPTIONS,

@@ -4,11 +4,12 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..int8_formats import Int8Format
-from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, matrix_scale
+from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, guard_limit, matrix_scale
 from ..line_table import LinePass, operands_of
-from ..table import Format, Operand, Tracking
+from ..table import Format, Operand, Operands, Table, Tracking
 from .floats import STORED_AS
 
 
@@ -25,6 +26,18 @@ class Variant(NamedTuple):
     matrix_scale: float
     tracks_weights: bool
     tracks_gradient: bool
+    guards: bool
+    guard_limit: float
+
+
+def variant_for(kind: Pass | LinePass, table: Table, operands: Operands) -> Variant:
+    formats, guards = tuple(table.formats.items()), operands.skips is not None
+    return variant_of(kind, formats, table.compute_dtype, operands.stochastic, operands.tracking, guards)
+
+
+def skips_of(operands: Operands) -> Tensor:
+    """The kernel's argument. A variant that does not guard takes any wide tensor there, and ignores it."""
+    return operands.step_scalars if operands.skips is None else operands.skips
 
 
 @functools.lru_cache(maxsize=None, typed=True)  # the two kinds of pass share their numbers
@@ -34,6 +47,7 @@ def variant_of(
     real: torch.dtype,
     stochastic: bool,
     tracking: Tracking,
+    guards: bool,
 ) -> Variant:
     is_lines = isinstance(kind, LinePass)
     needed = operands_of(kind, dict(formats)) if isinstance(kind, LinePass) else OPERANDS_OF[kind]
@@ -54,4 +68,6 @@ def variant_of(
         matrix_scale=matrix_scale(stored[Operand.MATRIX]),
         tracks_weights=bool(tracking) and (kind == LinePass.APPLY if is_lines else Operand.PARAM in needed),
         tracks_gradient=tracking == Tracking.EVERYTHING and not is_lines and kind in UPDATES_MOMENTS,
+        guards=guards and (kind == LinePass.APPLY if is_lines else kind != Pass.SUM_SQUARES),
+        guard_limit=guard_limit(real),
     )

@@ -13,8 +13,8 @@ from ..table import Norm, Operand, Operands, Table
 from . import constants as c
 from .floats import store
 from .launch import compiled, launching_on, target_of
-from .passes import PASSES, run_block, segment_constants
-from .variant import Variant, variant_of
+from .passes import PASSES, raise_flag, run_block, segment_constants
+from .variant import Variant, skips_of, variant_for
 
 THREADS = 128
 REGISTERS = 168  # three programs fit a multiprocessor, even where all are used
@@ -84,7 +84,7 @@ def _pointer(
 @triton.jit
 def _plus_totals(totals: tl.tuple, sums: tl.tuple, PASS: tl.constexpr, VARIANT: tl.constexpr) -> tl.tuple:
     """A reduction has barriers, so there is none for a sum that the pass does not keep."""
-    gradients, updates, weights, directions = totals
+    gradients, updates, weights, directions, guarded = totals
     if PASS == c.SUM_SQUARES or VARIANT.tracks_gradient:
         gradients += tl.sum(sums[0])
     if VARIANT.tracks_weights:
@@ -92,7 +92,9 @@ def _plus_totals(totals: tl.tuple, sums: tl.tuple, PASS: tl.constexpr, VARIANT: 
         weights += tl.sum(sums[2])
     if PASS == c.MOMENTUM_AND_NORM:
         directions += tl.sum(sums[3])
-    return gradients, updates, weights, directions
+    if VARIANT.guards and not VARIANT.used[c.MATRIX]:
+        guarded |= tl.max(sums[4].to(tl.int32))
+    return gradients, updates, weights, directions, guarded
 
 
 @triton.jit
@@ -102,6 +104,7 @@ def _walk_dense(
     start: tl.tensor,
     blocks: tl.tensor,
     constants: tl.tuple,
+    is_sound_matrix: tl.tensor,
     totals: tl.tuple,
     GRAD_ALIGNED: tl.constexpr,
     PASS: tl.constexpr,
@@ -109,7 +112,7 @@ def _walk_dense(
 ) -> tl.tuple:
     """Whole blocks of a contiguous segment. A mask would turn vector loads into scalar ones."""
     nothing = tl.zeros((_DENSE_BLOCK,), tl.float64)
-    sums = (nothing, nothing, nothing, nothing)
+    sums = (nothing, nothing, nothing, nothing, tl.zeros((_DENSE_BLOCK,), tl.int1))
     block = 0
     while block < blocks:
         first = start + block * _DENSE_BLOCK
@@ -130,7 +133,7 @@ def _walk_dense(
             scale_at(origins[1], bases[c.STATE1] + first) + numbers,
             scale_at(origins[2], bases[c.STATE2] + first) + numbers,
         )
-        sums = run_block(at, scales, position, None, constants, sums, PASS, VARIANT)
+        sums = run_block(at, scales, position, None, constants, is_sound_matrix, sums, PASS, VARIANT)
         block += 1
     return _plus_totals(totals, sums, PASS, VARIANT)
 
@@ -158,6 +161,7 @@ def _walk_strided(
     start: tl.tensor,
     end: tl.tensor,
     constants: tl.tuple,
+    is_sound_matrix: tl.tensor,
     totals: tl.tuple,
     active: tl.tensor,
     PASS: tl.constexpr,
@@ -165,7 +169,7 @@ def _walk_strided(
 ) -> tl.tuple:
     """Any strides and any alignment, and so also the tail of a contiguous segment."""
     nothing = tl.zeros((_STRIDED_BLOCK,), tl.float64)
-    sums = (nothing, nothing, nothing, nothing)
+    sums = (nothing, nothing, nothing, nothing, tl.zeros((_STRIDED_BLOCK,), tl.int1))
     zeros = tl.zeros((_STRIDED_BLOCK,), tl.int64)
     while start < end:
         position = start + tl.arange(0, _STRIDED_BLOCK)
@@ -194,7 +198,9 @@ def _walk_strided(
                 scale_at(origins[1], at[c.STATE1].to(tl.int64)),
                 scale_at(origins[2], at[c.STATE2].to(tl.int64)),
             )
-            sums = run_block(at, scales, position, position < end, constants, sums, PASS, VARIANT)
+            sums = run_block(
+                at, scales, position, position < end, constants, is_sound_matrix, sums, PASS, VARIANT
+            )
         elif PASS == c.PACK:
             # An idle matrix is still multiplied with its batch.
             store(at[c.MATRIX], zeros.to(tl.float32), position < end)
@@ -217,6 +223,7 @@ def _run_chunk(
     chunk_sums: tl.tensor,
     segment_sums: tl.tensor,
     norm_sums: tl.tensor,
+    skips: tl.tensor,
     matrices: tl.int64,
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
@@ -230,6 +237,11 @@ def _run_chunk(
         active = tl.load(addresses + tl.load(segment + c.TENSOR + c.GRAD)) != 0
     else:
         active = tl.load(step_scalars + c.ACTIVE) != 0
+    is_sound_matrix = active
+    if VARIANT.guards and VARIANT.used[c.MATRIX]:
+        is_sound_matrix = tl.load(segment_sums + segment_index) < float("inf")
+        if PASS == c.PACK:
+            active &= is_sound_matrix
     constants = segment_constants(segment, step_scalars, segment_sums + segment_index, PASS, VARIANT)
     bases, origins = locate(segment, addresses, matrices, VARIANT)
     start = (chunk - tl.load(segment + c.FIRST_CHUNK)) * c.CHUNK
@@ -246,7 +258,7 @@ def _run_chunk(
 
     # The tail goes first, so that nothing it needs takes up registers in the main loop.
     zero = tl.zeros((), tl.float64)
-    totals = (zero, zero, zero, zero)
+    totals = (zero, zero, zero, zero, tl.zeros((), tl.int32))
     tail = start + blocks * _DENSE_BLOCK
     if (tail < end) & (active | (PASS == c.PACK)):
         dims += tl.load(segment + c.FIRST_DIM) * c.DIM_WORDS
@@ -258,6 +270,7 @@ def _run_chunk(
             tail,
             end,
             constants,
+            is_sound_matrix,
             totals,
             active,
             PASS,
@@ -266,9 +279,13 @@ def _run_chunk(
     if blocks > 0:
         # FSDP2's gradients are views at odd offsets. The other operands keep their vector loads.
         if bases[c.GRAD] % VARIANT.alignments[c.GRAD] == 0:
-            totals = _walk_dense(bases, origins, start, blocks, constants, totals, True, PASS, VARIANT)
+            totals = _walk_dense(
+                bases, origins, start, blocks, constants, is_sound_matrix, totals, True, PASS, VARIANT
+            )
         else:
-            totals = _walk_dense(bases, origins, start, blocks, constants, totals, False, PASS, VARIANT)
+            totals = _walk_dense(
+                bases, origins, start, blocks, constants, is_sound_matrix, totals, False, PASS, VARIANT
+            )
     if PASS == c.SUM_SQUARES or VARIANT.tracks_gradient:
         store_norm(norm_sums, c.GRADIENT_NORM, totals[0])
     if VARIANT.tracks_weights:
@@ -276,6 +293,13 @@ def _run_chunk(
         store_norm(norm_sums, c.WEIGHT_NORM, totals[2])
     if PASS == c.MOMENTUM_AND_NORM:
         tl.store(chunk_sums + chunk, totals[3])
+    if PASS == c.SUM_SQUARES:
+        if totals[0] * 0 != 0:  # NaN or infinite
+            raise_flag(step_scalars + c.IS_NONFINITE)
+    elif VARIANT.guards and not VARIANT.used[c.MATRIX]:  # noqa: SIM102 - the outer test is at compile time
+        if totals[4] != 0:
+            raise_flag(step_scalars + c.IS_NONFINITE)
+            raise_flag(skips + c.LATEST_SKIP)
 
 
 @triton.jit
@@ -301,7 +325,7 @@ def _sum_segments(
 def _chunk_kernel(kind: Pass, variant: Variant, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
     """With its constants. Every tensor that it takes is a whole allocation, and so aligned."""
     constants = int(kind), variant, c.FINGERPRINT
-    tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 4)
+    tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 5)
     warps = THREADS // target_of(device).warp_size
     return compiled(_run_chunk, device, (*tensors, 0, *constants), REGISTERS, num_warps=warps), constants
 
@@ -316,9 +340,7 @@ def _sum_kernel(device: torch.device) -> Any:
 def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
     if kind not in PASSES:
         raise unknown_pass("triton", kind)
-    variant = variant_of(
-        kind, tuple(table.formats.items()), table.compute_dtype, operands.stochastic, operands.tracking
-    )
+    variant = variant_for(kind, table, operands)
     kernel, constants = _chunk_kernel(kind, variant, table.device)
     with launching_on(table.device):
         kernel[table.chunk_segments.numel(), 1, 1](
@@ -330,6 +352,7 @@ def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None
             table.chunk_sums,
             table.segment_sums,
             table.norm_sums,
+            skips_of(operands),
             0 if matrices is None else matrices.data_ptr(),
             *constants,
         )

@@ -1,0 +1,72 @@
+"""Turns state that is sharded over the ranks into whole tensors on the host."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..common import torch_private
+from ..tensors import dtensor
+from .rank_group import RankGroup
+
+State = Mapping[Any, Any]
+"""The `"state"` of a state dict."""
+
+
+def shards_in(state: State) -> list[tuple[Any, str, Any]]:
+    """Returns each DTensor, after its parameter's key and its own."""
+    entries = ((index, entry) for index, entry in state.items() if isinstance(entry, Mapping))
+    return [
+        (i, key, value) for i, entry in entries for key, value in entry.items() if dtensor.is_dtensor(value)
+    ]
+
+
+def _replaced(state: State, found: Mapping[tuple[Any, str], Tensor]) -> dict[Any, Any]:
+    whole = dict(state)
+    for (index, key), value in found.items():
+        whole[index] = {**whole[index], key: value}
+    return whole
+
+
+def consolidated(state: State, devices: Mapping[Any, torch.device], keeps: bool) -> dict[Any, Any]:
+    """A collective, in which one whole tensor at a time is on the device. Only a rank that `keeps` gets them.
+
+    `devices` has each parameter's, to which state that is offloaded returns for its turn.
+    """
+    found = {}
+    for index, key, shard in shards_in(state):
+        whole = torch_private.with_local_tensor(shard, dtensor.local(shard).to(devices[index])).full_tensor()  # type: ignore[attr-defined]
+        if keeps:
+            found[index, key] = whole.to("cpu", copy=True)
+    return _replaced(state, found)
+
+
+def joined(state: State, devices: list[torch.device]) -> State:
+    """Joins the files that the ranks of a ZeRO-1 run have each saved, for an optimizer without ZeRO-1.
+
+    It is a collective of the ranks that saved them. Any other state is returned as it is.
+    """
+    shards = [one for one in shards_in(state) if one[2].device_mesh.size() > 1]
+    meshes = {tuple(shard.device_mesh.mesh.tolist()) for _, _, shard in shards if shard.device_mesh.ndim == 1}
+    if len(meshes) != 1 or any(shard.device_mesh.ndim > 1 for _, _, shard in shards):
+        return state
+    (members,) = meshes
+    if not dist.is_initialized() or max(members) >= dist.get_world_size() or dist.get_rank() not in members:
+        return state
+    ranks = RankGroup.of_ranks(members)
+    ranks.devices = devices
+    saved_by = ranks.all_gather_objects(members[shards[0][2].device_mesh.get_coordinate()[0]])
+    if sorted(saved_by) != sorted(members):
+        raise ValueError(
+            f"This checkpoint is one rank's shard of a run on ranks {list(members)}, but the ranks were "
+            f"given the files of {saved_by}. Give each rank the file that it saved."
+        )
+    found = {}
+    for index, key, shard in shards:
+        parts = dict(zip(saved_by, ranks.all_gather_objects(dtensor.local(shard).to("cpu", copy=True))))
+        (cut,) = dtensor.cuts_of(shard)
+        held = [parts[rank] for rank in members if parts[rank].numel()] or [parts[members[0]]]
+        found[index, key] = torch.cat(held, cut.dim) if cut else held[0]
+    return _replaced(state, found)
