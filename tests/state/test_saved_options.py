@@ -115,7 +115,7 @@ def test_a_missing_orthogonalize_fn_is_an_error():
     saved = trained(Muon, orthogonalize_fn=halved, max_grad_norm=1.0)[1].state_dict()
     _, plain = trained(Muon)
     before = snapshot(plain)
-    with pytest.raises(ValueError, match="orthogonalize_fn=halved.*keep_options=True"):
+    with pytest.raises(ValueError, match=r"orthogonalize_fn=halved.*keep_options=True"):
         plain.load_state_dict(saved)
     assert_identical(snapshot(plain), before)
     plain.load_state_dict(saved, keep_options=True)

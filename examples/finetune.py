@@ -1,0 +1,144 @@
+"""Fine-tunes a pretrained causal language model on your text, in the dtype that the model was saved in.
+
+    python examples/finetune.py --text notes.txt --output runs/notes
+
+When run again, it goes on from its last checkpoint. The result is saved in the output's `model` folder.
+"""
+
+import argparse
+import hashlib
+import json
+import math
+from pathlib import Path
+
+import torch
+import transformers
+
+from fused_optim import use_in_trainer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 2e-5
+MOST_HELD_OUT = 32  # sequences
+
+
+def positive(kind):
+    def positive_number(text):
+        if not 0 < kind(text) < math.inf:
+            raise ValueError(text)
+        return kind(text)
+
+    return positive_number
+
+
+def parse_arguments(words=None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add, count = parser.add_argument, positive(int)
+    add("--text", type=Path, nargs="+", required=True, help="UTF-8 files, whose end is held out")
+    add("--output", type=Path, required=True, help="a folder for checkpoints and the result")
+    add("--model", default=MODEL, help="a name on the Hugging Face Hub, or a folder (default: %(default)s)")
+    add("--optimizer", choices=("adamw", "muon"), default="adamw")
+    add("--lr", type=positive(float), default=LEARNING_RATE, help="default: %(default)s")
+    add("--steps", type=count, default=100, help="default: %(default)s")
+    add("--batch", type=count, default=2, help="sequences in a step (default: %(default)s)")
+    add("--length", type=count, default=128, help="tokens in a sequence (default: %(default)s)")
+    add("--save-every", type=count, default=25, help="steps between checkpoints (default: %(default)s)")
+    arguments = parser.parse_args(words)
+    if arguments.length < 2:
+        parser.error("--length must be at least 2: one token to read, and one to predict.")
+    return arguments
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SystemExit(f"{path} cannot be read as UTF-8 text: {error}") from None
+
+
+def split(tokens: list[int], length: int) -> tuple[list[dict], list[dict]]:
+    """Returns the sequences to train on, and the last tenth or less to hold out."""
+    rows = torch.tensor(tokens[: len(tokens) // length * length], dtype=torch.int64).view(-1, length)
+    if len(rows) < 2:
+        raise SystemExit(
+            f"The text has {len(tokens)} tokens, but needs {2 * length}: one sequence to learn, and one to "
+            "hold out. Give more text, or a lower --length."
+        )
+    sequences = [{"input_ids": row, "labels": row} for row in rows]
+    held_out = min(MOST_HELD_OUT, max(1, len(rows) // 10))
+    return sequences[:-held_out], sequences[-held_out:]
+
+
+def last_checkpoint(arguments: argparse.Namespace, text: str) -> str | None:
+    """A checkpoint belongs to one run, so other settings than that run's are refused."""
+    settings = {
+        name: vars(arguments)[name] for name in ("model", "optimizer", "lr", "steps", "batch", "length")
+    }
+    settings["text"] = hashlib.sha256(text.encode()).hexdigest()[:12]
+    record = arguments.output / "settings.json"
+    # Trainer writes this file last, so a save that was cut off lacks it.
+    complete = [file.parent for file in arguments.output.glob("checkpoint-*/trainer_state.json")]
+    if not complete:
+        arguments.output.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(settings))
+        return None
+    if not record.exists():
+        raise SystemExit(f"{arguments.output} holds another program's checkpoints. Give another --output.")
+    for name, saved in json.loads(record.read_text()).items():
+        if saved != settings[name]:
+            raise SystemExit(
+                f"{arguments.output} holds a run with another --{name}: {saved}, and not {settings[name]}. "
+                "Give the same to go on with it, or another --output."
+            )
+    return str(max(complete, key=lambda folder: int(folder.name.rpartition("-")[2])))
+
+
+def make_trainer(model, tokens: list[int], arguments: argparse.Namespace) -> transformers.Trainer:
+    training, held_out = split(tokens, arguments.length)
+    settings = transformers.TrainingArguments(
+        str(arguments.output),
+        max_steps=arguments.steps,
+        per_device_train_batch_size=arguments.batch,
+        per_device_eval_batch_size=arguments.batch,
+        learning_rate=arguments.lr,
+        warmup_steps=arguments.steps // 10,
+        logging_steps=10,
+        save_steps=arguments.save_every,
+        save_total_limit=1,
+        use_cpu=not torch.cuda.is_available(),
+        disable_tqdm=False,
+        report_to=[],
+    )
+    return transformers.Trainer(model, settings, train_dataset=training, eval_dataset=held_out)
+
+
+def main(words=None) -> None:
+    arguments = parse_arguments(words)
+    text = "\n\n".join(map(read_text, arguments.text))
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+        model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"--model {arguments.model} cannot be loaded: {error}") from None
+    if model.dtype == torch.float16:  # its gradients would underflow without a loss scale
+        print("This model is in float16, so it is trained in float32.")
+        model.float()
+    if arguments.length > (most := getattr(model.config, "max_position_embeddings", math.inf)):
+        raise SystemExit(f"--length is {arguments.length}, but this model takes at most {most} tokens.")
+
+    trainer = make_trainer(model, tokenizer(text, verbose=False)["input_ids"], arguments)
+    use_in_trainer(trainer, optimizer_type=arguments.optimizer)
+
+    checkpoint = last_checkpoint(arguments, text)
+    print(f"{model.num_parameters():,} parameters in {model.dtype}, on {trainer.args.device}")
+    before = trainer.evaluate()["eval_loss"]
+    if checkpoint:
+        print(f"Going on from {checkpoint}")
+    trainer.train(resume_from_checkpoint=checkpoint)
+    after = trainer.evaluate()["eval_loss"]
+    trainer.save_model(arguments.output / "model")
+    tokenizer.save_pretrained(arguments.output / "model")
+    print(f"held-out loss: {before:.4f} before, {after:.4f} after")
+
+
+if __name__ == "__main__":
+    main()
