@@ -21,6 +21,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # or the workers' threads would spin, w
 pytest.register_assert_rewrite("tests.support")
 
 from fused_optim import AdamW, Muon  # noqa: E402
+from tests.cuda.fake.processes import Pools  # noqa: E402
 from tests.support.interpreter import patch_the_language_once_a_launch  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 from tests.support.targets import HAS_GPU, HAS_TRITON, TARGETS  # noqa: E402
@@ -43,7 +44,7 @@ def pytest_addoption(parser):
     parser.addoption("--all-variants", action="store_true", help="compile the rarer kernels for every GPU")
 
 
-_SLOWER = {"interpreter", "compiles", "ranks", "e2e", "slow", "huge"}
+_SLOWER = {"interpreter", "compiles", "ranks", "fake_cuda", "e2e", "slow", "huge"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -84,14 +85,24 @@ def ranks(request):
     pool.stop()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fake_cuda_pools():
+    pools = Pools()
+    yield pools
+    pools.stop()
+
+
 def pytest_pyfunc_call(pyfuncitem):
-    """A test that is marked `ranks` runs on every rank, and not in pytest's own process."""
-    if not pyfuncitem.get_closest_marker("ranks"):
+    """A test that is marked `ranks` or `fake_cuda` runs in other processes, and not in pytest's own."""
+    on_fake_cuda = pyfuncitem.get_closest_marker("fake_cuda")
+    if not (on_fake_cuda or pyfuncitem.get_closest_marker("ranks")):
         return None
     function, fixtures = pyfuncitem.function, pyfuncitem.funcargs
-    fixtures["ranks"].run(
-        function, **{name: fixtures[name] for name in inspect.signature(function).parameters}
-    )
+    arguments = {name: fixtures[name] for name in inspect.signature(function).parameters}
+    if on_fake_cuda:
+        fixtures["fake_cuda_pools"].run_test(function, arguments, **on_fake_cuda.kwargs)
+    else:
+        fixtures["ranks"].run(function, **arguments)
     return True
 
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from fused_optim_kernels.warning import warn
 
-_TIMEOUT = 240  # seconds; a hang fails one test, and the next gets new processes
+TIMEOUT = datetime.timedelta(seconds=240)  # a hang fails one test, and the next gets new processes
 
 
 def device():
@@ -34,18 +34,22 @@ def _raise_ours(message, *arguments, show=warnings.showwarning):
     show(message, *arguments)
 
 
-def _serve(rank, count, store, pipe, threads, on_gpus):
+def _join_on_gpus(rank, count, store):
+    # The hardest way to start: no backend for the CPU, and new groups that split the default one.
+    torch.cuda.set_device(rank)
+    own = torch.device("cuda", rank)
+    dist.init_process_group("nccl", store, TIMEOUT, world_size=count, rank=rank, device_id=own)
+
+
+def _join_on_cpus(rank, count, store):
+    # Or libraries would take the machine's GPU, as FSDP2 does for its default mesh.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    dist.init_process_group("gloo", store, TIMEOUT, world_size=count, rank=rank)
+
+
+def _serve(rank, count, store, pipe, threads, set_up):
     torch.set_num_threads(threads)
-    if on_gpus:
-        # The hardest way to start: no backend for the CPU, and new groups that split the default one.
-        torch.cuda.set_device(rank)
-        how = {"backend": "nccl", "device_id": torch.device("cuda", rank)}
-    else:
-        # Or libraries would take the machine's GPU, as FSDP2 does for its default mesh.
-        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
-        how = {"backend": "gloo"}
-    timeout = datetime.timedelta(seconds=_TIMEOUT)
-    dist.init_process_group(**how, init_method=store, rank=rank, world_size=count, timeout=timeout)
+    set_up(rank, count, store)
     while job := pipe.recv():
         module, name, arguments = job
         try:
@@ -64,13 +68,14 @@ class Ranks:
     def __init__(self, count, threads=1, prefer_gpus=False):
         self.count, self._threads, self._workers = count, threads, []
         self.on_gpus = prefer_gpus and torch.cuda.device_count() >= count and dist.is_nccl_available()
+        self._set_up = _join_on_gpus if self.on_gpus else _join_on_cpus
 
     def _start(self):
         context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
         store = Path(self._folder.name, "store").as_uri()
         for rank in range(self.count):
             ours, theirs = context.Pipe()
-            arguments = rank, self.count, store, theirs, self._threads, self.on_gpus
+            arguments = rank, self.count, store, theirs, self._threads, self._set_up
             self._workers.append((context.Process(target=_serve, args=arguments, daemon=True), ours))
             self._workers[-1][0].start()
             theirs.close()
@@ -84,7 +89,7 @@ class Ranks:
             for pipe in pipes:
                 pipe.send((function.__module__, function.__name__, arguments))
             while waiting := [pipe for pipe in pipes if pipe not in results]:
-                ready = multiprocessing.connection.wait(waiting, _TIMEOUT)
+                ready = multiprocessing.connection.wait(waiting, TIMEOUT.total_seconds())
                 assert ready, f"ranks {list(map(pipes.index, waiting))} hang"
                 results[ready[0]], failure = ready[0].recv()
                 assert not failure, failure
