@@ -26,7 +26,7 @@ from ..planning.tasks import MatrixUpdate
 from ..planning.workspace import Workspace
 from ..step import Engine, Planner
 from ..tensors import dtensor
-from . import stepped
+from . import gradient_memory, stepped
 
 
 class _Survey(Subset):
@@ -229,7 +229,7 @@ class Buckets:
         bucket.sums = [device.sums(self._hyper.track_norms) for device in devices]
         self._sums += bucket.sums
         for position in bucket.ready:
-            self.params[position].grad = None
+            gradient_memory.drop(self.params[position])
         self._waiting_bytes -= bucket.ready_bytes
         bucket.ready, bucket.ready_bytes = [], 0
 

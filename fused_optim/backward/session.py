@@ -15,7 +15,7 @@ from ..common import torch_private
 from ..common.param_groups import Group
 from ..step import Engine
 from ..tensors import dtensor
-from . import refusals, stepped
+from . import gradient_memory, refusals, stepped
 from .buckets import Buckets, key_of
 
 _open: set[object] = set()
@@ -73,12 +73,16 @@ class _Turns:
 @contextmanager
 def stepping_on_arrival(all_buckets: Sequence[Buckets]) -> Iterator[None]:
     turns, failures = _Turns(), list[BaseException]()
+    params = [param for buckets in all_buckets for param in buckets.params]
+    buffers = gradient_memory.AllReduceBuffers(params)
 
     @torch_private.never_compiled
     def arrive(buckets: Buckets, position: int, param: Tensor) -> None:
         try:
             if param.grad is not None:
                 with turns.taking(param.grad):
+                    gradient_memory.wait_until_on_host(param.grad)
+                    buffers.release_before(param)
                     buckets.arrive(position)
         except BaseException as error:
             failures.append(error)
@@ -106,7 +110,6 @@ def stepping_on_arrival(all_buckets: Sequence[Buckets]) -> Iterator[None]:
             buckets.set_clock(is_taken=bool(buckets.stepped))
         if not (count := sum(len(buckets.stepped) for buckets in all_buckets)):
             raise
-        params = [param for buckets in all_buckets for param in buckets.params]
         for param in params:  # a loop with this block has no zero_grad() of its own
             param.grad = None
         report = _partial_step(count, params)

@@ -201,9 +201,38 @@ def is_gathered_by_fsdp2(module: Any) -> bool:
     """Whether `fully_shard` has put temporary whole weights in the place of this module's own."""
     if not hasattr(type(module), "_get_fsdp_state"):
         return False
+    return any(not group.is_sharded for group in _fsdp2_groups_of(module))
+
+
+def _fsdp2_groups_of(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return any(group and not group.is_sharded for group in groups)
+    return [group for group in groups if group]
+
+
+def fsdp2_groups_by_parameter_id() -> dict[int, Any]:
+    """Maps each parameter that `fully_shard` has made to the group with which its gradient is reduced."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    modules = [module for module in _module_state_mapping if hasattr(type(module), "_get_fsdp_state")]
+    groups = [group for module in modules for group in _fsdp2_groups_of(module)]
+    if not all(hasattr(group, "_all_reduce_state") for group in groups):
+        raise AttributeError("FSDP2 keeps its all-reduce buffers in an unknown place.")
+    return {id(param.sharded_param): group for group in groups for param in group.fsdp_params}
+
+
+def release_all_reduce_buffer(group: Any) -> None:
+    """Drops the reference by which an FSDP2 group keeps its buffer from being reused during the all-reduce.
+
+    On a GPU, the allocator is told to wait for the all-reduce's stream in its place.
+    """
+    state = group._all_reduce_state
+    buffer = None if state is None else state.all_reduce_input
+    if buffer is None or not (buffer.is_cuda or buffer.is_cpu):
+        return
+    if buffer.is_cuda:
+        buffer.record_stream(group.comm_ctx.all_reduce_stream)
+    group._all_reduce_state = state._replace(all_reduce_input=None)
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
