@@ -1,8 +1,12 @@
 """Moves state between a device and the host, many tensors to a copy. If that fails, nothing has moved."""
 
 import itertools
+import mmap
+import os
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +17,7 @@ from ..tensors import dtensor
 from .formats import Entry
 
 COPY_BYTES = 2**28  # at most, but for a larger tensor. The device needs as much to gather them in.
+_PORTABLE = 1  # cudaHostRegister's flag for memory that counts as pinned on every device
 
 
 class Place(NamedTuple):
@@ -32,8 +37,43 @@ def is_on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu or tensor.is_meta
 
 
+class _PinnedPages(mmap.mmap):
+    """Host memory that is pinned until the last tensor on it dies, and then goes back to the system.
+
+    torch's own pinned blocks are rounded up to a power of two, and stay pinned after they are freed.
+    """
+
+    _pinned: tuple[int, torch.device, int] | None = None  # the address, the device and the process
+
+    def pin(self, address: int, device: torch.device) -> None:
+        with torch.cuda.device(device):
+            error = int(torch.cuda.cudart().cudaHostRegister(address, len(self), _PORTABLE))
+            if error:
+                with suppress(RuntimeError):  # CUDA reports the error again at the next launch
+                    torch.ones(1, device=device)
+                raise RuntimeError(
+                    f"offload() could not pin {len(self):,} more bytes of host memory: CUDA error {error}."
+                )
+        self._pinned = address, device, os.getpid()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._pinned is None or is_finalizing():
+            return
+        address, device, process = self._pinned
+        if process == os.getpid():  # a forked child cannot call CUDA
+            with torch.cuda.device(device):
+                torch.cuda.synchronize()  # a trainer's own asynchronous copy may still be reading it
+                torch.cuda.cudart().cudaHostUnregister(address)
+
+
 def host_buffer(like: Tensor) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+    if not (like.is_cuda and like.numel()):
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    pages = _PinnedPages(-1, like.nbytes, **private)
+    buffer = torch.frombuffer(pages, dtype=like.dtype)  # its storage keeps the pages alive
+    pages.pin(buffer.data_ptr(), like.device)
+    return buffer.view(like.shape)
 
 
 def to_host(places: Sequence[Place]) -> None:
