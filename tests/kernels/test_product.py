@@ -78,3 +78,26 @@ def test_a_product_in_panels_is_symmetric_to_the_bit(side):
         launch()
     assert torch.equal(out, out.mT)
     torch.testing.assert_close(out.diagonal(dim1=1, dim2=2), (left @ right).diagonal(dim1=1, dim2=2))
+
+
+@pytest.fixture
+def precisions():
+    """Puts torch's float32 precisions back as a new process has them."""
+    yield
+    for settings in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        with torch.backends.__allow_nonbracketed_mutation():
+            settings.fp32_precision = "none"
+
+
+@pytest.mark.usefixtures("precisions")
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("is_inherited", [False, True])
+def test_a_float32_precision_is_overridden_and_then_is_inherited_or_not_as_before(device, is_inherited):
+    matmul = (torch.backends.cuda if device == "cuda" else torch.backends.mkldnn).matmul
+    with torch.backends.__allow_nonbracketed_mutation():  # torch's own test helpers freeze these settings
+        (torch.backends if is_inherited else matmul).fp32_precision = "tf32"
+        with blas.full_precision(torch.device(device)):
+            assert matmul.fp32_precision == "ieee"
+        assert matmul.fp32_precision == "tf32"
+        torch.backends.fp32_precision = "ieee"
+    assert matmul.fp32_precision == ("ieee" if is_inherited else "tf32")

@@ -22,6 +22,16 @@ _NARROW_SUMS = (
 )
 
 
+def _own_precision(settings: Any) -> str:
+    """Returns matmul's own setting, and leaves it at "none", which means that it inherits one.
+
+    torch shows an inherited value as if it were matmul's own. Writing it back would end the inheritance.
+    """
+    shown: str = settings.fp32_precision
+    settings.fp32_precision = "none"
+    return "none" if settings.fp32_precision == shown else shown
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Overrides TF32, bfloat16 passes and 16-bit sums, with any of which a Gram run can diverge."""
@@ -29,7 +39,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
     settings, before = library.matmul, dict[str, Any]()
     try:
         if settings.fp32_precision not in ("none", "ieee"):
-            before["fp32_precision"], settings.fp32_precision = settings.fp32_precision, "ieee"
+            before["fp32_precision"] = _own_precision(settings)
+            settings.fp32_precision = "ieee"
         if device.type == "cuda":
             for name in _NARROW_SUMS:
                 if getattr(settings, name):
