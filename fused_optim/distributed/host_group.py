@@ -1,5 +1,6 @@
 """A gloo group beside one that only reaches GPUs, so that hosts can agree without waiting for them."""
 
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,7 @@ from fused_optim_kernels.warning import warn
 from ..common import torch_private
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)  # it starts once all ranks have arrived
+_POLL_SECONDS = 0.02
 _NO_PROBLEM = "none"
 
 _made: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -36,9 +38,9 @@ def host_group(group: Any) -> Any:
 
 def _make(group: Any) -> tuple[Any, str | None]:
     rank, size, patience = group.rank(), group.size(), torch_private.timeout_of(group)
-    store = _folder("fused_optim", group.get_group_store())
-    # A store can outlive its group, and the next group of that name must not find these addresses.
-    store = _folder(str((store.add("arrivals", 1) - 1) // size), store)
+    store = _fresh_folder(
+        _folder("fused_optim", group.get_group_store()), rank, size, patience + _CONNECT_TIMEOUT
+    )
 
     def on_all_ranks(name: str, attempt: Callable[[], Any]) -> tuple[Any, str | None]:
         result, ballot = None, _folder(name, store)
@@ -62,6 +64,33 @@ def _make(group: Any) -> tuple[Any, str | None]:
     if problem:
         return None, problem
     return on_all_ranks("together", lambda: _connect(_folder("gloo", store), rank, size, patience))
+
+
+def _fresh_folder(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """Returns a folder of the store that all the ranks share, and that nobody has used before.
+
+    A store can outlive its group, and torchrun keeps it over a restart. So it may hold old addresses, and
+    the traces of a meeting that only some ranks reached. Each other rank therefore draws a ticket with a
+    new number, and rank 0 answers every ticket with its new folder until all the ranks are in it.
+    """
+    if rank != 0:
+        answer = f"answer {store.add('tickets', 1)}"
+        store.wait([answer], timeout)
+        folder = _folder(store.get(answer).decode(), store)
+        folder.add("present", 1)
+        return folder
+
+    name = f"meeting {store.add('meetings', 1)}"
+    folder, answered, deadline = _folder(name, store), 0, time.monotonic() + timeout.total_seconds()
+    while (present := 1 + folder.add("present", 0)) < size:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"Timed out after {timeout}: only {present} of {size} ranks reached the step.")
+        drawn = store.add("tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"answer {ticket}", name)
+        answered = drawn
+        time.sleep(_POLL_SECONDS)
+    return folder
 
 
 def _folder(name: str, store: Any) -> Any:

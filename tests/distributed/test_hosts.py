@@ -16,6 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fused_optim import AdamW, clip_grad_norm_
+from fused_optim.common import torch_private
 from fused_optim.distributed import host_group, rank_group
 from fused_optim.distributed.rank_group import RankGroup
 from tests.support.layouts import start
@@ -63,6 +64,22 @@ def test_a_store_that_an_earlier_group_has_used_serves_again():
     for _ in range(2):
         assert RankGroup(group).any_of([dist.get_rank() == 1]) == [True]
         del host_group._made[group]
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_store_serves_again_after_an_attempt_that_only_one_rank_reached(early):
+    """torchrun keeps its store when it restarts the ranks."""
+    group, moment = without_a_cpu_backend(), datetime.timedelta(seconds=0.1)
+    with mock.patch.object(host_group, "_CONNECT_TIMEOUT", moment):
+        if dist.get_rank() == early:
+            with (
+                mock.patch.object(torch_private, "timeout_of", return_value=moment),
+                pytest.raises(RuntimeError, match=r"(?i)time"),
+            ):
+                host_group.host_group(group)
+    dist.barrier()
+    with mock.patch.object(torch_private, "timeout_of", return_value=datetime.timedelta(seconds=20)):
+        assert RankGroup(group).any_of([dist.get_rank() == 1, False]) == [True, False]
 
 
 def test_a_late_rank_gets_the_groups_own_timeout():
