@@ -5,16 +5,18 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch._compile import _disable_dynamo
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves
+
+from fused_optim_kernels.warning import warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,7 +56,21 @@ def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     It compares class, device, dtype, shape, strides and lazy views, eight times as fast as Python
     can. It may say no for other reasons, such as a tensor given twice.
     """
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    guards = _tensor_guards()
+    if guards is None:
+        return lambda *others: False
+    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
+
+
+@cache
+def _tensor_guards() -> Any:
+    try:
+        from torch._C._dynamo.guards import TensorGuards
+    except ImportError:
+        warn(f"torch {torch.__version__} has no TensorGuards, so each step checks its tensors more slowly.")
+        return None
+    return TensorGuards
 
 
 def run_load_pre_hooks(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -107,6 +107,8 @@ class Operands(NamedTuple):
 
 def wide_dtype(device: torch.device) -> torch.dtype:
     """The dtype of sums and step_scalars."""
+    if device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
+        return torch.float32
     return torch.float32 if device.type == "mps" else torch.float64
 
 
