@@ -54,11 +54,23 @@ def pytest_collection_modifyitems(items):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         if any(getattr(value, "is_triton", False) for value in values):
             item.add_marker("interpreter")
+        if _uses_a_gpu(item, values):
+            item.add_marker("gpu")
         if not _SLOWER & {marker.name for marker in item.iter_markers()}:
             item.add_marker("quick")
     if not HAS_GPU:
         _sample(items, "interpreter", least=3, one_in=4)
         _sample(items, "ranks", least=3, one_in=6)
+
+
+def _uses_a_gpu(item, values):
+    """Whether it would use one in pytest's own process: by its target, or else by what its module asks."""
+    if item.get_closest_marker("ranks") or item.get_closest_marker("fake_cuda"):
+        return False
+    targets = [value for value in values if hasattr(value, "is_triton")]
+    if targets:
+        return any(target.is_triton or getattr(target, "device", None) == "cuda" for target in targets)
+    return hasattr(item.module, "HAS_GPU") or item.path.name == "test_check.py"  # which checks every device
 
 
 def _sample(items, marker, least, one_in):

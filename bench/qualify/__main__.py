@@ -14,14 +14,10 @@ import torch
 from bench.qualify import cases, rows, timing
 from bench.qualify.worker import Worker
 
-_TEST_SECONDS = 240  # for each run of pytest
-_ALL_SECONDS = 420  # after which only rows with a target start
-_ON_A_GPU = "triton-cuda or test_graphs or test_check or test_tuning or waits_for_a_gpu"
-_TESTS = [
-    *("tests/project/test_check.py", "tests/kernels", "tests/algorithms", "tests/state", "tests/planning"),
-    *("tests/tuning", "tests/test_bad_input.py", "tests/test_clipping.py", "tests/test_loss_scaler.py"),
-    *("tests/test_torch_interface.py", "tests/test_torchs_cases.py"),
-]
+_TEST_SECONDS = 600  # for each run of pytest
+_TIMING_SECONDS = 300  # after which only rows with a target start
+# tests/conftest.py gives out the marker. The fuzzer is left out, since its many variants are slow to compile.
+GPU_TESTS = ["-m", "gpu and not thorough and not huge", "tests", "--ignore=tests/fuzz"]
 
 
 def _pytest(*arguments):
@@ -38,7 +34,7 @@ def run_tests(toy):
         return _pytest("tests/planning/test_cuda_graphs.py")
     # Most of the time is Triton's compiler. The tests on NCCL start processes of their own.
     workers = ["-n", str(min(8, os.cpu_count()))] if importlib.util.find_spec("xdist") else []
-    outcomes = _pytest("-k", _ON_A_GPU, *_TESTS, *workers), _pytest("tests/distributed/test_nccl.py")
+    outcomes = _pytest(*GPU_TESTS, *workers), _pytest("tests/distributed/test_nccl.py")
     return next((outcome for outcome in outcomes if outcome != "passed"), "passed")
 
 
@@ -82,12 +78,13 @@ def main():
         "rows": [],
         "methods": {},
     }
+    deadline = time.monotonic() + _TIMING_SECONDS
     with Worker() as worker:
         bandwidth = worker.call(timing.copy_bandwidth, device, 2**20 if arguments.toy else 2**30)
         report["copy_bytes_per_second"] = bandwidth
         print(f"\n{report['device']}: {bandwidth / 1e9:.0f} GB/s. Tests: {report['tests']}.")
         print(f"{'case':<24}{'against':<30}{'ours, ms':>11}{'theirs, ms':>11}{'ratio':>11}{'target':>11}")
-        for row in rows.measure(chosen, device, bandwidth, start + _ALL_SECONDS, worker):
+        for row in rows.measure(chosen, device, bandwidth, deadline, worker):
             row["target"] = None if arguments.toy else row["target"]
             report["rows"].append(row | {"verdict": rows.verdict(row)})
             print(line(report["rows"][-1]), flush=True)

@@ -49,6 +49,7 @@ def all_cases(toy):
         rivals = [
             Rival("torch.optim.Muon", contenders.torch_muon, over_torch),
             Rival("compiled, batched", contenders.compiled_muon),
+            Rival("compiled, batched, Gram form", contenders.compiled_gram_muon, 1.0),
             # To be ahead of its best form is to be ahead of both.
             Rival("gram-newton-schulz, batched", contenders.batched_gram_muon, 1.0, "gram_newton_schulz"),
             Rival("gram-newton-schulz's Muon", contenders.gram_muon, 1.0, "gram_newton_schulz"),

@@ -6,6 +6,8 @@ import torch
 
 import fused_optim
 
+_A, _B, _C = 3.4445, -4.775, 2.0315  # Keller Jordan's step, which is our default
+
 
 def our_adamw(params, **options):
     return fused_optim.AdamW(params, **options).step
@@ -55,13 +57,44 @@ def emerging_muon(params):
     return Muon(_as_matrices(params), **options, use_syrk=True).step
 
 
+def _plain_steps(x):
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+    return x
+
+
 def _newton_schulz(x):
     is_tall = x.shape[-2] > x.shape[-1]
     x = (x.mT if is_tall else x).bfloat16()
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    x = _plain_steps(x)
+    return x.mT if is_tall else x
+
+
+def _gram_run(x, steps):
+    """Takes several steps on the Gram matrix R alone, and then applies their product Q to the wide X."""
+    r, q = x @ x.mT, None
+    for step in range(steps):
+        z = torch.baddbmm(r, r, r, beta=_B, alpha=_C)  # a step multiplies X by aI + Z
+        if q is None:
+            q = z + _A * torch.eye(z.shape[-1], dtype=z.dtype, device=z.device)
+        else:
+            q = torch.baddbmm(q, z, q, beta=_A)
+        if step < steps - 1:
+            half = torch.baddbmm(r, r, z, beta=_A)
+            r = torch.baddbmm(half, z, half, beta=_A)
+    return q @ x
+
+
+def gram_iteration(x):
+    """Five steps in float16, with a restart after the second. A square is cheaper in the plain form."""
+    is_tall = x.shape[-2] > x.shape[-1]
+    x = x.mT if is_tall else x
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).half()
+    if x.shape[-2] == x.shape[-1]:
+        return _plain_steps(x)
+    x = _gram_run(_gram_run(x, 2), 3)
     return x.mT if is_tall else x
 
 
@@ -90,6 +123,11 @@ def _compiled(function):
 
 def compiled_muon(params, wrap=_compiled):
     return _batched_muon(params, _newton_schulz, wrap)
+
+
+def compiled_gram_muon(params, wrap=_compiled):
+    """gram-newton-schulz's method without its package, and so without its symmetric kernels."""
+    return _batched_muon(params, gram_iteration, wrap)
 
 
 def _has_gram_kernels(params):

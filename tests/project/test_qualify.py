@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from bench.qualify import cases, contenders, rows
-from bench.qualify.__main__ import is_qualified
+from bench.qualify.__main__ import GPU_TESTS, is_qualified
 from bench.qualify.cases import Case, Rival
 from bench.qualify.worker import Failure, Worker
 from tests.support import peers
-from tests.support.reference import relative_error
+from tests.support.operations import Operations
+from tests.support.reference import JORDAN, newton_schulz, relative_error
 from tests.support.targets import CPU
 
 pytestmark = pytest.mark.e2e
@@ -31,7 +32,41 @@ def test_the_gpu_qualification_runs_at_toy_size(tmp_path):
     assert report["tests"] == "passed"
     timed = {row["against"] for row in report["rows"] if row["ratio"]}
     assert timed >= {"copy bandwidth", "torch fused", "torch.optim.Muon", "compiled, batched"}
+    assert "compiled, batched, Gram form" in timed
     assert all(row["against"] in run.stdout for row in report["rows"])
+
+
+def collected(*arguments):
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *arguments]
+    run = subprocess.run(
+        command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True, check=True
+    )
+    return {line for line in run.stdout.splitlines() if "::" in line}
+
+
+def test_the_qualification_selects_the_tests_that_need_a_gpu_and_no_others():
+    selected = collected(*GPU_TESTS)
+    assert collected("tests/planning/test_cuda_graphs.py", "tests/state/test_offload.py") <= selected
+    for wanted in (
+        "test_a_step_runs_on_the_current_stream",
+        "test_each_tensor_is_updated_on_its_own_device",
+        "waits_for_a_gpu",
+        "test_the_real_timer_times_the_methods",
+        "tests/backward/test_steps.py::test_it_has_the_bits_of_the_ordinary_step",
+        "tests/project/test_check.py",
+        "tests/kernels/test_passes.py",
+        "tests/kernels/test_product.py",
+        "tests/algorithms/test_muon.py",
+    ):
+        assert any(wanted in test for test in selected), wanted
+    for unwanted in (
+        "cpu-cpu",
+        "eager-cpu",
+        "tests/cuda/",
+        "tests/distributed/",
+        "tests/groups/test_routing",
+    ):
+        assert not any(unwanted in test for test in selected), unwanted
 
 
 @pytest.mark.parametrize(("ratio", "verdict"), [(2.1, "met"), (1.9, "missed"), (None, "unmeasured")])
@@ -102,10 +137,26 @@ def writing_back(build):
 
 
 @pytest.mark.parametrize(
-    "build", [contenders.torch_muon, writing_back(contenders.compiled_muon)], ids=["torch", "batched"]
+    "build",
+    [
+        contenders.torch_muon,
+        writing_back(contenders.compiled_muon),
+        writing_back(contenders.compiled_gram_muon),
+    ],
+    ids=["torch", "batched", "gram"],
 )
 def test_the_rivals_do_the_work_of_our_muon(build):
     assert relative_error(change_by(build), change_by(contenders.our_muon)) < 0.06  # bfloat16
+
+
+@pytest.mark.parametrize(("shape", "products"), [((16, 64), 18), ((64, 16), 18), ((32, 32), 15)])
+def test_the_gram_rival_takes_five_steps_in_the_peers_number_of_products(shape, products):
+    matrices = torch.randn(2, *shape)
+    with Operations() as operations:
+        found = contenders.gram_iteration(matrices)
+    expected = torch.stack([newton_schulz(matrix.double(), [JORDAN] * 5) for matrix in matrices])
+    assert relative_error(found, expected) < 0.01  # float16
+    assert sum(count for name, count in operations.counts.items() if "bmm" in str(name)) == products
 
 
 @pytest.mark.parametrize(
