@@ -21,7 +21,7 @@ class Mode(NamedTuple):
 MODES = [
     Mode(torch.float32),
     Mode(torch.float32, None, torch.int8),
-    Mode(torch.bfloat16),
+    Mode(torch.bfloat16, "nearest"),
     Mode(torch.bfloat16, "float32"),
     Mode(torch.bfloat16, "remainder"),
     Mode(torch.bfloat16, "remainder", torch.bfloat16),

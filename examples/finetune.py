@@ -6,6 +6,7 @@ When run again, it goes on from its last checkpoint. The result is saved in the 
 """
 
 import argparse
+import functools
 import hashlib
 import json
 import math
@@ -92,6 +93,12 @@ def last_checkpoint(arguments: argparse.Namespace, text: str) -> str | None:
     return str(max(complete, key=lambda folder: int(folder.name.rpartition("-")[2])))
 
 
+def multiply_in_float32(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    """Gives what bfloat16 units give, which sum in float32. Most CPUs lack them, and emulate them slowly."""
+    bias = None if layer.bias is None else layer.bias.float()
+    return torch.nn.functional.linear(inputs.float(), layer.weight.float(), bias).to(inputs.dtype)
+
+
 def make_trainer(model, tokens: list[int], arguments: argparse.Namespace) -> transformers.Trainer:
     training, held_out = split(tokens, arguments.length)
     settings = transformers.TrainingArguments(
@@ -108,6 +115,10 @@ def make_trainer(model, tokens: list[int], arguments: argparse.Namespace) -> tra
         disable_tqdm=False,
         report_to=[],
     )
+    if settings.use_cpu and model.dtype == torch.bfloat16:
+        for layer in model.modules():
+            if type(layer) is torch.nn.Linear:
+                layer.forward = functools.partial(multiply_in_float32, layer)
     return transformers.Trainer(model, settings, train_dataset=training, eval_dataset=held_out)
 
 
@@ -116,7 +127,8 @@ def main(words=None) -> None:
     text = "\n\n".join(map(read_text, arguments.text))
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-        model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model)
+        # On a GPU, transformers would otherwise download kernels for the model's layers from the Hub.
+        model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, use_kernels=False)
     except (OSError, ValueError) as error:
         raise SystemExit(f"--model {arguments.model} cannot be loaded: {error}") from None
     if model.dtype == torch.float16:  # its gradients would underflow without a loss scale

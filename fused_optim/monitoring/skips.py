@@ -4,6 +4,7 @@ A step never waits for a GPU, so there a warning may come a few steps late.
 """
 
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Skips
-from fused_optim_kernels.table import Norm, wide_dtype
+from fused_optim_kernels.table import Norm, upload
 from fused_optim_kernels.warning import warn
 
 from ..planning.norm_sums import StepSums
@@ -27,9 +28,9 @@ class _HostCopies:
     """Copies of some tensors are on their way to the host. `then` gets their values once they are there."""
 
     def __init__(self, tensors: Sequence[Tensor], then: Callable[..., None]):
-        devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
-        self._copies = [t.to("cpu", non_blocking=True, copy=True) for t in tensors] if devices else tensors
-        self._events = [torch.accelerator.current_stream(device).record_event() for device in devices]
+        gpus = {tensor.device for tensor in tensors if tensor.device.type in ("cuda", "xpu")}
+        self._copies = [t.to("cpu", non_blocking=t.device in gpus, copy=bool(gpus)) for t in tensors]
+        self._events = [torch.get_device_module(gpu).current_stream(gpu).record_event() for gpu in gpus]
         self._then = then
 
     def have_arrived(self, wait: bool) -> bool:
@@ -76,7 +77,7 @@ class SkipCounter:
     def on(self, device: torch.device) -> tuple[Tensor, bool]:
         """Returns a device's numbers, and whether this is their first use in the step."""
         if device not in self._counts:
-            self._counts[device] = torch.zeros(len(Skips), dtype=wide_dtype(device), device=device)
+            self._counts[device] = upload(array("d", [0] * len(Skips)), torch.float64, device)
         opens_step = device not in self._opened
         self._opened[device] = self._counts[device]
         return self._counts[device], opens_step

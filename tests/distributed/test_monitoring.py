@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from fused_optim import AdamW, Muon
 from tests.support.formulas import RULES
-from tests.support.layouts import LAYOUTS, mesh, start
+from tests.support.layouts import LAYOUTS, full, mesh, start
 from tests.support.modes import MODES
 from tests.support.norms import assert_norms, exact_weights, true_norms
 from tests.support.ranks import counting_collectives, device
@@ -129,3 +129,34 @@ def test_a_threshold_that_one_rank_alone_has_raises_on_all(name):
     assert_identical(run.weights(), before)
     setattr(optimizer, name, 200)
     run.train(optimizer, [2])
+
+
+def test_a_nan_in_one_ranks_shard_reaches_no_weight_on_any():
+    for layout, rule, max_grad_norm in (
+        ("fsdp", "adamw", None),
+        ("fsdp", "muon", None),
+        ("fsdp+tp", "all", None),
+        ("fsdp", "muon", 1.0),
+    ):
+        run = start(layout)
+        optimizer = run.optimizer(rule, max_grad_norm=max_grad_norm)
+        run.train(optimizer, [0])
+        before = run.weights()
+        run.backward(1)
+        spoilt = ["embed.weight", "layers.0.narrow.weight"]
+        for name in spoilt if dist.get_rank() == 0 else ():
+            run.model.get_parameter(name).grad.to_local()[0, 0] = math.nan
+        with warnings.catch_warnings(record=True) as caught:
+            optimizer.step()
+            count = optimizer.skipped_steps
+        after = run.weights()
+        assert all(
+            full(tensor).isfinite().all()
+            for entry in (after, *optimizer.state.values())
+            for tensor in entry.values()
+        )
+        assert after[spoilt[1]].equal(before[spoilt[1]]) == (rule != "adamw")
+        assert after["head.weight"].equal(before["head.weight"]) == bool(max_grad_norm)
+        assert sorted(optimizer.nonfinite_gradients()) == spoilt
+        if dist.get_rank() == 0 or max_grad_norm:
+            assert (count, len(caught)) == (1, 1)

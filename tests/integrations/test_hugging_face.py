@@ -8,8 +8,8 @@ from accelerate.state import AcceleratorState
 
 from fused_optim import AdamW, Muon, MuP, build_optimizer, use_in_trainer
 from tests.support.hugging_face import assert_follows, killed_and_resumed, llama, outcome, trainer_of
-from tests.support.models import Moe, by_name, train
-from tests.support.tensors import assert_identical
+from tests.support.models import Moe, by_name, mlp, train
+from tests.support.tensors import assert_identical, take_steps, through_a_file
 
 pytestmark = pytest.mark.e2e
 
@@ -160,3 +160,38 @@ def test_a_stock_checkpoint_without_decay_goes_on(tmp_path):
     theirs = run(None)
     assert_follows(run({}, "checkpoint-3"), theirs)
     assert_follows(run({}, "checkpoint-6"), theirs)  # which ours has written since, in two groups
+
+
+@pytest.mark.parametrize("use", ["save", "fill", "keep"])
+def test_a_state_dict_that_accelerate_has_not_taken_is_whole(use):
+    """Without device placement, the first state dict after `prepare` is the user's own."""
+    trained, fresh = AdamW(mlp().parameters()), AdamW(mlp().parameters())
+    take_steps(trained, [0])
+    first = Accelerator(cpu=True).prepare(fresh, device_placement=[False]).state_dict()
+    expected = AdamW(mlp().parameters()).state_dict()["state"]
+    if use == "save":
+        first = through_a_file(first)
+    elif use == "fill":  # as dcp.load does
+        expected = trained.state_dict()["state"]
+        for index, entry in first["state"].items():
+            for key, value in entry.items():
+                value.copy_(expected[index][key])
+    else:
+        take_steps(fresh, [0])
+    fresh.load_state_dict(first)
+    assert_identical(fresh.state_dict()["state"], expected)
+
+
+@pytest.mark.parametrize("way", ["use_in_trainer", "optimizer_cls_and_kwargs"])
+def test_a_models_no_decay_mark_counts_beside_the_trainers_list(tmp_path, way):
+    model = llama()
+    marked, other = model.model.layers[0].mlp.up_proj.weight, model.model.layers[0].mlp.down_proj.weight
+    marked._no_weight_decay = True
+    for weight in (marked, other):
+        weight.register_hook(torch.zeros_like)
+    trainer = trainer_of(model, tmp_path, {} if way == "use_in_trainer" else None, max_steps=3)
+    if way != "use_in_trainer":
+        trainer.optimizer_cls_and_kwargs = Muon, {"lr": 0.01}
+    before = marked.detach().clone(), other.detach().clone()
+    trainer.train()
+    assert (marked.equal(before[0]), other.equal(before[1])) == (True, False)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fused_optim import AdamW
 from tests.support.hugging_face import (
     Branching,
     assert_follows,
@@ -17,7 +18,7 @@ from tests.support.hugging_face import (
     trainer_of,
 )
 from tests.support.ranks import Ranks, counting_collectives
-from tests.support.tensors import assert_identical
+from tests.support.tensors import assert_identical, take_steps
 
 pytestmark = pytest.mark.e2e
 
@@ -108,3 +109,34 @@ def under_fsdp2(folder, options, state_dict_type):
 @pytest.mark.parametrize("options", [{}, MUON], ids=str)
 def test_fsdp2_follows_ddp_and_resumes(ranks, tmp_path, options, state_dict_type):
     ranks.run(under_fsdp2, folder=tmp_path, options=options, state_dict_type=state_dict_type)
+
+
+def with_zero_1(folder):
+    from accelerate import Accelerator
+
+    def build(model):
+        return AdamW(model.parameters(), process_group=dist.group.WORLD, use_distributed_optimizer=True)
+
+    with launched():
+        trainer = trainer_of(model := llama(), folder)
+        trainer.optimizer = build(model)
+        with pytest.raises(RuntimeError, match="save only rank 0's"):
+            trainer.train()
+    with launched():
+        accelerator, model = Accelerator(cpu=True), llama()
+        with pytest.raises(RuntimeError, match="save only rank 0's"):
+            accelerator.prepare(build(model))
+        accelerator.prepare(optimizer := build(model), device_placement=[False])
+        take_steps(optimizer, [0])
+        with pytest.raises(RuntimeError, match="consolidate_state_dict"):
+            accelerator.save_state(folder)
+        optimizer.consolidate_state_dict()
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        take_steps(oracle := torch.optim.AdamW(llama().parameters()), [0])
+        saved = torch.load(folder / "optimizer.bin")
+        torch.testing.assert_close(saved["state"], oracle.state_dict()["state"])
+
+
+def test_zero_1_is_saved_whole_or_raises(ranks, tmp_path):
+    ranks.run(with_zero_1, folder=tmp_path)

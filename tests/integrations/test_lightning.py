@@ -117,6 +117,7 @@ def under_ddp(folder):
     # With LOCAL_RANK set, Lightning joins these processes, and starts none.
     with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), MASTER_PORT="0"):
         assert_follows(fit(folder / "ours", {}, **ddp()), fit(folder / "theirs", None, **ddp()))
+        resumes(folder / "zero", {"use_distributed_optimizer": True}, **ddp())
         return resumes(folder / "muon", {"optimizer_type": "muon"}, **ddp())
 
 

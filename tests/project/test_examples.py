@@ -4,13 +4,18 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from transformers import Trainer
+
+from tests.support import fine_tuning
 
 pytestmark = pytest.mark.e2e
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SAVE_OPTIMIZER = Trainer._save_optimizer_and_scheduler
 
 
 def run(script, *arguments, ranks=None):
@@ -93,3 +98,54 @@ def test_t5_small_is_fine_tuned(tmp_path, example, how):
     before, after = map(float, re.search(r"loss: ([\d.]+) before, ([\d.]+) after", printed).groups())
     assert after < 0.7 * before
     shutil.rmtree(tmp_path)  # 700 MB
+
+
+def fine_tune(capsys, *arguments):
+    fine_tuning.example().main(list(map(str, arguments)))
+    return tuple(
+        map(float, re.search(r"loss: ([\d.]+) before, ([\d.]+) after", capsys.readouterr().out).groups())
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_model_in_a_folder_is_fine_tuned_and_resumes_to_the_same_bits(tmp_path, capsys, optimizer):
+    arguments = [*fine_tuning.tiny_model_and_text(tmp_path), "--steps=8", "--save-every=4", "--lr=0.01"]
+    arguments += ["--optimizer", optimizer]
+    before, after = fine_tune(capsys, *arguments, "--output", tmp_path / "unbroken")
+    assert after < 0.9 * before
+
+    with mock.patch.object(Trainer, "_save_optimizer_and_scheduler", autospec=True) as save:
+        calls = iter([SAVE_OPTIMIZER, mock.Mock(side_effect=KeyboardInterrupt)])
+        save.side_effect = lambda *given: next(calls)(*given)
+        with pytest.raises(KeyboardInterrupt):  # in the middle of the second save
+            fine_tune(capsys, *arguments)
+    with pytest.raises(SystemExit, match=r"another --lr: 0\.01, and not 0\.02"):
+        fine_tune(capsys, *arguments, "--lr=0.02")
+    fine_tuning.example().main(arguments)
+    assert "checkpoint-4" in capsys.readouterr().out
+    results = [(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("unbroken", "run")]
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(b"the cat", "has 2 tokens, but needs 16"), (b"caf\xe9", "cannot be read as UTF-8")]
+)
+def test_fine_tuning_names_what_is_wrong_with_the_text(tmp_path, text, message):
+    arguments = fine_tuning.tiny_model_and_text(tmp_path)
+    (tmp_path / "text.txt").write_bytes(text)
+    with pytest.raises(SystemExit, match=message):
+        fine_tuning.example().main(arguments)
+
+
+def test_smollm2_learns_in_its_own_bfloat16(tmp_path, capsys):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(fine_tuning.example().MODEL, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs the model from the Hugging Face Hub: {error}")
+    (tmp_path / "text.txt").write_text("Zorblax the quindle frobnicates every grue at dawn. " * 12)
+    sizes = ["--steps=4", "--batch=1", "--length=32"]
+    before, after = fine_tune(capsys, "--text", tmp_path / "text.txt", "--output", tmp_path / "run", *sizes)
+    assert after < 0.9 * before
+    shutil.rmtree(tmp_path)  # 1 GB

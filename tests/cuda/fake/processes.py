@@ -1,5 +1,6 @@
 """The processes in which the tests marked `fake_cuda` run."""
 
+import functools
 import gc
 import importlib
 import os
@@ -20,14 +21,14 @@ def _start_alone(rank, count, store):
     gc.freeze()  # or each collection would walk all of torch
 
 
-def _start_rank(rank, count, store):
+def _start_rank(backend, rank, count, store):
     _start_alone(rank, count, store)
     # Accelerate reads these, which torchrun would set.
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
     )
     torch.cuda.set_device(rank)
-    dist.init_process_group("nccl", init_method=store, rank=rank, world_size=count, timeout=TIMEOUT)
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=count, timeout=TIMEOUT)
 
 
 def _run_checked(module, name, arguments):
@@ -42,9 +43,12 @@ def _run_checked(module, name, arguments):
 class FakeRanks(Ranks):
     """Processes with the library preloaded: `ranks` of them in an NCCL group, or with 0, one without."""
 
-    def __init__(self, ranks, devices):
+    def __init__(self, ranks, devices, backend):
         super().__init__(max(ranks, 1))
-        self._set_up, self._devices = _start_rank if ranks else _start_alone, devices
+        self._set_up, self._devices = (
+            functools.partial(_start_rank, backend) if ranks else _start_alone,
+            devices,
+        )
 
     def _start(self):
         library = build.library()
@@ -75,10 +79,10 @@ class Pools:
     def __init__(self):
         self._pools = {}
 
-    def run_test(self, function, arguments, *, ranks=0, devices=1, fresh=False):
+    def run_test(self, function, arguments, *, ranks=0, devices=1, backend="nccl", fresh=False):
         if reason := build.obstacle():
             pytest.skip(reason)
-        key = ranks, max(ranks, devices)
+        key = ranks, max(ranks, devices), backend
         pool = FakeRanks(*key) if fresh else self._pools.setdefault(key, FakeRanks(*key))
         try:
             pool.run_test(function, **arguments)
