@@ -13,7 +13,7 @@ from fused_optim import AdamW, Muon
 
 LEARNING_RATES = {AdamW: 3e-3, Muon: 1e-2}
 SMALL_LR = 2e-5  # bfloat16 drops a step of this size from any weight above 0.008
-FLOAT32, PLAIN = Mode(torch.float32), Mode(torch.bfloat16)
+FLOAT32, NEAREST = Mode(torch.float32), Mode(torch.bfloat16, "nearest")
 MODES = [mode for mode in modes.MODES if mode != Mode(torch.bfloat16, "remainder")]  # a float32 master's bits
 
 
@@ -40,7 +40,7 @@ def excess(report, device):
 @pytest.mark.parametrize("mode", MODES, ids=str)
 @pytest.mark.parametrize("kind", [AdamW, Muon])
 def test_loss(excess, kind, mode):
-    assert abs(excess(kind, mode, LEARNING_RATES[kind], SEEDS)) <= 0.01 or mode == PLAIN
+    assert abs(excess(kind, mode, LEARNING_RATES[kind], SEEDS)) <= 0.01 or mode == NEAREST
 
 
 @pytest.mark.sweep
@@ -48,4 +48,4 @@ def test_loss(excess, kind, mode):
 @pytest.mark.parametrize("kind", [AdamW, Muon])
 def test_small_lr(excess, kind, mode):
     above = excess(kind, mode, SMALL_LR, SEEDS[:1])
-    assert above > 0.1 if mode == PLAIN else abs(above) <= 0.01
+    assert above > 0.1 if mode == NEAREST else abs(above) <= 0.01
