@@ -55,9 +55,8 @@ def use_in_trainer(trainer: Any, **options: Any) -> None:
         _Factory,
         {"trainer": trainer, "options": options, "clipping": clipping},
     )
-    if (
-        type(trainer)._load_optimizer_and_scheduler.__module__ == "transformers.trainer"
-    ):  # not a subclass's own
+    has_own_resume = type(trainer)._load_optimizer_and_scheduler.__module__ != "transformers.trainer"
+    if not has_own_resume:
         trainer._load_optimizer_and_scheduler = partial(_resume_through_the_host, trainer)
 
 
