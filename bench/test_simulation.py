@@ -100,10 +100,10 @@ def agree(params, stage):
 
 def seen_from(agreement, rank):
     moved, grids = copy.copy(agreement), {}
-    for grid in {one.sharding.grid for one in agreement.common}:
+    for grid in {one.sharding.mesh for one in agreement.common}:
         grids[grid] = type(grid)(grid.sizes, list(grid.coordinate_of), rank, grid.groups)
     moved.common = [
-        one._replace(sharding=one.sharding._replace(grid=grids[one.sharding.grid]))
+        one._replace(sharding=one.sharding._replace(mesh=grids[one.sharding.mesh]))
         for one in agreement.common
     ]
     moved._copy_of = dict.fromkeys(grids.values(), 0)
@@ -117,7 +117,7 @@ def all_choices(agreement, ranks):
         weights = Ownership(seen_from(agreement, rank), lambda _: LikeTriton(), CAP).weights
         for weight in (weight for parts in weights.values() for weight in parts):
             for job in weight.jobs:
-                choice = job.round, weight.sharding.grid.rank_at[job.owner], job.part.cost.flops
+                choice = job.round, weight.sharding.mesh.rank_at[job.owner], job.part.cost.flops
                 assert choices.setdefault(job.norm_index, choice) == choice
     return list(choices.values())
 

@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from .algorithms.muon import MuonAlgorithm
 from .algorithms.selection import ALGORITHM_KEY, Choices, options_of
 from .common import clip_scopes, validate
-from .common.errors import blaming
+from .common.errors import error_context
 from .common.param_groups import Group, group_label, list_params, params_of
 from .groups.late import LateParams
 from .groups.named_params import as_torch_group
@@ -96,7 +96,7 @@ class GroupList:
     def add(self, given: Group, defaults: Group, fill_in: Callable[[Group], None], check: CheckGroup) -> None:
         """The caller's dict becomes the group, as in torch, or its last part if routing divides it."""
         start, muon = len(self.groups), MuonAlgorithm in self._choices
-        with blaming(label := group_label(given, start)):
+        with error_context(label := group_label(given, start)):
             group = as_torch_group(given, muon=muon)
         if "params" not in group:
             raise ValueError(f"{label} has no 'params'.")
@@ -109,7 +109,7 @@ class GroupList:
                 names = names or [name or f"param_groups.{start}.{i}" for i, name in enumerate(known)]
                 scoped = clip_scopes.named(group, f"param_groups[{start}]")
                 parts = self.late.route(scoped, routed := list(zip(names, group["params"])), muon=muon)
-        with blaming(label):
+        with error_context(label):
             parts = [self._complete(part, defaults, fill_in) for part in parts]
 
         others = self._without(parts)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch.optim import Optimizer
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from .algorithms.base import Algorithm
 from .algorithms.selection import Choices
@@ -121,8 +121,8 @@ class Loading:
 
         self._store.entries = saved.make_state(algorithms, self._store, owns=owns)
         self._store.note_loaded(groups)
-        clock = saved.most("clock")
-        self._store.clock = torch.tensor(clock, device="cpu") if clock else None
+        rng_counter = saved.most("clock")
+        self._store.rng_counter = torch.tensor(rng_counter, device="cpu") if rng_counter else None
         self._engine.skips = SkipCounter(saved.most("skipped_steps"))
         self._engine.recent_norms, self._consolidated = spikes.recent_norms(saved.recent_norms()), None
         cast(Optimizer, self).param_groups = groups

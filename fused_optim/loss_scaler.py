@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from .backward.session import refuse_scaled_loss
 from .common import validate
-from .common.errors import blaming
+from .common.errors import error_context
 from .multi import MultiOptimizer
 from .optimizer import FusedOptimizer
 from .planning import cuda_graphs
@@ -155,7 +155,7 @@ class DynamicLossScaler:
         """Takes ours or Megatron's. One that does not fit is refused with nothing changed."""
         saved = {"format_version": _FORMAT_VERSION, "overflows_at_floor": 0, **state_dict}
         saved = {key: value.item() if isinstance(value, Tensor) else value for key, value in saved.items()}
-        with blaming("The loss scaler's checkpoint"):
+        with error_context("The loss scaler's checkpoint"):
             if saved["format_version"] != _FORMAT_VERSION:
                 raise ValueError(
                     f"it has format version {saved['format_version']!r}, but this fused_optim reads version "

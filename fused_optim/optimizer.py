@@ -19,7 +19,7 @@ from .algorithms.selection import Choices, algorithm_of, options_of
 from .algorithms.transforms import UserTransform
 from .backward import Buckets, StepsInBackward
 from .common import parse, torch_private, validate
-from .common.errors import blaming
+from .common.errors import error_context
 from .common.option import Option, read_options
 from .common.param_groups import Group, group_label, param_name, params_of
 from .common.schedulers import resize_schedulers
@@ -147,7 +147,7 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
                 "saved. Pass it to the constructor, or load with keep_options=True to go on without it."
             )
         restored = {name: saved.get(name, ATTRIBUTE_DEFAULTS.get(name)) for name in self._unset}
-        with blaming("The checkpoint's options"):
+        with error_context("The checkpoint's options"):
             fixed = {name: restored.pop(name, value) for name, value in vars(self._store.precision).items()}
             precision = Precision.read(**fixed)
             read_options(self._ATTRIBUTES, self._attributes() | restored)
@@ -293,12 +293,12 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
         self._state_is_complete = False
 
     def _check_group(self, group: Group, index: int) -> Algorithm:
-        with blaming(group_label(group, index)):
+        with error_context(group_label(group, index)):
             validate.scalar("lr", group.get("lr"))
             algorithm, _ = self._engine.reader.read_group(group)
         for place, param in enumerate(group["params"]):
             if not is_lazy(param):
-                with blaming(param_name(group, index, place)):
+                with error_context(param_name(group, index, place)):
                     is_matrix = isinstance(algorithm, MatrixAlgorithm) or algorithm.stacked_view
                     algorithm.check(
                         param, self._parallelism.whole_shape(param) if is_matrix else tuple(param.shape)
@@ -416,11 +416,11 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
         self._consolidated = whole if stage.rank == to else {}
 
     def _export(self, _: Optimizer, state_dict: dict[str, Any]) -> None:
-        groups, clock = self._list.groups, self._store.clock
+        groups, rng_counter = self._list.groups, self._store.rng_counter
         totals = {
             "skipped_steps": self.skipped_steps,
             "recent_norms": spikes.saved_norms(self._engine.recent_norms),
-            "clock": None if clock is None else int(clock),
+            "clock": None if rng_counter is None else int(rng_counter),
             "late": len(self._list.joined(groups)),
             "options": self._saved_options(),
         }
@@ -442,14 +442,14 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
         load_together([self], lambda: warn_of_overwritten(self._load(state_dict, keep_options)))
 
     def __getstate__(self) -> dict[str, Any]:
-        clock = self._store.clock
+        rng_counter = self._store.rng_counter
         return {
             "defaults": self.defaults,
             "param_groups": self._list.groups,
             "state": self._store.entries,
             "grad_norm": self.grad_norm,
             "skipped_steps": self.skipped_steps,
-            "clock": None if clock is None else clock.clone(),
+            "clock": None if rng_counter is None else rng_counter.clone(),
             "recent_norms": spikes.saved_norms(self._engine.recent_norms),
             "provisional": self._store.provisional,
             "late": self._list.late,
@@ -472,7 +472,10 @@ class FusedOptimizer(Optimizer, Monitoring, StepsInBackward, WeightEdits, Loadin
         self._reset_runtime(precision)
         self._list.late, self.param_groups = state.pop("late", None), state.pop("param_groups")
         self.state, self.grad_norm = state.pop("state"), state.pop("grad_norm", None)
-        self._store.clock, self._store.provisional = state.pop("clock", None), state.pop("provisional", {})
+        self._store.rng_counter, self._store.provisional = (
+            state.pop("clock", None),
+            state.pop("provisional", {}),
+        )
         self._store.homes = state.pop("homes", None)
         # A release's pickles have the count in their groups.
         in_groups = max((read_metadata(group).skipped_steps for group in self._list.groups), default=0)

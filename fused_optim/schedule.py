@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from .common import parse
-from .common.errors import blaming
+from .common.errors import error_context
 from .common.param_groups import Group, group_label, unwrapped
 
 FORMAT_VERSION = 1
@@ -229,7 +229,7 @@ class OptimizerParamScheduler(LRScheduler):
         for index, group in enumerate(groups):
             if not group.keys().isdisjoint(_LIMITS):
                 lr_mult, wd_mult = self._lr.peek(group), self._decay.peek(group)
-                with blaming(group_label(group, index)):
+                with error_context(group_label(group, index)):
                     curves = self._curves.of_group(group, lr_mult or 0.0)
                 if lr_mult is not None or "max_lr" in group:
                     lrs[id(group)] = curves.lr(steps)
@@ -260,7 +260,7 @@ class OptimizerParamScheduler(LRScheduler):
             )
         if "num_steps" not in state_dict:
             raise ValueError("This is not an OptimizerParamScheduler's state dict: it has no num_steps.")
-        with blaming("The scheduler's checkpoint"):
+        with error_context("The scheduler's checkpoint"):
             steps = parse.integer(least=-1)("num_steps", state_dict["num_steps"])
             if not self._keeps_own:
                 saved = replace(

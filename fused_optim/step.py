@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.table import wide_dtype
+from fused_optim_kernels.table import sum_dtype
 
 from .common import torch_private
 from .common.clip_scopes import has_scope
@@ -158,8 +158,8 @@ class Engine:
         """Frees the plan, with its tables and its workspace. The next step makes it again, by itself."""
         self.skips.look(wait=True)  # while the plan can still name a parameter
         self.planner.plan = None
-        if self.store.clock is not None:  # a view of the plan's scalars
-            self.store.clock = self.store.clock.clone()
+        if self.store.rng_counter is not None:  # a view of the plan's scalars
+            self.store.rng_counter = self.store.rng_counter.clone()
         for sums in self.last.sums if self.last else ():
             sums.keep(torch.device("cpu"))
 
@@ -296,7 +296,7 @@ def _measure(
         elif measures:
             parts = [part for device in devices for part in device.measure()] + parts
         sums = by_stage.setdefault(stage and stage.group, (stage, []))[1]
-        sums += [part.to(home, wide_dtype(home)) for part in parts]
+        sums += [part.to(home, sum_dtype(home)) for part in parts]
     own = [(stage, _sum(sums, size, home)) for stage, sums in by_stage.values()]
     totals = [stage.sum(part) if stage else part for stage, part in own]
     total = _sum([part.to(totals[0].device) for part in totals], size, home)
@@ -324,5 +324,5 @@ def _judge(engines: Sequence[Engine], hyper: Hyperparameters, norm: GradNorm) ->
 
 def _sum(sums: Sequence[Tensor], size: Sequence[int], device: torch.device) -> Tensor:
     if not sums:
-        return torch.zeros(size, dtype=wide_dtype(device), device=device)
+        return torch.zeros(size, dtype=sum_dtype(device), device=device)
     return sums[0] if len(sums) == 1 else torch.stack(list(sums)).sum(0)

@@ -20,7 +20,7 @@ from ..common import parse, validate
 from ..common.option import Option
 from ..common.param_groups import Group
 from . import hyperball
-from .base import SHARED_OPTIONS, Algorithm, Bucket, GroupScalars, check_matrix
+from .base import SHARED_OPTIONS, Algorithm, GroupScalars, LaunchKind, check_matrix
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .slots import AVERAGE, StateSlot
 from .stack import Stack
@@ -69,7 +69,9 @@ class AdamWAlgorithm(Algorithm):
             merged["decoupled_weight_decay"] = True  # as in torch, when AdamW loads Adam's checkpoint
         return merged
 
-    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Iterable[tuple[Bucket, Segment]]:
+    def divide(
+        self, whole: Segment, formats: Formats, backend: Backend
+    ) -> Iterable[tuple[LaunchKind, Segment]]:
         if self.ball_view is None:
             return [(Pass.ADAMW, whole)]
         regions = dict(whole.regions)

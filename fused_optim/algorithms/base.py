@@ -15,11 +15,11 @@ from ..common import parse, validate
 from ..common.option import Option
 from ..common.param_groups import Group
 from ..common.validate import Scalar
-from ..tensors import marks
+from ..tensors import frameworks
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .slots import AVERAGE, StateSlot
 from .stack import Stack
-from .transforms import MatrixBucket
+from .transforms import BatchKind
 
 SHARED_OPTIONS = (
     Option("weight_decay", validate.scalar, parse.scalar),
@@ -59,7 +59,7 @@ class GroupScalars(NamedTuple):
         return cls(given["weight_decay"], beta1, beta2, given["eps"], sign, debias, nesterov, cautious, ema)
 
 
-Bucket = Pass | MatrixBucket
+LaunchKind = Pass | BatchKind
 """Segments with equal buckets and formats share their launches, whichever groups they come from."""
 
 
@@ -117,7 +117,9 @@ class Algorithm:
         """A pass over all of a parameter, which runs before its segments' own."""
         return None
 
-    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Iterable[tuple[Bucket, Segment]]:
+    def divide(
+        self, whole: Segment, formats: Formats, backend: Backend
+    ) -> Iterable[tuple[LaunchKind, Segment]]:
         """A parameter's work: segments that between them have each element once."""
         return ()
 
@@ -132,7 +134,7 @@ class Algorithm:
 
 
 def check_matrix(needer: str, param: Tensor, advice: str) -> None:
-    if param.ndim < 2 and (cause := marks.flat_partition(param)):
+    if param.ndim < 2 and (cause := frameworks.flat_partition(param)):
         raise ValueError(f"{needer} needs whole matrices, but {cause}. AdamW works as it is.")
     if param.ndim < 2 or param.is_complex():
         found = f"dtype {param.dtype}" if param.is_complex() else f"shape {tuple(param.shape)}"

@@ -12,11 +12,11 @@ from fused_optim_kernels.interface import StepScalar
 
 from ..common import parse, validate
 from ..common.option import Option
-from .slots import Side, StateSlot
+from .slots import Axis, StateSlot
 from .stack import Stack
 
 OPTION = Option("hyperball", validate.flag, parse.flag, default=False, is_omitted=True)
-RADIUS = StateSlot("radius", only_with=OPTION.name, along=Side.WHOLE)  # 0 until the first update
+RADIUS = StateSlot("radius", only_with=OPTION.name, along=Axis.WHOLE)  # 0 until the first update
 
 _SMALLEST_NORM = 1e-10
 

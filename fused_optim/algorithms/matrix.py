@@ -10,11 +10,11 @@ from fused_optim_kernels.interface import Backend, Pass, StepScalar
 from fused_optim_kernels.table import Format, Formats, Operand, Region, Segment
 
 from . import hyperball
-from .base import Algorithm, Bucket
+from .base import Algorithm, LaunchKind
 from .matrix_view import Matrix, MatrixView
 from .shape_scale import ShapeScale
 from .stack import Stack
-from .transforms import MatrixBucket, MatrixTransform
+from .transforms import BatchKind, MatrixTransform
 
 
 def noise_stream(noise_id: int, number: int) -> int:
@@ -50,13 +50,15 @@ class MatrixAlgorithm(Algorithm):
     def prelude(self, formats: Formats) -> Pass | None:
         return Pass.MOMENTUM if isinstance(formats[Operand.STATE0], Int8Format) else None
 
-    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Iterator[tuple[Bucket, Segment]]:
+    def divide(
+        self, whole: Segment, formats: Formats, backend: Backend
+    ) -> Iterator[tuple[LaunchKind, Segment]]:
         dtype, alignment = self.slot_dtype(formats[Operand.PARAM], backend), self.transform.alignment(backend)
         for number, matrix in enumerate(self.view.matrices(whole)):
             bucket, segment = self.lay_out(matrix, dtype, alignment)
             yield bucket, segment._replace(noise_id=noise_stream(segment.noise_id, number), matrix=number)
 
-    def lay_out(self, matrix: Matrix, dtype: torch.dtype, alignment: int) -> tuple[MatrixBucket, Segment]:
+    def lay_out(self, matrix: Matrix, dtype: torch.dtype, alignment: int) -> tuple[BatchKind, Segment]:
         """Gives a matrix its shape scale, and its strides in a slot that is padded to `alignment`."""
         segment, shape = matrix.segment, matrix.segment.shape
         inner_first, out_is_inner = [d for d in range(len(shape)) if shape[d] > 1], False
@@ -77,5 +79,5 @@ class MatrixAlgorithm(Algorithm):
             unit = -(-length // alignment) * alignment
             sides.append(unit)
         regions = {**segment.regions, Operand.MATRIX: Region(0, 0, tuple(strides))}
-        bucket = MatrixBucket(sides[1], sides[0], dtype, self.transform.in_dtype(dtype))
+        bucket = BatchKind(sides[1], sides[0], dtype, self.transform.in_dtype(dtype))
         return bucket, segment._replace(regions=regions, gain=self.scale(matrix.fan_out, matrix.fan_in))

@@ -19,13 +19,13 @@ from ..common.param_groups import Group
 from .base import Algorithm, GroupScalars
 from .matrix_view import MatrixView
 from .muon import MuonAlgorithm
-from .slots import Side, StateSlot, long_side
+from .slots import Axis, StateSlot, long_side
 from .stack import Stack
 
 _FLOOR = 1e-10
 _MOMENTS = (
-    StateSlot("row_exp_avg_sq", along=Side.ROWS, is_for_long_side=True),
-    StateSlot("column_exp_avg_sq", along=Side.COLUMNS, is_for_long_side=True),
+    StateSlot("row_exp_avg_sq", along=Axis.ROWS, is_for_long_side=True),
+    StateSlot("column_exp_avg_sq", along=Axis.COLUMNS, is_for_long_side=True),
 )
 
 
@@ -44,7 +44,7 @@ class NorMuonAlgorithm(MuonAlgorithm):
     by_rows: bool = False
 
     def finish(self, stack: Stack) -> None:
-        side = Side.ROWS if self.by_rows else long_side(stack.fans)
+        side = Axis.ROWS if self.by_rows else long_side(stack.fans)
         squares = stack.squares(side)
         mean = squares / stack.fans[1 - side]
         moment = stack.load(_MOMENTS[side]).lerp(mean, stack.scalar(StepScalar.ONE_MINUS_BETA2))
@@ -71,4 +71,4 @@ class NorMuonAlgorithm(MuonAlgorithm):
         slots = super().slots_for(group)
         if not group.get("normuon_rows"):
             return slots
-        return tuple(slot._replace(is_for_long_side=False) for slot in slots if slot.along != Side.COLUMNS)
+        return tuple(slot._replace(is_for_long_side=False) for slot in slots if slot.along != Axis.COLUMNS)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fused_optim_kernels import restarts
+from fused_optim_kernels.introspection import warn
 from fused_optim_kernels.restarts import Polynomial
-from fused_optim_kernels.warning import warn
 
 from ..common import parse, validate
 

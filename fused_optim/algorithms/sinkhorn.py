@@ -23,10 +23,10 @@ from ..common import parse, validate
 from ..common.option import Option
 from ..common.param_groups import Group
 from . import hyperball
-from .base import SHARED_OPTIONS, Algorithm, Bucket, GroupScalars, check_matrix
+from .base import SHARED_OPTIONS, Algorithm, GroupScalars, LaunchKind, check_matrix
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .muon import MOMENTUM, MOMENTUM_OPTIONS
-from .slots import AVERAGE, Side
+from .slots import AVERAGE, Axis
 from .stack import Stack
 
 _EPS = 1e-20
@@ -56,9 +56,9 @@ class SinkhornAlgorithm(Algorithm):
     scale: float
 
     def finish(self, stack: Stack) -> None:
-        for side in (Side(step % 2) for step in range(self.steps)):
+        for side in (Axis(step % 2) for step in range(self.steps)):
             norms, factors = stack.squares(side).sqrt(), stack.factors[side]
-            is_first = side == Side.ROWS and factors is None
+            is_first = side == Axis.ROWS and factors is None
             least = self.threshold * stack.total(norms, side) / stack.fans[0] if is_first else 0
             factors = (1 if factors is None else factors) / (norms + _EPS)
             stack.factors[side] = torch.where(norms <= least, 0, factors.clamp(max=_LARGEST_FACTOR))
@@ -89,6 +89,8 @@ class SinkhornAlgorithm(Algorithm):
         check_matrix(self.NAME, param, "Leave it out of that group or rule.")
         self.view.check(shape)
 
-    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Iterable[tuple[Bucket, Segment]]:
+    def divide(
+        self, whole: Segment, formats: Formats, backend: Backend
+    ) -> Iterable[tuple[LaunchKind, Segment]]:
         is_int8 = isinstance(formats[Operand.STATE0], Int8Format)
         return [(Pass.MOMENTUM if is_int8 else Pass.MOMENTUM_AND_NORM, whole)]

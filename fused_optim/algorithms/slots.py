@@ -9,7 +9,7 @@ from fused_optim_kernels.table import Operand
 from .matrix_view import MatrixView
 
 
-class Side(IntEnum):
+class Axis(IntEnum):
     """A matrix's rows, one for each output; its columns; or the whole of it."""
 
     ROWS = 0
@@ -17,8 +17,8 @@ class Side(IntEnum):
     WHOLE = 2
 
 
-def long_side(fans: tuple[int, int]) -> Side:
-    return Side.ROWS if fans[0] >= fans[1] else Side.COLUMNS
+def long_side(fans: tuple[int, int]) -> Axis:
+    return Axis.ROWS if fans[0] >= fans[1] else Axis.COLUMNS
 
 
 class StateSlot(NamedTuple):
@@ -29,7 +29,7 @@ class StateSlot(NamedTuple):
     int8_format: Int8Format | None = None  # only moments have one
     only_with: str | None = None  # the option that turns it on
     is_debiased: bool = False  # by the step count, which a checkpoint must then have
-    along: Side | None = None  # it has one value for each of these
+    along: Axis | None = None  # it has one value for each of these
     is_for_long_side: bool = False  # so a weight has it only if that is the long side of one of its matrices
     view: MatrixView | None = None  # the group's, in a slot with `along`
 

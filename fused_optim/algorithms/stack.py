@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fused_optim_kernels.interface import StepScalar
 
-from .slots import Side, StateSlot
+from .slots import Axis, StateSlot
 
 
 class Stack(Protocol):
@@ -21,10 +21,10 @@ class Stack(Protocol):
 
     def scalar(self, column: StepScalar) -> Tensor: ...
 
-    def squares(self, side: Side) -> Tensor:
+    def squares(self, side: Axis) -> Tensor:
         """The sum of D² in each row, or each column."""
 
-    def total(self, values: Tensor, side: Side) -> Tensor:
+    def total(self, values: Tensor, side: Axis) -> Tensor:
         """The sum over all of a matrix's rows, or columns, of a value for each."""
 
     def products(self) -> Tensor:

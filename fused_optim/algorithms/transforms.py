@@ -19,7 +19,7 @@ from ..tuning.tuner import Tuner
 from .ns_coefficients import bounded_in
 
 
-class MatrixBucket(NamedTuple):
+class BatchKind(NamedTuple):
     """Matrices that can be transformed in one batch. The sides are those of a slot, with its padding."""
 
     rows: int
@@ -49,16 +49,16 @@ class MatrixTransform:
         """The transform that runs in this dtype. Raises a `ValueError` if none can."""
         return self
 
-    def workspace_bytes(self, bucket: MatrixBucket) -> int:
+    def workspace_bytes(self, bucket: BatchKind) -> int:
         """For one matrix."""
         return 2 * bucket.rows * bucket.columns * bucket.dtype.itemsize
 
-    def flops(self, bucket: MatrixBucket) -> int:
+    def flops(self, bucket: BatchKind) -> int:
         """For one matrix, up to a factor. Ranks share out the matrices by it."""
         return bucket.rows * bucket.columns * min(bucket.rows, bucket.columns)
 
     def bind(
-        self, bucket: MatrixBucket, names: Sequence[str], workspace: Tensor, tuner: Tuner
+        self, bucket: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
     ) -> tuple[Tensor, Iteration]:
         """A slot for each of `names`, and what transforms them. It runs before anything is changed."""
         raise NotImplementedError
@@ -81,14 +81,14 @@ class NewtonSchulz(MatrixTransform):
     def in_dtype(self, dtype: torch.dtype) -> MatrixTransform:
         return NewtonSchulz(bounded_in(dtype, self.steps))
 
-    def workspace_bytes(self, bucket: MatrixBucket) -> int:
+    def workspace_bytes(self, bucket: BatchKind) -> int:
         return newton_schulz.workspace_bytes(*bucket[:3])
 
-    def flops(self, bucket: MatrixBucket) -> int:
+    def flops(self, bucket: BatchKind) -> int:
         return newton_schulz.flops(*bucket[:3], self.steps)
 
     def bind(
-        self, bucket: MatrixBucket, names: Sequence[str], workspace: Tensor, tuner: Tuner
+        self, bucket: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
     ) -> tuple[Tensor, Iteration]:
         buffers = newton_schulz.carve(workspace, len(names), *bucket[:3])
         return buffers[0], tuner.iteration(buffers, self.steps)
@@ -111,7 +111,7 @@ class UserTransform(MatrixTransform):
         return cls(getattr(named, "__name__", type(named).__name__), function, id(function))
 
     def bind(
-        self, bucket: MatrixBucket, names: Sequence[str], workspace: Tensor, tuner: Tuner
+        self, bucket: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
     ) -> tuple[Tensor, Iteration]:
         memory = workspace[: len(names) * self.workspace_bytes(bucket)].view(bucket.dtype)
         slots, results = memory.view(2, len(names), bucket.rows, bucket.columns)

@@ -154,8 +154,8 @@ class Buckets:
             bucket.planner.plan = None
 
     def begin(self, groups: Sequence[Group], hyper: Hyperparameters) -> None:
-        self._groups, self._hyper, clock = groups, hyper, self._engine.store.clock
-        self._clock = None if clock is None else clock.clone()
+        self._groups, self._hyper, rng_counter = groups, hyper, self._engine.store.rng_counter
+        self._rng_counter = None if rng_counter is None else rng_counter.clone()
         self._seen: set[int] = set()
         self._counts: Counter[_Unit] = Counter()
         self._sums: list[StepSums] = []
@@ -218,7 +218,7 @@ class Buckets:
     def _step(self, bucket: _Bucket) -> None:
         self._check_kept(bucket.ready)
         stepped.release(self.params[position] for position in bucket.positions)
-        self._engine.store.clock = self._clock  # every bucket takes the same step
+        self._engine.store.rng_counter = self._rng_counter  # every bucket takes the same step
         for sums in bucket.sums:  # it is running again in one step, for others of its parameters
             if sums in self._sums:
                 sums.keep()
@@ -263,7 +263,7 @@ class Buckets:
         engine = self._engine
         # As in an ordinary step, the clock starts with the first gradient.
         self._has_stepped |= bool(self.stepped or engine.stage)
-        self.set_clock(self._has_stepped)
+        self.set_rng_counter(self._has_stepped)
         engine.norm, hyper = None, self._hyper
         engine.finish(
             StepRecord(
@@ -271,5 +271,5 @@ class Buckets:
             )
         )
 
-    def set_clock(self, is_taken: bool) -> None:
-        self._engine.store.clock = None if self._clock is None else self._clock + is_taken
+    def set_rng_counter(self, is_taken: bool) -> None:
+        self._engine.store.rng_counter = None if self._rng_counter is None else self._rng_counter + is_taken

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..common import torch_private
 from ..common.param_groups import Group
@@ -37,7 +37,7 @@ def prepare(
         with engine.stage.failing_together(changes) if engine.stage else nullcontext():
             refusals.check_options(engine, groups, attributes)
             hyper = engine.reader.read(groups, attributes)
-            if not old or old.key != key_of(groups, hyper, count) or engine.store.clock is None:
+            if not old or old.key != key_of(groups, hyper, count) or engine.store.rng_counter is None:
                 changes.add(True)
         engine.planner.plan = None  # an ordinary step's, with a workspace of its own
         if old is None or changes:
@@ -107,7 +107,7 @@ def stepping_on_arrival(all_buckets: Sequence[Buckets]) -> Iterator[None]:
         failures.clear()
         for buckets in all_buckets:
             buckets.key = None  # they are half full
-            buckets.set_clock(is_taken=bool(buckets.stepped))
+            buckets.set_rng_counter(is_taken=bool(buckets.stepped))
         if not (count := sum(len(buckets.stepped) for buckets in all_buckets)):
             raise
         for param in params:  # a loop with this block has no zero_grad() of its own

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def blaming(name: str) -> Iterator[None]:
+def error_context(name: str) -> Iterator[None]:
     """Says which parameter or group a `ValueError` is about."""
     try:
         yield

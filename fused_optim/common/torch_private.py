@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_leaves
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from .. import build, schedule
 from ..common import parse, validate
-from ..common.errors import blaming
+from ..common.errors import error_context
 from ..groups.model_ranks import ddp_group, scatters_gradients
 from ..groups.model_tree import Model, ModelTree
 from ..groups.mup import MuP, read_mup
@@ -124,7 +124,7 @@ class OptimizerConfig:
     def __post_init__(self, _derived: Mapping[str, Any] | None, _muon_keys: Mapping[str, Any] | None) -> None:
         vars(self)[foreign.MUON_KEYS] = _muon_keys
         vars(self).update({k: None for k, value in (_derived or {}).items() if getattr(self, k) == value})
-        with blaming("override_optimizer_config"):
+        with error_context("override_optimizer_config"):
             overrides = self._overrides()
         for field in fields(self):
             value = overrides.get(field.name, getattr(self, field.name))

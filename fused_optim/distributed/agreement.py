@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..algorithms.base import Algorithm
-from ..common.errors import blaming
+from ..common.errors import error_context
 from ..common.param_groups import Group, list_params
 from ..planning.operands import ParamInfo
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable, check_writable
-from ..tensors.sharding import Grid
+from ..tensors.sharding import Mesh
 from .parallelism import Parallelism
 from .rank_group import RankGroup
 
@@ -73,19 +73,19 @@ def find_params(
     salt: NoiseSalt = NoiseSalt(),  # noqa: B008
 ) -> list[ParamInfo]:
     """Checks those that the step covers on this rank."""
-    infos, grids, common, alike = [], dict[Any, Grid](), 0, Counter[Any]()
+    infos, meshes, common, alike = [], dict[Any, Mesh](), 0, Counter[Any]()
     for position, (param, name, group) in enumerate(list_params(groups)):
         if is_covered(param):
             values = dtensor.checked_local(f"{name}: the parameter", param)
             check_writable(f"{name}: the parameter", values, values.device)
-            with blaming(name):
-                sharding = how.sharding(param, name, stage, grids)
+            with error_context(name):
+                sharding = how.sharding(param, name, stage, meshes)
                 algorithms[group].check(param, sharding.shape)
             # Replicas must draw the same rounding noise, whatever parameters of their own they have.
-            shard = [index for index, cut in zip(sharding.grid.coordinate, sharding.cuts) if cut]
+            shard = [index for index, cut in zip(sharding.mesh.coordinate, sharding.placements) if cut]
             stream: object = common
             if sharding.is_marked and sharding.copies == 1:
-                stream = stage.global_ranks[min(sharding.grid.coordinate_of)], position
+                stream = stage.global_ranks[min(sharding.mesh.coordinate_of)], position
             elif sharding.is_marked:  # its copies may have other names and places, but have its shape
                 alike[sharding.shape, sharding.copies] += not salt.has_stages
                 stream = sharding.shape, alike[sharding.shape, sharding.copies]
@@ -115,8 +115,8 @@ class Agreement:
         self._stage, self.params = stage, params
         self.common = [one for one in params if one.sharding.is_common]
         self.own = [one for one in params if not one.sharding.is_common]
-        grids = list(dict.fromkeys(one.sharding.grid for one in self.common))
-        lines = self._describe(settings, grids)
+        meshes = list(dict.fromkeys(one.sharding.mesh for one in self.common))
+        lines = self._describe(settings, meshes)
         seen = {
             number: grad_placement(one.param)
             for number, one in enumerate(self.common)
@@ -129,15 +129,15 @@ class Agreement:
         }
         digest = hashlib.sha256("\n".join(lines).encode()).digest()
         digests, leaders, reports = zip(
-            *stage.all_gather_objects((digest, [min(g.coordinate_of) for g in grids], news))
+            *stage.all_gather_objects((digest, [min(g.coordinate_of) for g in meshes], news))
         )
         if len(set(digests)) > 1:
             raise self._disagreement(lines, digests)
 
         # Where a mesh covers part of the stage, each of its like has a number.
         self._copy_of = {
-            grid: sorted(set(lowest)).index(min(grid.coordinate_of))
-            for grid, lowest in zip(grids, zip(*leaders))
+            mesh: sorted(set(lowest)).index(min(mesh.coordinate_of))
+            for mesh, lowest in zip(meshes, zip(*leaders))
         }
         self.flag_indices, self.flag_count = self.number([1] * len(self.common))
         known = {n: earlier.get(id(one.param)) for n, one in enumerate(self.common)}
@@ -154,14 +154,15 @@ class Agreement:
         """Gives each copy of parameter i `counts[i]` places in a vector. Returns our first, and its size."""
         starts, total = [], 0
         for one, count in zip(self.common, counts):
-            grid = one.sharding.grid
-            starts.append(total + self._copy_of[grid] * count)
-            total += self._stage.size // len(grid) * count
+            mesh = one.sharding.mesh
+            starts.append(total + self._copy_of[mesh] * count)
+            total += self._stage.size // len(mesh) * count
         return starts, total
 
-    def _describe(self, settings: str, grids: list[Grid]) -> list[str]:
+    def _describe(self, settings: str, meshes: list[Mesh]) -> list[str]:
         orders = {
-            grid: hash(tuple(grid.coordinate_of)) if len(grid) == self._stage.size else None for grid in grids
+            mesh: hash(tuple(mesh.coordinate_of)) if len(mesh) == self._stage.size else None
+            for mesh in meshes
         }
         devices = list(dict.fromkeys(dtensor.local(one.param).device for one in self.common))
         lines = [settings]
@@ -171,9 +172,9 @@ class Agreement:
             placements = getattr(one.param, "placements", "ZeRO-1" if sharding.is_zero else "plain")
             lines.append(
                 f"{name}: {sharding.shape}, {one.param.dtype}, on {device.type}, {placements}, "
-                f"mesh {sharding.grid.sizes}, {sharding.copies} copies | {sharding.cuts}, "
+                f"mesh {sharding.mesh.sizes}, {sharding.copies} copies | {sharding.placements}, "
                 f"{one.algorithm}, {len(one.algorithm.slots)} moments, "
-                f"device {devices.index(device)}, order {orders[sharding.grid]}"
+                f"device {devices.index(device)}, order {orders[sharding.mesh]}"
             )
         return lines
 
@@ -211,11 +212,11 @@ class Agreement:
             return set()
         tables = []
         for one in presumed:
-            grid, is_plain = one.sharding.grid, not dtensor.is_dtensor(one.param)
-            replicas = grid.sizes[-1] if is_plain else 1
-            table = torch.full((len(grid) // replicas, 2, _SAMPLES), -torch.inf, device="cpu")
+            mesh, is_plain = one.sharding.mesh, not dtensor.is_dtensor(one.param)
+            replicas = mesh.sizes[-1] if is_plain else 1
+            table = torch.full((len(mesh) // replicas, 2, _SAMPLES), -torch.inf, device="cpu")
             sample = _sample(dtensor.local(one.param))
-            table[list(grid.rank_at).index(grid.coordinate) // replicas] = torch.stack([sample, -sample])
+            table[list(mesh.rank_at).index(mesh.coordinate) // replicas] = torch.stack([sample, -sample])
             tables.append(table)
         extremes = self._stage.all_reduce(torch.cat(tables), "MAX").split([len(table) for table in tables])
         for one, table in zip(presumed, extremes):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fused_optim_kernels.interface import CLIP_EPS
 from fused_optim_kernels.norms import sum_squares
-from fused_optim_kernels.table import wide_dtype
+from fused_optim_kernels.table import sum_dtype
 
 from ..algorithms.base import Algorithm
 from ..common import torch_private, validate
@@ -71,7 +71,7 @@ def clip_grad_norm_(
                 counted.append((grad, 1))
 
     home = dtensor.local(params[0]).device if params else torch.device("cpu")
-    total = torch.zeros((), dtype=wide_dtype(home), device=home)
+    total = torch.zeros((), dtype=sum_dtype(home), device=home)
     alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
     for grad, copies in counted:
         alike[grad.device, grad.dtype, copies].append(grad)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..common import torch_private
 

@@ -11,16 +11,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..common import torch_private, validate
-from ..common.errors import blaming
+from ..common.errors import error_context
 from ..common.param_groups import Group, list_params
-from ..tensors import dtensor, marks
-from ..tensors.dtensor import Cut
+from ..tensors import dtensor, frameworks
+from ..tensors.dtensor import Placement
 from ..tensors.meshes import dim_names, lost_dim, root_size
-from ..tensors.sharding import Grid, Sharding, zero_slice
-from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, cut_of, whole_shape
+from ..tensors.sharding import Mesh, Sharding, zero_slice
+from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, placement_of, whole_shape
 from .rank_group import RankGroup
 
 _PIPELINE_DIM = "pp"
@@ -129,15 +129,17 @@ class Parallelism:
         """Refuses a norm that would cover only this rank's part of the model."""
         listed = [(param, name) for param, name, _ in list_params(groups) if not is_lazy(param)]
         for param, name in listed[:1]:  # FSDP1's user can say how its parts add up
-            if not torch_private.is_flattened_by_fsdp1(param) and (cause := marks.flat_partition(param)):
+            if not torch_private.is_flattened_by_fsdp1(param) and (cause := frameworks.flat_partition(param)):
                 raise ValueError(
                     f"{name}: the gradient norm needs all of it, but {cause}, or let the trainer clip."
                 )
         for param, name in listed:
-            with blaming(name):
+            with error_context(name):
                 if not self.mark(param, name):
                     check_groups(self._shards, param)
-                stages = marks.is_megatrons(param) and not has_pipeline and marks.megatron_group("pp")
+                stages = (
+                    frameworks.is_megatrons(param) and not has_pipeline and frameworks.megatron_group("pp")
+                )
                 if stages and stages.size() > 1:
                     raise ValueError("it is in one of Megatron's pipeline stages. Pass pipeline_group.")
 
@@ -147,16 +149,16 @@ class Parallelism:
 
     def whole_shape(self, param: Tensor) -> tuple[int, ...]:
         """It raises for a marked shard whose group was not given."""
-        return whole_shape(param, cut_of(self._shards, param))
+        return whole_shape(param, placement_of(self._shards, param))
 
-    def _zero_cut(self, param: Tensor, name: str) -> tuple[int, RankGroup] | None:
+    def _zero_placement(self, param: Tensor, name: str) -> tuple[int, RankGroup] | None:
         """The dimension along which ZeRO-1 divides its state, the first even one, and the ranks."""
         if not self._shards_state or not (ranks := self.stage):
             return None
         if dtensor.is_dtensor(param) or is_lazy(param) or param.numel() < 2 or self.mark(param, name):
             return None
         if self._shards:
-            with blaming(name):
+            with error_context(name):
                 ranks = self._shards.place(param)[0].replicas
         waste = [-(-size // ranks.size) * ranks.size / size for size in param.shape]
         dim = min(range(param.ndim), key=lambda dim: max(waste[dim], _EVEN_ENOUGH))
@@ -168,12 +170,12 @@ class Parallelism:
         with contextlib.suppress(ValueError):  # the step refuses that, if it needs the whole
             if self._shards and (shape := self.whole_shape(param)) != param.shape:
                 template = template.detach()
-                setattr(template, marks.WHOLE_SHAPE, shape)
+                setattr(template, frameworks.WHOLE_SHAPE, shape)
         return template
 
     def _zero_slice(self, param: Tensor, name: str) -> Tensor:
         values: Tensor = dtensor.unwrapped(param)
-        if (found := self._zero_cut(param, name)) is None:
+        if (found := self._zero_placement(param, name)) is None:
             return values
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.tensor import DTensor, Shard
@@ -185,33 +187,35 @@ class Parallelism:
         strides = torch.empty(param.shape, device="meta").stride()
         return DTensor.from_local(own, mesh, [Shard(dim)], shape=param.shape, stride=strides)
 
-    def sharding(self, param: Any, name: str, stage: RankGroup, grids: dict[Any, Grid]) -> Sharding:
-        """`grids` is a cache."""
+    def sharding(self, param: Any, name: str, stage: RankGroup, meshes: dict[Any, Mesh]) -> Sharding:
+        """`meshes` is a cache."""
         mark, shape = self.mark(param, name), tuple(param.shape)
-        zero = Cut(found[0]) if (found := self._zero_cut(param, name)) else None
+        zero = Placement(found[0]) if (found := self._zero_placement(param, name)) else None
         if self._shards and not (mark or dtensor.is_dtensor(param)):
-            (grid, _), cut = self._shards.place(param)
-            copies = marks.stages_sharing(param, set(stage.global_ranks)) if self.pipeline else 1
-            is_marked = copies > 1 or marks.is_own_expert(param)
-            return Sharding(whole_shape(param, cut), grid, (cut, zero), copies, is_marked, zero is not None)
+            (mesh, _), cut = self._shards.place(param)
+            copies = frameworks.stages_sharing(param, set(stage.global_ranks)) if self.pipeline else 1
+            is_marked = copies > 1 or frameworks.is_own_expert(param)
+            return Sharding(whole_shape(param, cut), mesh, (cut, zero), copies, is_marked, zero is not None)
         key = param.device_mesh if dtensor.is_dtensor(param) else "alone" if mark else "plain"
-        if key not in grids:
+        if key not in meshes:
             if dtensor.is_dtensor(param):
-                grids[key] = Grid.of_mesh(key, stage.global_ranks, stage.rank)
+                meshes[key] = Mesh.of_device_mesh(key, stage.global_ranks, stage.rank)
             elif mark:
-                grids[key] = Grid((), [stage.rank], stage.rank, ())
+                meshes[key] = Mesh((), [stage.rank], stage.rank, ())
             else:
-                grids[key] = Grid([stage.size], range(stage.size), stage.rank, [stage.group])
-        grid = grids[key]
+                meshes[key] = Mesh([stage.size], range(stage.size), stage.rank, [stage.group])
+        mesh = meshes[key]
 
         if not dtensor.is_dtensor(param):
             if mark:
-                return Sharding(shape, grid, (), mark, is_marked=True)
-            return Sharding(shape, grid, (zero,), is_zero=zero is not None)
-        others = stage.size // len(grid)
+                return Sharding(shape, mesh, (), mark, is_marked=True)
+            return Sharding(shape, mesh, (zero,), is_zero=zero is not None)
+        others = stage.size // len(mesh)
         if mark is None and (lost := lost_dim(key)):
             mark = max(1, others // (root_size(key, lost) or others))
-        sharding = Sharding(shape, grid, dtensor.cuts_of(param), mark or others, is_marked=mark is not None)
+        sharding = Sharding(
+            shape, mesh, dtensor.placements_of(param), mark or others, is_marked=mark is not None
+        )
         expected = sharding.local_shape
         if (held := tuple(dtensor.local(param).shape)) != expected and math.prod(held) + math.prod(expected):
             raise ValueError(

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..tensors import dtensor, marks
-from ..tensors.dtensor import Cut
-from ..tensors.sharding import Grid
+from ..tensors import dtensor, frameworks
+from ..tensors.dtensor import Placement
+from ..tensors.sharding import Mesh
 from .rank_group import RankGroup
 
 GROUP_ARGUMENTS = ("tensor_parallel_group", "expert_parallel_group", "expert_tensor_parallel_group")
@@ -16,7 +16,7 @@ GROUP_ARGUMENTS = ("tensor_parallel_group", "expert_parallel_group", "expert_ten
 class Holders(NamedTuple):
     """The ranks that hold a parameter, as a grid of (shards, replicas)."""
 
-    grid: Grid
+    mesh: Mesh
     replicas: RankGroup  # along the second axis, through this rank
 
 
@@ -67,7 +67,7 @@ class PlainShards:
         place = {rank: place for place, rank in enumerate(self.stage.global_ranks)}
         ranks = [place[rank] for column in columns for rank in column]
         return Holders(
-            Grid(
+            Mesh(
                 (len(columns), len(lines)),
                 ranks,
                 self.stage.rank,
@@ -76,25 +76,25 @@ class PlainShards:
             replicas,
         )
 
-    def count(self, param: Tensor, shard: marks.Shard) -> int | None:
+    def count(self, param: Tensor, shard: frameworks.Shard) -> int | None:
         """Of a marked tensor's shards, if these groups can say."""
-        is_expert = marks.is_own_expert(param)
+        is_expert = frameworks.is_own_expert(param)
         if (group := self._cutters[is_expert]) is None or (is_expert and (True, True) not in self._holders):
             return None
         return group.size if shard.ranks in (None, tuple(group.global_ranks)) else None
 
-    def place(self, param: Tensor) -> tuple[Holders, Cut | None]:
+    def place(self, param: Tensor) -> tuple[Holders, Placement | None]:
         check_groups(self, param)
-        cut = cut_of(self, param)
-        return self._holders[self._has_experts and marks.is_own_expert(param), cut is not None], cut
+        cut = placement_of(self, param)
+        return self._holders[self._has_experts and frameworks.is_own_expert(param), cut is not None], cut
 
     def knows_experts(self) -> bool:
         return self._has_experts
 
 
-def cut_of(groups: PlainShards | None, param: Tensor) -> Cut | None:
+def placement_of(groups: PlainShards | None, param: Tensor) -> Placement | None:
     """`None` if this rank has all of it. It raises if the group that has the rest is not among `groups`."""
-    shard = marks.shard_of(param)
+    shard = frameworks.shard_of(param)
     if shard is None or (shard.ranks and len(shard.ranks) == 1):
         return None
     if dtensor.is_dtensor(param):
@@ -105,17 +105,21 @@ def cut_of(groups: PlainShards | None, param: Tensor) -> Cut | None:
         over = f" of ranks {list(shard.ranks)}" if shard.ranks else ""
         raise ValueError(
             f"it is marked as one tensor-parallel shard{over}. Pass that group as "
-            f"{GROUP_ARGUMENTS[2 if marks.is_own_expert(param) else 0]}."
+            f"{GROUP_ARGUMENTS[2 if frameworks.is_own_expert(param) else 0]}."
         )
-    return Cut(shard.dim, blocks=tuple(size * count for size in shard.chunks)) if count > 1 else None
+    return Placement(shard.dim, blocks=tuple(size * count for size in shard.chunks)) if count > 1 else None
 
 
-def whole_shape(param: Tensor, cut: Cut | None) -> tuple[int, ...]:
+def whole_shape(param: Tensor, cut: Placement | None) -> tuple[int, ...]:
     return tuple(sum(cut.blocks) if cut and dim == cut.dim else size for dim, size in enumerate(param.shape))
 
 
 def check_groups(groups: PlainShards | None, param: Tensor) -> None:
     """Raises unless all the ranks that hold its shards, or other experts in its place, are known."""
-    if marks.is_own_expert(param) and not marks.is_alone() and not (groups and groups.knows_experts()):
+    if (
+        frameworks.is_own_expert(param)
+        and not frameworks.is_alone()
+        and not (groups and groups.knows_experts())
+    ):
         raise ValueError("it is marked as this rank's own expert. Pass expert_parallel_group.")
-    cut_of(groups, param)
+    placement_of(groups, param)

@@ -12,7 +12,7 @@ from fused_optim_kernels import select_backend
 from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Operand, Region, Segment
 
-from ..algorithms.base import Bucket
+from ..algorithms.base import LaunchKind
 from ..common.param_groups import Group, params_of
 from ..planning.device_plan import BoundPlan
 from ..planning.hyperparameters import Hyperparameters
@@ -123,7 +123,7 @@ class _ShardSums:
 
     def __call__(self, tensor: Tensor, sharding: Sharding, dims: Sequence[int]) -> Tensor:
         for axis in sharding.axes(dims):
-            self._ranks_of(sharding.grid.groups[axis]).all_reduce(tensor)
+            self._ranks_of(sharding.mesh.groups[axis]).all_reduce(tensor)
         return tensor
 
 
@@ -139,11 +139,13 @@ def sharded_tasks(
     """What is local, then the exchanges of sharded matrices, and then the replicas' gathers."""
     weights, all_reduce = ownership.weights, _ShardSums(stage)
 
-    def divide(param: LocalParam, backend: Backend) -> Iterator[tuple[Bucket, Segment]]:
+    def divide(param: LocalParam, backend: Backend) -> Iterator[tuple[LaunchKind, Segment]]:
         if param.info.position not in weights:
             yield from param.divide(backend)
         for weight in weights.get(param.info.position, ()):
-            for job, bucket, segment in () if weight.cut_axes else _whole_matrices(weight, param, backend):
+            for job, bucket, segment in (
+                () if weight.sharded_axes else _whole_matrices(weight, param, backend)
+            ):
                 if weight.is_in_replica(job):
                     yield bucket, segment
                 else:  # another replica owns the matrix, and this one only keeps the momentum
@@ -151,7 +153,7 @@ def sharded_tasks(
                     yield Pass.MOMENTUM_AND_NORM, segment._replace(regions=regions)
 
     tasks = local_tasks(params, backend, device, batch_cap, divide, all_reduce)
-    cut = [(w, p) for p in params for w in weights.get(p.info.position, ()) if w.cut_axes]
+    cut = [(w, p) for p in params for w in weights.get(p.info.position, ()) if w.sharded_axes]
     make_stacks = functools.partial(stacks_of, backend=backend, device=device, all_reduce=all_reduce)
     for channel, rounds in ownership.rounds.items():
         if channel.device == device:
@@ -172,7 +174,7 @@ def sharded_tasks(
 
 def _whole_matrices(
     weight: DistributedWeight, param: LocalParam, backend: Backend
-) -> Iterator[tuple[MatrixJob, Bucket, Segment]]:
+) -> Iterator[tuple[MatrixJob, LaunchKind, Segment]]:
     if not weight.sharding.axes(weight.jobs[0].part.dims):
         yield from ((job, *pair) for job, pair in zip(weight.jobs, param.divide(backend)))
         return
@@ -187,25 +189,25 @@ def _to_gather(
     """By the number of the replicating axis, along which they spread one after another, group and dtype."""
     slices: dict[tuple[int, Any, Any], list[GatherSlice]] = defaultdict(list)
     for param in params:
-        tensor, sharding, grid = param.info.param, param.info.sharding, param.info.sharding.grid
-        if sharding.is_zero and (cut := sharding.cuts[-1]):
-            slices[0, grid.groups[-1], tensor.dtype] += zero_slices(tensor, cut.dim, grid.sizes[-1])
+        tensor, sharding, mesh = param.info.param, param.info.sharding, param.info.sharding.mesh
+        if sharding.is_zero and (cut := sharding.placements[-1]):
+            slices[0, mesh.groups[-1], tensor.dtype] += zero_slices(tensor, cut.dim, mesh.sizes[-1])
             continue
         for weight in weights.get(param.info.position, ()):
             for nth, axis in enumerate(sharding.axes(None)):
                 for dtype, one in _owners_slices(weight, param, nth, stage):
-                    slices[nth, grid.groups[axis], dtype].append(one)
+                    slices[nth, mesh.groups[axis], dtype].append(one)
     return slices
 
 
 def _owners_slices(
     weight: DistributedWeight, param: LocalParam, nth: int, stage: RankGroup
 ) -> Iterator[tuple[Any, GatherSlice]]:
-    grid, axes = weight.sharding.grid, weight.sharding.axes(None)
-    axis, line = axes[nth], torch.distributed.get_process_group_ranks(grid.groups[axes[nth]])
+    mesh, axes = weight.sharding.mesh, weight.sharding.axes(None)
+    axis, line = axes[nth], torch.distributed.get_process_group_ranks(mesh.groups[axes[nth]])
     for job, dtype, shape, (tensor, offset, strides) in _written_by_owners(weight, param):
         if weight.is_in_replica(job, axes[nth + 1 :]):
-            source = grid.rank_at[(*grid.coordinate[:axis], job.owner[axis], *grid.coordinate[axis + 1 :])]
+            source = mesh.rank_at[(*mesh.coordinate[:axis], job.owner[axis], *mesh.coordinate[axis + 1 :])]
             rank = line.index(stage.global_ranks[source])
             yield dtype, GatherSlice(tensor, rank, (1, *shape), (0, *strides), offset)
 

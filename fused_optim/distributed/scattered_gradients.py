@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..common.callers import instances_of
-from ..tensors import marks
+from ..tensors import frameworks
 from .rank_group import RankGroup
 
 _wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Megatron's DDPs, to which no parameter refers
@@ -31,7 +31,7 @@ def _wrapper_of(param: Tensor) -> Any:
 def find_buckets(params: Sequence[Tensor]) -> list[Bucket]:
     """In the same order on every rank."""
     buffered = [param for param in params if hasattr(param, "grad_added_to_main_grad")]
-    if not buffered or marks.is_alone():
+    if not buffered or frameworks.is_alone():
         return []
     if not all(map(_wrapper_of, buffered)):
         _wrappers.update(one for one in instances_of(nn.Module) if "param_to_bucket_group" in vars(one))

@@ -66,7 +66,7 @@ def joined(state: State, devices: list[torch.device]) -> State:
     found = {}
     for index, key, shard in shards:
         parts = dict(zip(saved_by, ranks.all_gather_objects(dtensor.local(shard).to("cpu", copy=True))))
-        (cut,) = dtensor.cuts_of(shard)
+        (cut,) = dtensor.placements_of(shard)
         held = [parts[rank] for rank in members if parts[rank].numel()] or [parts[members[0]]]
         found[index, key] = torch.cat(held, cut.dim) if cut else held[0]
     return _replaced(state, found)

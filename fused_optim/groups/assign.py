@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms.adamw import AdamWAlgorithm
 from ..algorithms.base import Algorithm
@@ -17,9 +17,9 @@ from ..algorithms.muon import MuonAlgorithm
 from ..algorithms.normuon import NorMuonAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming, spelling
 from ..common import torch_private
-from ..common.errors import blaming, first_of
+from ..common.errors import error_context, first_of
 from ..common.param_groups import Group
-from ..tensors import marks
+from ..tensors import frameworks
 from .attention import kind_at, projection_at
 from .layers import Role, Use
 from .model_tree import Weight
@@ -64,7 +64,7 @@ class Assignment(NamedTuple):
     def fans(self, *, whole: bool = False, of: Tensor | None = None) -> tuple[int, int]:
         """The global fan-out and fan-in of the largest part, of this parameter or of its like."""
         param = self.weight.param if of is None else of
-        with blaming(self.weight.name):
+        with error_context(self.weight.name):
             if is_lazy(param) or param.ndim < 2:
                 found = "is not initialised yet" if is_lazy(param) else f"has shape {tuple(param.shape)}"
                 raise ValueError(f"μP needs this matrix's full shape, but it {found}.")
@@ -194,14 +194,14 @@ class Assigner:
             )
 
     def _check(self, weight: Weight, use: Use, algorithm: type[Algorithm]) -> None:
-        with blaming(weight.name):
+        with error_context(weight.name):
             if algorithm is not AdamWAlgorithm and not self._muon:
                 raise ValueError(f'{spelling(algorithm)} contradicts optimizer_type="adamw".')
-            is_unmarked_shard = use.shards != (1, 1) and marks.shard_of(weight.param) is None
+            is_unmarked_shard = use.shards != (1, 1) and frameworks.shard_of(weight.param) is None
             if algorithm is not AdamWAlgorithm and is_unmarked_shard:
                 raise ValueError(SHARDED_BY_HAND)
             if self._muon and torch_private.is_flat_parameter(weight.param):
-                raise ValueError(f"Muon needs whole matrices, but {marks.flat_partition(weight.param)}.")
+                raise ValueError(f"Muon needs whole matrices, but {frameworks.flat_partition(weight.param)}.")
 
     def warn_of_idle_rules(
         self, weights: Sequence[Weight], *, views_matter: bool = False, unmatched_only: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch.nn.parameter import is_lazy
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms.matrix import MatrixAlgorithm
 from ..common.errors import first_of

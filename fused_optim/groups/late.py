@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms.adamw import AdamWAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..common.param_groups import Group
-from ..tensors import marks
+from ..tensors import frameworks
 from .model_tree import Node, Site, class_names
 
 Role = Literal["embedding", "vector", "filter", "unknown", "output", "input", "hidden"]
@@ -112,7 +112,7 @@ def _hand_made_shards(module: Any, kinds: set[str], param: Tensor) -> tuple[int,
     if (
         _is_like_linear(module, param)
         and param.ndim == 2
-        and (shard := marks.shard_of(param))
+        and (shard := frameworks.shard_of(param))
         and shard.ranks
     ):
         return (1, len(shard.ranks)) if shard.dim else (len(shard.ranks), 1)  # Transformer Engine's
@@ -127,7 +127,7 @@ def _fused_by_hand(node: Node, param: Tensor, count: int) -> Group:
         queries = config.num_attention_heads // config.num_query_groups * size
         if param.shape[0] * count == config.num_query_groups * (queries + 2 * size):  # it has no gate
             return {"split": (queries, size, size), "interleaved": True}
-    shard = marks.shard_of(param)
+    shard = frameworks.shard_of(param)
     is_fused = shard and shard.dim == 0 and len(shard.chunks) > 1
     return {"split": tuple(size * count for size in shard.chunks)} if shard and is_fused else {}
 

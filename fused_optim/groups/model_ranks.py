@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..common.torch_private import WRAPPED_MODULE_NAMES
-from ..tensors import dtensor, marks
+from ..tensors import dtensor, frameworks
 from .model_tree import Model, ModelTree
 
 # Each argument's name in Megatron's `ProcessGroupCollection`, and in nanotron's `ParallelContext`.
@@ -36,12 +36,12 @@ def ddp_group(model: Model) -> Any:
 def scatters_gradients(model: Model) -> bool:
     """Whether Megatron's DDP wraps it, and expects a distributed optimizer."""
     configs = (getattr(chunk, "ddp_config", None) for chunk in _chunks(model))
-    return not marks.is_alone() and any(getattr(c, "use_distributed_optimizer", False) for c in configs)
+    return not frameworks.is_alone() and any(getattr(c, "use_distributed_optimizer", False) for c in configs)
 
 
 def framework_groups(model: Model, collection: Any = None) -> dict[str, Any]:
     """Those of a model of Megatron's or nanotron's, as the optimizers' arguments."""
-    if marks.is_alone():
+    if frameworks.is_alone():
         return {}
     tree = ModelTree(model)
     params = [weight.param for weight in tree.weights.values()]
@@ -50,10 +50,10 @@ def framework_groups(model: Model, collection: Any = None) -> dict[str, Any]:
     if context := _first(tree, "parallel_context", having="tp_pg"):
         return {key: group for key, (_, name) in _NAMES.items() if (group := getattr(context, name, None))}
     collection = collection or _first(tree, "pg_collection", having="tp")
-    if not (collection or any(map(marks.is_megatrons, params))):
+    if not (collection or any(map(frameworks.is_megatrons, params))):
         return {}
     found = {
-        key: getattr(collection, name, None) or marks.megatron_group(name)
+        key: getattr(collection, name, None) or frameworks.megatron_group(name)
         for key, (name, _) in _NAMES.items()
     }
     sizes = {name: found[key].size() if found[key] else 1 for key, (name, _) in _NAMES.items()}

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms import shape_scale
 from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY
 from ..algorithms.shape_scale import ShapeScale
 from ..common import parse, validate
-from ..common.errors import blaming, first_of
+from ..common.errors import error_context, first_of
 from ..common.param_groups import Group
-from ..tensors import dtensor, marks
+from ..tensors import dtensor, frameworks
 from . import tied_logits
 from .assign import Assigner, Assignment, GroupedWeight
 from .layers import MATRIX_ROLES
@@ -141,7 +141,7 @@ class MuP:
         if not issubclass(assignment.algorithm, MatrixAlgorithm):
             return Factors(lr=1 / in_growth)
 
-        with blaming(assignment.weight.name):
+        with error_context(assignment.weight.name):
             scale = ShapeScale.of(scale_options)
             if self._is_spectral and scale.name != shape_scale.SPECTRAL:
                 raise ValueError(
@@ -158,7 +158,7 @@ def _draw(weight: Weight, std: float) -> None:
     param, own = weight.param, dtensor.local(weight.param)
     if dtensor.is_dtensor(param) and own.is_cpu:  # where torch would give all shards the same values
         own.copy_(dtensor.part_for(param, own.new_empty(param.shape).normal_(std=std)))
-    elif place := marks.place_of(param):  # all ranks may have one seed
+    elif place := frameworks.place_of(param):  # all ranks may have one seed
         seed = hash((int(torch.randint(2**31, (), device="cpu")), *place)) % 2**63
         own.normal_(std=std, generator=None if own.is_meta else torch.Generator(own.device).manual_seed(seed))
     else:

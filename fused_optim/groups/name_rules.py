@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms import shape_scale
 from ..algorithms.adamw import AdamWAlgorithm
@@ -24,7 +24,7 @@ from ..algorithms.selection import (
     with_both_keys,
 )
 from ..common import clip_scopes, parse, validate
-from ..common.errors import blaming
+from ..common.errors import error_context
 from ..common.option import parsers_of
 from ..common.param_groups import Group
 from .model_tree import Weight, class_names
@@ -98,7 +98,7 @@ def read_rules(rules: Any) -> list[NameRule]:
     found = []
     for index, rule in enumerate(parse.items("rules", rules)):
         label = f"rules[{index}]"
-        with blaming(label):
+        with error_context(label):
             given = parse.fields("a rule", rule)
             if "match" in given:
                 raise ValueError("a rule's regular expression is called 'pattern', not 'match'.")
@@ -119,7 +119,7 @@ def read_plan(plan: Any) -> list[NameRule]:
     found = []
     for index, item in enumerate(parse.items("lr_scaling_plan", plan)):
         label = f"lr_scaling_plan[{index}]"
-        with blaming(label):
+        with error_context(label):
             if isinstance(item, Mapping):
                 validate.known_keys("a key of a plan", item, ["match", "scale"])
             match, scale = (

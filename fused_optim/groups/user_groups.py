@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms.selection import NAME_KEY, named_by
 from ..common import clip_scopes, parse, validate
-from ..common.errors import blaming, first_of
+from ..common.errors import error_context, first_of
 from ..common.param_groups import Group
 from .assign import GroupedWeight
 from .model_tree import ModelTree, Weight
@@ -24,7 +24,7 @@ _FOR_THE_SCHEDULER = ("lr_mult", "wd_mult", "max_lr", "min_lr", "start_wd", "end
 def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[GroupedWeight]:
     members: dict[int, GroupedWeight] = {}
     for index, given in enumerate(parse.items("param_groups", groups)):
-        with blaming(f"param_groups[{index}]"):
+        with error_context(f"param_groups[{index}]"):
             if not isinstance(given, Mapping):
                 raise ValueError(f"it must be a dict with 'params', but is {type(given).__name__}.")
             if mup and has_mup_lr(given):

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms import shape_scale
 from ..algorithms.adamw import AdamWAlgorithm
@@ -15,7 +15,7 @@ from ..algorithms.matrix_view import MatrixView
 from ..algorithms.muon import MuonAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming
 from ..common import parse, validate
-from ..common.errors import blaming, first_of
+from ..common.errors import error_context, first_of
 from ..common.param_groups import Group, list_params
 from ..common.validate import Scalar
 from ..tensors import dtensor
@@ -88,7 +88,7 @@ def check_whole_matrices(model: Model, groups: Sequence[Group]) -> None:
                 placement = getattr(
                     (getattr(model, "_fqn2spec_info", None) or {}).get(name), "placement", None
                 )
-                with blaming(name):
+                with error_context(name):
                     if getattr(placement, "dim", -math.inf) >= MatrixView.of(group).count_batch_dims(
                         param.shape
                     ):

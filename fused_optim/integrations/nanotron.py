@@ -26,7 +26,7 @@ from ..groups.named_params import Route, StageGroups, routed_group
 from ..groups.routing import Routing
 from ..optimizer import FusedOptimizer
 from ..state.metadata import LIST_KEYS, METADATA_KEYS, as_json
-from ..tensors import marks
+from ..tensors import frameworks
 
 __all__ = ["ParametrizationMethod", "get_custom_lr_for_named_parameters", "use_in_nanotron"]
 
@@ -80,7 +80,7 @@ def get_custom_lr_for_named_parameters(
         if is_spectral and assignment.role in MATRIX_ROLES:
             fan_out, fan_in = assignment.fans()
             factor = fan_out / fan_in
-        is_unmarked = assignment.shards != (1, 1) and marks.shard_of(param) is None
+        is_unmarked = assignment.shards != (1, 1) and frameworks.shard_of(param) is None
         options = assignment.view | ({"adjust_lr_fn": shape_scale.SPECTRAL} if is_spectral else {})
         route = Route(name, lr * factor, factor, routing.use(weight).suits_muon, is_unmarked, options)
         groups.append(routed_group(param, route))
@@ -149,7 +149,7 @@ def _init_optimizer(
                     ours.state_dtype in (torch.bfloat16, torch.int8)
                     or (is_16_bit and ours._store.precision.is_stochastic)
                 )
-                and marks.tie_of(param)
+                and frameworks.tie_of(param)
                 and len(cast(Any, param).get_tied_info().global_ranks) > parallel_context.tp_pg.size()
             ):
                 raise ValueError(
@@ -174,7 +174,7 @@ def _init_optimizer(
 
 def _mark_copies(accumulator: Any) -> None:
     for pair in accumulator.parameters.values():
-        setattr(pair["fp32"], marks.ORIGINAL, pair["half"])
+        setattr(pair["fp32"], frameworks.ORIGINAL, pair["half"])
     marked = accumulator.state_dict  # `torch.save` would follow the marks
     accumulator.state_dict = lambda: {name: copy.detach() for name, copy in marked().items()}
 
@@ -188,7 +188,7 @@ def _regroup(ours: FusedOptimizer, theirs: list[Group], names: Mapping[int, str]
     for group in theirs:
         own: Group = {"params": []}  # as ZeRO leaves it, for a frozen parameter or an empty slice
         for tensor in group["params"]:
-            param = getattr(tensor, marks.ORIGINAL, tensor)
+            param = getattr(tensor, frameworks.ORIGINAL, tensor)
             param = getattr(param, "orig_data", param)
             if found := settled.get(id(param)):
                 own = {key: value for key, value in found.items() if key not in _NOT_INHERITED}

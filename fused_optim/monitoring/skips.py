@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Skips
+from fused_optim_kernels.introspection import warn
 from fused_optim_kernels.table import Norm, upload
-from fused_optim_kernels.warning import warn
 
 from ..planning.norm_sums import StepSums
 from .record import StepRecord

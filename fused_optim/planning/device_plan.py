@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, Control, GroupScalar
-from fused_optim_kernels.table import Operands, Table, Tracking, upload_integers, wide_dtype
+from fused_optim_kernels.table import Operands, Table, Tracking, sum_dtype, upload_integers
 
 from ..tensors.layout_guard import OutOfDate
 from ..tuning.tuner import Tuner
@@ -110,7 +110,7 @@ class BoundPlan(NamedTuple):
         plan, scalars = self.plan, hyper.to(self.plan.device)
         sum_squares, loss_scale, clip_factors, is_measured = verdict
         if sum_squares is not None:
-            sum_squares = sum_squares.to(plan.device, wide_dtype(plan.device))
+            sum_squares = sum_squares.to(plan.device, sum_dtype(plan.device))
         if loss_scale is not None:
             scalars[:, GroupScalar.GRAD_FACTOR] /= loss_scale.to(plan.device)
         if clip_factors is not None:

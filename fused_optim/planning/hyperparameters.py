@@ -18,7 +18,7 @@ from ..algorithms.base import Algorithm, GroupScalars
 from ..algorithms.selection import Choices, check_no_decay, options_of, read_group
 from ..common import validate
 from ..common.clip_scopes import ClipScope, scope_of
-from ..common.errors import blaming
+from ..common.errors import error_context
 from ..common.option import Option, read_options
 from ..common.param_groups import Group, group_label
 from ..state.saved_options import DEFAULT_WORKSPACE_BYTES
@@ -98,7 +98,7 @@ class OptionReader:
         if not self._is_unchanged(groups):
             self._parse_all(groups)
         for index in self._undecayed:
-            with blaming(group_label(groups[index], index)):
+            with error_context(group_label(groups[index], index)):
                 check_no_decay(groups[index], type(self._algorithms[index]))
         values, on_device = self._values[:], dict(self._on_device)
         for key, column in _SCHEDULED.items():
@@ -120,7 +120,7 @@ class OptionReader:
         for index, group in enumerate(groups):
             identities = tuple(map(id, map(group.get, self._keys, repeat(_ABSENT))))
             if identities not in alike:
-                with blaming(group_label(group, index)):
+                with error_context(group_label(group, index)):
                     alike[identities] = self.read_group(group)
             algorithm, scalars = alike[identities]
             algorithms.append(algorithm)
@@ -152,7 +152,7 @@ def _read_column(groups: Sequence[Group], key: str, on_device: dict[int, Tensor]
     if set(map(type, values)) <= {float, int} and min(values, default=0) >= 0 and math.isfinite(sum(values)):
         return array("d", values)
     for index, group in enumerate(groups):
-        with blaming(group_label(group, index)):
+        with error_context(group_label(group, index)):
             values[index] = validate.scalar(key, values[index])
         if isinstance(values[index], Tensor):
             on_device[index * len(GroupScalar) + _SCHEDULED[key]] = values[index]

@@ -14,7 +14,7 @@ from fused_optim_kernels.table import Region, Segment
 from ..algorithms import hyperball
 from ..algorithms.matrix import noise_stream
 from ..algorithms.parts import Part, Piece, dot, parts_of
-from ..algorithms.slots import Side, StateSlot, long_side
+from ..algorithms.slots import Axis, StateSlot, long_side
 from ..tensors import dtensor
 from ..tensors.dtensor import Span
 from ..tensors.sharding import Sharding
@@ -82,12 +82,12 @@ class LocalMatrix(NamedTuple):
         if slot.is_for_long_side and long_side(self.part.fans) != slot.along:
             return
         state, _ = self.param.lines[slot.key]
-        if slot.along == Side.ROWS:
+        if slot.along == Axis.ROWS:
             for piece, start in self._rows():
                 region = self.part.in_shard(piece, self.batch, state)
                 yield piece.shape, region, Region(0, start, _contiguous(piece.shape))
             return
-        shape = self._in_shape() if slot.along == Side.COLUMNS else (1,) * len(self.part.dims[1:])
+        shape = self._in_shape() if slot.along == Axis.COLUMNS else (1,) * len(self.part.dims[1:])
         if 0 not in shape:
             out, *ins = (state.strides[dim] for dim in self.part.dims)
             offset = dot(self.batch, state.strides) + self.part_number * out

@@ -9,9 +9,17 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, StepScalar
-from fused_optim_kernels.table import Formats, Operand, Operands, Region, Segment, upload_integers, wide_dtype
+from fused_optim_kernels.table import (
+    Formats,
+    Operand,
+    Operands,
+    Region,
+    Segment,
+    sum_dtype,
+    upload_integers,
+)
 
-from ..algorithms.base import Algorithm, Bucket
+from ..algorithms.base import Algorithm, LaunchKind
 from ..state.checks import unfit, why_no_count
 from ..state.formats import Entry
 from ..state.store import StateStore, step_count
@@ -47,7 +55,7 @@ class LocalParam(NamedTuple):
     def is_empty(self) -> bool:
         return 0 in self.whole.shape
 
-    def divide(self, backend: Backend) -> Iterable[tuple[Bucket, Segment]]:
+    def divide(self, backend: Backend) -> Iterable[tuple[LaunchKind, Segment]]:
         return () if self.is_empty else self.info.algorithm.divide(self.whole, self.formats, backend)
 
 
@@ -103,8 +111,8 @@ class DeviceOperands:
         ]
         self._grad_guard = LayoutGuard(layouts, device)
 
-        self.step_scalars = torch.zeros(len(infos), len(StepScalar), dtype=wide_dtype(device), device=device)
-        self.clocks = self.step_scalars[:, StepScalar.CLOCK]
+        self.step_scalars = torch.zeros(len(infos), len(StepScalar), dtype=sum_dtype(device), device=device)
+        self.rng_counters = self.step_scalars[:, StepScalar.CLOCK]
         if any(undecayed := [store.is_undecayed(info.param, info.name) for info in infos]):
             self.step_scalars[:, StepScalar.IS_UNDECAYED] = upload_integers(undecayed, device)
         self._key_ids: list[int] | None = None

@@ -14,12 +14,12 @@ from torch.nn.parameter import is_lazy
 from fused_optim_kernels import select_backend
 
 from ..algorithms.base import Algorithm
-from ..common.errors import blaming
+from ..common.errors import error_context
 from ..common.param_groups import Group, list_params, params_of
 from ..state.checks import check_live
-from ..state.noise import first_clock
+from ..state.noise import first_rng_counter
 from ..state.store import StateStore
-from ..tensors import dtensor, marks, memory
+from ..tensors import dtensor, frameworks, memory
 from ..tensors.gradients import check_gradient
 from ..tensors.layout_guard import OutOfDate
 from ..tensors.sharding import Sharding
@@ -80,19 +80,25 @@ class Plan:
             for device, own in by_device.items()
         ]
         self._store = store
-        self._clock: object = object()
+        self._rng_counter: object = object()
         self.is_inspected_for: bool | None = None  # a step that measures the norm, or one that does not
         self.bind(grads)  # which has the last checks
         store.confirm([(info.name, info.param) for info in infos if grads[info.position] is not None])
 
     def bind(self, grads: Sequence[Tensor | None], is_captured: bool = False) -> list[BoundPlan]:
         devices = [plan.bind(grads, is_captured) for plan in self.devices]
-        if devices and (clock := self._store.clock) is not self._clock:  # a new plan, or a load
+        if (
+            devices and (rng_counter := self._store.rng_counter) is not self._rng_counter
+        ):  # a new plan, or a load
             first = self.devices[0].operands
-            start = first_clock(first.steps, self._params, self._store.precision) if clock is None else clock
+            start = (
+                first_rng_counter(first.steps, self._params, self._store.precision)
+                if rng_counter is None
+                else rng_counter
+            )
             for plan in self.devices:
-                plan.operands.clocks.copy_(start)
-            self._store.clock = self._clock = first.clocks[0]
+                plan.operands.rng_counters.copy_(start)
+            self._store.rng_counter = self._rng_counter = first.rng_counters[0]
         return devices
 
     def reuse(
@@ -175,10 +181,10 @@ class LocalPlanner:
             memory.check_writable(
                 label, param if is_sharded else dtensor.checked_local(label, param), param.device
             )
-            with blaming(name):
+            with error_context(name):
                 algorithms[group].check(param, tuple(param.shape))
             check_gradient(name, param, grad)
             noise_id = (position + self.noise_salt) % 2**32
-            if tie := marks.tie_of(param):  # copies on other stages must round alike
+            if tie := frameworks.tie_of(param):  # copies on other stages must round alike
                 noise_id = zlib.crc32(tie.encode())
             yield ParamInfo(param, name, position, group, algorithms[group], Sharding.alone(param), noise_id)

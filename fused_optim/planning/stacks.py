@@ -18,9 +18,9 @@ from fused_optim_kernels.line_table import (
     LineTable,
     runs_along_rows,
 )
-from fused_optim_kernels.table import Operand, Operands, upload_integers, wide_dtype
+from fused_optim_kernels.table import Operand, Operands, sum_dtype, upload_integers
 
-from ..algorithms.slots import Side, StateSlot
+from ..algorithms.slots import Axis, StateSlot
 from .matrices import AllReduce, LocalMatrix
 
 
@@ -38,7 +38,7 @@ class MatrixStack:
         """With `slot_dtype`, the segments have their directions in a `MATRIX` of it."""
         info, part = matrices[0].param.info, matrices[0].part
         self._algorithm, self._sharding, self.fans = info.algorithm, info.sharding, part.fans
-        self._dims = part.dims[:1], part.dims[1:], part.dims  # by `Side`
+        self._dims = part.dims[:1], part.dims[1:], part.dims  # by `Axis`
         self._backend, self._device, self._all_reduce = backend, device, all_reduce
         self._params = upload_integers([matrix.param.whole.param_index for matrix in matrices], device)
         rows, columns = (max(1, *lengths) for lengths in zip(*map(LocalMatrix.lengths, matrices)))
@@ -66,7 +66,7 @@ class MatrixStack:
             if slot.along is not None
         }
 
-    def _pack(self, matrices: Sequence[LocalMatrix], slot: StateSlot, side: Side) -> list[Packed]:
+    def _pack(self, matrices: Sequence[LocalMatrix], slot: StateSlot, side: Axis) -> list[Packed]:
         boxes = defaultdict(list)
         for index, matrix in enumerate(matrices):
             for shape, own, packed in matrix.state_boxes(slot):
@@ -85,7 +85,7 @@ class MatrixStack:
             del self._operands, self._slots, self._loaded, self.factors  # or the gradients would stay alive
 
     def _zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=wide_dtype(self._device), device=self._device)
+        return torch.zeros(shape, dtype=sum_dtype(self._device), device=self._device)
 
     def _launch(self, kinds: Sequence[LinePass], numbers: Tensor) -> Tensor:
         """`kinds` has a table's pass, by its outer side."""
@@ -101,18 +101,18 @@ class MatrixStack:
     def scalar(self, column: StepScalar) -> Tensor:
         return self._scalars[:, column, None]
 
-    def squares(self, side: Side) -> Tensor:
+    def squares(self, side: Axis) -> Tensor:
         kinds = [LinePass.SUM_ALONG, LinePass.SUM_ACROSS][:: -1 if side else 1]
         layers = self._launch(kinds, self._zeros(self._layers[side].count, *self._shapes[side]))
         return self._all_reduce(layers.sum(0), self._sharding, self._dims[1 - side])
 
-    def total(self, values: Tensor, side: Side) -> Tensor:
+    def total(self, values: Tensor, side: Axis) -> Tensor:
         return self._all_reduce(values.sum(-1, keepdim=True), self._sharding, self._dims[side])
 
     def products(self) -> Tensor:
-        layers = self._zeros(self._layers[Side.WHOLE].count, len(self._params), PRODUCTS)
+        layers = self._zeros(self._layers[Axis.WHOLE].count, len(self._params), PRODUCTS)
         sums = self._launch([LinePass.SUM_PRODUCTS] * 2, layers).sum(0)
-        return self._all_reduce(sums, self._sharding, self._dims[Side.WHOLE]).T[..., None]
+        return self._all_reduce(sums, self._sharding, self._dims[Axis.WHOLE]).T[..., None]
 
     def load(self, slot: StateSlot) -> Tensor:
         assert slot.along is not None
@@ -144,6 +144,6 @@ def stacks_of(
     for matrix in matrices:
         info, dims = matrix.param.info, matrix.part.dims
         axes = info.sharding.axes(dims[:1]), info.sharding.axes(dims[1:])
-        ranks = (info.sharding.grid, axes, info.sharding.axes(None)) if any(axes) else None
+        ranks = (info.sharding.mesh, axes, info.sharding.axes(None)) if any(axes) else None
         alike[info.algorithm, matrix.part.fans, dims, ranks].append(matrix)
     return [MatrixStack(some, slot_dtype, backend, device, all_reduce) for some in alike.values()]

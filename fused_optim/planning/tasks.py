@@ -11,9 +11,9 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend, Pass, unknown_pass
 from fused_optim_kernels.table import Operand, Operands, Segment, Table
 
-from ..algorithms.base import Bucket
+from ..algorithms.base import LaunchKind
 from ..algorithms.matrix import MatrixAlgorithm
-from ..algorithms.transforms import MatrixBucket
+from ..algorithms.transforms import BatchKind
 from ..tuning.tuner import Tuner
 from .matrices import AllReduce, LocalMatrix, all_matrices, alone
 from .operands import LocalParam
@@ -62,7 +62,7 @@ class SinglePass(Task):
 class MatrixBatch:
     """Matrices of one bucket that are transformed together, each in a slot of the workspace."""
 
-    def __init__(self, bucket: MatrixBucket, names: Sequence[str]):
+    def __init__(self, bucket: BatchKind, names: Sequence[str]):
         self._bucket, self._names = bucket, names
         self.workspace_bytes = len(names) * bucket.transform.workspace_bytes(bucket)
 
@@ -75,7 +75,7 @@ class MatrixBatch:
         return self._iteration.result
 
 
-def in_batches(matrices: list[T], bucket: MatrixBucket, workspace_cap: int) -> Iterator[list[T]]:
+def in_batches(matrices: list[T], bucket: BatchKind, workspace_cap: int) -> Iterator[list[T]]:
     fitting = max(1, workspace_cap // bucket.transform.workspace_bytes(bucket))
     batches = -(-len(matrices) // fitting)
     size = -(-len(matrices) // batches)  # even batches, so that the last is not left nearly empty
@@ -132,13 +132,13 @@ def local_tasks(
     backend: Backend,
     device: torch.device,
     batch_cap: int,
-    divide: Callable[[LocalParam, Backend], Iterable[tuple[Bucket, Segment]]] = LocalParam.divide,
+    divide: Callable[[LocalParam, Backend], Iterable[tuple[LaunchKind, Segment]]] = LocalParam.divide,
     all_reduce: AllReduce = alone,
     subset: Subset = EVERYTHING,
 ) -> list[Task]:
     """Those in which no matrix leaves this rank. `params` are all the device's."""
-    preludes: dict[tuple[Bucket, tuple[Any, ...], int, bool, int], list[Segment]] = defaultdict(list)
-    buckets: dict[tuple[Bucket, tuple[Any, ...], int, bool, int], list[Segment]] = defaultdict(list)
+    preludes: dict[tuple[LaunchKind, tuple[Any, ...], int, bool, int], list[Segment]] = defaultdict(list)
+    buckets: dict[tuple[LaunchKind, tuple[Any, ...], int, bool, int], list[Segment]] = defaultdict(list)
     for param in params:
         items, replicas = tuple(param.formats.items()), param.info.sharding.replicas
         if not param.is_empty and (kind := param.info.algorithm.prelude(param.formats)):

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms.base import Algorithm
 from ..algorithms.selection import algorithm_of, merge_saved, options_of
 from ..algorithms.slots import StateSlot
-from ..common.errors import blaming, first_of
+from ..common.errors import error_context, first_of
 from ..common.param_groups import Group, group_label, list_params
 from ..tensors import dtensor
 from .checks import has_master, saved_formats, why_unloadable, why_unsavable
@@ -155,7 +155,7 @@ class Checkpoint:
             if is_by_name([saved]) and not _is_same_group(group, saved):
                 unmatched.append(label)
                 saved = saved if "lr" in saved else group
-            with blaming(label):
+            with error_context(label):
                 merged = merge_saved(group, _copied(_options(saved)), store.choices)
             # A link to another group counts places, so it is the checkpoint's only in the checkpoint's order.
             links = read_metadata(saved if is_positional else group)

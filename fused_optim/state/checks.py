@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..algorithms.slots import StateSlot
-from ..common.errors import blaming
+from ..common.errors import error_context
 from ..tensors import dtensor, memory
 from .formats import MASTER_KEY, Entry, StateFormat
 from .precision import Precision
@@ -20,7 +20,7 @@ def has_master(entry: Entry) -> bool:
 def check_live(
     name: str, entry: Entry, template: Tensor, slots: tuple[StateSlot, ...], precision: Precision
 ) -> None:
-    with blaming(name):
+    with error_context(name):
         precision.check(template)
     formats = precision.formats(slots, template)
     if problem := _why_misshapen(entry, template, formats) or why_no_count(entry, slots):

@@ -18,15 +18,15 @@ from fused_optim_kernels.int8_formats import BLOCK, Int8Format
 from fused_optim_kernels.table import Format, Operand
 
 from ..algorithms.parts import parts_of
-from ..algorithms.slots import Side, StateSlot, long_side
-from ..tensors import dtensor, marks, memory
+from ..algorithms.slots import Axis, StateSlot, long_side
+from ..tensors import dtensor, frameworks, memory
 from ..tensors.memory import Layout
 
 Entry = dict[str, Any]
 """One parameter's state."""
 
 MASTER_KEY = "master_param"
-WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
+PROMOTED_DTYPES = {torch.float16: torch.float32, torch.complex32: torch.complex64}
 """For the dtypes that cannot hold the square of an ordinary gradient."""
 
 _SLAB = 1 << 20  # elements at a time, which bounds the temporaries
@@ -95,7 +95,7 @@ class FloatMoment(StateFormat):
         found = entry[self.key].dtype
         if found not in memory.DTYPES or found.is_complex != template.is_complex():
             return f"{self.key} has dtype {found}, but the parameter has {template.dtype}."
-        return f"{self.key} is {found}, in which moments underflow." if found in WIDER else None
+        return f"{self.key} is {found}, in which moments underflow." if found in PROMOTED_DTYPES else None
 
     def restore(self, saved: Tensor, old: Entry, template: Tensor) -> Entry:
         dtype = self.dtype if self.is_chosen else torch.promote_types(saved.dtype, self.dtype)
@@ -190,7 +190,7 @@ class LineState(StateFormat):
     @classmethod
     def of(cls, slot: StateSlot, template: Tensor) -> "LineState | None":
         """`None` if this weight has no use for it, or cannot be stepped."""
-        shape = getattr(template, marks.WHOLE_SHAPE, None) or tuple(template.shape)
+        shape = getattr(template, frameworks.WHOLE_SHAPE, None) or tuple(template.shape)
         if slot.view is None or 0 in shape:
             return None
         try:
@@ -201,8 +201,8 @@ class LineState(StateFormat):
         if slot.is_for_long_side and all(long_side(part.fans) != slot.along for part in parts):
             return None
         out, *ins = parts[0].dims
-        sizes = [(out, len(parts))] * (slot.along != Side.ROWS)
-        sizes += [(dim, 1) for dim in ins if slot.along != Side.COLUMNS]
+        sizes = [(out, len(parts))] * (slot.along != Axis.ROWS)
+        sizes += [(dim, 1) for dim in ins if slot.along != Axis.COLUMNS]
         return cls(slot.key, None, torch.promote_types(template.dtype, torch.float32), tuple(sizes))
 
     def like(self, template: Tensor) -> Tensor:

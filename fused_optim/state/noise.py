@@ -22,7 +22,7 @@ def fingerprint(weights: Sequence[Tensor]) -> Tensor:
     return (random_bits(0, bits.new_zeros(()), 0, bits.shape) * bits).sum(dtype=torch.int32) % _RANGE
 
 
-def first_clock(steps: Tensor, params: Sequence[Tensor], precision: Precision) -> Tensor:
+def first_rng_counter(steps: Tensor, params: Sequence[Tensor], precision: Precision) -> Tensor:
     """Returns the clock of an optimizer that has none. `steps` are its step counts.
 
     An optimizer that is built anew gets other noise from other gradients. But gradients can repeat exactly,

@@ -20,7 +20,7 @@ COPY_BYTES = 2**28  # at most, but for a larger tensor. The device needs as much
 _PORTABLE = 1  # cudaHostRegister's flag for memory that counts as pinned on every device
 
 
-class Place(NamedTuple):
+class StateTensor(NamedTuple):
     """One tensor of an entry, and the device that it belongs on."""
 
     entry: Entry
@@ -76,8 +76,8 @@ def host_buffer(like: Tensor) -> Tensor:
     return buffer.view(like.shape)
 
 
-def to_host(places: Sequence[Place]) -> None:
-    moved: list[tuple[Place, Tensor]] = []
+def to_host(places: Sequence[StateTensor]) -> None:
+    moved: list[tuple[StateTensor, Tensor]] = []
     for some in _in_copies([place for place in places if not is_on_host(place.values)]):
         joined = _joined(some)
         moved += zip(some, _parts(host_buffer(joined).copy_(joined), some))
@@ -85,8 +85,8 @@ def to_host(places: Sequence[Place]) -> None:
     _replace(moved)
 
 
-def to_devices(places: Sequence[Place]) -> None:
-    moved: list[tuple[Place, Tensor]] = []
+def to_devices(places: Sequence[StateTensor]) -> None:
+    moved: list[tuple[StateTensor, Tensor]] = []
     for some in _in_copies(
         [p for p in places if p.values.is_cpu and is_on_host(p.values) and _has_memory_of_its_own(p.home)]
     ):
@@ -101,12 +101,12 @@ def _has_memory_of_its_own(device: torch.device) -> bool:
     return not is_on_host(torch.empty(0, device=device))
 
 
-def _in_copies(places: Sequence[Place]) -> Iterator[list[Place]]:
+def _in_copies(places: Sequence[StateTensor]) -> Iterator[list[StateTensor]]:
     alike = defaultdict(list)
     for place in places:
         alike[place.values.device, place.home, place.values.dtype].append(place)
     for same in alike.values():
-        some, size = list[Place](), 0
+        some, size = list[StateTensor](), 0
         for place in same:
             if some and size + place.values.nbytes > COPY_BYTES:
                 yield some
@@ -120,7 +120,7 @@ def _outermost_first(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
 
 
-def _joined(places: Sequence[Place]) -> Tensor:
+def _joined(places: Sequence[StateTensor]) -> Tensor:
     """Their elements in their order in memory: a view if they lie so already, as `to_host` leaves them."""
     flats = [place.values.permute(_outermost_first(place.values)).reshape(-1) for place in places]
     if len(flats) == 1:
@@ -136,7 +136,7 @@ def _follows(first: Tensor, second: Tensor) -> bool:
     return bool(is_next) and is_dense and first.untyped_storage() is second.untyped_storage()
 
 
-def _parts(joined: Tensor, places: Sequence[Place]) -> list[Tensor]:
+def _parts(joined: Tensor, places: Sequence[StateTensor]) -> list[Tensor]:
     parts = []
     for place, flat in zip(places, joined.split([place.values.numel() for place in places])):
         order = _outermost_first(place.values)
@@ -148,7 +148,7 @@ def _parts(joined: Tensor, places: Sequence[Place]) -> list[Tensor]:
     return parts
 
 
-def _replace(moved: Sequence[tuple[Place, Tensor]]) -> None:
+def _replace(moved: Sequence[tuple[StateTensor, Tensor]]) -> None:
     for (entry, key, _), values in moved:
         old: Any = entry[key]
         entry[key] = torch_private.with_local_tensor(old, values) if dtensor.is_dtensor(old) else values

@@ -11,7 +11,7 @@ from ..algorithms.slots import AVERAGE, StateSlot
 from ..common import parse, validate
 from .formats import (
     MASTER_KEY,
-    WIDER,
+    PROMOTED_DTYPES,
     FloatMoment,
     Int8Moment,
     LineState,
@@ -92,7 +92,7 @@ class Precision:
         if self.state_dtype:
             dtype = torch.complex64 if dtype.is_complex else self.state_dtype
         else:
-            dtype = torch.float32 if self.master(dtype) else WIDER.get(dtype, dtype)
+            dtype = torch.float32 if self.master(dtype) else PROMOTED_DTYPES.get(dtype, dtype)
         return [FloatMoment(s.key, s.operand, dtype, bool(self.state_dtype)) for s in slots if s.int8_format]
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms.selection import Choices, algorithm_of
 from ..algorithms.slots import AVERAGE, StateSlot
@@ -60,7 +60,7 @@ class StateStore:
 
     Attributes:
         clock: The steps taken, by which rounding noise is drawn. Unlike a step count, it is never reset and
-            goes on past 2²⁴. While it is `None`, the next step starts it at `first_clock`.
+            goes on past 2²⁴. While it is `None`, the next step starts it at `first_rng_counter`.
         homes: While the state is offloaded, the device that each parameter's was on.
     """
 
@@ -84,7 +84,7 @@ class StateStore:
         # The optional slots that we have filled. A user's own key may have the same name as one.
         self._filled: dict[Tensor, dict[str, StateSlot]] = {}
         self._unused: dict[Tensor, set[str]] = {}
-        self.clock: Tensor | None = None
+        self.rng_counter: Tensor | None = None
         self.homes: dict[Tensor, torch.device] | None = None
         self.is_just_loaded = False  # and the load has said which masters are missing
 
@@ -192,16 +192,16 @@ class StateStore:
                 for _, entry in stale:
                     del entry[MASTER_KEY]
 
-    def _places(self, param: Tensor, entry: Entry) -> Iterator[offload.Place]:
+    def _places(self, param: Tensor, entry: Entry) -> Iterator[offload.StateTensor]:
         """A user's own keys stay where they are."""
         assert self.homes is not None
         for key, value in entry.items():
             if key in self._keys and isinstance(value, Tensor):
                 if not offload.is_on_host(values := dtensor.local(value)):
                     self.homes[param] = values.device
-                yield offload.Place(entry, key, self.homes.get(param) or dtensor.local(param).device)
+                yield offload.StateTensor(entry, key, self.homes.get(param) or dtensor.local(param).device)
 
-    def _all_places(self) -> list[offload.Place]:
+    def _all_places(self) -> list[offload.StateTensor]:
         entries = ((param, entry) for param, entry in self.entries.items() if isinstance(param, Tensor))
         return [place for param, entry in entries for place in self._places(param, entry)]
 

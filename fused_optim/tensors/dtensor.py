@@ -24,7 +24,7 @@ class Span(NamedTuple):
 Spans = tuple[Span, ...]  # along one dimension, in the order in which the local tensor stores them
 
 
-class Cut(NamedTuple):
+class Placement(NamedTuple):
     """How one axis of a mesh shards a tensor. An axis that replicates it has no cut."""
 
     dim: int
@@ -64,23 +64,26 @@ def checked_local(name: str, param: Tensor) -> Any:
     return wrappers.inner(shard)
 
 
-def cuts_of(tensor: Any) -> tuple[Cut | None, ...]:
-    cuts: list[Cut | None] = []
+def placements_of(tensor: Any) -> tuple[Placement | None, ...]:
+    placements: list[Placement | None] = []
     for placement in tensor.placements:
         stripes = torch_private.stripes_of(placement)
         if stripes is None and not placement.is_replicate():
             raise ValueError(
                 f"it has the placement {placement!r}, but only shards and replicas are supported."
             )
-        cuts.append(None if stripes is None else Cut(placement.dim % tensor.ndim, stripes))
-    return tuple(cuts)
+        placements.append(None if stripes is None else Placement(placement.dim % tensor.ndim, stripes))
+    return tuple(placements)
 
 
 def spans_at(
-    shape: Sequence[int], cuts: Sequence[Cut | None], sizes: Sequence[int], coordinate: Sequence[int]
+    shape: Sequence[int],
+    placements: Sequence[Placement | None],
+    sizes: Sequence[int],
+    coordinate: Sequence[int],
 ) -> tuple[Spans, ...]:
     """For each dimension, what the rank at `coordinate` in a mesh of `sizes` holds."""
-    axes = [(cut, size, index) for cut, size, index in zip(cuts, sizes, coordinate) if cut]
+    axes = [(cut, size, index) for cut, size, index in zip(placements, sizes, coordinate) if cut]
     return tuple(
         _apply(
             (Span(0, length),),
@@ -91,10 +94,10 @@ def spans_at(
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _apply(spans: Spans, cuts: tuple[tuple[int | tuple[int, ...], int, int], ...]) -> Spans:
-    if not cuts:
+def _apply(spans: Spans, placements: tuple[tuple[int | tuple[int, ...], int, int], ...]) -> Spans:
+    if not placements:
         return _joined(spans)
-    (stripes, count, index), later = cuts[0], cuts[1:]
+    (stripes, count, index), later = placements[0], placements[1:]
     if isinstance(stripes, tuple):  # only a dimension's first cut has blocks
         blocks = map(Span, itertools.accumulate(stripes, initial=0), stripes)
         return _apply(sum((_chunk((block,), count, index) for block in blocks), ()), later)
@@ -134,7 +137,7 @@ def held_spans(tensor: Any) -> tuple[Spans, ...]:
     mesh = tensor.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:
         return tuple(() for _ in tensor.shape)
-    return spans_at(tensor.shape, cuts_of(tensor), mesh.shape, coordinate)
+    return spans_at(tensor.shape, placements_of(tensor), mesh.shape, coordinate)
 
 
 def indices(spans: Spans) -> list[int]:
@@ -173,8 +176,8 @@ def resized(template: Any, sizes: dict[int, int]) -> Tensor:
         return values
     from torch.distributed.tensor import DTensor, Replicate
 
-    cuts = zip(cuts_of(template), template.placements)
-    placements = [Replicate() if cut and cut.dim in sizes else placement for cut, placement in cuts]
+    pairs = zip(placements_of(template), template.placements)
+    placements = [Replicate() if cut and cut.dim in sizes else placement for cut, placement in pairs]
     whole = torch.empty([sizes.get(dim, size) for dim, size in enumerate(template.shape)], device="meta")
     return DTensor.from_local(
         values, template.device_mesh, placements, shape=whole.shape, stride=whole.stride()

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from . import dtensor
-from .dtensor import Cut, Spans
+from .dtensor import Placement, Spans
 
 Coordinate = tuple[int, ...]
 
 
-class Grid:
+class Mesh:
     """Ranks of a stage, arranged as in a device mesh. Parameters on one mesh share one grid."""
 
     def __init__(self, sizes: Sequence[int], ranks: Sequence[int], own_rank: int, groups: Sequence[Any]):
@@ -25,7 +25,7 @@ class Grid:
         self._lines: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     @classmethod
-    def of_mesh(cls, mesh: Any, stage: Sequence[int], own_rank: int) -> "Grid":
+    def of_device_mesh(cls, mesh: Any, stage: Sequence[int], own_rank: int) -> "Mesh":
         """`stage` has the global number of each of its ranks."""
         in_stage = {rank: index for index, rank in enumerate(stage)}
         ranks = mesh.mesh.flatten().tolist()
@@ -53,15 +53,15 @@ class Grid:
         return self._lines[axes]
 
 
-_ALONE = Grid((), [0], 0, ())
+_ALONE = Mesh((), [0], 0, ())
 
 
 class Sharding(NamedTuple):
     """A parameter's grid, and how each axis of it shards or replicates the parameter."""
 
     shape: tuple[int, ...]  # global
-    grid: Grid
-    cuts: tuple[Cut | None, ...]
+    mesh: Mesh
+    placements: tuple[Placement | None, ...]
     copies: int = 1  # how many such grids, in the whole job, hold the same values
     is_marked: bool = False  # the user has said how many; other ranks' parameters here may be other ones
     is_zero: bool = False  # the last axis replicates the parameter, and its cut is the state's
@@ -73,10 +73,12 @@ class Sharding(NamedTuple):
     @property
     def is_common(self) -> bool:
         """Whether every rank of the stage has a counterpart of the parameter."""
-        return bool(self.cuts)
+        return bool(self.placements)
 
     def spans(self, coordinate: Coordinate | None = None) -> tuple[Spans, ...]:
-        return dtensor.spans_at(self.shape, self.cuts, self.grid.sizes, coordinate or self.grid.coordinate)
+        return dtensor.spans_at(
+            self.shape, self.placements, self.mesh.sizes, coordinate or self.mesh.coordinate
+        )
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -84,21 +86,23 @@ class Sharding(NamedTuple):
 
     def axes(self, dims: Sequence[int] | None) -> tuple[int, ...]:
         """The axes of more than one rank that cut one of `dims`, or with `None`, that replicate."""
-        chosen = [cut is None if dims is None else cut is not None and cut.dim in dims for cut in self.cuts]
-        return tuple(axis for axis, size in enumerate(self.grid.sizes) if size > 1 and chosen[axis])
+        chosen = [
+            cut is None if dims is None else cut is not None and cut.dim in dims for cut in self.placements
+        ]
+        return tuple(axis for axis, size in enumerate(self.mesh.sizes) if size > 1 and chosen[axis])
 
     @property
     def replicas(self) -> int:
         """How many ranks update each element."""
-        return self.copies * math.prod(self.grid.sizes[axis] for axis in self.axes(None))
+        return self.copies * math.prod(self.mesh.sizes[axis] for axis in self.axes(None))
 
     def local(self, tensor: Tensor) -> Tensor:
         """The part of the parameter, or of its gradient, that this rank updates."""
         found: Tensor = dtensor.local(tensor)
         if not self.is_zero:
             return found
-        assert self.cuts[-1]
-        return zero_slice(found, self.cuts[-1].dim, self.grid.sizes[-1], self.grid.coordinate[-1])
+        assert self.placements[-1]
+        return zero_slice(found, self.placements[-1].dim, self.mesh.sizes[-1], self.mesh.coordinate[-1])
 
 
 def zero_slice(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:

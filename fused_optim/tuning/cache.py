@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fused_optim_kernels.introspection import warn
 from fused_optim_kernels.restarts import Polynomial
-from fused_optim_kernels.warning import warn
 
 FOLDER_VARIABLE = "FUSED_OPTIM_TUNING_DIR"
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..algorithms.slots import AVERAGE
 from ..groups.model_tree import class_names
-from ..tensors import dtensor, marks
+from ..tensors import dtensor, frameworks
 from .holder import Holder
 
 
@@ -21,7 +21,7 @@ def averaged(holders: Sequence[Holder]) -> Iterator[None]:
         for param, name, group in holder.params():
             average = holder.store.entries.get(param, {}).get(AVERAGE.key)
             if group.get(AVERAGE.only_with or "") is not None and average is not None:
-                if marks.flat_partition(param) or hasattr(param, marks.ORIGINAL):
+                if frameworks.flat_partition(param) or hasattr(param, frameworks.ORIGINAL):
                     raise ValueError(
                         f"{name} is a framework's own copy of the weights, which the model does not read."
                     )

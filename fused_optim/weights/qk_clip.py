@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..common.errors import blaming
+from ..common.errors import error_context
 from ..distributed.parallelism import as_rank_group
 from ..distributed.rank_group import RankGroup
 from ..groups.attention import Kind, projection_at
 from ..groups.layers import classify
 from ..groups.model_tree import ModelTree
-from ..tensors import dtensor, marks
+from ..tensors import dtensor, frameworks
 from .scaling import Target, Targets, scale
 
 _NORM_OF_Q_OR_K = re.compile(r"(q|k|qk|query|key)_?(layer_?)?norm|norm_[qk]")
@@ -111,7 +111,7 @@ def _ranks(target: Target, process_group: Any) -> RankGroup | None:
     ranks = as_rank_group("process_group", process_group) or target.holder.parallelism.replicas_of(
         target.param
     )
-    if ranks is None and not marks.is_alone():
+    if ranks is None and not frameworks.is_alone():
         raise ValueError(
             "QK-clip needs the maxima of every rank with these layers. Pass them as process_group."
         )
@@ -131,13 +131,13 @@ def qk_clip(
 ) -> None:
     layers = []
     for number, (layer, maxima) in enumerate(max_logits.items()):
-        with blaming(f"max_logits, layer {number} ({type(layer).__name__})"):
+        with error_context(f"max_logits, layer {number} ({type(layer).__name__})"):
             if not isinstance(layer, nn.Module) or not isinstance(maxima, Tensor) or maxima.ndim != 1:
                 raise ValueError(
                     "it must be an attention module, with a vector of one maximum for each query head."
                 )
             found = _projections(layer, targets)
-        with blaming(next(iter(found.values())).targets[0][0].name):
+        with error_context(next(iter(found.values())).targets[0][0].name):
             layers.append((found, _count_k_heads(found, len(maxima), is_interleaved)))
     if not layers:
         return

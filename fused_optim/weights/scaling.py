@@ -11,7 +11,7 @@ from fused_optim_kernels.eager import masters
 from fused_optim_kernels.eager.noise import random_bits, round_stochastically
 
 from ..common import validate
-from ..common.errors import blaming
+from ..common.errors import error_context
 from ..state.formats import MASTER_KEY
 from ..state.noise import fingerprint
 from ..tensors import dtensor
@@ -45,7 +45,7 @@ class Targets:
 
 def read_factor(target: Target, factor: float | Tensor) -> Tensor:
     """With as many dimensions as the parameter. One on a GPU is not checked, as that means waiting."""
-    with blaming(target.name):
+    with error_context(target.name):
         if not isinstance(factor, Tensor):
             factor = torch.tensor(validate.real("factor", factor), dtype=torch.float64, device="cpu")
         values: Tensor = factor.full_tensor() if dtensor.is_dtensor(factor) else factor  # type: ignore[attr-defined]
@@ -90,8 +90,10 @@ def scale(target: Target, factor: Tensor) -> None:
         count = holder.scalings[id(param)] = holder.scalings.get(id(param), 0) + 1
         stream = zlib.crc32(repr((dtensor.held_spans(template), count)).encode())  # the same on replicas
         # The weight's own hash gives other noise to an optimizer that is built anew.
-        clock = fingerprint([weight]) + (0 if store.clock is None else store.clock.to(weight.device))
-        noise = random_bits(stream, clock, 0, weight.shape)
+        rng_counter = fingerprint([weight]) + (
+            0 if store.rng_counter is None else store.rng_counter.to(weight.device)
+        )
+        noise = random_bits(stream, rng_counter, 0, weight.shape)
         weight.copy_(round_stochastically(weight * factor, noise ^ noise >> 16, weight.dtype))
     else:
         weight.copy_(weight * factor)

@@ -8,7 +8,7 @@ import torch
 from .cpu import CpuBackend, library
 from .eager import EagerBackend
 from .interface import Backend
-from .warning import warn
+from .introspection import warn
 
 BACKEND_NAMES = ("triton", "cpu", "eager")
 

@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 
 from .interface import Backend, Pass, StepScalar, matrix_scale
-from .table import Formats, Operand, Operands, Region, Segment, Table, upload, upload_integers, wide_dtype
+from .table import (
+    Formats,
+    Operand,
+    Operands,
+    Region,
+    Segment,
+    Table,
+    sum_dtype,
+    upload,
+    upload_integers,
+)
 
 
 class Copies:
@@ -56,7 +66,7 @@ class Packed:
             Segment(0, shape, {**dict.fromkeys(operands, own), Operand.MATRIX: packed}, 0, gain=-1)
             for shape, own, packed in boxes
         ]
-        formats: Formats = {**dict.fromkeys(operands, dtype), Operand.MATRIX: wide_dtype(device)}
+        formats: Formats = {**dict.fromkeys(operands, dtype), Operand.MATRIX: sum_dtype(device)}
         self._table, self._scalars = Table(segments, formats, device), _copying_scalars(device)
         self._table.segment_sums.fill_(1)
 
@@ -69,4 +79,4 @@ class Packed:
 
 def _copying_scalars(device: torch.device) -> Tensor:
     ones = [float(column in (StepScalar.ACTIVE, StepScalar.STEP_SIZE)) for column in StepScalar]
-    return upload(array("d", ones), torch.float64, device).to(wide_dtype(device))[None]
+    return upload(array("d", ones), torch.float64, device).to(sum_dtype(device))[None]

@@ -105,7 +105,7 @@ class Operands(NamedTuple):
     skips: Tensor | None = None  # by `Skips`. With it, the passes guard against non-finite gradients.
 
 
-def wide_dtype(device: torch.device) -> torch.dtype:
+def sum_dtype(device: torch.device) -> torch.dtype:
     """The dtype of sums and step_scalars."""
     if device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
         return torch.float32
@@ -121,7 +121,7 @@ def upload(values: "array[Any] | bytearray", dtype: torch.dtype, device: torch.d
         # A fresh pinned block: torch will not hand it out again until this copy has run, or, in a
         # CUDA graph, while the graph lives.
         return host.pin_memory().to(device, non_blocking=True)
-    return host.to(device, wide_dtype(device) if dtype.is_floating_point else dtype, copy=True)
+    return host.to(device, sum_dtype(device) if dtype.is_floating_point else dtype, copy=True)
 
 
 def upload_integers(values: Iterable[int], device: torch.device) -> Tensor:
@@ -191,10 +191,10 @@ class Table:
         self.dims = upload(all_dims, torch.int64, device)
         self.chunk_segments = upload(chunk_segments, torch.int32, device)
         # Sums of squares. A fixed order of addition, without atomics, makes every run repeat.
-        self.chunk_sums = torch.zeros(len(chunk_segments), dtype=wide_dtype(device), device=device)
-        self.segment_sums = torch.zeros(len(segments), dtype=wide_dtype(device), device=device)
+        self.chunk_sums = torch.zeros(len(chunk_segments), dtype=sum_dtype(device), device=device)
+        self.segment_sums = torch.zeros(len(segments), dtype=sum_dtype(device), device=device)
         # These outlast the step. Only a segment's total means anything.
-        self.norm_sums = torch.zeros(len(Norm), len(chunk_segments), dtype=wide_dtype(device), device=device)
+        self.norm_sums = torch.zeros(len(Norm), len(chunk_segments), dtype=sum_dtype(device), device=device)
 
     @property
     def param_indices(self) -> Tensor:

@@ -8,14 +8,14 @@ from unittest import mock
 import pytest
 import torch
 
-from fused_optim_kernels.table import wide_dtype
+from fused_optim_kernels.table import sum_dtype
 
 
 @pytest.mark.parametrize(("has_fp64", "expected"), [(True, torch.float64), (False, torch.float32)])
 def test_sums_are_in_float64_only_on_an_xpu_that_has_it(has_fp64, expected):
     device, properties = torch.device("xpu", 1), SimpleNamespace(has_fp64=has_fp64)
     with mock.patch.object(torch.xpu, "get_device_properties", return_value=properties) as asked:
-        assert wide_dtype(device) == expected
+        assert sum_dtype(device) == expected
     asked.assert_called_once_with(device)
 
 

@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fused_optim_kernels.warning import warn
+from fused_optim_kernels.introspection import warn
 
 TIMEOUT = datetime.timedelta(seconds=240)  # a hang fails one test, and the next gets new processes
 

@@ -14,10 +14,18 @@ from torch import Tensor
 
 from fused_optim_kernels.copies import Copies
 from fused_optim_kernels.interface import Backend, Pass
-from fused_optim_kernels.table import Formats, Operand, Operands, Segment, Table, upload_integers, wide_dtype
+from fused_optim_kernels.table import (
+    Formats,
+    Operand,
+    Operands,
+    Segment,
+    Table,
+    sum_dtype,
+    upload_integers,
+)
 
 from ...algorithms.parts import Piece
-from ...algorithms.transforms import MatrixBucket
+from ...algorithms.transforms import BatchKind
 from ...planning.matrices import LocalMatrix
 from ...planning.operands import LocalParam
 from ...planning.stacks import MatrixStack
@@ -74,7 +82,7 @@ class _Round:
         make_stacks: MakeStacks,
     ):
         """`stacked` are the matrices that a stack applies. A rank without a piece joins their sums too."""
-        pairs = [(p.info.sharding.grid.rank_at[job.owner], message_size(piece)) for p, job, piece, _ in sent]
+        pairs = [(p.info.sharding.mesh.rank_at[job.owner], message_size(piece)) for p, job, piece, _ in sent]
         offsets, self.outbox_sizes = _lay_out(pairs, ranks)
         by_formats: dict[tuple[tuple[Any, ...], bool], list[tuple[Segment, int]]] = defaultdict(list)
         segments_of: dict[tuple[int, int], list[Segment]] = defaultdict(list)
@@ -96,13 +104,13 @@ class _Round:
         )
 
         arriving = [
-            (number, weight.sharding.grid.rank_at[coordinate], job, piece)
+            (number, weight.sharding.mesh.rank_at[coordinate], job, piece)
             for number, (_, weight, job) in enumerate(owned)
-            for coordinate in weight.sharding.grid.coordinates_along(weight.cut_axes, job.owner)
+            for coordinate in weight.sharding.mesh.coordinates_along(weight.sharded_axes, job.owner)
             for piece in job.part.pieces(weight.sharding.spans(coordinate))
         ]
         offsets, self.inbox_sizes = _lay_out([(rank, message_size(p)) for _, rank, _, p in arriving], ranks)
-        by_bucket: dict[MatrixBucket, dict[int, _Received]] = defaultdict(dict)
+        by_bucket: dict[BatchKind, dict[int, _Received]] = defaultdict(dict)
         for (number, _, job, piece), offset in zip(arriving, offsets):
             by_bucket[job.part.bucket].setdefault(number, []).append((job, piece, offset))
         self.batches = [
@@ -147,7 +155,7 @@ class Exchange(Task):
         for weight, param in weights:
             kind, axes = (tuple(param.formats.items()), weight.sharding.replicas), weight.sharding.axes(None)
             for job in weight.jobs:
-                if job.owner == weight.sharding.grid.coordinate:
+                if job.owner == weight.sharding.mesh.coordinate:
                     owned[job.round].append((param.info.name, weight, job))
                 if param.info.algorithm.stacked_view and weight.is_in_replica(job, axes):
                     stacked[job.round].append((param, job))
@@ -165,7 +173,7 @@ class Exchange(Task):
             SinglePass(Pass.MOMENTUM_AND_NORM, table, replicas)
             for (table, _), (_, replicas) in zip(self._measured, by_kind)
         ]
-        self._sums = torch.zeros(norm_count + 1, dtype=wide_dtype(channel.device), device=channel.device)
+        self._sums = torch.zeros(norm_count + 1, dtype=sum_dtype(channel.device), device=channel.device)
         self.rounds = [
             _Round(*lists, channel, stage.size, cap, make_stacks) for lists in zip(sent, owned, stacked)
         ]

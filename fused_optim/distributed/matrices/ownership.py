@@ -16,7 +16,7 @@ from fused_optim_kernels.table import Segment
 from ...algorithms.matrix import MatrixAlgorithm, noise_stream
 from ...algorithms.parts import Piece
 from ...tensors import dtensor
-from ...tensors.dtensor import Cut
+from ...tensors.dtensor import Placement
 from ...tensors.sharding import Coordinate, Sharding
 from ..agreement import Agreement
 from .balance import Cost, Pool, choose_owners
@@ -52,18 +52,21 @@ class DistributedWeight(NamedTuple):
 
     position: int
     sharding: Sharding
-    cut_axes: tuple[int, ...]  # those that divide its matrices
+    sharded_axes: tuple[int, ...]  # those that divide its matrices
     channel: Channel
     jobs: list[MatrixJob]  # in the order of `MatrixView.matrices`
 
     def is_in_replica(self, job: MatrixJob, axes: tuple[int, ...] | None = None) -> bool:
         """Whether this rank is in the owner's replica, going by all replicating axes or by some."""
         axes = self.sharding.axes(None) if axes is None else axes
-        return all(job.owner[axis] == self.sharding.grid.coordinate[axis] for axis in axes)
+        return all(job.owner[axis] == self.sharding.mesh.coordinate[axis] for axis in axes)
 
     def segments(self, whole: Segment) -> Iterator[tuple[MatrixJob, Piece, Segment]]:
         """One for each piece of a matrix in this rank's shard, which is `whole`."""
-        spans, streams = self.sharding.spans(), itertools.count(0 if self.cut_axes else _STREAMS_OF_PIECES)
+        spans, streams = (
+            self.sharding.spans(),
+            itertools.count(0 if self.sharded_axes else _STREAMS_OF_PIECES),
+        )
         for job in self.jobs:
             for piece in job.part.pieces(spans):
                 segment = job.part.segment(
@@ -101,24 +104,24 @@ class Ownership:
             if not isinstance(one.algorithm, MatrixAlgorithm) or 0 in shape:
                 continue
             batch_dims, device = one.algorithm.view.count_batch_dims(shape), dtensor.local(one.param).device
-            cut_axes, backend = sharding.axes(range(batch_dims, len(shape))), backend_of(device)
-            if not cut_axes and not sharding.axes(None):
+            sharded_axes, backend = sharding.axes(range(batch_dims, len(shape))), backend_of(device)
+            if not sharded_axes and not sharding.axes(None):
                 continue
             channel = Channel(device, one.algorithm.slot_dtype(one.param.dtype, backend))
             parts = slotted_parts(
                 one.algorithm, shape, channel.dtype, one.algorithm.transform.alignment(backend)
             )
             matrices, spans = _local_matrices(sharding, batch_dims, parts), sharding.spans()
-            uncut = _uncut_starts(sharding, parts) if cut_axes else {part.first for part in parts}
+            uncut = _uncut_starts(sharding, parts) if sharded_axes else {part.first for part in parts}
             whole = [m for m in matrices if m[0].first in uncut and any(m[0].pieces(spans))]
             planned.append((DistributedWeight(one.position, sharding, (), channel, []), whole))
             if len(uncut) < len(parts):
                 cut = [m for m in matrices if m[0].first not in uncut]
-                planned.append((DistributedWeight(one.position, sharding, cut_axes, channel, []), cut))
+                planned.append((DistributedWeight(one.position, sharding, sharded_axes, channel, []), cut))
                 counts[-1] = len(parts) * math.prod(shape[:batch_dims])
                 self.rounds.setdefault(channel, 0)
-            if cut_axes and uncut:
-                is_first = not any(sharding.grid.coordinate[axis] for axis in cut_axes)
+            if sharded_axes and uncut:
+                is_first = not any(sharding.mesh.coordinate[axis] for axis in sharded_axes)
                 held = {part.first for part, *_ in whole}
                 self.answers_for[one.position] = [
                     p.first in held if p.first in uncut else is_first for p in parts
@@ -144,22 +147,22 @@ class Ownership:
             for (part, batch, number, overall), choice in zip(
                 matrices, choices[_channel_of(weight), _pool_of(weight)]
             ):
-                owner = weight.sharding.grid.coordinate_of[choice.owner]
+                owner = weight.sharding.mesh.coordinate_of[choice.owner]
                 weight.jobs.append(
                     MatrixJob(
                         part, batch, number, first_indices[weight.position] + overall, owner, choice.round
                     )
                 )
-                if weight.cut_axes:
+                if weight.sharded_axes:
                     self.rounds[weight.channel] = max(self.rounds[weight.channel], choice.round + 1)
 
 
 def _channel_of(weight: DistributedWeight) -> Channel | None:
-    return weight.channel if weight.cut_axes else None
+    return weight.channel if weight.sharded_axes else None
 
 
 def _pool_of(weight: DistributedWeight) -> Pool:
-    return weight.sharding.grid.ranks_along(weight.cut_axes + weight.sharding.axes(None))
+    return weight.sharding.mesh.ranks_along(weight.sharded_axes + weight.sharding.axes(None))
 
 
 def _uncut_starts(sharding: Sharding, parts: list[SlottedPart]) -> set[int]:
@@ -167,17 +170,17 @@ def _uncut_starts(sharding: Sharding, parts: list[SlottedPart]) -> set[int]:
     (out, *ins), period = parts[0].dims, parts[0].period
     if len(parts) == 1 or period < sharding.shape[out] or sharding.axes(ins):
         return set()
-    ends = _span_ends(sharding.shape, sharding.cuts, sharding.grid.sizes, out)
+    ends = _span_ends(sharding.shape, sharding.placements, sharding.mesh.sizes, out)
     return {part.first for part in parts if ends[bisect.bisect(ends, part.first)] >= part.first + part.size}
 
 
 @functools.lru_cache(maxsize=256)
 def _span_ends(
-    shape: tuple[int, ...], cuts: tuple[Cut | None, ...], sizes: tuple[int, ...], dim: int
+    shape: tuple[int, ...], placements: tuple[Placement | None, ...], sizes: tuple[int, ...], dim: int
 ) -> list[int]:
     """Of all the ranks' spans of one dimension, in order."""
-    indices = (range(size if cut and cut.dim == dim else 1) for cut, size in zip(cuts, sizes))
-    shards = (dtensor.spans_at(shape, cuts, sizes, at)[dim] for at in itertools.product(*indices))
+    indices = (range(size if cut and cut.dim == dim else 1) for cut, size in zip(placements, sizes))
+    shards = (dtensor.spans_at(shape, placements, sizes, at)[dim] for at in itertools.product(*indices))
     return sorted(span.start + span.length for spans in shards for span in spans)
 
 

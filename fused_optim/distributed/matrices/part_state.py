@@ -13,7 +13,7 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend
 from fused_optim_kernels.table import Operands
 
-from ...algorithms.slots import Side
+from ...algorithms.slots import Axis
 from ...planning.matrices import AllReduce
 from ...planning.operands import LocalParam
 from ...planning.tasks import Task
@@ -46,10 +46,10 @@ def part_state_sums(
     for param in params:
         info, view = param.info, param.info.algorithm.stacked_view
         for slot in info.algorithm.slots:
-            if view and info.position in answers_for and slot.key in param.lines and slot.along != Side.ROWS:
+            if view and info.position in answers_for and slot.key in param.lines and slot.along != Axis.ROWS:
                 shape, (region, dtype) = info.sharding.shape, param.lines[slot.key]
                 out = view.matrix_dims(shape)[0]
-                key = info.sharding.grid, info.sharding.axes([out]), dtype
+                key = info.sharding.mesh, info.sharding.axes([out]), dtype
                 mask = torch.tensor(answers_for[info.position], device=device)
                 masks[key][region.tensor] = mask.view(-1, *[1] * (len(shape) - out - 1))
                 examples[key] = info.sharding, out

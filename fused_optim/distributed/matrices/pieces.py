@@ -10,7 +10,7 @@ from fused_optim_kernels.table import Operand, Region, Segment
 
 from ...algorithms.matrix import MatrixAlgorithm
 from ...algorithms.parts import Part, Piece, dot, parts_of
-from ...algorithms.transforms import MatrixBucket
+from ...algorithms.transforms import BatchKind
 from .balance import Cost
 
 _ALIGNMENT = 8  # elements, so that every piece of a message can use vector loads
@@ -24,7 +24,7 @@ def message_size(piece: Piece) -> int:
 class SlottedPart(Part):
     """A part, with how its matrices are transformed."""
 
-    bucket: MatrixBucket
+    bucket: BatchKind
     slot_strides: tuple[int, ...]
     gain: float
     cost: Cost

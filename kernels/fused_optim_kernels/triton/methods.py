@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import newton_schulz
 from ..eager import product as blas
 from ..interface import Iteration, Launch, Method, Product
+from ..introspection import warn
 from ..restarts import Polynomial
-from ..warning import warn
 from . import on_chip, product, tma_product
 from .launch import Target, launching_on, target_of
 
