@@ -1,42 +1,36 @@
-"""Fused AdamW and Muon for PyTorch. The names exported here, and torchtitan's front, are public."""
+"""These are fused AdamW and Muon for PyTorch. This list, `types` and torchtitan's `FusedOptim` are public."""
 
-from . import _old_paths  # noqa: F401
-from .adamw import AdamW
-from .build import build_optimizer
-from .config import OptimizerConfig
-from .diagnostics.coordinate_check import coordinate_check
+from . import _old_pickles, integrations, types  # noqa: F401
+from .adamw import AdamW, AdamWOptions
+from .diagnostics.coordinate_check import CoordinateCheck, coordinate_check
 from .diagnostics.describe import describe
 from .diagnostics.plot_norms import plot_norms
 from .distributed.clipping import clip_grad_norm_
+from .distributed.parallelism import RankOptions
 from .groups.mup import MuP
-from .integrations.megatron import get_megatron_optimizer
+from .integrations.megatron import MegatronOptimizer, get_megatron_optimizer
 from .integrations.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters, use_in_nanotron
 from .integrations.transformers import use_in_trainer
-from .loss_scaler import DynamicLossScaler
+from .integrations.veomni import ConfigOptions, BuildOptions, TrainerOptions, build_optimizer
+from .integrations.verl import OptimizerConfig
+from .loss_scaler import DynamicLossScaler, LossScalerOptions
+from .monitoring.norms import Norms, ParamNorms
 from .multi import MultiOptimizer
-from .muon import Muon
+from .muon import Muon, MuonOptions
+from .optimizer import FusedOptimizer
 from .resume import load_checkpoint
 from .schedule import OptimizerParamScheduler
 
 __version__ = "0.2.0"
 
-__all__ = [
-    "AdamW",
-    "DynamicLossScaler",
-    "MuP",
-    "MultiOptimizer",
-    "Muon",
-    "OptimizerConfig",
-    "OptimizerParamScheduler",
-    "ParametrizationMethod",
-    "build_optimizer",
-    "clip_grad_norm_",
-    "coordinate_check",
-    "describe",
-    "get_custom_lr_for_named_parameters",
-    "get_megatron_optimizer",
-    "load_checkpoint",
-    "plot_norms",
-    "use_in_nanotron",
-    "use_in_trainer",
-]
+__all__ = [  # noqa: RUF022
+    "AdamW", "Muon", "MuP", "MultiOptimizer", "OptimizerParamScheduler", "DynamicLossScaler",
+    "clip_grad_norm_", "load_checkpoint", "describe", "plot_norms", "coordinate_check",
+    # For frameworks
+    "use_in_trainer", "build_optimizer", "OptimizerConfig", "get_megatron_optimizer",
+    "use_in_nanotron", "get_custom_lr_for_named_parameters", "ParametrizationMethod",
+    # The types of results, and of keyword options
+    "FusedOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms",
+    "AdamWOptions", "MuonOptions", "BuildOptions", "TrainerOptions", "ConfigOptions", "RankOptions",
+    "LossScalerOptions",
+]  # fmt: skip

@@ -1,4 +1,4 @@
-"""Dynamic loss scaling for float16 gradients, with Megatron-LM's floor and hysteresis."""
+"""This scales the loss for float16 gradients. The floor and the hysteresis follow Megatron-LM."""
 
 import math
 from collections.abc import Mapping
@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import TypedDict
 
-from .backward.session import refuse_scaled_loss
+from .backward import refuse_scaled_loss
 from .common import validate
 from .common.errors import error_context
-from .multi import MultiOptimizer
-from .optimizer import FusedOptimizer
+from .base import BaseOptimizer
 from .planning import cuda_graphs
 
 _FORMAT_VERSION = 1
@@ -20,8 +20,21 @@ _COUNTERS = ("growth_tracker", "hysteresis_tracker", "overflows_at_floor")
 _LARGEST_SCALE = 2.0**127  # float32's; with gradients of zero, nothing else would stop the growth
 
 
+class LossScalerOptions(TypedDict, total=False):
+    """These are the arguments of `DynamicLossScaler`, for type checkers."""
+
+    initial_scale: float
+    min_scale: float
+    growth_factor: float
+    backoff_factor: float
+    growth_interval: int
+    hysteresis: int
+    patience: int
+    enabled: bool
+
+
 class DynamicLossScaler:
-    """A loss scaler for float16, with Megatron-LM's floor and hysteresis.
+    """This is a loss scaler for float16, with a floor and hysteresis.
 
     It is used as `torch.amp.GradScaler` is: `scale(loss).backward()`, `step(optimizer)`, and `update()`.
     The optimizer's own measuring pass finds an overflow, and its kernels unscale before they clip, so
@@ -72,11 +85,11 @@ class DynamicLossScaler:
         self._updates_until_check = self._updates_until_stuck(scale, counters[-1])
 
     def get_scale(self) -> float:
-        """The current scale. Reading it waits for the device."""
+        """Returns the current scale. Reading it waits for the device."""
         return self._scale.item() if self._enabled else 1.0
 
     def scale(self, loss: Tensor) -> Tensor:
-        """The loss times the scale."""
+        """Returns the loss times the scale."""
         if not self._enabled:
             return loss
         scaled = loss * self._scale.to(loss.device)
@@ -89,7 +102,7 @@ class DynamicLossScaler:
         if not self._enabled:
             optimizer.step()
             return
-        if not isinstance(optimizer, FusedOptimizer | MultiOptimizer):
+        if not isinstance(optimizer, BaseOptimizer):
             raise TypeError(
                 f"DynamicLossScaler needs an optimizer of fused_optim, but got {type(optimizer).__name__}. "
                 "Unwrap it, or use torch.amp.GradScaler."
@@ -130,7 +143,7 @@ class DynamicLossScaler:
         self._check_not_stuck()
 
     def _check_not_stuck(self) -> None:
-        """Reading the count waits for the device, so it is read only when it could have run out."""
+        """Reads the count only when patience could have run out, since that waits for the device."""
         self._updates_until_check -= 1
         if self._updates_until_check > 0:
             return
@@ -147,12 +160,12 @@ class DynamicLossScaler:
         return self._patience - at_floor + int(math.log(self._min_scale / scale, self._backoff))
 
     def state_dict(self) -> dict[str, Any]:
-        """The scale and three counters."""
+        """Returns the scale and three counters."""
         counters = dict(zip(_COUNTERS, self._counters.tolist()))
         return {"format_version": _FORMAT_VERSION, "scale": self._scale.item(), **counters}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes ours or Megatron's. One that does not fit is refused with nothing changed."""
+        """Loads our state dict or Megatron's. One that does not fit raises, with nothing changed."""
         saved = {"format_version": _FORMAT_VERSION, "overflows_at_floor": 0, **state_dict}
         saved = {key: value.item() if isinstance(value, Tensor) else value for key, value in saved.items()}
         with error_context("The loss scaler's checkpoint"):
@@ -169,7 +182,7 @@ class DynamicLossScaler:
 
 
 def _as_scale(name: str, value: Any) -> float:
-    """As float32 holds it."""
+    """Returns the scale as float32 holds it."""
     if not 1 / _LARGEST_SCALE <= validate.positive(name, value) <= _LARGEST_SCALE:
         raise ValueError(f"{name} must be between 2**-127 and 2**127, but is {value}.")
     return torch.tensor(value, dtype=torch.float32, device="cpu").item()

@@ -1,30 +1,30 @@
-"""Several optimizers that act as one, with VeOmni's interface."""
+"""A `MultiOptimizer` has several optimizers act as one."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .backward import StepsInBackward
+from .base import BaseOptimizer
 from .common import torch_private
-from .common.param_groups import Group, list_params, params_of
-from .groups.model_tree import Model, ModelTree
-from .loading import load_together
-from .monitoring import Monitoring, Source
+from .common.param_groups import list_params, params_of
+from .engine import loading, reports
+from .engine.policy import STEP_SETTINGS, LossScale
+from .engine.runtime import Runtime
+from .groups.model_tree import ModelTree
 from .optimizer import FusedOptimizer
 from .state import flat_checkpoint
 from .state.overwritten import Overwritten, warn_of_overwritten
-from .step import SHARED_ATTRIBUTES, LossScale, step
-from .weights import Holder, WeightEdits
+from .state.settings import SETTINGS
+from .types import Group, Model
 
 
 class _StateView(MutableMapping[Tensor, Any]):
-    """The state of several optimizers, as one mapping. A look-up's cost does not grow with it."""
+    """This shows the state of several optimizers as one mapping. A look-up's cost does not grow with it."""
 
     def __init__(self, children: Mapping[str, Optimizer]):
         self._children = children
@@ -34,7 +34,7 @@ class _StateView(MutableMapping[Tensor, Any]):
         return next((child for child in self._children.values() if param in child.state), None)
 
     def owner(self, param: Tensor) -> Optimizer:
-        """Anything but a tensor, such as a user's own key, goes to the first."""
+        """Returns the child that a key belongs to. A user's own key goes to the first."""
         if (holder := self._holder(param)) is not None:
             return holder
         if not isinstance(param, Tensor):
@@ -49,7 +49,7 @@ class _StateView(MutableMapping[Tensor, Any]):
         return self._holder(param) is not None
 
     def __getitem__(self, param: Tensor) -> Any:
-        """As in torch, a parameter without an entry gets an empty one."""
+        """Returns an entry. As in torch, a parameter without one gets an empty one."""
         return self.owner(param).state[param]
 
     def get(self, param: Tensor, default: Any = None) -> Any:
@@ -86,7 +86,7 @@ class _StateView(MutableMapping[Tensor, Any]):
         return dict(self)
 
     def detach(self) -> None:
-        """It keeps the entries, as a dict that has been replaced would, and the children start anew."""
+        """Keeps the entries, as a dict that has been replaced would, while the children start anew."""
         children, self._owners = self._children, {}
         self._children = {key: _holder_of(child) for key, child in children.items()}
         for child in children.values():
@@ -97,15 +97,10 @@ def _holder_of(child: Optimizer) -> Any:
     return SimpleNamespace(state=child.state, param_groups=child.param_groups)
 
 
-def _shared_attribute(name: str, doc: str = "As `max_grad_norm`.") -> Any:
-    default = SHARED_ATTRIBUTES.get(name, False)
-    return property(
-        lambda self: self._shared(name, default), lambda self, value: self._share(name, value), doc=doc
-    )
+class MultiOptimizer(BaseOptimizer):
+    """This steps several optimizers together, so that they clip by one norm and skip the same steps.
 
-
-class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, StepsInBackward, WeightEdits):
-    """Several optimizers that step together, so that they clip by one norm and skip the same steps.
+    The children must agree in the settings for that, such as `max_grad_norm`. Setting one here sets it in all.
 
     Its `state_dict` is flat, and keyed by the names in `root_model`. Pass it to `dcp.save` and `dcp.load`
     as it is, since `get_optimizer_state_dict` cannot take it.
@@ -116,8 +111,6 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
             clipped or skipped.
         key_names: The order in which they step.
     """
-
-    _is_multi_optimizer = True  # by which VeOmni knows one
 
     def __init__(
         self, root_model: Model, optimizers: Mapping[str, Optimizer], key_names: Iterable[str] | None = None
@@ -156,7 +149,7 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
         self.defaults = state["defaults"]
         self._state = _StateView(self.optimizers_dict)
         for number, child in enumerate(self._ours):
-            child._engine.sibling = number
+            child._runtime.run.sibling = number
 
     def __len__(self) -> int:
         return len(self.optimizers_dict)
@@ -165,17 +158,23 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
     def _ours(self) -> list[FusedOptimizer]:
         return [child for child in self.optimizers_dict.values() if isinstance(child, FusedOptimizer)]
 
-    def _holders(self) -> list[Holder]:
-        return [child._holder for child in self._ours]
+    @property
+    def _runtimes(self) -> Sequence[Runtime]:  # type: ignore[override]
+        return [child._runtime for child in self._ours]
+
+    def _all_runtimes(self, feature: str) -> Sequence[Runtime]:
+        if len(self._ours) < len(self):
+            raise ValueError(f"{feature} needs every child of the MultiOptimizer to be an AdamW or Muon of ours.")
+        return self._runtimes
 
     @property
     def param_groups(self) -> list[Group]:  # type: ignore[override]
-        """The children's own groups. Add a group to a child, in `optimizers_dict`."""
+        """These are the children's own groups. Add a group to a child, in `optimizers_dict`."""
         return [group for key in self._group_order for group in self.optimizers_dict[key].param_groups]
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, Any]:
-        """A view of the children's own state, through which writes reach them."""
+        """This is a view of the children's own state, through which writes reach them."""
         return self._state
 
     @state.setter
@@ -190,110 +189,54 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
     def add_param_group(self, param_group: Group) -> None:
         raise ValueError("Add the group to one of this MultiOptimizer's optimizers_dict.")
 
-    # Clipping and skipping
-
-    def _shared(self, name: str, default: Any) -> Any:
-        values = {key: getattr(child, name, default) for key, child in self.optimizers_dict.items()}
-        if not any(values.values()):  # a child of torch's neither clips nor skips, whatever ours do of a NaN
-            values = {
-                key: values[key] for key, child in self.optimizers_dict.items() if child in self._ours
-            } or values
+    def _get_setting(self, name: str) -> Any:
+        values = {key: getattr(child, name, SETTINGS[name].default) for key, child in self.optimizers_dict.items()}
+        ours = {key: values[key] for key, child in self.optimizers_dict.items() if isinstance(child, FusedOptimizer)}
+        if ours and not any(values.values()):  # torch's neither clip nor skip, whatever ours do about a NaN
+            values = ours
         if len(set(values.values())) > 1:
-            raise ValueError(
-                f"The children of a MultiOptimizer must be ours, with one {name}, but have {values}."
-            )
+            raise ValueError(f"The children of a MultiOptimizer must be ours, with one {name}, but have {values}.")
         return next(iter(values.values()))
 
-    def _require_ours(self, feature: str) -> None:
-        if len(self._ours) < len(self):
-            raise ValueError(
-                f"{feature} needs every child of the MultiOptimizer to be an AdamW or Muon of ours."
-            )
-
-    def _share(self, name: str, value: Any) -> None:
+    def _set_setting(self, name: str, value: Any) -> None:
         if value:
-            self._require_ours(name)
+            self._all_runtimes(name)
         for child in self._ours:
-            setattr(child, name, value)
-
-    max_grad_norm = _shared_attribute(
-        "max_grad_norm", "The children's, which must be equal. Setting it sets them all."
-    )
-    skip_nonfinite = _shared_attribute("skip_nonfinite")
-    skip_above = _shared_attribute("skip_above")
-    skip_above_median = _shared_attribute("skip_above_median")
-    track_norms = _shared_attribute("track_norms")
-    fused_grad_scaler = _shared_attribute("fused_grad_scaler")
-
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The one norm of all the children's gradients."""
-        return self._ours[0].grad_norm if self._ours else None
-
-    @property
-    def skipped_steps(self) -> int:
-        """As in `AdamW`."""
-        return max((child.skipped_steps for child in self._ours), default=0)
+            child._set_setting(name, value)
 
     def _check_alike(self) -> None:
-        for name, default in SHARED_ATTRIBUTES.items():
-            self._shared(name, default)
+        for name in STEP_SETTINGS:
+            self._get_setting(name)
 
-    def _sources(self, reader: str) -> list[Source]:
-        self._require_ours(reader)
-        has_names = all("param_names" in group for group in self.param_groups if group["params"])
-        names = {} if has_names else self._names()
-        return [
-            child._sources(reader)[0]._replace(names=names.get(key))
-            for key, child in zip(self.optimizers_dict, self._ours)
-        ]
+    def _report_names(self) -> reports.Names:
+        if all("param_names" in group for group in self.param_groups if group["params"]):
+            return super()._report_names()
+        return list(self._names().values())
 
-    # The step
-
-    def _check_listed_once(self) -> None:
+    @contextmanager
+    def _as_childrens_step(self) -> Iterator[None]:
+        """Runs our children's step hooks around the block."""
         groups = self.param_groups
         if len({id(p) for group in groups for p in group["params"]}) < sum(len(g["params"]) for g in groups):
-            list(list_params(groups))  # names the one that comes twice
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Steps every child. The closure runs once. The children's own step hooks run too."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        ours = self._ours
-        self._check_listed_once()
-        if loss_scale := LossScale.left_on(self):
-            self._require_ours("Unscaling in the step")
+            list(list_params(groups))  # which names the one that comes twice
         with ExitStack() as stack:
-            for child in ours:
+            for child in self._ours:
                 stack.enter_context(torch_private.stepping(child))
+            yield
+
+    def _step(self, loss_scale: LossScale | None) -> None:
+        if loss_scale:
+            self._all_runtimes("Unscaling in the step")
+        with self._as_childrens_step():
             self._check_alike()  # after the hooks, which may set them
-            step([child._step_input() for child in ours], loss_scale)
+            super()._step(loss_scale)
         for other in self.optimizers_dict.values():
             if not isinstance(other, FusedOptimizer):
                 other.step()
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for child in self.optimizers_dict.values():
             child.zero_grad(set_to_none)
-
-    def _steppers(self, feature: str) -> list[FusedOptimizer]:
-        self._require_ours(feature)
-        self._check_listed_once()
-        return self._ours
-
-    def offload(self) -> None:
-        """Offloads each child, as in `AdamW`. If one fails, those before it stay offloaded."""
-        self._require_ours("offload()")
-        for child in self._ours:
-            child.offload()
-
-    def reload(self) -> None:
-        """Reloads each child."""
-        for child in self._ours:
-            child.reload()
 
     # Checkpoints
 
@@ -308,7 +251,7 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
         return names
 
     def state_dict(self) -> dict[str, Any]:
-        """Has the keys of `get_optimizer_state_dict` with `flatten_optimizer_state_dict=True`.
+        """Returns the keys that `get_optimizer_state_dict` gives with `flatten_optimizer_state_dict=True`.
 
         A name that is in two children is a `KeyError`.
         """
@@ -320,19 +263,10 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
             if hasattr(child, "consolidate_state_dict"):
                 child.consolidate_state_dict(to)
 
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        """Accelerate asks this just before it wraps an optimizer. The children must hear of that too."""
-        return any([child._is_accelerate_prepared for child in self._ours])  # noqa: C419
-
-    def _sparse_state_dict(self) -> dict[str, Any]:
-        """What VeOmni saves. Its own would leave out the children that have not stepped."""
-        return self.state_dict()
-
     def _flat_state_dict(self) -> dict[str, Any]:
         merged: dict[str, Any] = {}
-        for one in self._ours:
-            one._settled_groups()
+        for runtime in self._runtimes:
+            runtime.settle_groups()
         for key, names in self._names().items():
             child = self.optimizers_dict[key]
             if isinstance(child, FusedOptimizer):
@@ -345,40 +279,36 @@ class MultiOptimizer(Optimizer, torch_private.ScalesAsItsChildren, Monitoring, S
         return merged
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_options: bool = False) -> None:
-        """Takes a flat one, and is otherwise as `AdamW`'s."""
+        """Loads a flat state dict, and is otherwise as in `AdamW`."""
         self._load(state_dict, keep_options)
 
+    @torch_private.never_compiled
     def _load(self, state_dict: dict[str, Any], keep_options: bool, *, owns: bool = False) -> None:
         if keep_options:
-            self._require_ours("keep_options")
-
-        def load() -> None:
+            self._all_runtimes("keep_options")
+        others = [child for child in self.optimizers_dict.values() if not isinstance(child, FusedOptimizer)]
+        with loading.all_or_nothing(self._runtimes, others):
             prefixes = flat_checkpoint.by_prefix(torch_private.run_load_pre_hooks(self, dict(state_dict)))
-            overwritten: list[Overwritten] = []
+            parts: list[tuple[FusedOptimizer, dict[str, Any]]] = []
             for key, names in self._names().items():
                 if isinstance(child := self.optimizers_dict[key], FusedOptimizer):
-                    nested = child._unflatten(prefixes, names, keep_options)
-                    overwritten += child._load(nested, keep_options, owns=owns, is_filtered=True)
+                    parts.append((child, loading.own_part(child._runtime.run, prefixes, names, keep_options)))
                 else:
                     child.load_state_dict(flat_checkpoint.unflatten(prefixes, child.param_groups, names))
-            if not keep_options:
-                self._share_restored_options()
+            # A child without parameters finds no settings in a flat checkpoint.
+            saved = loading.saved_settings([group for _, part in parts for group in part["param_groups"]])
+            shared = {name: saved[name] for name in (*STEP_SETTINGS, "fused_grad_scaler") if name in saved}
+            overwritten: list[Overwritten] = []
+            for child, part in parts:
+                overwritten += loading.load(
+                    child, child._runtime, part, keep_options=keep_options, owns=owns, is_filtered=True, shared_settings=shared
+                )
             torch_private.run_load_post_hooks(self)
             warn_of_overwritten(overwritten)
 
-        load_together(list(self.optimizers_dict.values()), load)
-
-    def _share_restored_options(self) -> None:
-        """A child without parameters finds no options in a flat checkpoint."""
-        own = [child._saved_options() for child in self._ours]
-        names = (*SHARED_ATTRIBUTES, "fused_grad_scaler")
-        shared = {name: options[name] for options in own for name in names if name in options}
-        for child, options in zip(self._ours, own):
-            child._restore_options(shared | options)
-
 
 def _torch_dcp() -> Any:
-    """torch makes its own optimizers' lazy state, by a dummy step. Importing this takes a second."""
+    """Imports torch's functions, which make the state of its own optimizers. That takes a second."""
     from torch.distributed.checkpoint import state_dict
 
     return state_dict

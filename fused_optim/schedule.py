@@ -1,10 +1,10 @@
-"""Megatron's scheduler of learning rate and weight decay, as a torch `LRScheduler`."""
+"""This schedules the learning rate and the weight decay, with Megatron-LM's arguments and formulas."""
 
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -14,6 +14,8 @@ from torch.utils.hooks import RemovableHandle
 from .common import parse
 from .common.errors import error_context
 from .common.param_groups import Group, group_label, unwrapped
+from .common.schedulers import OWN_SCHEDULERS
+from .types import DecayStyle, FinalDecayStyle, IncreaseStyle
 
 FORMAT_VERSION = 1
 _LIMITS = frozenset({"max_lr", "min_lr", "start_wd", "end_wd"})  # that a group can have
@@ -32,19 +34,19 @@ PARSERS: dict[str, parse.Parser] = {
     "min_lr": parse.real,
     "lr_warmup_steps": parse.integer(least=0),
     "lr_decay_steps": parse.integer(least=1),
-    "lr_decay_style": parse.one_of("constant", "linear", "cosine", "inverse-square-root", "WSD"),
+    "lr_decay_style": parse.one_of(*get_args(DecayStyle)),
     "start_wd": parse.real,
     "end_wd": parse.real,
     "wd_incr_steps": parse.optional(parse.integer(least=0)),
-    "wd_incr_style": parse.one_of("constant", "linear", "cosine"),
+    "wd_incr_style": parse.one_of(*get_args(IncreaseStyle)),
     "wsd_decay_steps": parse.optional(parse.integer(least=0)),
     "lr_wsd_decay_style": parse.one_of(None, *_FALLS),
 }
 
 
 @dataclass
-class Curves:
-    """The learning rate and weight decay after a number of steps. The formulas are Megatron-LM's."""
+class _Curves:
+    """These curves give the learning rate and the weight decay after a number of steps."""
 
     init_lr: float
     max_lr: float
@@ -84,8 +86,8 @@ class Curves:
     def _show(self, name: str) -> str:
         return f"{name}={getattr(self, name)!r}"
 
-    def of_group(self, group: Mapping[str, Any], lr_mult: float) -> "Curves":
-        """With a group's own limits. Its `max_lr` takes the place of its multiplier, as in Megatron."""
+    def of_group(self, group: Mapping[str, Any], lr_mult: float) -> "_Curves":
+        """Returns the curves with a group's own limits. Its `max_lr` takes the place of its multiplier."""
         scale = 1.0 if "max_lr" in group else lr_mult
         scaled = {key: getattr(self, key) * scale for key in ("init_lr", "max_lr", "min_lr")}
         own = copy.copy(self)
@@ -123,7 +125,7 @@ class Curves:
 
 
 class OptimizerParamScheduler(LRScheduler):
-    """A scheduler of each group's `lr` and `weight_decay`: the schedule's, times the group's multipliers.
+    """This sets each group's `lr` and `weight_decay` to the schedule's, times the group's multipliers.
 
     The multipliers are a group's `lr_mult` and `wd_mult`. A group without them is given them, from the
     ratio of its values to the optimizer's, so that scaled and no-decay groups stay so. A group's own
@@ -151,27 +153,30 @@ class OptimizerParamScheduler(LRScheduler):
         min_lr: float,
         lr_warmup_steps: int,
         lr_decay_steps: int,
-        lr_decay_style: str,
+        lr_decay_style: DecayStyle,
         start_wd: float,
         end_wd: float,
         wd_incr_steps: int | None,
-        wd_incr_style: str,
+        wd_incr_style: IncreaseStyle,
         use_checkpoint_opt_param_scheduler: bool | None = None,
         override_opt_param_scheduler: bool = False,
         wsd_decay_steps: int | None = None,
-        lr_wsd_decay_style: str | None = None,
+        lr_wsd_decay_style: FinalDecayStyle | None = None,
     ):
-        given, flag = locals(), parse.optional(parse.flag)
+        flag = parse.optional(parse.flag)
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"optimizer must be an Optimizer, but is {type(optimizer).__name__}.")
-        self._curves = curves = Curves(**{name: given[name] for name in PARSERS})
+        lr = init_lr, max_lr, min_lr, lr_warmup_steps, lr_decay_steps, lr_decay_style
+        decay = start_wd, end_wd, wd_incr_steps, wd_incr_style
+        self._curves = curves = _Curves(*lr, *decay, wsd_decay_steps, lr_wsd_decay_style)
         self._takes_saved = flag("use_checkpoint_opt_param_scheduler", use_checkpoint_opt_param_scheduler)
         self._keeps_own = flag("override_opt_param_scheduler", override_opt_param_scheduler)
         if self._takes_saved and self._keeps_own:
             raise ValueError("use_checkpoint_opt_param_scheduler contradicts override_opt_param_scheduler.")
-        self._lr = _Multipliers(optimizer, "lr", "lr_mult", [curves.max_lr])
-        self._decay = _Multipliers(optimizer, "weight_decay", "wd_mult", [curves.end_wd, curves.start_wd])
+        self._lr = _GroupFactors.of(optimizer, "lr", "lr_mult", [curves.max_lr])
+        self._decay = _GroupFactors.of(optimizer, "weight_decay", "wd_mult", [curves.end_wd, curves.start_wd])
         self._own_values(optimizer.param_groups, 0)  # a bad one is refused before any group is written
+        OWN_SCHEDULERS.add(self)
         if isinstance(optimizer, Optimizer):
             super().__init__(optimizer)
             return
@@ -194,7 +199,7 @@ class OptimizerParamScheduler(LRScheduler):
 
     @property
     def num_steps(self) -> int:
-        """The sum of all increments so far. After setting it, `step(0)` writes the groups."""
+        """This is the sum of all increments so far. After setting it, `step(0)` writes the groups."""
         return self.last_epoch
 
     @num_steps.setter
@@ -208,7 +213,7 @@ class OptimizerParamScheduler(LRScheduler):
         self._write()
 
     def get_lr(self, param_group: Group | None = None) -> Any:
-        """A group's lr, as in Megatron. Without a group, a list of every group's, as in torch."""
+        """Returns a group's lr. Without a group, it returns a list of every group's, as in torch."""
         if param_group is None:
             return list(map(self.get_lr, self.optimizer.param_groups))
         if (multiplier := self._lr.peek(param_group)) is None and "max_lr" not in param_group:
@@ -216,7 +221,7 @@ class OptimizerParamScheduler(LRScheduler):
         return self._curves.of_group(param_group, multiplier or 0.0).lr(max(self.last_epoch, 0))
 
     def get_wd(self, param_group: Group | None = None) -> float:
-        """The decay before any `wd_mult`, as in Megatron."""
+        """Returns the decay before any `wd_mult`."""
         return self._curves.of_group(param_group or {}, 1.0).weight_decay(max(self.last_epoch, 0))
 
     def get_last_lr(self) -> list[float | Tensor]:
@@ -224,7 +229,7 @@ class OptimizerParamScheduler(LRScheduler):
         return [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs]
 
     def _own_values(self, groups: Sequence[Group], steps: int) -> tuple[dict[int, float], dict[int, float]]:
-        """The lrs and the decays of the groups that have limits of their own, by the group's id."""
+        """Returns the lrs and the decays of the groups that have limits of their own, by the group's id."""
         lrs, decays = {}, {}
         for index, group in enumerate(groups):
             if not group.keys().isdisjoint(_LIMITS):
@@ -244,7 +249,7 @@ class OptimizerParamScheduler(LRScheduler):
         self._decay.write(self._curves.weight_decay(steps), groups, decays)
 
     def state_dict(self) -> dict[str, Any]:
-        """Numbers and strings under Megatron's keys, the same whatever the optimizer's groups."""
+        """Returns numbers and strings, which are the same whatever the optimizer's groups."""
         # Under SequentialLR or ChainedScheduler, another scheduler may have set the lr since.
         pairs = zip(self.get_lr(), self.get_last_lr())
         sets_lr = self.last_epoch >= 0 and all(math.isclose(ours, now, rel_tol=1e-6) for ours, now in pairs)
@@ -252,7 +257,7 @@ class OptimizerParamScheduler(LRScheduler):
         return {"format_version": FORMAT_VERSION, **progress, **asdict(self._curves)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes ours or Megatron's. One that does not fit is refused with nothing changed."""
+        """Loads our state dict or Megatron's. One that does not fit raises, with nothing changed."""
         if (version := state_dict.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(
                 f"The scheduler's checkpoint has format version {version!r}, but this fused_optim reads "
@@ -283,9 +288,15 @@ class OptimizerParamScheduler(LRScheduler):
             del self._rewrite
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_rewrite"}
+        plain = {"_curves": asdict(self._curves), "_lr": tuple(self._lr), "_decay": tuple(self._decay)}
+        return {key: value for key, value in vars(self).items() if key != "_rewrite"} | plain
 
-    def _matching(self, saved: Curves) -> Curves:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _curves=_Curves(**state["_curves"]))
+        self._lr, self._decay = _GroupFactors(*state["_lr"]), _GroupFactors(*state["_decay"])
+        OWN_SCHEDULERS.add(self)
+
+    def _matching(self, saved: _Curves) -> _Curves:
         for name, value in asdict(saved).items():
             if value != (own := getattr(self._curves, name)):
                 raise ValueError(
@@ -295,29 +306,33 @@ class OptimizerParamScheduler(LRScheduler):
         return saved
 
 
-class _Multipliers:
-    """One option's multipliers, which stand in the groups, where the optimizer's checkpoint saves them."""
+class _GroupFactors(NamedTuple):
+    """This reads and writes one option's multipliers. They stand in the groups, so checkpoints save them."""
 
-    _is_megatrons = False  # whose groups' values say nothing. A release's pickle lacks it.
+    option: str
+    key: str
+    unit: float  # the value that stands for a multiplier of 1
+    is_foreign: bool  # the optimizer is not of torch's kind, and its groups' values say nothing
 
-    def __init__(self, optimizer: Any, option: str, key: str, peaks: Sequence[float]):
-        self._option, self._key, self._is_megatrons = option, key, not isinstance(optimizer, Optimizer)
-        self._unit = peaks[0] if self._is_megatrons else self._find_unit(optimizer, peaks)
+    @classmethod
+    def of(cls, optimizer: Any, option: str, key: str, peaks: Sequence[float]) -> "_GroupFactors":
+        own = cls(option, key, peaks[0], is_foreign=not isinstance(optimizer, Optimizer))
+        return own if own.is_foreign else own._replace(unit=own._find_unit(optimizer, peaks))
 
     def _has_own_peak(self, group: Group) -> bool:
-        return ("max_lr" if self._option == "lr" else "end_wd") in group
+        return ("max_lr" if self.option == "lr" else "end_wd") in group
 
     def _value(self, group: Group) -> float:
-        """As it was before any scheduler."""
-        return float(group.get(f"initial_{self._option}") or group.get(self._option) or 0.0)
+        """Returns the group's value as it was before any scheduler."""
+        return float(group.get(f"initial_{self.option}") or group.get(self.option) or 0.0)
 
     def _find_unit(self, optimizer: Optimizer, peaks: Sequence[float]) -> float:
-        """The value that stands for a multiplier of 1. The constructor's may be one that no group uses."""
-        default = float(optimizer.defaults.get(self._option, 0.0))
+        """Returns the value that stands for a multiplier of 1. The constructor's may be one that no group uses."""
+        default = float(optimizer.defaults.get(self.option, 0.0))
         lacking = {
             i: group
             for i, group in enumerate(optimizer.param_groups)
-            if self._key not in group and not self._has_own_peak(group)
+            if self.key not in group and not self._has_own_peak(group)
         }
         values = set(map(self._value, lacking.values())) - {0.0}
         if not values or (default and (default == peaks[0] or len(lacking) < len(optimizer.param_groups))):
@@ -328,24 +343,24 @@ class _Multipliers:
         if len(values) > 1:
             index, group = next(iter(lacking.items()))
             raise ValueError(
-                f"{group_label(group, index)}: no group has the optimizer's {self._option} ({default}) or "
+                f"{group_label(group, index)}: no group has the optimizer's {self.option} ({default}) or "
                 f"the schedule's ({peaks[0]}), so its multiplier is unclear. Give the optimizer "
-                f"{self._option}={peaks[0]}, or each group its {self._key}."
+                f"{self.option}={peaks[0]}, or each group its {self.key}."
             )
         return values.pop()
 
     def peek(self, group: Group) -> float | None:
-        """`None` leaves the group's value alone."""
-        multiplier: float | None = group.get(self._key, 1.0)
-        if self._key in group or self._is_megatrons or self._has_own_peak(group) or self._option not in group:
+        """Returns a group's multiplier, or `None` if its value must be left alone."""
+        multiplier: float | None = group.get(self.key, 1.0)
+        if self.key in group or self.is_foreign or self._has_own_peak(group) or self.option not in group:
             return multiplier
         value = self._value(group)
-        is_plain = math.isclose(value, self._unit, rel_tol=1e-6)
-        return 1.0 if is_plain else value / self._unit if self._unit else None
+        is_plain = math.isclose(value, self.unit, rel_tol=1e-6)
+        return 1.0 if is_plain else value / self.unit if self.unit else None
 
     def write(self, value: float, groups: Sequence[Group], own: Mapping[int, float]) -> None:
-        """`own` has some groups' whole values, by their ids."""
-        option, key = self._option, self._key
+        """Sets each group's value. `own` has some groups' whole values, by their ids."""
+        option, key = self.option, self.key
         filled: dict[int, tuple[float, float | None]] = {}
         for group in groups:
             if key not in group:

@@ -1,4 +1,4 @@
-"""AdamW (Loshchilov and Hutter, arXiv 1711.05101), as `torch.optim.AdamW` defines it. It is one pass:
+"""This is AdamW (Loshchilov and Hutter, arXiv 1711.05101), as torch defines it. It is one pass:
 
 m ← β₁m + (1 − β₁)g
 v ← β₂v + (1 − β₂)g²
@@ -22,22 +22,19 @@ from ..common.param_groups import Group
 from . import hyperball
 from .base import SHARED_OPTIONS, Algorithm, GroupScalars, LaunchKind, check_matrix
 from .matrix_view import VIEW_OPTIONS, MatrixView
+from .options import named
 from .slots import AVERAGE, StateSlot
 from .stack import Stack
 
 
 @dataclass(frozen=True)
 class AdamWAlgorithm(Algorithm):
-    """AdamW's options, state and pass."""
+    """This names AdamW's options, state and pass."""
 
     NAME = "AdamW"
     OPTIONS = (
         *SHARED_OPTIONS,
-        Option("betas", validate.betas, parse.betas),
-        Option("amsgrad", validate.flag, parse.flag),
-        Option("differentiable", default=False),
-        Option("decoupled_weight_decay", default=True),
-        hyperball.OPTION,
+        *named("betas", "amsgrad", "differentiable", "decoupled_weight_decay", "hyperball"),
         *(option._replace(is_omitted=True) for option in VIEW_OPTIONS),  # for Hyperball
     )
     STATE = (

@@ -1,4 +1,4 @@
-"""What an algorithm tells the rest of the library. docs/extending.md says how to add one."""
+"""This is what an algorithm tells the rest of the library. docs/extending.md says how to add one."""
 
 import contextlib
 from collections.abc import Iterable
@@ -17,27 +17,16 @@ from ..common.param_groups import Group
 from ..common.validate import Scalar
 from ..tensors import frameworks
 from .matrix_view import VIEW_OPTIONS, MatrixView
+from .options import named
 from .slots import AVERAGE, StateSlot
 from .stack import Stack
 from .transforms import BatchKind
 
-SHARED_OPTIONS = (
-    Option("weight_decay", validate.scalar, parse.scalar),
-    Option("eps", validate.scalar, parse.scalar),
-    Option("maximize", validate.flag, parse.flag),
-    Option("cautious_weight_decay", validate.flag, parse.flag, default=False, is_omitted=True),
-    Option(
-        "ema_decay",
-        validate.optional(partial(validate.scalar, below=1)),
-        parse.optional(parse.fraction),
-        default=None,
-        is_omitted=True,
-    ),
-)
+SHARED_OPTIONS = named("weight_decay", "eps", "maximize", "cautious_weight_decay", "ema_decay")
 
 
 class GroupScalars(NamedTuple):
-    """The options that reach the kernels as data, in the order of `GroupScalar` after the learning rate."""
+    """These options reach the kernels as data, in the order of `GroupScalar` after the learning rate."""
 
     weight_decay: Scalar
     beta1: Scalar
@@ -53,19 +42,19 @@ class GroupScalars(NamedTuple):
     def of(
         cls, given: Group, beta1: Scalar, beta2: Scalar = 0, *, debias: bool = False, nesterov: bool = False
     ) -> "GroupScalars":
-        """`given` has the `SHARED_OPTIONS`."""
+        """Takes the others from `given`, which has the `SHARED_OPTIONS`."""
         sign, cautious = -1 if given["maximize"] else 1, given["cautious_weight_decay"]
         ema = 0 if given["ema_decay"] is None else given["ema_decay"]
         return cls(given["weight_decay"], beta1, beta2, given["eps"], sign, debias, nesterov, cautious, ema)
 
 
 LaunchKind = Pass | BatchKind
-"""Segments with equal buckets and formats share their launches, whichever groups they come from."""
+"""Segments with equal kinds and formats share their launches, whichever groups they come from."""
 
 
 @dataclass(frozen=True)
 class Algorithm:
-    """An update rule, with those of a group's options that shape its launches. This base updates nothing.
+    """An algorithm is an update rule, with the options that shape its launches. This base updates nothing.
 
     A plan lasts while the groups' algorithms stay equal. Numbers are `GroupScalars`, and change freely.
     """
@@ -79,12 +68,12 @@ class Algorithm:
 
     @classmethod
     def from_options(cls, given: Group) -> "tuple[Algorithm, GroupScalars]":
-        """`given` has the checked `OPTIONS`, and the optimizer's fixed ones."""
+        """Builds it from a group's checked `OPTIONS`, and the optimizer's `orthogonalize_fn`."""
         raise NotImplementedError
 
     @classmethod
     def slots_for(cls, group: Group) -> tuple[StateSlot, ...]:
-        """It checks nothing, since reading the state must work beside a bad option."""
+        """Returns the slots that a group uses. It checks nothing, so state can be read beside a bad option."""
         slots = []
         for slot in cls.STATE:
             value = group.get(slot.only_with) if slot.only_with else True
@@ -95,17 +84,17 @@ class Algorithm:
 
     @classmethod
     def without_decay(cls, group: Group) -> str | None:
-        """The option by which a group has no weight decay, if any."""
+        """Returns the option by which a group has no weight decay, if there is one."""
         return "hyperball=True" if group.get("hyperball") else None
 
     @classmethod
     def merge_saved(cls, group: Group, saved: Group) -> Group:
-        """The options that `group` takes from a checkpoint, which torch may have written."""
+        """Returns the options that `group` has after loading a checkpoint, which torch may have written."""
         return group | saved
 
     @classmethod
     def describe(cls, group: Group) -> str:
-        """Its name, with the options that change what a reader would take it to do."""
+        """Returns its name, with the options that change what a reader would take it to do."""
         shown = [o for o in cls.OPTIONS if o in VIEW_OPTIONS or (o.is_omitted and "cautious" not in o.name)]
         given = ((o.name, group[o.name]) for o in shown if group.get(o.name, o.default) != o.default)
         return " ".join([cls.NAME, *(key if value is True else f"{key}={value}" for key, value in given)])
@@ -114,18 +103,18 @@ class Algorithm:
         """Raises a `ValueError` if it cannot update this parameter, whose whole has `shape`."""
 
     def prelude(self, formats: Formats) -> Pass | None:
-        """A pass over all of a parameter, which runs before its segments' own."""
+        """Returns a pass over all of a parameter, if one must run before those over its segments."""
         return None
 
     def divide(
         self, whole: Segment, formats: Formats, backend: Backend
     ) -> Iterable[tuple[LaunchKind, Segment]]:
-        """A parameter's work: segments that between them have each element once."""
+        """Divides a parameter into segments, which between them have each element once."""
         return ()
 
     @property
     def stacked_view(self) -> MatrixView | None:
-        """How a weight divides into matrices, if `finish` updates them."""
+        """This says how a weight divides into matrices, if `finish` updates them."""
         return None
 
     def finish(self, stack: Stack) -> None:

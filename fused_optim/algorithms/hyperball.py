@@ -1,4 +1,4 @@
-"""Hyperball, which keeps a matrix's norm at its first value R. With D the direction of Muon or of Adam:
+"""Hyperball keeps a matrix's norm at its first value R. With D the direction of Muon or of Adam:
 
 W' = W − lr·R·D/‖D‖
 W ← R·W'/‖W'‖
@@ -15,8 +15,7 @@ from ..common.option import Option
 from .slots import Axis, StateSlot
 from .stack import Stack
 
-OPTION = Option("hyperball", validate.flag, parse.flag, default=False, is_omitted=True)
-RADIUS = StateSlot("radius", only_with=OPTION.name, along=Axis.WHOLE)  # 0 until the first update
+RADIUS = StateSlot("radius", only_with="hyperball", along=Axis.WHOLE)  # 0 until the first update
 
 _SMALLEST_NORM = 1e-10
 

@@ -1,4 +1,4 @@
-"""How an algorithm sees a weight as matrices."""
+"""A view says how an algorithm sees a weight as matrices."""
 
 import functools
 import itertools
@@ -15,42 +15,14 @@ from fused_optim_kernels.table import Operand, Region, Segment
 from ..common import parse, validate
 from ..common.option import Option, read_options
 from ..common.param_groups import Group
+from .options import named
 
 
-def _check_split(name: str, split: Any) -> int | tuple[int, ...]:
-    if validate.is_sequence(split) and split:
-        return tuple(validate.integer(f"each size in {name}", size, least=1) for size in split)
-    return validate.integer(name, split, least=1)
-
-
-def _check_heads(name: str, sizes: Any) -> int | tuple[int, ...]:
-    if sizes is True:
-        raise ValueError(f"{name}=True needs the model, as in Muon(model). Give a group the size of a head.")
-    return False if sizes is False or sizes is None else _check_split(name, sizes)
-
-
-def _parse_heads(name: str, value: Any) -> int | tuple[int, ...]:
-    is_flag = isinstance(value, bool) or (isinstance(value, str) and value.strip().isalpha())
-    return parse.flag(name, value) if is_flag else parse.sizes(name, value)
-
-
-PER_HEAD = Option("per_head", _check_heads, _parse_heads, default=False, is_omitted=True)
-VIEW_OPTIONS = (
-    Option(
-        "batch_dims",
-        validate.optional(functools.partial(validate.integer, least=0)),
-        parse.optional(parse.integer(least=0)),
-        default=None,
-    ),
-    Option("transposed", validate.flag, parse.flag, default=False),
-    Option("split", validate.optional(_check_split), parse.optional(parse.sizes), default=None),
-    Option("interleaved", validate.flag, parse.flag, default=False),
-    PER_HEAD,
-)
+VIEW_OPTIONS = named("batch_dims", "transposed", "split", "interleaved", "per_head")
 
 
 class Matrix(NamedTuple):
-    """One matrix of a weight. Its segment's first two dimensions are the fan-out, and the rest the fan-in."""
+    """This is one matrix of a weight. Its segment has two dimensions of fan-out, and then the fan-in's."""
 
     segment: Segment
     fan_out: int
@@ -58,7 +30,7 @@ class Matrix(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Where one part of a split lies in its weight."""
+    """This says where one part of a split lies in its weight."""
 
     offset: int
     shape: tuple[int, ...]
@@ -67,18 +39,16 @@ class _Part(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixView:
-    """How a weight divides into matrices.
+    """This says how a weight divides into matrices.
 
-    It is (*batch, out, *in), or (*batch, in, out, *in) if transposed. `split` divides out.
+    The weight is (*batch, out, *in), or (*batch, in, out, *in) if transposed. `split` divides out.
     """
 
     batch_dims: int | None  # by default 1 for a 3-D stack of experts, and otherwise 0
     transposed: bool
     split: int | tuple[int, ...] | None  # a number of equal parts, or their sizes
     interleaved: bool  # the sizes are a pattern that repeats, and equal parts take turns
-    per_head: int | tuple[int, ...] = (
-        False  # in the place of a split: sizes that repeat, each a part of its own
-    )
+    per_head: int | tuple[int, ...] = False  # sizes that repeat, each of which is a part of its own
 
     @classmethod
     def of(cls, given: Group) -> "MatrixView":
@@ -95,7 +65,7 @@ class MatrixView:
         self.part_sizes(shape)
 
     def fans(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """The fan-out and fan-in of the weight's largest matrix."""
+        """Returns the fan-out and fan-in of the weight's largest matrix."""
         self.check(shape)
         sides, sizes = shape[self.count_batch_dims(shape) :], self.part_sizes(shape)
         if 0 in sides:
@@ -118,7 +88,7 @@ class MatrixView:
                 yield Matrix(segment, math.prod(shape[:2]), math.prod(shape[2:]))
 
     def matrix_dims(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The weight's out dimension, and then its in dimensions."""
+        """Returns the weight's out dimension, and then its in dimensions."""
         batch_dims = self.count_batch_dims(shape)
         out = batch_dims + self.transposed
         return out, *(dim for dim in range(batch_dims, len(shape)) if dim != out)
@@ -127,7 +97,7 @@ class MatrixView:
         return int(len(shape) == 3) if self.batch_dims is None else self.batch_dims
 
     def part_sizes(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The sizes in one repeat of the pattern."""
+        """Returns the sizes in one repeat of the pattern."""
         out = shape[self.count_batch_dims(shape) + self.transposed]
         split = self.split
         if self.per_head and out:
@@ -147,7 +117,7 @@ class MatrixView:
 
 @functools.lru_cache(maxsize=256)  # models repeat a few shapes
 def _parts(view: MatrixView, shape: tuple[int, ...], strides: tuple[int, ...]) -> list[_Part]:
-    """Each part of the split as (*batch, repeat, size, *in)."""
+    """Returns each part of the split as (*batch, repeat, size, *in)."""
     weight = torch.empty_strided(shape, strides, device="meta")
     out_axis, sizes = view.count_batch_dims(shape), view.part_sizes(shape)
     if view.transposed:

@@ -1,4 +1,4 @@
-"""Muon (Keller Jordan et al.), as `torch.optim.Muon` defines it. For each matrix W with gradient G:
+"""This is Muon (Keller Jordan et al.), as torch defines it. For each matrix W with gradient G:
 
 M ← μM + (1 − μ)G                                            the MOMENTUM_AND_NORM pass
 U = μM + (1 − μ)G with Nesterov momentum, and otherwise M
@@ -24,35 +24,25 @@ from . import hyperball, ns_coefficients, shape_scale
 from .base import SHARED_OPTIONS, Algorithm, GroupScalars, check_matrix
 from .matrix import MatrixAlgorithm
 from .matrix_view import VIEW_OPTIONS, MatrixView
-from .ns_coefficients import parse_coefficients
+from .options import GROUP_OPTIONS, named
 from .shape_scale import ShapeScale
 from .slots import AVERAGE, StateSlot
 from .transforms import MatrixTransform, NewtonSchulz, UserTransform
 
-DEFAULT_STEPS = 5
 MOMENTUM = StateSlot("momentum_buffer", Operand.STATE0, int8_formats.MOMENTUM)
-MOMENTUM_OPTIONS = (
-    Option("momentum", partial(validate.scalar, below=1), parse.fraction),
-    Option("nesterov", validate.flag, parse.flag),
-)
-
-_NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
 class MuonAlgorithm(MatrixAlgorithm):
-    """Muon's options and state."""
+    """This names Muon's options and state."""
 
     NAME = "Muon"
     OPTIONS: ClassVar[tuple[Option, ...]] = (
         *SHARED_OPTIONS,
-        *MOMENTUM_OPTIONS,
-        Option("ns_coefficients", parse=parse_coefficients),
-        Option("ns_steps", partial(validate.integer, least=0, below=100), parse.integer(least=0)),
-        Option("ns_dtype", partial(validate.choice, choices=_NS_DTYPES), parse.optional(parse.dtype)),
+        *named("momentum", "nesterov", "ns_coefficients", "ns_steps", "ns_dtype"),
         *shape_scale.OPTIONS,
         *VIEW_OPTIONS,
-        hyperball.OPTION,
+        *named("hyperball"),
     )
     STATE: ClassVar[tuple[StateSlot, ...]] = (MOMENTUM, hyperball.RADIUS, AVERAGE)
     SAVED_MARK = "ns_steps"
@@ -62,7 +52,7 @@ class MuonAlgorithm(MatrixAlgorithm):
         steps = ns_coefficients.schedule(given["ns_coefficients"], given["ns_steps"])
         transform: MatrixTransform = NewtonSchulz(steps)
         if (function := given["orthogonalize_fn"]) is not None:
-            if steps != (ns_coefficients.DEFAULT,) * DEFAULT_STEPS:
+            if steps != (ns_coefficients.DEFAULT,) * GROUP_OPTIONS["ns_steps"].default:
                 raise ValueError(
                     "ns_steps and ns_coefficients contradict orthogonalize_fn, which replaces them."
                 )

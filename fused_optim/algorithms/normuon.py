@@ -1,4 +1,4 @@
-"""NorMuon (arXiv 2510.05491): Muon's O, with each line along its long side divided by that line's usual size.
+"""NorMuon (arXiv 2510.05491) divides each row of Muon's O, or each column, by its usual size.
 
 q = the mean of O² in each row, or in each column if there are more of those
 v ← β₂v + (1 − β₂)q
@@ -19,6 +19,7 @@ from ..common.param_groups import Group
 from .base import Algorithm, GroupScalars
 from .matrix_view import MatrixView
 from .muon import MuonAlgorithm
+from .options import named
 from .slots import Axis, StateSlot, long_side
 from .stack import Stack
 
@@ -31,14 +32,10 @@ _MOMENTS = (
 
 @dataclass(frozen=True)
 class NorMuonAlgorithm(MuonAlgorithm):
-    """NorMuon's options, state and factors."""
+    """This names NorMuon's options and state, and works out its factors."""
 
     NAME = "NorMuon"
-    OPTIONS = (
-        *MuonAlgorithm.OPTIONS,
-        Option("normuon_beta2", partial(validate.scalar, below=1), parse.fraction, 0.95, is_omitted=True),
-        Option("normuon_rows", validate.flag, parse.flag, False, is_omitted=True),
-    )
+    OPTIONS = (*MuonAlgorithm.OPTIONS, *named("normuon_beta2", "normuon_rows"))
     STATE = (*MuonAlgorithm.STATE, *_MOMENTS)
 
     by_rows: bool = False

@@ -1,4 +1,4 @@
-"""Which algorithm a group has. This is the one module that reads or writes `use_muon` and `algorithm`.
+"""This module says which algorithm a group has. No other reads or writes `use_muon` and `algorithm`.
 
 `use_muon=False` is AdamW. Beside `True`, `algorithm` chooses among the others, and is left out for Muon.
 """
@@ -14,51 +14,50 @@ from .base import Algorithm, GroupScalars
 from .matrix import MatrixAlgorithm
 from .muon import MuonAlgorithm
 from .normuon import NorMuonAlgorithm
+from .options import named
 from .sinkhorn import SinkhornAlgorithm
 
 Choices = Sequence[type[Algorithm]]
-"""The algorithms that an optimizer has. The first is its default."""
+"""These are the algorithms that an optimizer has. The first is its default."""
 
 ALGORITHMS: Choices = (MuonAlgorithm, NorMuonAlgorithm, SinkhornAlgorithm, AdamWAlgorithm)
 BY_NAME = {algorithm.NAME.lower(): algorithm for algorithm in ALGORITHMS}
-ALGORITHM_KEY = Option("use_muon", validate.flag, parse.flag)
-NAME_KEY = Option("algorithm", parse=parse.one_of(*BY_NAME), default=None, is_omitted=True)
-
+ALGORITHM_KEY, NAME_KEY = named("use_muon", "algorithm")
 _OF_THE_RULE = ("hyperball", "per_head")  # omitted options that a run cannot take up without `keep_options`
 
 
 def named_by(group: Mapping[str, Any]) -> type[Algorithm] | None:
-    """Any other value of `algorithm` is a user's label."""
+    """Returns the algorithm that a group names. Any other value of `algorithm` is a user's label."""
     return BY_NAME.get(str(group["algorithm"]).lower()) if "algorithm" in group else None
 
 
 def algorithm_of(group: Mapping[str, Any], choices: Choices = ALGORITHMS) -> type[Algorithm]:
-    """Of a live group, a saved one, or a rule's options. It checks nothing."""
+    """Returns the algorithm of a live group, a saved one, or a rule's options. It checks nothing."""
     if len(choices) == 1 or "use_muon" not in group:
         return choices[0]
     if not group["use_muon"]:
         return AdamWAlgorithm
-    named = named_by(group)
-    return MuonAlgorithm if named is None or named is AdamWAlgorithm else named
+    chosen = named_by(group)
+    return MuonAlgorithm if chosen is None or chosen is AdamWAlgorithm else chosen
 
 
 def with_both_keys(given: Group) -> Group:
-    """A group or a rule that names an algorithm, with the `use_muon` that goes with it."""
-    if (named := named_by(given)) is None:
+    """Returns a group or a rule with the `use_muon` that goes with the algorithm that it names."""
+    if (chosen := named_by(given)) is None:
         return given
-    if bool(given.get("use_muon", named is not AdamWAlgorithm)) == (named is AdamWAlgorithm):
+    if bool(given.get("use_muon", chosen is not AdamWAlgorithm)) == (chosen is AdamWAlgorithm):
         raise ValueError(f"algorithm={given['algorithm']!r} contradicts use_muon={given['use_muon']}.")
-    return given | {"use_muon": named is not AdamWAlgorithm}
+    return given | {"use_muon": chosen is not AdamWAlgorithm}
 
 
 def naming(algorithm: type[Algorithm]) -> Group:
-    """The fewest options by which a group has this algorithm."""
+    """Returns the fewest options by which a group has this algorithm."""
     name = {} if algorithm in (MuonAlgorithm, AdamWAlgorithm) else {"algorithm": algorithm.NAME.lower()}
     return {"use_muon": algorithm is not AdamWAlgorithm} | name
 
 
 def uninherited(algorithm: type[Algorithm], defaults: Group) -> Group:
-    """What a group of this algorithm has in the place of those of `Muon`'s defaults that are not for it."""
+    """Returns what a group has in the place of those of `Muon`'s defaults that are for other algorithms."""
     if "use_muon" not in defaults:
         return {}
     own: Group = {"algorithm": algorithm.NAME.lower()}
@@ -67,13 +66,13 @@ def uninherited(algorithm: type[Algorithm], defaults: Group) -> Group:
 
 
 def spelling(algorithm: type[Algorithm]) -> str:
-    """`naming`, for a message."""
+    """Returns the option that chooses an algorithm, as a message shows it."""
     *_, (key, value) = naming(algorithm).items()
     return f"{key}={value!r}"
 
 
 def options_of(choices: Choices) -> list[Option]:
-    """All that a group is read for, but its learning rate."""
+    """Returns all the options that a group is read for, except its learning rate."""
     own: dict[str, Option] = {}
     for algorithm in choices:
         own |= {option.name: option for option in algorithm.OPTIONS if option.name not in own}
@@ -81,7 +80,7 @@ def options_of(choices: Choices) -> list[Option]:
 
 
 def read_group(group: Group, choices: Choices, fixed: Group) -> tuple[Algorithm, GroupScalars]:
-    """Checks a group's options. `fixed` are those that the optimizer was built with."""
+    """Checks a group's options. `fixed` has the optimizer's `orthogonalize_fn`."""
     algorithm = algorithm_of(group, choices)
     if len(choices) > 1:
         read_options([ALGORITHM_KEY], group)
@@ -107,10 +106,10 @@ def check_no_decay(group: Group, algorithm: type[Algorithm]) -> None:
 
 def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
     algorithm = algorithm_of(group, choices)
-    named = algorithm_of(saved) if "use_muon" in saved else None
-    is_marked = algorithm.SAVED_MARK in saved or named is MuonAlgorithm  # other Muons save no `ns_steps`
-    if named not in (None, algorithm) or not is_marked:
-        had = f": it had {named.NAME}" if named else ""
+    saved_as = algorithm_of(saved) if "use_muon" in saved else None
+    is_marked = algorithm.SAVED_MARK in saved or saved_as is MuonAlgorithm  # other Muons save no `ns_steps`
+    if saved_as not in (None, algorithm) or not is_marked:
+        had = f": it had {saved_as.NAME}" if saved_as else ""
         raise ValueError(
             f"it uses {algorithm.NAME}, but the saved group did not{had}. "
             "To keep it, load with keep_options=True."

@@ -1,4 +1,4 @@
-"""The factor s by which Muon multiplies an orthogonalised update, from the matrix's shape."""
+"""Muon multiplies an orthogonalised update by a factor s, which depends on the matrix's shape."""
 
 import math
 from functools import partial
@@ -7,20 +7,17 @@ from typing import NamedTuple
 from ..common import parse, validate
 from ..common.option import Option, read_options
 from ..common.param_groups import Group
+from .options import named
 
 MATCH_RMS, SPECTRAL = "match_rms_adamw", "spectral_unclamped"
-NAMES = (None, "original", MATCH_RMS, SPECTRAL)
 ADAMW_RMS = 0.2  # the typical size of an AdamW update (Liu et al., arXiv 2502.16982)
 
 
-OPTIONS = (
-    Option("adjust_lr_fn", partial(validate.choice, choices=NAMES), parse.one_of(*NAMES)),
-    Option("matched_adamw_rms", validate.optional(validate.positive), parse.optional(parse.positive)),
-)
+OPTIONS = named("adjust_lr_fn", "matched_adamw_rms")
 
 
 class ShapeScale(NamedTuple):
-    """One of the functions from a matrix's fan-out and fan-in to s."""
+    """This is one of the functions from a matrix's fan-out and fan-in to s."""
 
     name: str | None
     adamw_rms: float

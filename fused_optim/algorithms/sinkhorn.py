@@ -1,4 +1,4 @@
-"""The Sinkhorn-balanced update, for embeddings and heads, with a row for each token and n columns:
+"""The Sinkhorn-balanced update is for embeddings and heads, with a row for each token and n columns:
 
 U = Muon's (Nesterov) momentum, without the rows whose norm is at most τ times the mean
 K times: divide each row by its norm, and in the next turn each column
@@ -25,7 +25,8 @@ from ..common.param_groups import Group
 from . import hyperball
 from .base import SHARED_OPTIONS, Algorithm, GroupScalars, LaunchKind, check_matrix
 from .matrix_view import VIEW_OPTIONS, MatrixView
-from .muon import MOMENTUM, MOMENTUM_OPTIONS
+from .muon import MOMENTUM
+from .options import named
 from .slots import AVERAGE, Axis
 from .stack import Stack
 
@@ -35,16 +36,12 @@ _LARGEST_FACTOR = 2.0**126  # the kernels may take them as float32
 
 @dataclass(frozen=True)
 class SinkhornAlgorithm(Algorithm):
-    """Its options, state and factors."""
+    """This names Sinkhorn's options and state, and works out its factors."""
 
     NAME = "Sinkhorn"
     OPTIONS = (
         *SHARED_OPTIONS,
-        *MOMENTUM_OPTIONS,
-        Option("sinkhorn_steps", partial(validate.integer, least=1, below=100), parse.integer(1), 11, True),
-        Option("sinkhorn_threshold", parse.real, parse.real, 1e-3, is_omitted=True),
-        Option("sinkhorn_scale", validate.positive, parse.positive, 0.18, is_omitted=True),
-        hyperball.OPTION,
+        *named("momentum", "nesterov", "sinkhorn_steps", "sinkhorn_threshold", "sinkhorn_scale", "hyperball"),
         *VIEW_OPTIONS,
     )
     STATE = (MOMENTUM, AVERAGE)

@@ -1,4 +1,4 @@
-"""Gathers one optimizer's parameters into buckets, in the order in which their gradients come.
+"""This gathers one optimizer's parameters into buckets, in the order in which their gradients come.
 
 A bucket keeps its plan from step to step. Each parameter has the rounding noise of an ordinary step, and each
 local matrix has the same batch, since BLAS may round differently in a batch of another size.
@@ -16,21 +16,19 @@ from torch import Tensor
 
 from ..common.param_groups import Group, params_of
 from ..distributed.planner import ShardedPlanner
-from ..monitoring.record import StepRecord
-from ..planning.device_plan import BoundPlan, Verdict
+from ..engine.record import StepRecord
+from ..planning.device_plan import BoundPlan, ClipDecision, DevicePlan, Workspace
 from ..planning.hyperparameters import Hyperparameters
 from ..planning.norm_sums import StepSums
-from ..planning.planner import PlanKey
-from ..planning.subset import Subset
+from ..planning.planner import PlanKey, Subset
 from ..planning.tasks import MatrixUpdate
-from ..planning.workspace import Workspace
-from ..step import Engine, Planner
+from ..engine.runtime import Planner, Runtime
 from ..tensors import dtensor
 from . import gradient_memory, stepped
 
 
 class _Survey(Subset):
-    """All the parameters, before any gradient. Planning for them has every check of an ordinary step."""
+    """This is all the parameters, before any gradient. Planning for them has an ordinary step's checks."""
 
     expects_gradients = True
 
@@ -43,7 +41,7 @@ class _Survey(Subset):
 
 @dataclass(eq=False)
 class _Unit:
-    """Parameters that are stepped together: those whose matrices share batches, or one alone."""
+    """A unit is parameters that must be stepped together: those whose matrices share batches, or one alone."""
 
     positions: list[int]
     size: int  # in bytes, on all ranks together, so that they all fill their buckets alike
@@ -51,15 +49,15 @@ class _Unit:
 
 
 class _Bucket(Subset):
-    """Some units, and their planner."""
+    """A bucket is some units, and their planner."""
 
-    def __init__(self, engine: Engine, batches: dict[tuple[int, int], int], shared: dict[Any, Workspace]):
+    def __init__(self, runtime: Runtime, batches: dict[tuple[int, int], int], shared: dict[Any, Workspace]):
         self._batches, self._workspaces = batches, shared
         self.positions: set[int] = set()
         self.ready: list[int] = []  # those whose gradients are final, and wait
         self.ready_bytes = self.arrived = 0
         self.sums: list[StepSums] = []  # of its last run
-        self.planner = engine.new_planner(weakref.proxy(self))  # a cycle would outlive the optimizer
+        self.planner = runtime.new_planner(weakref.proxy(self))  # a cycle would outlive the optimizer
 
     def covers(self, position: int) -> bool:
         return position in self.positions
@@ -85,32 +83,32 @@ def _plan(planner: Planner, groups: Sequence[Group], hyper: Hyperparameters) -> 
 
 
 def _is_partial_vector(param: Any) -> bool:
-    """As of sequence-parallel norms. They wait to be summed in one buffer, which rounds as `step()` does."""
+    """Finds gradients like a sequence-parallel norm's, which wait to be summed together as in `step()`."""
     return param.ndim < 2 and dtensor.is_dtensor(param.grad) and param.grad.placements != param.placements
 
 
 def key_of(groups: Sequence[Group], hyper: Hyperparameters, count: int) -> object:
-    """Buckets last while it stays the same."""
+    """Returns all that the buckets depend on."""
     params = params_of(groups)
     return PlanKey.of(groups, params, hyper), [(p.requires_grad, type(p)) for p in params], count
 
 
 class Buckets:
-    """One optimizer's. Making them is a collective, as are `arrive` and `finish`.
+    """These are one optimizer's buckets. Making them is a collective, as are `arrive` and `finish`.
 
     Attributes:
         names: By position, of the parameters whose gradients should be passed to `arrive`.
         stepped: The positions of those that this step has begun to change.
     """
 
-    def __init__(self, engine: Engine, groups: Sequence[Group], hyper: Hyperparameters, count: int):
-        self._engine, self.key, self.params = engine, key_of(groups, hyper, count), params_of(groups)
-        self._stage = engine.stage if engine.stage and engine.stage.size > 1 else None
+    def __init__(self, runtime: Runtime, groups: Sequence[Group], hyper: Hyperparameters, count: int):
+        self._runtime, self.key, self.params = runtime, key_of(groups, hyper, count), params_of(groups)
+        self._stage = runtime.stage if runtime.stage and runtime.stage.size > 1 else None
         if self._stage and self._stage.differ_in(count):
             raise ValueError(
                 f"All ranks must give step_in_backward() the same buckets. This one has {count}."
             )
-        plans = [device.plan for device in _plan(engine.new_planner(_Survey()), groups, hyper)]
+        plans = [device.plan for device in _plan(runtime.new_planner(_Survey()), groups, hyper)]
         self._infos = [plan.operands.infos for plan in plans]
         # On several ranks a plain tensor waits for the end: it may be one rank's own, or be reduced by then.
         early = [i for infos in self._infos for i in infos if not self._stage or dtensor.is_dtensor(i.param)]
@@ -122,19 +120,20 @@ class Buckets:
         self._limit = sum(unit.size for unit in self._units.values()) / count
         self._batches: dict[tuple[int, int], int] = {}
         for plan in () if self._stage else plans:
-            for number, task in enumerate(task for task in plan.tasks if isinstance(task, MatrixUpdate)):
-                matrices = [
-                    (plan.operands.infos[s.param_index].position, s.matrix) for s in task.table.segments
-                ]
-                self._batches |= dict.fromkeys(matrices, number)
-                self._unite([position for position, _ in matrices])
-
+            self._keep_batches(plan)
         self._workspaces: dict[Any, Workspace] = {}
         self._closed: list[_Bucket] = []
         self._open = self._new_bucket()
         self._rest: _Bucket | None = None  # all that is in no other
         self._has_stepped = False
         self.stepped: set[int] = set()
+
+    def _keep_batches(self, plan: DevicePlan) -> None:
+        """Notes which matrices an ordinary step would transform together, and puts them into one unit."""
+        for number, task in enumerate(task for task in plan.tasks if isinstance(task, MatrixUpdate)):
+            matrices = [(plan.operands.infos[s.param_index].position, s.matrix) for s in task.table.segments]
+            self._batches |= dict.fromkeys(matrices, number)
+            self._unite([position for position, _ in matrices])
 
     def _unite(self, positions: Sequence[int]) -> None:
         first, *others = sorted(
@@ -146,7 +145,7 @@ class Buckets:
             self._units |= dict.fromkeys(unit.positions, first)
 
     def _new_bucket(self) -> _Bucket:
-        return _Bucket(self._engine, self._batches, self._workspaces)
+        return _Bucket(self._runtime, self._batches, self._workspaces)
 
     def leave_devices(self) -> None:
         self._workspaces.clear()
@@ -154,7 +153,7 @@ class Buckets:
             bucket.planner.plan = None
 
     def begin(self, groups: Sequence[Group], hyper: Hyperparameters) -> None:
-        self._groups, self._hyper, rng_counter = groups, hyper, self._engine.store.rng_counter
+        self._groups, self._hyper, rng_counter = groups, hyper, self._runtime.run.store.rng_counter
         self._rng_counter = None if rng_counter is None else rng_counter.clone()
         self._seen: set[int] = set()
         self._counts: Counter[_Unit] = Counter()
@@ -165,7 +164,7 @@ class Buckets:
             bucket.arrived = 0
 
     def arrive(self, position: int) -> None:
-        """A parameter's gradient is final."""
+        """Takes a parameter whose gradient is final, and steps any bucket that is full by now."""
         if position in self._seen:
             raise RuntimeError(
                 f"{self.names[position]} got a second gradient inside step_in_backward(), which takes its "
@@ -218,14 +217,14 @@ class Buckets:
     def _step(self, bucket: _Bucket) -> None:
         self._check_kept(bucket.ready)
         stepped.release(self.params[position] for position in bucket.positions)
-        self._engine.store.rng_counter = self._rng_counter  # every bucket takes the same step
+        self._runtime.run.store.rng_counter = self._rng_counter  # every bucket takes the same step
         for sums in bucket.sums:  # it is running again in one step, for others of its parameters
             if sums in self._sums:
                 sums.keep()
         devices = _plan(bucket.planner, self._groups, self._hyper)
         self.stepped.update(bucket.ready)
         for device in devices:
-            device.apply(self._hyper, Verdict(), *self._engine.skips.on(device.plan.device))
+            device.apply(self._hyper, ClipDecision(), *self._runtime.run.skips.on(device.plan.device))
         bucket.sums = [device.sums(self._hyper.track_norms) for device in devices]
         self._sums += bucket.sums
         for position in bucket.ready:
@@ -260,16 +259,13 @@ class Buckets:
         ):
             if is_needed:
                 self._step(bucket)
-        engine = self._engine
-        # As in an ordinary step, the clock starts with the first gradient.
-        self._has_stepped |= bool(self.stepped or engine.stage)
+        runtime = self._runtime
+        # As in an ordinary step, the RNG counter starts with the first gradient.
+        self._has_stepped |= bool(self.stepped or runtime.stage)
         self.set_rng_counter(self._has_stepped)
-        engine.norm, hyper = None, self._hyper
-        engine.finish(
-            StepRecord(
-                self._sums, self._infos, None, hyper.guards, hyper.track_norms, engine.stage, engine.pipeline
-            )
-        )
+        hyper, ranks = self._hyper, (runtime.stage, runtime.pipeline)
+        record = StepRecord(self._sums, self._infos, None, hyper.guards, hyper.track_norms, *ranks)
+        runtime.end_step(record, is_scaled=False)
 
     def set_rng_counter(self, is_taken: bool) -> None:
-        self._engine.store.rng_counter = None if self._rng_counter is None else self._rng_counter + is_taken
+        self._runtime.run.store.rng_counter = None if self._rng_counter is None else self._rng_counter + is_taken

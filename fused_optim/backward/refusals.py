@@ -1,4 +1,4 @@
-"""What cannot be stepped inside the backward pass."""
+"""These checks raise for what cannot be stepped inside the backward pass."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,11 +6,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ..common.callers import instances_of
 from ..common.clip_scopes import has_scope
 from ..common.param_groups import Group, group_label, list_params, params_of
 from ..planning import cuda_graphs
-from ..step import Engine
+from ..engine.runtime import Runtime
 from ..tensors import dtensor
 
 _NO_CLIPPING = "track_norms=True still gives each gradient's norm"
@@ -28,11 +27,12 @@ LOSS_SCALING = (
 _UNREDUCED = "whose gradients are not yet reduced when they come. Use FSDP2's fully_shard, or step()."
 
 
-def check_options(engine: Engine, groups: Sequence[Group], attributes: Mapping[str, Any]) -> None:
+def check_options(runtime: Runtime) -> None:
+    groups, settings = runtime.run.groups, runtime.run.settings
     for name, (off, advice) in _NEED_ALL_GRADIENTS.items():
-        if attributes[name]:
+        if settings[name]:
             raise ValueError(
-                f"step_in_backward() cannot have {name}={attributes[name]}, which needs all the gradients "
+                f"step_in_backward() cannot have {name}={settings[name]}, which needs all the gradients "
                 f"before any update. Use step(), or set it to {off}: {advice}."
             )
     for index, group in enumerate(groups):
@@ -41,19 +41,18 @@ def check_options(engine: Engine, groups: Sequence[Group], attributes: Mapping[s
                 f"{group_label(group, index)}: step_in_backward() cannot have a group's max_grad_norm or "
                 "clip_scope, which need all its gradients before any update. Use step(), or set them to None."
             )
-    if attributes["fused_grad_scaler"]:
+    if settings["fused_grad_scaler"]:
         raise ValueError(LOSS_SCALING)
-    if engine.is_scaled:
+    if runtime.was_scaled:
         raise ValueError(
             f"{LOSS_SCALING} The last step had a scaler: if that is gone, take one step() first."
         )
-    engine.graphs.refuse("a step inside the backward pass")
-    if cuda_graphs.capturing_device():
-        raise cuda_graphs.refuse_capture("it is inside the backward pass.")
+    runtime.graphs.refuse("a step inside the backward pass")
 
 
-def check_gradients_are_final(engine: Engine, groups: Sequence[Group]) -> None:
-    """It is slow, so it runs only when the parameters have changed."""
+def check_gradients_are_final(runtime: Runtime) -> None:
+    """Raises where a trainer or DDP still has to reduce the gradients after they have come."""
+    groups = runtime.run.groups
     for param, name, _ in list_params(groups):
         if hasattr(param, "main_grad"):
             raise ValueError(
@@ -62,15 +61,11 @@ def check_gradients_are_final(engine: Engine, groups: Sequence[Group]) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         return
     params = params_of(groups)
-    ids = set(map(id, params))
-    for ddp in instances_of(DistributedDataParallel):
-        if hasattr(ddp, "module") and not ids.isdisjoint(map(id, ddp.module.parameters())):
-            raise ValueError(f"step_in_backward() cannot run under DistributedDataParallel, {_UNREDUCED}")
     if params and not any(map(dtensor.is_dtensor, params)):
-        stages = engine.pipeline.size if engine.pipeline else 1
-        if (others := (engine.stage.size if engine.stage else dist.get_world_size() // stages) - 1) > 0:
+        stages = runtime.pipeline.size if runtime.pipeline else 1
+        if (others := (runtime.stage.size if runtime.stage else dist.get_world_size() // stages) - 1) > 0:
             raise ValueError(
                 f"step_in_backward() takes these plain tensors to have replicas on {others} more of the "
-                f"job's ranks, as under DDP, {_UNREDUCED} If this rank trains alone, pass a process_group "
+                f"job's ranks, as under DistributedDataParallel, {_UNREDUCED} If this rank trains alone, pass a process_group "
                 "of just itself."
             )

@@ -1,6 +1,7 @@
-"""One step inside a backward pass, of one optimizer or of several."""
+"""This is one step inside a backward pass, of one optimizer or of several."""
 
 import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -13,7 +14,8 @@ from fused_optim_kernels.introspection import warn
 
 from ..common import torch_private
 from ..common.param_groups import Group
-from ..step import Engine
+from ..engine.runtime import Runtime, find_ranks, shared_skips
+from ..planning import cuda_graphs
 from ..tensors import dtensor
 from . import gradient_memory, refusals, stepped
 from .buckets import Buckets, key_of
@@ -22,34 +24,57 @@ _open: set[object] = set()
 
 
 def refuse_scaled_loss(_: Tensor) -> None:
-    """A hook for the scaled loss, which so runs before any gradient is there."""
+    """Raises inside a block. It is a hook on the scaled loss, so it runs before any gradient is there."""
     if _open:
         raise ValueError(refusals.LOSS_SCALING)
 
 
-def prepare(
-    old: Buckets | None, engine: Engine, groups: Sequence[Group], attributes: Mapping[str, Any], count: int
-) -> Buckets:
-    """Checks all that can be checked before a gradient comes. On several ranks it is a collective."""
+@contextmanager
+def stepping_on_arrival(runtimes: Sequence[Runtime], count: int) -> Iterator[None]:
+    """Steps the optimizers in about `count` buckets each, as the block's backward pass gives their gradients."""
+    all_buckets = _prepare_all(runtimes, count)
+    skips = shared_skips(runtimes)
+    with ExitStack() as stack:
+        for runtime in runtimes:
+            stack.callback(setattr, runtime, "is_in_backward_step", False)
+            runtime.is_in_backward_step = True
+        with _hooked(all_buckets):
+            yield
+    skips.end_step([runtime.last for runtime in runtimes if runtime.last], is_scaled=False)
+    skips.look()
+
+
+@torch_private.never_compiled
+def _prepare_all(runtimes: Sequence[Runtime], count: int) -> list[Buckets]:
+    if cuda_graphs.capturing_device():
+        raise cuda_graphs.refuse_capture("it is inside the backward pass.")
     with torch.inference_mode(False), torch.no_grad():
-        engine.begin()
-        changes = set[bool]()
-        with engine.stage.failing_together(changes) if engine.stage else nullcontext():
-            refusals.check_options(engine, groups, attributes)
-            hyper = engine.reader.read(groups, attributes)
-            if not old or old.key != key_of(groups, hyper, count) or engine.store.rng_counter is None:
-                changes.add(True)
-        engine.planner.plan = None  # an ordinary step's, with a workspace of its own
-        if old is None or changes:
-            with engine.stage.failing_together() if engine.stage else nullcontext():
-                refusals.check_gradients_are_final(engine, groups)
-            old = Buckets(engine, groups, hyper, count)
-        old.begin(groups, hyper)
-    return old
+        for runtime in runtimes:
+            runtime.begin_step()
+        find_ranks(runtimes, any(runtime.run.settings["track_norms"] for runtime in runtimes))
+        return [_prepare(runtime, count) for runtime in runtimes]
+
+
+def _prepare(runtime: Runtime, count: int) -> Buckets:
+    """Checks all that can be checked before a gradient comes. On several ranks it is a collective."""
+    groups, stage, changes = runtime.run.groups, runtime.stage, set[bool]()
+    buckets: Buckets | None = runtime.buckets
+    with stage.failing_together(changes) if stage else nullcontext():
+        refusals.check_options(runtime)
+        hyper = runtime.reader.read(groups)
+        if not buckets or buckets.key != key_of(groups, hyper, count) or runtime.run.store.rng_counter is None:
+            changes.add(True)
+    runtime.planner.plan = None  # an ordinary step's, with a workspace of its own
+    if buckets is None or changes:
+        with stage.failing_together() if stage else nullcontext():
+            refusals.check_gradients_are_final(runtime)
+        buckets = runtime.buckets = Buckets(weakref.proxy(runtime), groups, hyper, count)  # without a cycle
+    buckets.begin(groups, hyper)
+    return buckets
 
 
 class _Turns:
-    """Buckets share a workspace, so they take turns: on autograd's threads, and on a GPU's streams."""
+    """Buckets share a workspace, so this has them take turns: on autograd's threads, and on a GPU's streams."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -71,7 +96,7 @@ class _Turns:
 
 
 @contextmanager
-def stepping_on_arrival(all_buckets: Sequence[Buckets]) -> Iterator[None]:
+def _hooked(all_buckets: Sequence[Buckets]) -> Iterator[None]:
     turns, failures = _Turns(), list[BaseException]()
     params = [param for buckets in all_buckets for param in buckets.params]
     buffers = gradient_memory.AllReduceBuffers(params)
@@ -126,9 +151,9 @@ def stepping_on_arrival(all_buckets: Sequence[Buckets]) -> Iterator[None]:
 def _partial_step(count: int, params: Sequence[Tensor]) -> str:
     if count == len(params):
         return f"step_in_backward() raised after all {count} parameters had been updated."
+    is_sharded = any(map(dtensor.is_dtensor, params))
+    advice = " Under FSDP2, first call the model's reset_iter_state()." if is_sharded else ""
     return (
         f"The step was partial: {count} of {len(params)} parameters have been updated, and the others have "
-        "not. Their gradients were dropped. Load a checkpoint, or go on from there."
-        + " Under FSDP2, first call the model's reset_iter_state()."
-        * any(map(dtensor.is_dtensor, params))
+        f"not. Their gradients were dropped. Load a checkpoint, or go on from there.{advice}"
     )

@@ -1,10 +1,12 @@
-"""The options by which a group is clipped apart from the others."""
+"""With these options, a group is clipped apart from the others."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from typing_extensions import TypedDict
 
 from . import parse, validate
-from .option import Option, read_options
+from .option import Kind, declared, option, read_options
 from .param_groups import Group
 
 
@@ -23,14 +25,22 @@ def _check_name(name: str, value: Any) -> str:
     return value
 
 
-OPTIONS = (
-    Option("max_grad_norm", validate.optional(_check_limit), _parse_limit, default=None, is_omitted=True),
-    Option("clip_scope", validate.optional(_check_name), _check_name, default=None, is_omitted=True),
-)
+# fmt: off
+class _ScopeOptions(TypedDict, total=False):
+    """A group or a rule sets these."""
+
+    max_grad_norm: Annotated[float | None, option(Kind(validate.optional(_check_limit), _parse_limit),
+        "It clips the group by a norm of its own. `inf` leaves it unclipped.", None, is_omitted=True)]
+    clip_scope: Annotated[str | None, option(Kind(validate.optional(_check_name), _check_name),
+        "Groups with the same name here are clipped by one norm.", None, is_omitted=True)]
+# fmt: on
+
+
+OPTIONS = tuple(declared(_ScopeOptions).values())
 
 
 class ClipScope(NamedTuple):
-    """What a group is clipped by, if not by the optimizer's norm."""
+    """This says what a group is clipped by, if not by the optimizer's norm."""
 
     limit: float | None  # `None` is the optimizer's
     name: str | None  # groups of one name share a norm. Without one, the group is alone.
@@ -40,7 +50,7 @@ class ClipScope(NamedTuple):
 
 
 def has_scope(group: Group) -> bool:
-    return any(group.get(option.name) is not None for option in OPTIONS)
+    return any(group.get(one.name) is not None for one in OPTIONS)
 
 
 def scope_of(group: Group) -> ClipScope | None:
@@ -48,6 +58,6 @@ def scope_of(group: Group) -> ClipScope | None:
 
 
 def named(options: Group, name: str) -> Group:
-    """A rule's or a group's options, such that all the groups that come of it still share their norm."""
+    """Names the scope of a rule or a group, so that all the groups that come of it share their norm."""
     is_unnamed = has_scope(options) and options.get("clip_scope") is None
     return options | {"clip_scope": name} if is_unnamed else options

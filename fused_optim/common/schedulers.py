@@ -1,33 +1,47 @@
-"""Keeps torch's schedulers, whose lists have an item for each group, in step with an optimizer's groups."""
+"""These functions keep schedulers in step with an optimizer whose groups change.
 
-from collections.abc import Iterator, Sequence
+torch's schedulers have lists with an item for each group, and an optimizer has no reference to them, so they
+are found on the heap. `owner` is any object that is as old as the optimizer.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from .callers import instances_of
+from fused_optim_kernels.introspection import instances_of
+
 from .param_groups import Group
+
+OWN_SCHEDULERS: "weakref.WeakSet[Any]" = weakref.WeakSet()  # these keep nothing for each group
 
 _RATES = ("base_lrs", "max_lrs", "min_lrs", "_last_lr")
 _OTHERS = ("lr_lambdas", "base_momentums", "max_momentums")
 
 
-def schedulers_of(groups: Sequence[Group]) -> Iterator[tuple[Any, list[Group], int]]:
-    """Each with all its groups, and the place of these. An optimizer has no reference to its schedulers."""
-    for scheduler in instances_of(LRScheduler):
+def _scheduling(groups: Sequence[Group], among: Iterable[Any]) -> Iterator[tuple[Any, list[Group], int]]:
+    """Yields each scheduler of these groups, with all the groups that it has, and where these start."""
+    for scheduler in among:
         scheduled = list(getattr(vars(scheduler).get("optimizer"), "param_groups", ()))
         for start in (index for index, group in enumerate(scheduled) if group is groups[0]):
             yield scheduler, scheduled, start
 
 
-def is_positional(scheduler: Any) -> bool:
-    """Ours keeps nothing for each group."""
-    return not hasattr(scheduler, "num_steps")
+def schedulers_of(groups: Sequence[Group]) -> Iterator[tuple[Any, list[Group], int]]:
+    return _scheduling(groups, list(OWN_SCHEDULERS))
 
 
-def resize_schedulers(groups: Sequence[Group], old_count: int) -> None:
-    """A new group gets the first one's schedule, at its own lr."""
-    for scheduler, scheduled, start in schedulers_of(groups) if len(groups) != old_count else ():
+def torch_schedulers(groups: Sequence[Group], owner: object) -> list[tuple[Any, list[Group], int]]:
+    found = instances_of(LRScheduler, made_after=owner)
+    return list(_scheduling(groups, [one for one in found if one not in OWN_SCHEDULERS]))
+
+
+def resize_schedulers(groups: Sequence[Group], old_count: int, owner: object) -> None:
+    """Gives each new group the first group's schedule, at its own lr."""
+    if len(groups) == old_count:
+        return
+    for scheduler, scheduled, start in torch_schedulers(groups, owner):
         for name in (*_RATES, *_OTHERS):
             values = vars(scheduler).get(name)
             if not isinstance(values, list) or len(values) == len(scheduled):
@@ -39,10 +53,10 @@ def resize_schedulers(groups: Sequence[Group], old_count: int) -> None:
             setattr(scheduler, name, [*values[:kept], *new, *values[start + old_count :]])
 
 
-def rebase_schedulers(groups: Sequence[Group]) -> None:
+def rebase_schedulers(groups: Sequence[Group], owner: object) -> None:
     """Puts the groups' own rates back into schedulers that have loaded those of other groups."""
-    for scheduler, scheduled, _ in schedulers_of(groups):
-        if is_positional(scheduler) and "base_lrs" in vars(scheduler):
+    for scheduler, scheduled, _ in torch_schedulers(groups, owner):
+        if "base_lrs" in vars(scheduler):
             scheduler.base_lrs = list(map(_first_lr, scheduled))
 
 

@@ -1,7 +1,6 @@
 """Every use of a private torch API."""
 
 import hashlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -108,17 +107,8 @@ def stepping(optimizer: Optimizer, *, is_outermost: bool = False) -> Iterator[No
         hook(optimizer, (optimizer,), {})
 
 
-def takes_grad_scale(optimizer: Optimizer) -> bool:
-    """Whether `GradScaler` leaves `grad_scale` and `found_inf` on it, in place of unscaling and skipping."""
-    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
-
-
-def set_takes_grad_scale(optimizer: Optimizer, value: bool) -> None:
-    optimizer._step_supports_amp_scaling = value  # type: ignore[attr-defined]
-
-
-class ScalesAsItsChildren:
-    """A base for an optimizer whose `fused_grad_scaler` is decided elsewhere."""
+class TakesGradScale:
+    """This base tells `GradScaler` to leave unscaling and skipping to the step, if `fused_grad_scaler` is on."""
 
     fused_grad_scaler: Any
 
@@ -258,13 +248,3 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
-
-
-def module_behind(params: object) -> torch.nn.Module | None:
-    """The module whose `parameters()` or `named_parameters()` this is, if that is whole and unread."""
-    methods = torch.nn.Module.parameters, torch.nn.Module.named_parameters
-    if not inspect.isgenerator(params) or params.gi_code not in [method.__code__ for method in methods]:
-        return None
-    arguments = inspect.getgeneratorlocals(params)
-    is_whole = inspect.getgeneratorstate(params) == inspect.GEN_CREATED and arguments["recurse"]
-    return arguments["self"] if is_whole else None

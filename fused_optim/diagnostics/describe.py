@@ -1,4 +1,4 @@
-"""A table of what an optimizer will do to each parameter."""
+"""This makes a table of what an optimizer will do to each parameter."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -63,10 +63,10 @@ def describe(optimizer: Optimizer) -> str:
 
 def _algorithm(optimizer: Optimizer, group: Group) -> str:
     if ALGORITHM_KEY.name not in group:
-        is_plain = not isinstance(optimizer, FusedOptimizer) or optimizer._ALGORITHMS[0] is not AdamWAlgorithm
+        is_plain = not isinstance(optimizer, FusedOptimizer) or optimizer._runtime.run.algorithms[0] is not AdamWAlgorithm
         options = "" if is_plain else AdamWAlgorithm.describe(group).removeprefix(AdamWAlgorithm.NAME)
         return type(optimizer).__name__ + options
-    algorithm = algorithm_of(group, getattr(optimizer, "_ALGORITHMS", ALGORITHMS))
+    algorithm = algorithm_of(group, optimizer._runtime.run.algorithms if isinstance(optimizer, FusedOptimizer) else ALGORITHMS)
     function = (
         getattr(optimizer, "orthogonalize_fn", None) if issubclass(algorithm, MatrixAlgorithm) else None
     )
@@ -84,7 +84,7 @@ def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:
     if isinstance(optimizer, FusedOptimizer):
         named = ((param, param_name(group, index, place)) for place, param in enumerate(group["params"]))
         entries = [
-            optimizer._store.preview(param, name, group) for param, name in named if not is_lazy(param)
+            optimizer._runtime.run.store.preview(param, name, group) for param, name in named if not is_lazy(param)
         ]
     else:
         entries = [optimizer.state.get(param, {}) for param in group["params"]]
@@ -93,11 +93,11 @@ def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:
 
 
 def _listing(optimizer: Optimizer, group: Group, index: int) -> list[str]:
-    """Parameters that the model has marked come last, since the group's decay does not apply to them."""
+    """Returns a group's lines. Parameters that the model exempts from the group's decay come last."""
     if not (isinstance(optimizer, FusedOptimizer) and group["weight_decay"]):
         return _names(group)
     marked = [
-        optimizer._list.is_undecayed(param, param_name(group, index, place))
+        optimizer._runtime.run.store.is_undecayed(param, param_name(group, index, place))
         for place, param in enumerate(group["params"])
     ]
 
@@ -109,7 +109,7 @@ def _listing(optimizer: Optimizer, group: Group, index: int) -> list[str]:
 
 
 def _names(group: Group) -> list[str]:
-    """Names that differ only in a layer's or an expert's number share a line. Unnamed ones show shapes."""
+    """Returns one line for names that differ only in a number. Parameters without names show shapes."""
     if "param_names" not in group:
         shapes = ["uninitialised" if is_lazy(param) else str(tuple(param.shape)) for param in group["params"]]
         return [f"{shapes.count(shape)} × {shape}" for shape in dict.fromkeys(shapes)]

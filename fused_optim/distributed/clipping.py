@@ -1,4 +1,4 @@
-"""Clipping by the global norm, for trainers that do it before the step."""
+"""This clips by the global norm, for trainers that do it before the step."""
 
 import math
 from collections import defaultdict
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fused_optim_kernels.interface import CLIP_EPS
 from fused_optim_kernels.norms import sum_squares
@@ -14,53 +15,61 @@ from fused_optim_kernels.table import sum_dtype
 
 from ..algorithms.base import Algorithm
 from ..common import torch_private, validate
+from ..common.option import spelt_out, with_defaults
 from ..common.param_groups import Group, list_params
-from ..tensors import dtensor
+from ..tensors import dtensor, frameworks
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable
-from . import scattered_gradients
 from .agreement import find_params, grad_placement
-from .parallelism import Parallelism, Replicas
+from .parallelism import Parallelism, RankOptions
 from .plain_shards import GROUP_ARGUMENTS
 from .rank_group import RankGroup
 from .step_sync import StepSync
 
 
 @torch.no_grad()
+@spelt_out(RankOptions, None, {})
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor] | Iterable[tuple[str, Tensor]],
     max_norm: float,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
-    *,
-    process_group: Any = None,
-    pipeline_group: Any = None,
-    replicas: Replicas | None = None,
-    tensor_parallel_group: Any = None,
-    expert_parallel_group: Any = None,
-    expert_tensor_parallel_group: Any = None,
+    **options: Unpack[RankOptions],
 ) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`, over any mix of meshes, plain tensors and pipeline stages.
+    """Clips as `torch.nn.utils.clip_grad_norm_` does, over any mix of meshes, plain tensors and stages.
 
-    Returns the norm before clipping, as a plain tensor. The keyword arguments are the optimizers'. Their
-    `max_grad_norm` is faster, since it rewrites no gradient, and it also checks that the ranks agree.
+    It returns the norm before clipping, as a plain tensor. The optimizers' `max_grad_norm` is faster, since
+    it rewrites no gradient, and it also checks that the ranks agree.
+
+    Args:
+        foreach: It changes nothing.
     """
+    arguments = with_defaults("clip_grad_norm_", options, RankOptions, None)
     max_norm = validate.positive("max_norm", max_norm, finite=False)
     if norm_type != 2:
         raise ValueError(f"norm_type must be 2, but is {norm_type!r}.")
     listed: list[Any] = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    named = {id(item[1]): item for item in reversed(listed) if isinstance(item, tuple)}
+    names = {id(item[1]): item[0] for item in reversed(listed) if isinstance(item, tuple)}
     params = list(dict.fromkeys(item[1] if isinstance(item, tuple) else item for item in listed))
-    group = {"params": params, "param_names": [named[id(p)][0] for p in params if id(p) in named]}
-    groups = dict(
-        zip(GROUP_ARGUMENTS, (tensor_parallel_group, expert_parallel_group, expert_tensor_parallel_group))
-    )
-    parallelism = Parallelism(process_group, pipeline_group, replicas, **groups)
+    group = {"params": params, "param_names": [names[id(p)] for p in params if id(p) in names]}
+
+    norm = _norm(group, Parallelism.of(arguments))
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError("The gradients' norm is not finite, so they cannot be clipped.")
+    is_double = any(param.dtype in (torch.float64, torch.complex128) for param in params)
+    dtype = torch.float64 if is_double else torch.float32
+    if max_norm < math.inf:
+        _multiply_gradients(params, (max_norm / (norm + CLIP_EPS)).clamp(max=1).to(dtype))
+    return norm.to(dtype)
+
+
+def _norm(group: Group, parallelism: Parallelism) -> Tensor:
+    params = group["params"]
     stage, pipeline = parallelism.find_ranks(params, measures=True)
     parallelism.check_norm([group], pipeline is not None)
-    scattered_gradients.gather(scattered_gradients.find_buckets(params))
-
+    for complete_gradients in frameworks.before_step(params).values():
+        complete_gradients()
     if stage:
         counted = _local_gradients(group, parallelism, stage)
     else:
@@ -77,31 +86,21 @@ def clip_grad_norm_(
         alike[grad.device, grad.dtype, copies].append(grad)
     for (_, _, copies), tensors in alike.items():
         total += sum_squares(tensors).to(total) / copies
-    if stage:
-        total = stage.sum(total)
-    if pipeline:
-        total = pipeline.sum(total)
-    norm = (total.to(home) if params else total).sqrt()
-    if error_if_nonfinite and not norm.isfinite():
-        raise RuntimeError("The gradients' norm is not finite, so they cannot be clipped.")
+    for ranks in filter(None, (stage, pipeline)):
+        total = ranks.sum(total)
+    return (total.to(home) if params else total).sqrt()
 
-    dtype = (
-        torch.float64
-        if any(param.dtype in (torch.float64, torch.complex128) for param in params)
-        else torch.float32
-    )
-    if max_norm < math.inf:
-        factor = (max_norm / (norm + CLIP_EPS)).clamp(max=1).to(dtype)
-        own: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        for grad in (dtensor.local(grad) for grad in map(gradient_of, params) if grad is not None):
-            own[grad.device, grad.dtype].append(grad)
-        for (device, _), tensors in own.items():
-            torch_private.multiply_all(tensors, factor.to(device))
-    return norm.to(dtype)
+
+def _multiply_gradients(params: list[Tensor], factor: Tensor) -> None:
+    alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for grad in (dtensor.local(grad) for grad in map(gradient_of, params) if grad is not None):
+        alike[grad.device, grad.dtype].append(grad)
+    for (device, _), tensors in alike.items():
+        torch_private.multiply_all(tensors, factor.to(device))
 
 
 def _local_gradients(group: Group, parallelism: Parallelism, stage: RankGroup) -> list[tuple[Tensor, int]]:
-    """Each with its number of replicas. The ranks need to agree only if a gradient must be redistributed."""
+    """Returns each local gradient with its number of replicas. Ranks compare only if one must be moved."""
     algorithms = [Algorithm()]
     with stage.failing_together():
         infos = find_params([group], algorithms, parallelism, stage)

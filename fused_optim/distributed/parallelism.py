@@ -1,32 +1,71 @@
-"""What the user says about the ranks, and what the parameters' meshes add to it."""
+"""This holds what the user says about the ranks, and adds what the parameters' meshes show."""
 
 import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from typing_extensions import TypedDict
 
 from fused_optim_kernels.introspection import warn
 
-from ..common import torch_private, validate
+from ..common import parse, torch_private, validate
 from ..common.errors import error_context
+from ..common.option import ANY, FLAG, Kind, option
 from ..common.param_groups import Group, list_params
 from ..tensors import dtensor, frameworks
 from ..tensors.dtensor import Placement
 from ..tensors.meshes import dim_names, lost_dim, root_size
 from ..tensors.sharding import Mesh, Sharding, zero_slice
+from ..types import Replicas
 from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, placement_of, whole_shape
 from .rank_group import RankGroup
 
 _PIPELINE_DIM = "pp"
 _EVEN_ENOUGH = 1.05  # the largest slice of ZeRO-1 over the mean
 
-Replicas = Mapping[str | Tensor, int]
+
+def _parse_replicas(name: str, value: Any) -> dict[Any, int]:
+    read = parse.integer(least=1)
+    return {key: read(f"each count in {name}", count) for key, count in parse.fields(name, value).items()}
+
+
+# fmt: off
+class RankOptions(TypedDict, total=False):
+    """These say which ranks hold the parameters. A group can also be given as a device mesh."""
+
+    process_group: Annotated[Any, option(ANY,
+        "The ranks of this pipeline stage, on all of which a plain tensor is taken to be the same. By default "
+        "they are those of the DTensors' meshes, and without DTensors, this rank alone.", None)]
+    pipeline_group: Annotated[Any, option(ANY,
+        "One rank of each stage, over which the norm is summed. By default it is the `pp` dimension of the "
+        "mesh that the DTensors' meshes were sliced from.", None)]
+    replicas: Annotated[Replicas | None, option(Kind(ANY.check, _parse_replicas),
+        "Use this for parameters that are not on every rank of `process_group`. It maps parameters, or "
+        "patterns of their names, to the number of ranks in the whole job that hold the same values. "
+        '`{"experts": 1}` says that each expert is on one rank.', None)]
+    tensor_parallel_group: Annotated[Any, option(ANY,
+        "The ranks that hold the shards of each plain tensor that has a framework's tensor-parallel "
+        "attributes. Beside it, `process_group` may be just the data-parallel ranks. With it or either of the "
+        "next two, all ranks must build the optimizer together.", None)]
+    expert_parallel_group: Annotated[Any, option(ANY,
+        "The ranks that hold other experts in the place of a plain tensor with `allreduce=False`.", None)]
+    expert_tensor_parallel_group: Annotated[Any, option(ANY,
+        "The `tensor_parallel_group` of those experts, if theirs is another.", None)]
+
+
+class ParallelOptions(RankOptions, total=False):
+    """An optimizer can also shard its state."""
+
+    use_distributed_optimizer: Annotated[bool, option(FLAG,
+        "It shards the state of plain tensors over `process_group` (ZeRO-1).", False)]
+# fmt: on
 
 
 def as_rank_group(name: str, group: Any) -> RankGroup | None:
@@ -39,94 +78,90 @@ def as_rank_group(name: str, group: Any) -> RankGroup | None:
     return RankGroup(group)
 
 
+@dataclass(eq=False)
 class Parallelism:
-    """An optimizer's process groups, `replicas` and `use_distributed_optimizer`."""
+    """This holds an optimizer's `ParallelOptions`, and finds how each parameter lies on the ranks."""
 
-    ARGUMENTS = ("process_group", "pipeline_group", "replicas", "use_distributed_optimizer", *GROUP_ARGUMENTS)
+    stage: RankGroup | None = None
+    pipeline: RankGroup | None = None
+    shards: PlainShards | None = None
+    has_process_group: bool = False  # from the user, who has then said what the other ranks hold
+    shards_state: bool = False
+    marked: dict[Tensor, int] = field(default_factory=dict)  # `replicas`, by parameter and by pattern
+    patterns: list[tuple[re.Pattern[str], int]] = field(default_factory=list)
 
-    _shards: PlainShards | None = None  # a release's pickle lacks it
+    def __post_init__(self) -> None:
+        self._zero_meshes: dict[Any, Any] = {}
 
-    def __init__(
-        self,
-        process_group: Any = None,
-        pipeline_group: Any = None,
-        replicas: Replicas | None = None,
-        use_distributed_optimizer: bool = False,
-        **groups: Any,
-    ):
-        """With any of `GROUP_ARGUMENTS` among `groups`, it is a collective."""
-        self.stage, self.pipeline = (
-            as_rank_group("process_group", process_group),
-            as_rank_group("pipeline_group", pipeline_group),
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Parallelism":
+        """Reads the options. With a group for tensor or expert parallelism, it is a collective."""
+        stage, pipeline, *others = (
+            as_rank_group(name, options.get(name)) for name in ("process_group", "pipeline_group", *GROUP_ARGUMENTS)
         )
-        self._shards_state = validate.flag("use_distributed_optimizer", use_distributed_optimizer)
-        if self._shards_state and not self.stage:
+        self = cls(stage, pipeline, has_process_group=stage is not None)
+        self.shards_state = validate.flag("use_distributed_optimizer", options.get("use_distributed_optimizer", False))
+        if self.shards_state and not stage:
             raise ValueError("use_distributed_optimizer=True needs a process_group, such as DDP's.")
-        if any(found := [as_rank_group(name, groups.get(name)) for name in GROUP_ARGUMENTS]):
-            self._has_process_group = self.stage is not None
-            self._shards = PlainShards(self.stage, *found)
-            self.stage = self._shards.stage
-        if (
-            self.stage
-            and self.pipeline
-            and len({*self.stage.global_ranks} & {*self.pipeline.global_ranks}) > 1
-        ):
+        if any(others):
+            self.shards = PlainShards(stage, *others)
+            self.stage = stage = self.shards.stage
+        if stage and pipeline and len({*stage.global_ranks} & {*pipeline.global_ranks}) > 1:
             raise ValueError("process_group must hold one stage's ranks, but holds others of pipeline_group.")
-        self._marked: dict[Tensor, int] = {}
-        self._patterns: list[tuple[re.Pattern[str], int]] = []
-        if not isinstance(replicas, Mapping | None):
+        if not isinstance(replicas := options.get("replicas"), Mapping | None):
             raise ValueError(f"replicas must map patterns or parameters to counts, but is {replicas!r}.")
         for key, count in (replicas or {}).items():
             count = validate.integer("each count in replicas", count, least=1)
             if isinstance(key, Tensor):
-                self._marked[key] = count
+                self.marked[key] = count
             else:
-                self._patterns.append((validate.pattern(key), count))
-        self._zero_meshes: dict[Any, Any] = {}
+                self.patterns.append((validate.pattern(key), count))
+        return self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        renamed = {"team": "stage"}  # in a release's pickles
-        vars(self).update({renamed.get(key, key): value for key, value in state.items()})
+    def to_plain(self) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in fields(self)}
 
     def mark(self, param: Tensor, name: str) -> int | None:
-        if param in self._marked:
-            return self._marked[param]
-        return next((count for pattern, count in self._patterns if pattern.search(name)), None)
+        """Returns the parameter's count in `replicas`, if it has one."""
+        if param in self.marked:
+            return self.marked[param]
+        return next((count for pattern, count in self.patterns if pattern.search(name)), None)
 
     @property
     def divides_state(self) -> bool:
-        """Whether ZeRO-1 is on, with other ranks to divide the state among."""
-        return self._shards_state and self.stage is not None and self.stage.size > 1
-
-    @property
-    def is_default(self) -> bool:
-        return not (self.stage or self.pipeline or self._marked or self._patterns)
+        """This says whether ZeRO-1 is on, with other ranks to divide the state among."""
+        return self.shards_state and self.stage is not None and self.stage.size > 1
 
     def find_ranks(self, params: Sequence[Any], measures: bool) -> tuple[RankGroup | None, RankGroup | None]:
-        """The ranks of this stage, and those along the pipeline."""
+        """Returns the ranks of this stage, and those along the pipeline."""
         found = {id(param.device_mesh): param.device_mesh for param in params if dtensor.is_dtensor(param)}
         meshes = [mesh for mesh in found.values() if mesh.get_coordinate() is not None]
         stage = self.stage or (_stage_of(meshes) if meshes else None)
-        if stage is None and (found or self._marked or self._patterns) and dist.is_initialized():
+        if stage is None and (found or self.marked or self.patterns) and dist.is_initialized():
             if not (found or self.pipeline):
                 raise ValueError("replicas needs a process_group or a pipeline_group.")
             stage = RankGroup(None)
         pipeline = self.pipeline or _pipeline_of(meshes, stage)
-        is_said = self._has_process_group if self._shards else self.stage
-        if measures and stage and not (is_said or pipeline) and stage.size < dist.get_world_size():
+        if measures:
+            self._warn_of_partial_norm(params, stage, pipeline)
+        for one in filter(None, (stage, pipeline)):
+            one.devices = devices_of(params)
+        return stage, pipeline
+
+    def _warn_of_partial_norm(
+        self, params: Sequence[Any], stage: RankGroup | None, pipeline: RankGroup | None
+    ) -> None:
+        if stage and not (self.has_process_group or pipeline) and stage.size < dist.get_world_size():
             warn(
                 f"The gradient norm covers the {stage.size} ranks of the parameters' meshes or groups, of "
                 f"{dist.get_world_size()}. If the others hold other stages, pass pipeline_group. If they "
                 "hold replicas, pass process_group to say so."
             )
-        if measures and not stage and any(map(torch_private.is_flattened_by_fsdp1, params)):
+        if not stage and any(map(torch_private.is_flattened_by_fsdp1, params)):
             warn('Under FSDP1, the gradient norm needs process_group and replicas={".": 1}.')
-        for one in filter(None, (stage, pipeline)):
-            one.devices = devices_of(params)
-        return stage, pipeline
 
     def check_norm(self, groups: Sequence[Group], has_pipeline: bool) -> None:
-        """Refuses a norm that would cover only this rank's part of the model."""
+        """Raises if the norm would cover only this rank's part of the model."""
         listed = [(param, name) for param, name, _ in list_params(groups) if not is_lazy(param)]
         for param, name in listed[:1]:  # FSDP1's user can say how its parts add up
             if not torch_private.is_flattened_by_fsdp1(param) and (cause := frameworks.flat_partition(param)):
@@ -136,39 +171,36 @@ class Parallelism:
         for param, name in listed:
             with error_context(name):
                 if not self.mark(param, name):
-                    check_groups(self._shards, param)
-                stages = (
-                    frameworks.is_megatrons(param) and not has_pipeline and frameworks.megatron_group("pp")
-                )
-                if stages and stages.size() > 1:
-                    raise ValueError("it is in one of Megatron's pipeline stages. Pass pipeline_group.")
+                    check_groups(self.shards, param)
+                if not has_pipeline and frameworks.attributes_of(param).pipeline_size() > 1:
+                    raise ValueError("it is in one of several pipeline stages. Pass pipeline_group.")
 
     def replicas_of(self, param: Tensor) -> RankGroup | None:
-        """The ranks that have the same `param`, shape and all, if there are any that we know of."""
-        return self._shards.place(param)[0].replicas if self._shards else self.find_ranks([param], False)[0]
+        """Returns the ranks that have the same `param`, shape and all, if there are any that we know of."""
+        return self.shards.place(param)[0].replicas if self.shards else self.find_ranks([param], False)[0]
 
     def whole_shape(self, param: Tensor) -> tuple[int, ...]:
-        """It raises for a marked shard whose group was not given."""
-        return whole_shape(param, placement_of(self._shards, param))
+        """Returns the unsharded shape. It raises for a plain shard whose group was not given."""
+        return whole_shape(param, placement_of(self.shards, param))
 
     def _zero_placement(self, param: Tensor, name: str) -> tuple[int, RankGroup] | None:
-        """The dimension along which ZeRO-1 divides its state, the first even one, and the ranks."""
-        if not self._shards_state or not (ranks := self.stage):
+        """Returns the dimension along which ZeRO-1 divides its state, the first even one, and the ranks."""
+        if not self.shards_state or not (ranks := self.stage):
             return None
         if dtensor.is_dtensor(param) or is_lazy(param) or param.numel() < 2 or self.mark(param, name):
             return None
-        if self._shards:
+        if self.shards:
             with error_context(name):
-                ranks = self._shards.place(param)[0].replicas
+                ranks = self.shards.place(param)[0].replicas
         waste = [-(-size // ranks.size) * ranks.size / size for size in param.shape]
         dim = min(range(param.ndim), key=lambda dim: max(waste[dim], _EVEN_ENOUGH))
         return (dim, ranks) if ranks.size > 1 else None
 
     def state_template(self, param: Tensor, name: str) -> Tensor:
-        """A tensor that lies on the ranks as the parameter's moments do."""
+        """Returns a tensor that lies on the ranks as the parameter's moments do."""
         template = self._zero_slice(param, name)
         with contextlib.suppress(ValueError):  # the step refuses that, if it needs the whole
-            if self._shards and (shape := self.whole_shape(param)) != param.shape:
+            if self.shards and (shape := self.whole_shape(param)) != param.shape:
                 template = template.detach()
                 setattr(template, frameworks.WHOLE_SHAPE, shape)
         return template
@@ -188,12 +220,12 @@ class Parallelism:
         return DTensor.from_local(own, mesh, [Shard(dim)], shape=param.shape, stride=strides)
 
     def sharding(self, param: Any, name: str, stage: RankGroup, meshes: dict[Any, Mesh]) -> Sharding:
-        """`meshes` is a cache."""
+        """Returns how a parameter lies on the stage's ranks. `meshes` is a cache."""
         mark, shape = self.mark(param, name), tuple(param.shape)
         zero = Placement(found[0]) if (found := self._zero_placement(param, name)) else None
-        if self._shards and not (mark or dtensor.is_dtensor(param)):
-            (mesh, _), cut = self._shards.place(param)
-            copies = frameworks.stages_sharing(param, set(stage.global_ranks)) if self.pipeline else 1
+        if self.shards and not (mark or dtensor.is_dtensor(param)):
+            (mesh, _), cut = self.shards.place(param)
+            copies = frameworks.attributes_of(param).stages_sharing(set(stage.global_ranks)) if self.pipeline else 1
             is_marked = copies > 1 or frameworks.is_own_expert(param)
             return Sharding(whole_shape(param, cut), mesh, (cut, zero), copies, is_marked, zero is not None)
         key = param.device_mesh if dtensor.is_dtensor(param) else "alone" if mark else "plain"
@@ -237,7 +269,7 @@ def _group_of_mesh(mesh: Any) -> RankGroup:
 
 
 def _stage_of(meshes: Sequence[Any]) -> RankGroup:
-    """The largest mesh, if it holds all the others. Otherwise the stage of the mesh that they came from."""
+    """Returns the largest mesh if it holds all the others, or else the stage that they were sliced from."""
     largest = max(meshes, key=lambda mesh: mesh.size())
     ranks, needed = _ranks(largest), set().union(*map(_ranks, meshes))
     if needed == ranks and not lost_dim(largest):

@@ -1,4 +1,4 @@
-"""Plans a step where other ranks hold shards or replicas of the parameters."""
+"""This plans a step where other ranks hold shards or replicas of the parameters."""
 
 import functools
 from collections import defaultdict
@@ -18,9 +18,8 @@ from ..planning.device_plan import BoundPlan
 from ..planning.hyperparameters import Hyperparameters
 from ..planning.matrices import LocalMatrix, why_without_radius
 from ..planning.operands import LocalParam
-from ..planning.planner import Plan, PlanKey
+from ..planning.planner import Plan, PlanKey, Subset
 from ..planning.stacks import stacks_of
-from ..planning.subset import Subset
 from ..planning.tasks import Task, local_tasks
 from ..state.store import StateStore
 from ..tensors.gradients import check_gradient
@@ -40,7 +39,7 @@ _CPU_BUCKET_BYTES = 2**24  # gloo allocates a copy of each, and takes twice as l
 
 
 class ShardedPlanner:
-    """The planner of an optimizer on the ranks of a stage. Each of them plans for itself."""
+    """This plans for an optimizer on the ranks of a stage. Each of them plans for itself."""
 
     def __init__(
         self,
@@ -55,15 +54,16 @@ class ShardedPlanner:
         self.plan: Plan | None = None
         self._planned_for: Agreement | None = None
 
-    def forget(self) -> None:
+    def forget(self, store: StateStore) -> None:
         """Has all the ranks check and plan anew in the next step."""
+        self._store = store
         self.plan = self._planned_for = None
         self._sync.forget()
 
     def prepare(
         self, groups: Sequence[Group], read_options: Callable[[], Hyperparameters]
     ) -> tuple[Hyperparameters, list[BoundPlan]]:
-        """A collective. It reads the options too, so that a bad one on any rank raises on all."""
+        """Returns the bound plan. It is a collective, in which a bad option on any rank raises on all."""
         read = functools.cache(read_options)
         local_grads = self._sync.gather_gradients(
             groups, lambda: (read().algorithms, self._settings(read()), _thresholds(read()))
@@ -116,7 +116,7 @@ def _thresholds(hyper: Hyperparameters) -> str:
 
 
 class _ShardSums:
-    """The `AllReduce` of a stage. It sums along one axis of a parameter's grid after another."""
+    """This is a stage's `AllReduce`. It sums along one axis of a parameter's mesh after another."""
 
     def __init__(self, stage: RankGroup):
         self._ranks_of = functools.cache(lambda group: RankGroup(group, stage.devices))
@@ -136,18 +136,18 @@ def sharded_tasks(
     device: torch.device,
     batch_cap: int,
 ) -> list[Task]:
-    """What is local, then the exchanges of sharded matrices, and then the replicas' gathers."""
+    """Returns the local tasks, then the exchanges of sharded matrices, and then the replicas' gathers."""
     weights, all_reduce = ownership.weights, _ShardSums(stage)
 
     def divide(param: LocalParam, backend: Backend) -> Iterator[tuple[LaunchKind, Segment]]:
         if param.info.position not in weights:
             yield from param.divide(backend)
         for weight in weights.get(param.info.position, ()):
-            for job, bucket, segment in (
+            for job, kind, segment in (
                 () if weight.sharded_axes else _whole_matrices(weight, param, backend)
             ):
                 if weight.is_in_replica(job):
-                    yield bucket, segment
+                    yield kind, segment
                 else:  # another replica owns the matrix, and this one only keeps the momentum
                     regions = {operand: segment.regions[operand] for operand in param.formats}
                     yield Pass.MOMENTUM_AND_NORM, segment._replace(regions=regions)
@@ -186,7 +186,7 @@ def _whole_matrices(
 def _to_gather(
     params: Sequence[LocalParam], weights: Mapping[int, list[DistributedWeight]], stage: RankGroup
 ) -> dict[tuple[int, Any, Any], list[GatherSlice]]:
-    """By the number of the replicating axis, along which they spread one after another, group and dtype."""
+    """Returns the slices by replicating axis, group and dtype. They spread along one axis after another."""
     slices: dict[tuple[int, Any, Any], list[GatherSlice]] = defaultdict(list)
     for param in params:
         tensor, sharding, mesh = param.info.param, param.info.sharding, param.info.sharding.mesh
@@ -215,7 +215,7 @@ def _owners_slices(
 def _written_by_owners(
     weight: DistributedWeight, param: LocalParam
 ) -> Iterator[tuple[MatrixJob, Any, tuple[int, ...], Region]]:
-    """Not the weights alone: any replica may save the state, or be the next owner."""
+    """Yields all that an owner writes, since any replica may save the state, or be the next owner."""
     for operand in filter(param.formats.__contains__, (Operand.PARAM, Operand.MASTER, Operand.AVERAGE)):
         for job, _, segment in weight.segments(param.whole):
             yield job, param.formats[operand], segment.shape, segment.regions[operand]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..algorithms.base import Algorithm
 from ..common.param_groups import Group, params_of
-from ..planning.subset import EVERYTHING, Subset
+from ..planning.planner import EVERYTHING, Subset
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from ..tensors.snapshot import Snapshot

@@ -1,1 +1,1 @@
-"""From a model to parameter groups."""
+"""This package leads from a model to parameter groups."""

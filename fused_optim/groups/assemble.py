@@ -1,4 +1,4 @@
-"""The one way from a model to parameter groups: route, apply the rules and μP, and join equals."""
+"""This makes a model's parameter groups: it routes, applies the rules and μP, and joins equal options."""
 
 import gc
 from collections.abc import Hashable, Iterator, Sequence
@@ -19,8 +19,8 @@ from ..common.param_groups import Group
 from ..common.validate import Scalar
 from .assign import Assigner, Assignment, GroupedWeight
 from .gaps import unrouted_hint, warn_of_unsplit
-from .late import LateParams, Place
-from .model_tree import Model, ModelTree
+from .model_info import ModelInfo, ParamSlot
+from .model_tree import Model, ModelTree, Weight
 from .mup import Factors, MuP, warn_of_gaps
 from .name_rules import PLAN_SCALE, NameRule
 from .routing import Routing
@@ -32,7 +32,7 @@ _OFF_IF_ABSENT = ("hyperball", "per_head")
 
 @dataclass(frozen=True, kw_only=True)
 class GroupingOptions:
-    """All that `make_groups` needs beside the model."""
+    """This is all that `make_groups` needs beside the model."""
 
     muon: bool
     defaults: Group  # the optimizer's
@@ -44,31 +44,31 @@ class GroupingOptions:
     decay_vectors: bool = True
     split_fused: bool = False
     mup: MuP | None = None
-    # `Muon(model)` goes without: torch.distributed.checkpoint fails on a key that a checkpoint lacks.
+    # A plain `Muon(model)` goes without, since `dcp.load` fails on a key that a checkpoint lacks.
     writes_multipliers: bool = True
 
 
 def for_hidden(arguments: Group) -> Group:
-    """Those of an optimizer's arguments that, given a model, are for its hidden matrices alone."""
+    """Returns those of an optimizer's arguments that apply only to a model's hidden matrices."""
     if named_by(arguments) is SinkhornAlgorithm:
         raise ValueError(
-            'algorithm="sinkhorn" is for embeddings and heads, not for a whole model. Give build_optimizer '
+            'algorithm="sinkhorn" is for embeddings and heads, not for a whole model. Give those '
             'a rule such as {"pattern": "embed|lm_head", "algorithm": "sinkhorn"}.'
         )
     return {key: arguments.get(key) for key in (NAME_KEY.name, *_OFF_IF_ABSENT)}
 
 
 class ModelGroups(NamedTuple):
-    """A model's groups, and the weights that are left out of them."""
+    """These are a model's groups, and what else its optimizer must know or do."""
 
     groups: list[Group]
     frozen: list[Assignment]  # by a rule
-    late: LateParams
-    tied_logits: list[TiedLogits]
+    model_info: ModelInfo
+    hooks: list[TiedLogits]  # to run before each step
 
 
 class _Draft(NamedTuple):
-    """A group, with what decides its place among the others."""
+    """This is a group, with what decides its place among the others."""
 
     group: Group
     is_unscaled: bool
@@ -78,7 +78,7 @@ class _Draft(NamedTuple):
 
 @contextmanager
 def _collection_paused() -> Iterator[None]:
-    """A large model's many small records would set off full collections, which find nothing to free."""
+    """Pauses the collector, which a large model's many small records would set off for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -89,7 +89,7 @@ def _collection_paused() -> Iterator[None]:
 
 
 def make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
-    """Changes nothing. The order follows the model's own, so it is the same on every rank and run."""
+    """Returns the groups, in an order that is the same on every rank and run. It changes nothing."""
     with _collection_paused():
         return _make_groups(model, grouping)
 
@@ -111,75 +111,94 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     assignments = assigner.assign(members)
     trained = [assignment for assignment in assignments if not assignment.frozen]
 
-    drafts: dict[Hashable, _Draft] = {}
-    late = LateParams({}, {}, {}, is_plain=not grouping.writes_multipliers)
-
-    def settle(assignment: Assignment) -> _Draft:
-        draft = _draft(assignment, grouping)
-        draft = drafts.setdefault(frozenset(map(_comparable, draft.group.items())), draft)
-        late.options[assignment.weight.name] = draft.group
-        if assignment.is_marked_no_decay:
-            late.undecayed[assignment.weight.name] = not assignment.has_decay_rule
-        return draft
-
+    drafts = _Drafts(grouping)
     for assignment in trained:
-        settle(assignment).params.append((assignment.weight.name, assignment.weight.param))
-    ordered = sorted(drafts.values(), key=lambda d: (d.source, ALGORITHMS.index(algorithm_of(d.group))))
-    # Loggers show the first group's lr.
-    first = next((draft for draft in ordered if draft.is_unscaled), None)
-    ordered.sort(key=lambda draft: draft is not first)
+        drafts.settle(assignment).params.append((assignment.weight.name, assignment.weight.param))
+    groups = drafts.groups()
 
     assigner.warn_of_idle_rules([member.weight for member in members], views_matter=grouping.mup is not None)
     if grouping.mup:
         warn_of_gaps(trained, routing.tied_heads)
     if weights and not trained:
         warn("Every parameter of this model is frozen, so the optimizer has nothing to update.")
-    elif grouping.muon and trained and all(one.algorithm is AdamWAlgorithm for one in trained):
-        hint = unrouted_hint(trained)
-        warn(f"Muon found no hidden matrix to train, so AdamW updates all of this model.{hint and ' '}{hint}")
-    elif grouping.muon and (hint := unrouted_hint(trained)):
-        warn(hint)
-    if grouping.muon and grouping.split_fused:
-        warn_of_unsplit(trained)
-
+    elif grouping.muon:
+        _warn_of_routing(trained, grouping.split_fused)
     listed = {id(member.weight): member for member in members}
     for weight in weights:
-        if weight.name not in late.options and (
-            weight.param.is_floating_point() or weight.param.is_complex()
-        ):
-            (node, attribute), member = weight.sites[0], listed.get(id(weight))
-            # A frozen rule leaves it trainable under DDP, so there nothing shows that it should join.
-            joins = member is not None and not (node.under_ddp and weight.param.requires_grad)
-            late.places[weight.name] = Place(torch_private.parameter_table(node.module), attribute, joins)
-            try:
-                settle(assigner.assign_one(member or GroupedWeight(weight), thawed=True))
-            except ValueError as error:
-                late.problems[weight.name] = str(error)
-
+        is_numeric = weight.param.is_floating_point() or weight.param.is_complex()
+        if is_numeric and weight.name not in drafts.info.options:
+            drafts.remember(weight, listed.get(id(weight)), assigner)
     assigner.warn_of_missed_heads()
-    # A pipeline stage may have no parameters, and still needs an optimizer with an lr.
-    groups = [draft.group | {"params": draft.params} for draft in ordered] or [{"params": []}]
     frozen = [assignment for assignment in assignments if assignment.frozen]
-    return ModelGroups(groups, frozen, late, scaled_logits(routing.tied_heads))
+    return ModelGroups(groups, frozen, drafts.info, scaled_logits(routing.tied_heads))
 
 
-def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
+def _warn_of_routing(trained: Sequence[Assignment], split_fused: bool) -> None:
+    hint = unrouted_hint(trained)
+    if trained and all(one.algorithm is AdamWAlgorithm for one in trained):
+        warn(f"Muon found no hidden matrix to train, so AdamW updates all of this model. {hint}".strip())
+    elif hint:
+        warn(hint)
+    if split_fused:
+        warn_of_unsplit(trained)
+
+
+class _Drafts:
+    """This collects one draft of a group for each distinct set of options, and notes them in `info`."""
+
+    def __init__(self, grouping: GroupingOptions):
+        self._grouping, self._drafts = grouping, dict[Hashable, _Draft]()
+        self.info = ModelInfo({}, {}, {}, is_plain=not grouping.writes_multipliers)
+
+    def settle(self, assignment: Assignment) -> _Draft:
+        draft = _draft(assignment, self._grouping)
+        draft = self._drafts.setdefault(frozenset(map(_comparable, draft.group.items())), draft)
+        self.info.options[assignment.weight.name] = draft.group
+        if assignment.is_marked_no_decay:
+            self.info.undecayed[assignment.weight.name] = not assignment.has_decay_rule
+        return draft
+
+    def groups(self) -> list[Group]:
+        ordered = sorted(self._drafts.values(), key=lambda d: (d.source, ALGORITHMS.index(algorithm_of(d.group))))
+        # The first group has the unscaled lr, because most loggers report only that one.
+        first = next((draft for draft in ordered if draft.is_unscaled), None)
+        ordered.sort(key=lambda draft: draft is not first)
+        # A pipeline stage may have no parameters, and still needs an optimizer with an lr.
+        return [draft.group | {"params": draft.params} for draft in ordered] or [{"params": []}]
+
+    def remember(self, weight: Weight, member: GroupedWeight | None, assigner: Assigner) -> None:
+        """Works out the options of a parameter that is left out, for the day that it joins."""
+        node, attribute = weight.sites[0]
+        # A frozen rule leaves it trainable under DDP, so there nothing shows that it should join.
+        joins = member is not None and not (node.under_ddp and weight.param.requires_grad)
+        self.info.left_out[weight.name] = ParamSlot(torch_private.parameter_table(node.module), attribute, joins)
+        try:
+            self.settle(assigner.assign_one(member or GroupedWeight(weight), thawed=True))
+        except ValueError as error:
+            self.info.problems[weight.name] = str(error)
+
+
+def _own_options(assignment: Assignment, grouping: GroupingOptions, defaults: Group) -> Group:
     algorithm = assignment.algorithm
-    is_matrix, apart = issubclass(algorithm, MatrixAlgorithm), uninherited(algorithm, grouping.defaults)
-    defaults = grouping.defaults | apart | (grouping.adamw_defaults if algorithm is AdamWAlgorithm else {})
-    own = (grouping.matrix_options if is_matrix else {}) | assignment.options
+    own = (grouping.matrix_options if issubclass(algorithm, MatrixAlgorithm) else {}) | assignment.options
     if algorithm is not AdamWAlgorithm or own.get("hyperball"):
         own |= assignment.view
     if algorithm.without_decay(defaults | own):
         own["weight_decay"] = 0.0
-    factors = grouping.mup._factors(assignment, defaults | own) if grouping.mup else Factors()
-    lr_mult = own.pop("lr_mult", 1.0)  # whose place a `max_lr` takes
-    lr_scale = (
-        own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * (1 if "max_lr" in own else lr_mult) * factors.lr
-    )
-    decay_scale = own.pop("wd_mult", 1.0) * factors.weight_decay
     if (assignment.role == "vector" or assignment.is_marked_no_decay) and not grouping.decay_vectors:
         own.setdefault("weight_decay", 0.0)
+    return own
+
+
+def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
+    algorithm = assignment.algorithm
+    apart = uninherited(algorithm, grouping.defaults)
+    defaults = grouping.defaults | apart | (grouping.adamw_defaults if algorithm is AdamWAlgorithm else {})
+    own = _own_options(assignment, grouping, defaults)
+    factors = grouping.mup._factors(assignment, defaults | own) if grouping.mup else Factors()
+    lr_mult = own.pop("lr_mult", 1.0)  # whose place a `max_lr` takes
+    lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * (1 if "max_lr" in own else lr_mult)
+    lr_scale, decay_scale = lr_scale * factors.lr, own.pop("wd_mult", 1.0) * factors.weight_decay
     lr, decay = own.pop("lr", None), own.pop("weight_decay", None)
     # A given group's own lr leaves it in its place.
     is_unscaled = lr_scale == 1 and (lr is None or grouping.given_groups is not None)
@@ -197,7 +216,7 @@ def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
 
 
 def _scaled(own: Scalar | None, default: Scalar, scale: float) -> tuple[Scalar, float | None]:
-    """A group's value, and what a scheduler multiplies by: `None` if no factor of the default gives it."""
+    """Returns a group's value and its multiplier, which is `None` if no factor of the default gives it."""
     value = default if own is None else own
     if scale != 1:
         value = value * scale

@@ -1,4 +1,4 @@
-"""What a parameter is, judging by the module that owns it alone."""
+"""This says what a parameter is, judging only by the module that owns it."""
 
 import re
 from typing import Any, Literal, NamedTuple
@@ -24,7 +24,7 @@ _EXPERT_COUNTS = ("num_experts", "n_experts", "num_local_experts", "n_routed_exp
 
 
 class Use(NamedTuple):
-    """How a model uses a parameter. `view` and `fused` are group options."""
+    """This says how a model uses a parameter. `view` and `fused` are group options."""
 
     role: Role
     view: Group = {}  # noqa: RUF012
@@ -52,8 +52,12 @@ def classify(site: Site, param: Tensor) -> Use:
         return use
     if is_lazy(param) or "norm" in type(module).__name__.lower() or attribute in _ELEMENTWISE:
         return Use("vector")
+    return _bare_parameter(node, attribute, param)
 
-    # A bare parameter, whose name is all that says what it is.
+
+def _bare_parameter(node: Node, attribute: str, param: Tensor) -> Use:
+    """Judges a parameter of no known layer by its name and shape."""
+    module = node.module
     is_listed = isinstance(module, nn.ParameterDict | nn.ParameterList)
     words = f"{node.label}.{attribute}" if is_listed or attribute == "weight" else attribute
     if _LEARNED_INPUT.search(words.lower()) and not expert_counts(module):
@@ -69,7 +73,7 @@ def classify(site: Site, param: Tensor) -> Use:
 
 
 def _layer_weight(node: Node, attribute: str, param: Tensor) -> Use | None:
-    module, kinds = node.module, class_names(node.module)
+    module = node.module
     if isinstance(module, nn.MultiheadAttention):
         return _matrix({"split": 3} if attribute == "in_proj_weight" else {})
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
@@ -77,19 +81,21 @@ def _layer_weight(node: Node, attribute: str, param: Tensor) -> Use | None:
         return _matrix(fused={"split": gates[0]} if gates and "_hr" not in attribute else {})
     if attribute != "weight":
         return None
-    is_convolution = isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS))
-    if is_convolution and 1 < module.groups == module.in_channels:  # type: ignore[operator]
-        return Use("filter")  # each channel has its own, so no matrix mixes them
-    if isinstance(module, _CONVOLUTIONS):
-        return _matrix({"batch_dims": 0})
-    if isinstance(module, _TRANSPOSED_CONVOLUTIONS):
-        return _matrix({"batch_dims": 0, "transposed": True})
-    if "Conv1D" in kinds:  # GPT-2's linear layer
+    if isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS)):
+        if 1 < module.groups == module.in_channels:
+            return Use("filter")  # each channel has its own, so no matrix mixes them
+        return _matrix({"batch_dims": 0} | ({} if isinstance(module, _CONVOLUTIONS) else {"transposed": True}))
+    return _linear_weight(node, param)
+
+
+def _linear_weight(node: Node, param: Tensor) -> Use | None:
+    module = node.module
+    if "Conv1D" in class_names(module):  # GPT-2's linear layer
         parts = param.shape[-1] // param.shape[0] if node.label == "c_attn" else 1
         return _matrix({"transposed": True}, {"split": parts} if parts > 1 else {})
-    if shards := _hand_made_shards(module, kinds, param):
-        return _matrix(fused=_fused_by_hand(node, param, shards[0]), shards=shards)
-    if _is_like_linear(module, param) and param.ndim > 2:  # torchtitan's gate and up, and its experts
+    if sharded := _sharded_layer(node, param):
+        return sharded
+    if _is_like_linear(module, param) and param.ndim > 2:  # stacked experts, or gate and up
         return _matrix({"batch_dims": param.ndim - 2} if param.ndim > 3 else {})._replace(is_stack=True)
     if isinstance(module, nn.Linear) or _is_like_linear(module, param):
         return _matrix(fused={"split": 2} if node.label == "gate_up_proj" else {})
@@ -101,39 +107,24 @@ def _is_like_linear(module: nn.Module, param: Tensor) -> bool:
     return not is_lazy(param) and sides == tuple(param.shape)[-2:]
 
 
-def _hand_made_shards(module: Any, kinds: set[str], param: Tensor) -> tuple[int, int] | None:
-    """The tensor-parallel layers of nanotron and Megatron, whose weights have a shard's shape."""
-    if "TensorParallelColumnLinear" in kinds:
-        return module.world_size, 1
-    if "TensorParallelRowLinear" in kinds:
-        return 1, module.world_size
-    if kinds & {"ColumnParallelLinear", "RowParallelLinear"} and hasattr(module, "output_size"):
-        return module.output_size // param.shape[0], module.input_size // param.shape[1]
-    if (
-        _is_like_linear(module, param)
-        and param.ndim == 2
-        and (shard := frameworks.shard_of(param))
-        and shard.ranks
-    ):
-        return (1, len(shard.ranks)) if shard.dim else (len(shard.ranks), 1)  # Transformer Engine's
-    return None
-
-
-def _fused_by_hand(node: Node, param: Tensor, count: int) -> Group:
-    """Megatron stores Q, K and V by query group. Other fused weights show their parts in their marks."""
-    config: Any = getattr(node.module, "config", None)
-    if node.label == "linear_qkv" and hasattr(config, "num_query_groups"):
-        size = config.kv_channels
-        queries = config.num_attention_heads // config.num_query_groups * size
-        if param.shape[0] * count == config.num_query_groups * (queries + 2 * size):  # it has no gate
-            return {"split": (queries, size, size), "interleaved": True}
+def _sharded_layer(node: Node, param: Tensor) -> Use | None:
+    """Returns the use of a tensor-parallel layer's weight, which has the shape of one shard."""
+    layer = frameworks.ask(lambda framework: framework.sharded_layer(node.module, node.label, param))
+    if layer is None and not (_is_like_linear(node.module, param) and param.ndim == 2):
+        return None
     shard = frameworks.shard_of(param)
-    is_fused = shard and shard.dim == 0 and len(shard.chunks) > 1
-    return {"split": tuple(size * count for size in shard.chunks)} if shard and is_fused else {}
+    if layer is None:
+        if not (shard and shard.ranks):
+            return None
+        layer = frameworks.ShardedLayer((1, len(shard.ranks)) if shard.dim else (len(shard.ranks), 1))
+    fused = layer.fused
+    if fused is None and shard and shard.dim == 0 and len(shard.chunks) > 1:
+        fused = {"split": tuple(size * layer.shards[0] for size in shard.chunks)}
+    return _matrix(fused=fused, shards=layer.shards)
 
 
 def _may_be_stack(count: int, rows: int, columns: int) -> bool:
-    """And not a convolution's (out, in, taps), nor attention's (width, heads, head size)."""
+    """Rules out a convolution's (out, in, taps), and attention's (width, heads, head size)."""
     is_kernel = columns < 16 and count >= 4 * columns
     return min(count, rows, columns) > 1 and not is_kernel and count != rows * columns
 

@@ -1,4 +1,4 @@
-"""The maximal update parametrization, under which a learning rate tuned at one width serves them all.
+"""Under the maximal update parametrization, a learning rate that is tuned at one width serves them all.
 
 With fan-out A and fan-in B, a matrix and its updates should have a spectral norm in proportion to √(A/B)
 (arXiv 2310.17813). AdamW's update has one of about lr·√(AB), and Muon's of lr·s. The decay in a step,
@@ -31,18 +31,17 @@ from .name_rules import read_rules
 from .routing import Routing, tied_weight
 
 _BASE_STD = 0.02
-_scale_input = tied_logits.scale_input  # where a release's pickles look for it
 
 
 class Factors(NamedTuple):
-    """What μP multiplies one weight's options by."""
+    """These are what μP multiplies one weight's options by."""
 
     lr: float = 1.0
     weight_decay: float = 1.0
 
 
 class MuP:
-    """One form of μP. Give it to `build_optimizer`, and call `initialize` on the new model.
+    """This is one form of μP. Give it to an optimizer as `mup`, and call `initialize` on the new model.
 
     `MuP()` is the spectral form, which needs only each matrix's own shape. The base-width form leaves the
     hyperparameters of a narrow model as they are, and scales a wider model's from them.
@@ -65,7 +64,7 @@ class MuP:
         if width is not None and base_model is not None:
             raise ValueError("base_model contradicts width and base_width. Give one or the other.")
         self._ratio = width / base_width if width and base_width else None
-        self._base = None if base_model is None else _BaseShapes(base_model)
+        self._base = None if base_model is None else _global_shapes(base_model)
         self._is_spectral = self._ratio is None and self._base is None
 
     @torch.no_grad()
@@ -74,7 +73,7 @@ class MuP:
 
         Args:
             std: The standard deviation of all of them at the base width, 0.02 by default.
-            rules: `build_optimizer`'s, if they freeze parameters or change a role or a view.
+            rules: The optimizer's, if they freeze parameters or change a role or a view.
         """
         if self._is_spectral and std is not None:
             raise ValueError("std is for the base-width form. The spectral form sets its own.")
@@ -106,8 +105,8 @@ class MuP:
         for head in routing.tied_heads:
             weight = tree.weights[id(tied_weight(head))]
             fan_in = weight.param.shape[-1]
-            if self._base:
-                factor = self._base.like(weight.names).shape[-1] / fan_in
+            if self._base is not None:
+                factor = _counterpart(self._base, weight.names).shape[-1] / fan_in
             else:
                 factor = 1 / (self._ratio or fan_in)
             is_only_head = {*routing.heads, *routing.tied_heads} == {head}
@@ -115,10 +114,10 @@ class MuP:
         return factor
 
     def _growth(self, assignment: Assignment) -> tuple[float, float]:
-        """How many times the base's the fan-out and fan-in are."""
+        """Returns the fan-out and the fan-in, as multiples of the base model's."""
         fan_out, fan_in = assignment.fans(whole=True)
-        if self._base:
-            base = assignment.fans(whole=True, of=self._base.like(assignment.weight.names))
+        if self._base is not None:
+            base = assignment.fans(whole=True, of=_counterpart(self._base, assignment.weight.names))
             return fan_out / base[0], fan_in / base[1]
         ratio, parts = self._ratio or 1.0, assignment.weight.name.split(".")
         # A kernel's taps do not grow, a side below the ratio cannot have, and an adapter's rank is fixed.
@@ -158,7 +157,7 @@ def _draw(weight: Weight, std: float) -> None:
     param, own = weight.param, dtensor.local(weight.param)
     if dtensor.is_dtensor(param) and own.is_cpu:  # where torch would give all shards the same values
         own.copy_(dtensor.part_for(param, own.new_empty(param.shape).normal_(std=std)))
-    elif place := frameworks.place_of(param):  # all ranks may have one seed
+    elif place := _place_of(param):  # all ranks may have one seed
         seed = hash((int(torch.randint(2**31, (), device="cpu")), *place)) % 2**63
         own.normal_(std=std, generator=None if own.is_meta else torch.Generator(own.device).manual_seed(seed))
     else:
@@ -170,35 +169,41 @@ def _draw(weight: Weight, std: float) -> None:
                 own[rows.index(node.module.padding_idx)] = 0
 
 
+def _place_of(param: Tensor) -> list[int]:
+    """Returns the numbers that tell this rank's plain shard or expert from the other ranks'."""
+    attributes, place = frameworks.attributes_of(param), []
+    if (shard := attributes.shard()) and shard.ranks and len(shard.ranks) > 1:
+        place.append(shard.ranks.index(torch.distributed.get_rank()))
+    if (expert := attributes.expert_rank()) is not None:
+        place.append(expert)
+    return place
+
+
 def _spectral_std(fan_out: float, fan_in: float) -> float:
     return min(1, math.sqrt(fan_out / fan_in)) / math.sqrt(fan_in)
 
 
-class _BaseShapes:
-    """The global shapes of a base model's weights, by name."""
+def _global_shapes(model: Model) -> dict[str, set[tuple[int, ...]]]:
+    """Returns the shapes that go by each name, with its layer's number and without."""
+    tree, shapes = ModelTree(model), dict[str, set[tuple[int, ...]]]()
+    routing = Routing(tree)
+    for weight in tree.weights.values():
+        shape = list(weight.param.shape)
+        for axis, count in enumerate(routing.use(weight).shards[: len(shape)]):
+            shape[axis] *= count
+        for name in weight.names:
+            shapes.setdefault(_without_layer_number(name), set()).add(tuple(shape))
+            shapes[name] = {tuple(shape)}
+    return shapes
 
-    def __init__(self, model: Model):
-        self._exact: dict[str, Tensor] = {}
-        self._any_layer: dict[str, set[torch.Size]] = {}
-        tree = ModelTree(model)
-        routing = Routing(tree)
-        for weight in tree.weights.values():
-            shape = list(weight.param.shape)
-            for axis, count in enumerate(routing.use(weight).shards[: len(shape)]):
-                shape[axis] *= count
-            for name in weight.names:
-                self._exact[name] = torch.empty(shape, device="meta")
-                self._any_layer.setdefault(_without_layer_number(name), set()).add(torch.Size(shape))
 
-    def like(self, names: Sequence[str]) -> Tensor:
-        for name in names:
-            if name in self._exact:
-                return self._exact[name]
-        shapes = self._any_layer.get(_without_layer_number(names[-1]), set())
-        if len(shapes) != 1:
-            hint = validate.suggestion(names[0], self._exact)
-            raise ValueError(f"{names[0]}: base_model has no one counterpart of this parameter.{hint}")
-        return torch.empty(*shapes, device="meta")
+def _counterpart(base: dict[str, set[tuple[int, ...]]], names: Sequence[str]) -> Tensor:
+    """Returns a meta tensor with the base model's shape for a weight, or for its like in another layer."""
+    shapes = next((base[name] for name in (*names, _without_layer_number(names[-1])) if name in base), set())
+    if len(shapes) != 1:
+        hint = validate.suggestion(names[0], [name for name in base if "#" not in name])
+        raise ValueError(f"{names[0]}: base_model has no one counterpart of this parameter.{hint}")
+    return torch.empty(*shapes, device="meta")
 
 
 def _without_layer_number(name: str) -> str:
@@ -206,7 +211,7 @@ def _without_layer_number(name: str) -> str:
 
 
 def read_mup(name: str, value: Any) -> MuP | None:
-    """A config gives "spectral", or the arguments as a mapping."""
+    """Reads `mup`. A config gives "spectral", or the arguments as a mapping."""
     if isinstance(value, MuP):
         return value
     if isinstance(value, str | None):

@@ -1,4 +1,4 @@
-"""Decides what each of a model's parameters is for, and so whether it suits Muon."""
+"""This decides what each of a model's parameters is for, and so whether it suits Muon."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from torch import Size, Tensor, nn
 
+from ..tensors import frameworks
 from .heads import Heads
 from .layers import Role, Use, classify
 from .model_tree import ModelTree, Node, Site, Weight
@@ -14,7 +15,7 @@ _PRECEDENCE = get_args(Role)  # of a tied weight's roles
 
 
 class Routing:
-    """Each weight's use, from what its layer says and from where that layer stands in the model.
+    """This finds each weight's use, from what its layer says and from where that layer stands in the model.
 
     Attributes:
         heads: The layers that give the model's outputs.
@@ -48,15 +49,15 @@ class Routing:
                     self.tied_heads.append(node)
 
     def use(self, weight: Weight) -> Use:
-        """A weight with several uses gets AdamW if any of them needs it."""
+        """Returns a weight's use. One with several gets AdamW if any of them needs it."""
         uses = [self._uses[site] for site in weight.sites]
         if len(uses) < 2:
             return uses[0] if uses else Use("unknown" if weight.param.ndim > 1 else "vector")
         return min(uses, key=lambda use: (_PRECEDENCE.index(use.role), use.suits_muon))
 
     def is_marked_no_decay(self, weight: Weight) -> bool:
-        """By the model itself, in Mamba's way or in timm's."""
-        return id(weight.param) in self._no_decay or has_no_decay_mark(weight.param)
+        """Returns whether the model exempts it from decay, by an attribute or by timm's methods."""
+        return id(weight.param) in self._no_decay or getattr(weight.param, "_no_weight_decay", False)
 
     def _change(self, node: Node, **changes: object) -> None:
         site = Site(node, "weight")
@@ -64,7 +65,7 @@ class Routing:
             self._uses[site] = self._uses[site]._replace(**changes)  # type: ignore[arg-type]
 
     def _mark_input_layer(self, tree: ModelTree) -> None:
-        """The first layer reads the data, unless an embedding does or this is a later pipeline stage."""
+        """Marks the first layer as reading the data, unless an embedding does or this is a later pipeline stage."""
         for (node, attribute), use in self._uses.items():
             if isinstance(node.module, nn.Embedding | nn.EmbeddingBag):
                 return
@@ -84,24 +85,19 @@ class Routing:
         if not is_head:
             return False
         # The embedding may be on another pipeline stage, where its copy must get the same settings.
-        if getattr(weight.param, "is_tied", False) or getattr(weight.param, "shared_embedding", False):
-            return True  # nanotron's mark, and Megatron's
+        if frameworks.attributes_of(weight.param).tie():
+            return True
         config = getattr(node.parent.module, "config", None) if node.parent else None
         is_declared = getattr(config, "tie_word_embeddings", False) and node.label == "lm_head"
         return bool(is_declared) and weight.param.shape not in tables
 
 
-def has_no_decay_mark(param: Tensor) -> bool:
-    return bool(getattr(param, "_no_weight_decay", False))
-
-
 def _borrowed_weight(node: Node) -> Tensor | None:
-    """Megatron's tied head has none of its own, and is handed the embedding's in each call."""
-    model: Any = node.parent and node.parent.module
-    is_tied = node.label == "output_layer" and getattr(model, "share_embeddings_and_output_weights", False)
-    return (
-        model.shared_embedding_or_output_weight() if is_tied and "weight" not in dict(node.params) else None
-    )
+    """Returns the embedding's weight for a head that has none of its own, and is handed it in each call."""
+    parent = node.parent
+    if parent is None or "weight" in dict(node.params):
+        return None
+    return frameworks.ask(lambda framework: framework.borrowed_weight(parent.module, node.label))
 
 
 def tied_weight(head: Node) -> Tensor:
@@ -110,7 +106,7 @@ def tied_weight(head: Node) -> Tensor:
 
 
 def _declared_no_decay(module: nn.Module) -> Iterator[Tensor]:
-    """timm's methods give names, which may be globs or a module's, and parts of names."""
+    """Yields what timm's methods exempt. They give names, globs, modules' names and parts of names."""
     names, keywords = (
         list(method())
         if callable(method := getattr(type(module), name, None) and getattr(module, name))

@@ -1,4 +1,4 @@
-"""μP's multiplier on the logits of a head that shares the embedding's weight."""
+"""μP multiplies the logits of a head that shares the embedding's weight."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fused_optim_kernels.introspection import warn
 
 from ..common import validate
+from ..tensors import dtensor
 from .model_tree import ModelTree, Node
 
 # Attributes of the model's modules. A release's pickles have the first, on a head that scales its input.
@@ -26,7 +27,7 @@ def is_scaled(head: nn.Module) -> bool:
 
 
 def scale_logits(tree: ModelTree, head: Node, factor: float, at: str | None, *, is_only_head: bool) -> None:
-    """Scaling the final norm's output also serves a fused loss, which never calls the head."""
+    """Hooks the final norm if it can, since that also serves a fused loss, which never calls the head."""
     nodes = {".".join(node.path): node for node in tree.nodes if node.chunk == head.chunk}
     if at is not None and at not in nodes:
         raise ValueError(f"at={at!r} is no module of this model.{validate.suggestion(at, nodes)}")
@@ -49,7 +50,7 @@ def scale_logits(tree: ModelTree, head: Node, factor: float, at: str | None, *, 
 
 
 def _final_norm(tree: ModelTree, head: Node) -> Node | None:
-    """A norm that stands between the blocks and the head, with nothing else that has weights."""
+    """Returns the norm between the blocks and the head, if nothing else there has weights."""
     before = [
         node for node in tree.nodes[: tree.nodes.index(head)] if node.params and node.chunk == head.chunk
     ]
@@ -75,7 +76,7 @@ def scale_input(head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class TiedLogits:
-    """An optimizer's step hook, which notices a head that scales its own input but is never called."""
+    """This step hook notices a head that scales its own input but is never called."""
 
     def __init__(self, head: Node):
         self._head, self._name = head.module, ".".join(head.path)
@@ -83,13 +84,18 @@ class TiedLogits:
         self._calls["any"] = False
 
     def __call__(self, *_: object) -> None:
-        if not self._calls["any"] and getattr(self._head.weight, "grad", None) is not None:
+        if not self._calls["any"] and _is_nonzero(getattr(self._head.weight, "grad", None)):
             self._calls["any"] = True
             warn(
                 f"{self._name} has a gradient but was never called. If a fused loss reads its weight, those "
                 f"logits lack μP's factor of {getattr(self._head, FACTOR):g}. Name the module whose output "
                 'the loss reads, as in scale_tied_logits(model, at="model.norm").'
             )
+
+
+def _is_nonzero(grad: Tensor | None) -> bool:
+    """The dummy step of `torch.distributed.checkpoint` has gradients of zero."""
+    return grad is not None and bool(dtensor.local(grad).any())
 
 
 def scaled_logits(heads: Sequence[Node]) -> list[TiedLogits]:

@@ -1,4 +1,4 @@
-"""Reads the groups that a user gives to `build_optimizer`."""
+"""This reads the groups that a user gives beside a model."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,18 +7,18 @@ from torch import Tensor
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms.selection import NAME_KEY, named_by
+from ..algorithms.selection import NAME_KEY, named_by, with_both_keys
 from ..common import clip_scopes, parse, validate
 from ..common.errors import error_context, first_of
 from ..common.param_groups import Group
+from ..tensors import frameworks
 from .assign import GroupedWeight
 from .model_tree import ModelTree, Weight
 from .name_rules import PARSERS, parse_options
-from .named_params import as_torch_group, has_mup_lr
 from .stray_keys import NEAR_ENOUGH_FOR_A_TYPO
 
 _REPLACED = ("params", "param_names", "initial_lr")
-_FOR_THE_SCHEDULER = ("lr_mult", "wd_mult", "max_lr", "min_lr", "start_wd", "end_wd")  # Megatron's
+_FOR_THE_SCHEDULER = ("lr_mult", "wd_mult", "max_lr", "min_lr", "start_wd", "end_wd")
 
 
 def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[GroupedWeight]:
@@ -27,9 +27,7 @@ def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[
         with error_context(f"param_groups[{index}]"):
             if not isinstance(given, Mapping):
                 raise ValueError(f"it must be a dict with 'params', but is {type(given).__name__}.")
-            if mup and has_mup_lr(given):
-                raise ValueError("its lr is already nanotron's μP one, which mup= would scale again.")
-            group = as_torch_group(dict(given), muon=muon)
+            group = frameworks.torch_group(with_both_keys(dict(given)) if muon else dict(given), muon=muon, mup=mup)
             own = clip_scopes.named(_read_own_options(group), f"group {index}")
             for place, (name, param) in enumerate(_named(group)):
                 outsider = Weight(param, [name or f"param_groups.{index}.{place}"], [])

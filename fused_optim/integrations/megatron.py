@@ -1,28 +1,46 @@
-"""Megatron's interface to an optimizer, which verl's Megatron engine uses too."""
+"""This is Megatron's interface to an optimizer, and what the core needs to know of its models."""
 
 import json
 import math
-from collections.abc import Mapping, MutableMapping
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from typing_extensions import Unpack
+
+from fused_optim_kernels.introspection import instances_of
 
 from ..common import parse
 from ..common.param_groups import Group, list_params, params_of
-from ..config import OptimizerConfig
-from ..groups.model_ranks import framework_groups
-from ..groups.model_tree import Model, ModelTree
+from ..distributed.rank_group import RankGroup
+from ..groups.model_tree import Model, ModelTree, class_names
 from ..groups.name_rules import read_rules
 from ..optimizer import FusedOptimizer
 from ..state.formats import MASTER_KEY
 from ..state.metadata import read_metadata
 from ..tensors import dtensor
+from ..tensors.frameworks import FRAMEWORKS, Framework, ParallelAttributes, Shard, ShardedLayer, is_alone
+from .veomni import ConfigOptions
+from .verl import OptimizerConfig
 
 # Megatron turns these into overrides.
 _OF_OVERRIDES = ("decoupled_lr", "decoupled_min_lr", "apply_wd_to_qk_layernorm")
 _GROUP_IDENTITY = ("lr_mult", "wd_mult", "max_lr", "end_wd")
+# For each of our arguments: its name in Megatron's `ProcessGroupCollection`, and in `parallel_state`.
+_PROCESS_GROUPS = {
+    "process_group": ("dp_cp", "data_parallel"),
+    "pipeline_group": ("pp", "pipeline_model_parallel"),
+    "tensor_parallel_group": ("tp", "tensor_model_parallel"),
+    "expert_parallel_group": ("ep", "expert_model_parallel"),
+    "expert_tensor_parallel_group": ("expt_tp", "expert_tensor_parallel"),
+}
+
+_wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Megatron's DDPs, to which no parameter refers
 
 
 def get_megatron_optimizer(
@@ -32,7 +50,7 @@ def get_megatron_optimizer(
     use_gloo_process_groups: bool = True,
     pg_collection: Any = None,
     dump_param_to_param_group_map: None = None,
-    **arguments: Any,
+    **options: Unpack[ConfigOptions],
 ) -> "MegatronOptimizer":
     """A replacement for Megatron's function of this name. All ranks must call it together.
 
@@ -45,13 +63,13 @@ def get_megatron_optimizer(
         use_gloo_process_groups: Changes nothing.
         pg_collection: Megatron's process groups. By default they are the model's.
         dump_param_to_param_group_map: Is refused. Use `describe`.
-        arguments: `build_optimizer`'s, such as `rules`, `mup` and `state_dtype`.
+        options: These are `build_optimizer`'s, such as `rules`, `mup` and `state_dtype`.
     """
     if dump_param_to_param_group_map is not None:
         raise ValueError(
             "dump_param_to_param_group_map is not implemented. Print describe(result.optimizer)."
         )
-    ours = config
+    ours, arguments = config, dict[str, Any](options)
     if not isinstance(config, OptimizerConfig):
         fields = parse.fields("config", config)
         fields["optimizer"] = arguments.get("optimizer_type") or fields.get("optimizer")
@@ -76,7 +94,7 @@ def get_megatron_optimizer(
         } | arguments
     limit = {"max_grad_norm": ours.clip_grad or math.inf}
     optimizer = ours.build_optimizer(
-        model_chunks, **limit | framework_groups(model_chunks, pg_collection) | arguments
+        model_chunks, **limit | _process_groups(model_chunks, pg_collection) | arguments
     )
     if not isinstance(optimizer, FusedOptimizer):
         raise ValueError("Megatron's FSDP is not supported. Use its DistributedDataParallel.")
@@ -109,7 +127,7 @@ class MegatronOptimizer:
             if group.get("wd_mult", 1) is None:
                 group.update(start_wd=group["weight_decay"], end_wd=group["weight_decay"], wd_mult=1.0)
             group["default_config"] = "max_lr" not in group
-        optimizer._complete_state()  # now, since verl frees the weights' storage before it reads the state
+        optimizer._runtime.make_state()  # now, since verl frees the weights' storage before it reads the state
 
     @property
     def param_groups(self) -> list[Group]:
@@ -138,7 +156,7 @@ class MegatronOptimizer:
         self.grad_scaler.update()
         assert self.optimizer.grad_norm is not None
         norm = self.optimizer.grad_norm.item()
-        record = self.optimizer._engine.last
+        record = self.optimizer._runtime.last
         is_skipped = bool(record and record.was_skipped())
         return not is_skipped, None if is_skipped else norm, None
 
@@ -150,8 +168,8 @@ class MegatronOptimizer:
             )
         for entry in self.state.values():
             entry.pop(MASTER_KEY, None)
-        self.optimizer._store.is_just_loaded = True
-        self.optimizer._complete_state()
+        self.optimizer._runtime.run.store.is_just_loaded = True
+        self.optimizer._runtime.make_state()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's own. Under the distributed optimizer, every rank must save it."""
@@ -232,3 +250,160 @@ def _whole(value: Any, is_loading: bool) -> Tensor:
         return torch.empty(value.shape, dtype=value.dtype, device="cpu")
     whole: Tensor = value.full_tensor().cpu() if dtensor.is_dtensor(value) else value
     return whole
+
+
+def _global_group(name: str) -> Any:
+    """Returns one of this rank's groups from `parallel_state`, if Megatron has been set up."""
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state is None or not state.is_initialized():
+        return None
+    options = {"with_context_parallel": True} if name == "data_parallel" else {}
+    return getattr(state, f"get_{name}_group")(**options)
+
+
+def _is_megatrons(param: Tensor) -> bool:
+    return hasattr(param, "tensor_model_parallel") or hasattr(param, "allreduce")
+
+
+def _process_groups(model: Model, collection: Any = None) -> dict[str, Any]:
+    tree = ModelTree(model)
+    params = [weight.param for weight in tree.weights.values()]
+    if is_alone() or any(map(dtensor.is_dtensor, params)):
+        return {}
+    chunks = [model] if isinstance(model, nn.Module) else model
+    _wrappers.update(module for chunk in chunks for module in chunk.modules() if _is_ddp(module))
+    collections = (vars(node.module).get("pg_collection") for node in tree.nodes)
+    collection = collection or next((one for one in collections if hasattr(one, "tp")), None)
+    if not (collection or any(map(_is_megatrons, params))):
+        return {}
+    found = {
+        argument: getattr(collection, field, None) or _global_group(name)
+        for argument, (field, name) in _PROCESS_GROUPS.items()
+    }
+    _check_experts_are_marked(tree, found)
+    return {argument: group for argument, group in found.items() if group}
+
+
+def _check_experts_are_marked(tree: ModelTree, groups: Mapping[str, Any]) -> None:
+    _, _, tensor, expert, expert_tensor = (group.size() if group else 1 for group in groups.values())
+    if expert == 1 and expert_tensor != tensor and any(".experts." in w.name for w in tree.weights.values()):
+        raise ValueError(
+            "Without expert parallelism Megatron does not mark its experts, so "
+            "expert_tensor_parallel_size must be tensor_model_parallel_size."
+        )
+
+
+def _is_ddp(module: nn.Module) -> bool:
+    return "param_to_bucket_group" in vars(module)
+
+
+def _wrappers_of(params: Sequence[Tensor]) -> list[Any]:
+    """Returns the DDP wrappers that hold these parameters, in the same order on every rank."""
+
+    def find(param: Tensor) -> Any:
+        return next((wrapper for wrapper in _wrappers if param in wrapper.param_to_bucket_group), None)
+
+    if not all(map(find, params)):  # the optimizer was given bare tensors
+        _wrappers.update(filter(_is_ddp, instances_of(nn.Module, made_after=params[0])))
+    wrappers = list(map(find, params))
+    # Only the distributed optimizer also puts the weights in a buffer.
+    if any(not w and p.untyped_storage().nbytes() > p.nbytes for p, w in zip(params, wrappers)):
+        raise RuntimeError(
+            "These main_grads seem to be reduce-scattered, but Megatron's DDP wrapper cannot be found. Keep "
+            "it alive, or turn its use_distributed_optimizer off."
+        )
+    return list(dict.fromkeys(filter(None, wrappers)))
+
+
+def _gather(gradients: Tensor, ranks: RankGroup) -> None:
+    ranks.all_gather(gradients, gradients.view(ranks.size, -1)[ranks.rank])
+
+
+class _Attributes(ParallelAttributes):
+    """This reads Megatron's attributes of a parameter."""
+
+    def __init__(self, param: Tensor):
+        self._param, self.is_own_expert = param, not getattr(param, "allreduce", True)
+        self._is_tied = getattr(param, "shared_embedding", False)
+
+    def shard(self) -> Shard | None:
+        param, shape = self._param, tuple(self._param.shape)
+        if not (getattr(param, "tensor_model_parallel", False) and shape):
+            return None
+        dim, stride = getattr(param, "partition_dim", 0), getattr(param, "partition_stride", 1)
+        if not -len(shape) <= dim < len(shape):
+            raise ValueError(f"partition_dim={dim} is no dimension of {shape}.")
+        dim %= len(shape)
+        if stride < 1 or shape[dim] % stride:
+            raise ValueError(f"partition_stride={stride} does not divide dimension {dim} of {shape}.")
+        ranks: tuple[int, ...] | None = (0,) if is_alone() else None
+        if group := _global_group("expert_tensor_parallel" if self.is_own_expert else "tensor_model_parallel"):
+            ranks = tuple(dist.get_process_group_ranks(group))
+        return Shard(dim, (shape[dim] // stride,) * stride, ranks)
+
+    def expert_rank(self) -> int | None:
+        group = self.is_own_expert and _global_group("expert_model_parallel")
+        return group.rank() if group else None
+
+    def pipeline_size(self) -> int:
+        group = _is_megatrons(self._param) and _global_group("pipeline_model_parallel")
+        return group.size() if group else 1
+
+    def tie(self) -> str | None:
+        return str(tuple(self._param.shape)) if self._is_tied else None
+
+    def stages_sharing(self, stage: set[int]) -> int:
+        if not self._is_tied:
+            return 1
+        return group.size() if (group := _global_group("embedding")) else 2
+
+
+class _Megatron(Framework):
+    """This answers the core's questions about Megatron's models."""
+
+    def attributes_of(self, param: Tensor) -> ParallelAttributes | None:
+        return _Attributes(param) if _is_megatrons(param) or hasattr(param, "shared_embedding") else None
+
+    def process_groups(self, model: Model) -> dict[str, Any] | None:
+        return _process_groups(model) or None
+
+    def sharded_layer(self, layer: Any, label: str, weight: Tensor) -> ShardedLayer | None:
+        if class_names(layer) & {"ColumnParallelLinear", "RowParallelLinear"} and hasattr(layer, "output_size"):
+            shards = layer.output_size // weight.shape[0], layer.input_size // weight.shape[1]
+        elif label == "linear_qkv" and (shard := _Attributes(weight).shard()) and shard.ranks:
+            shards = len(shard.ranks), 1  # Transformer Engine's
+        else:
+            return None
+        config: Any = getattr(layer, "config", None)
+        if label == "linear_qkv" and hasattr(config, "num_query_groups"):  # stored by query group
+            size = config.kv_channels
+            queries = config.num_attention_heads // config.num_query_groups * size
+            if weight.shape[0] * shards[0] == config.num_query_groups * (queries + 2 * size):  # it has no gate
+                return ShardedLayer(shards, {"split": (queries, size, size), "interleaved": True})
+        return ShardedLayer(shards)
+
+    def borrowed_weight(self, parent: Any, label: str) -> Tensor | None:
+        is_tied = label == "output_layer" and getattr(parent, "share_embeddings_and_output_weights", False)
+        return parent.shared_embedding_or_output_weight() if is_tied else None
+
+    def before_step(self, params: Sequence[Tensor]) -> dict[Hashable, Callable[[], None]] | None:
+        """Completes the `main_grad`s that Megatron has reduce-scattered for its distributed optimizer.
+
+        Each rank has only one stretch of each bucket reduced. Those stretches ignore the weights' shapes, so
+        they are gathered, in place, and our own ZeRO-1 divides the state. Gathering twice changes nothing.
+        """
+        buffered = [param for param in params if hasattr(param, "grad_added_to_main_grad")]
+        if not buffered or is_alone():
+            return None
+        ours = set(buffered)
+        return {
+            id(bucket.grad_data): partial(_gather, bucket.grad_data, RankGroup(buffer.data_parallel_group))
+            for wrapper in _wrappers_of(buffered)
+            if wrapper.ddp_config.use_distributed_optimizer
+            for buffer in (*wrapper.buffers, *wrapper.expert_parallel_buffers)
+            for bucket in buffer.buckets
+            if buffer.data_parallel_group.size() > 1 and not ours.isdisjoint(bucket.params)
+        }
+
+
+FRAMEWORKS.append(_Megatron())

@@ -1,4 +1,4 @@
-"""nanotron's front: our optimizers in its trainer, and its interface to μP."""
+"""This puts our optimizers into nanotron's trainer, reads its models and groups, and has its form of μP."""
 
 import importlib
 import json
@@ -6,27 +6,31 @@ from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import Unpack
 
 from ..algorithms import shape_scale
 from ..algorithms.adamw import AdamWAlgorithm
-from ..algorithms.selection import algorithm_of
-from ..build import KEYWORDS, build_optimizer, read_optimizer_type
+from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms.muon import MuonAlgorithm
+from ..algorithms.selection import algorithm_of, naming
 from ..common import parse, validate
 from ..common.param_groups import Group, list_params
 from ..groups.assign import Assigner, GroupedWeight
 from ..groups.layers import MATRIX_ROLES
-from ..groups.model_tree import Model, ModelTree
+from ..groups.model_tree import Model, ModelTree, class_names
 from ..groups.name_rules import read_rules
-from ..groups.named_params import Route, StageGroups, routed_group
+from ..groups.named_params import SHARDED_BY_HAND
 from ..groups.routing import Routing
 from ..optimizer import FusedOptimizer
 from ..state.metadata import LIST_KEYS, METADATA_KEYS, as_json
 from ..tensors import frameworks
+from ..tensors.frameworks import FRAMEWORKS, Framework, ParallelAttributes, Shard, ShardedLayer
+from .veomni import KEYWORDS, TrainerOptions, build_optimizer, read_optimizer_type
 
 __all__ = ["ParametrizationMethod", "get_custom_lr_for_named_parameters", "use_in_nanotron"]
 
@@ -40,6 +44,15 @@ _NANOTRONS = {
     "use_distributed_optimizer": "zero_stage",
 }
 _NOT_INHERITED = (*LIST_KEYS, *METADATA_KEYS, "lr_mult", "wd_mult")
+_PROCESS_GROUPS = {  # with their names in nanotron's `ParallelContext`
+    "process_group": "dp_cp_pg",
+    "pipeline_group": "pp_pg",
+    "tensor_parallel_group": "tp_pg",
+    "expert_parallel_group": "ep_pg",
+    "expert_tensor_parallel_group": "tp_pg",
+}
+# These are attributes of tensors. A float32 copy that is stepped in a parameter's place holds that parameter.
+_ROUTE, _ORIGINAL = "_fused_optim_route", "_fused_optim_original"
 
 
 class ParametrizationMethod(Enum):
@@ -49,8 +62,29 @@ class ParametrizationMethod(Enum):
     SPECTRAL_MUP = auto()
 
 
+class StageGroups(list[Group]):
+    """These are a pipeline stage's groups. An empty list means that it has no parameters, and is no slip."""
+
+
+class Route(NamedTuple):
+    """This is what Muon needs to know of a parameter, since nanotron's groups have only a name and an lr."""
+
+    name: str
+    lr: float
+    lr_factor: float  # already in the lr
+    suits_muon: bool
+    is_unmarked_shard: bool
+    muon_options: Mapping[str, Any]
+
+
+class RoutedParams(list[tuple[str, Tensor]]):
+    """This is a list of one named parameter, with its route."""
+
+    route: Route
+
+
 def get_custom_lr_for_named_parameters(
-    parametrization_method: ParametrizationMethod | str,
+    parametrization_method: ParametrizationMethod | Literal["STANDARD", "SPECTRAL_MUP"],
     lr: float,
     named_parameters: Iterable[tuple[str, Tensor]],
     model: Model,
@@ -83,11 +117,15 @@ def get_custom_lr_for_named_parameters(
         is_unmarked = assignment.shards != (1, 1) and frameworks.shard_of(param) is None
         options = assignment.view | ({"adjust_lr_fn": shape_scale.SPECTRAL} if is_spectral else {})
         route = Route(name, lr * factor, factor, routing.use(weight).suits_muon, is_unmarked, options)
-        groups.append(routed_group(param, route))
+        named = RoutedParams([(name, param)])
+        named.route = route
+        # The tensor gets the route too, since nanotron's `NamedOptimizer` passes on a bare list.
+        setattr(param, _ROUTE, tuple(route))  # plain, since `torch.save` keeps a tensor's attributes
+        groups.append({"named_params": named, "lr": route.lr})
     return groups
 
 
-def use_in_nanotron(**options: Any) -> None:
+def use_in_nanotron(**given: Unpack[TrainerOptions]) -> None:
     """Has each of nanotron's `DistributedTrainer`s that is made from now on step with our AdamW or Muon.
 
     The learning rate and its schedule, betas, eps, decay, clipping, float32 accumulation, ZeRO-1 and the
@@ -95,9 +133,9 @@ def use_in_nanotron(**options: Any) -> None:
     by √(fan_out/fan_in), in place of that rule's factor.
 
     Args:
-        options: `build_optimizer`'s, such as `optimizer_type="muon"`, `rules`, `mup` or `state_dtype`.
+        given: These are `build_optimizer`'s options, such as `optimizer_type="muon"`, `rules`, `mup` or `state_dtype`.
     """
-    options = {key: value for key, value in options.items() if not parse.is_none(value)}
+    options: Group = {key: value for key, value in given.items() if not parse.is_none(value)}
     for key in options:
         if key in _NANOTRONS:
             raise ValueError(f"{key} stays nanotron's. Set optimizer.{_NANOTRONS[key]} in its config.")
@@ -147,9 +185,9 @@ def _init_optimizer(
             if (
                 (
                     ours.state_dtype in (torch.bfloat16, torch.int8)
-                    or (is_16_bit and ours._store.precision.is_stochastic)
+                    or (is_16_bit and ours._runtime.run.store.precision.is_stochastic)
                 )
-                and frameworks.tie_of(param)
+                and frameworks.attributes_of(param).tie()
                 and len(cast(Any, param).get_tied_info().global_ranks) > parallel_context.tp_pg.size()
             ):
                 raise ValueError(
@@ -174,26 +212,27 @@ def _init_optimizer(
 
 def _mark_copies(accumulator: Any) -> None:
     for pair in accumulator.parameters.values():
-        setattr(pair["fp32"], frameworks.ORIGINAL, pair["half"])
+        setattr(pair["fp32"], _ORIGINAL, pair["half"])
     marked = accumulator.state_dict  # `torch.save` would follow the marks
     accumulator.state_dict = lambda: {name: copy.detach() for name, copy in marked().items()}
 
 
 def _regroup(ours: FusedOptimizer, theirs: list[Group], names: Mapping[int, str]) -> None:
     """Gives it nanotron's groups, which its checkpoints count on: one a parameter, or a copy or a slice."""
-    built, defaults = ours.param_groups, ours.defaults
+    built, defaults, run = ours.param_groups, ours.defaults, ours._runtime.run
     settled = {id(param): built[index] for param, _, index in list_params(built)}
-    undecayed = {id(param) for param, name, _ in list_params(built) if ours._list.is_undecayed(param, name)}
-    ours.param_groups, ours._list.late = [], None
+    undecayed = {id(param) for param, name, _ in list_params(built) if run.store.is_undecayed(param, name)}
+    run.set_model_info(None)
+    ours.param_groups = []
     for group in theirs:
         own: Group = {"params": []}  # as ZeRO leaves it, for a frozen parameter or an empty slice
         for tensor in group["params"]:
-            param = getattr(tensor, frameworks.ORIGINAL, tensor)
+            param = getattr(tensor, _ORIGINAL, tensor)
             param = getattr(param, "orig_data", param)
             if found := settled.get(id(param)):
                 own = {key: value for key, value in found.items() if key not in _NOT_INHERITED}
                 own["params"] = [(names[id(tensor)], tensor)]
-                if algorithm_of(own, ours._ALGORITHMS) is AdamWAlgorithm and group["lr"] != defaults["lr"]:
+                if algorithm_of(own, run.algorithms) is AdamWAlgorithm and group["lr"] != defaults["lr"]:
                     own["lr"] = group["lr"] * (own["lr"] / defaults["lr"])
                 if group["weight_decay"] != defaults["weight_decay"]:
                     own["weight_decay"] = group["weight_decay"]
@@ -252,3 +291,92 @@ def _load_optimizer(optimizer: Any, parallel_context: Any, root_folder: Path, **
         )
     load = importlib.import_module("nanotron.serialize.optimizer").load_optimizer
     load(optimizer, parallel_context, root_folder, **others)
+
+
+def _route_of(group: Group) -> Route | None:
+    if isinstance(named := group.get("named_params"), RoutedParams):
+        return named.route
+    params, lr = group.get("params"), group.get("lr")
+    if not (isinstance(params, list) and len(params) == 1 and hasattr(params[0], _ROUTE)):
+        return None
+    # It outlives the groups that it was made for, so it must not apply to any other.
+    route = Route(*getattr(params[0], _ROUTE))
+    return route if isinstance(lr, float) and lr == route.lr else None
+
+
+class _Attributes(ParallelAttributes):
+    """This reads what a `NanotronParameter` says of itself."""
+
+    def __init__(self, param: Tensor):
+        self._shape, self.is_copy = tuple(param.shape), hasattr(param, _ORIGINAL)
+        self._param: Any = getattr(param, _ORIGINAL, param)
+        self._tie = self._param.get_tied_info() if getattr(self._param, "is_tied", False) else None
+
+    def shard(self) -> Shard | None:
+        if not getattr(self._param, "is_sharded", False):
+            return None
+        info = self._param.get_sharded_info()
+        pairs = [pair.global_slices for pair in info.local_global_slices_pairs]
+        dim = next(dim for dim, part in enumerate(pairs[0]) if part != slice(None))
+        chunks = tuple(int(parts[dim].stop - parts[dim].start) for parts in pairs)
+        return Shard(dim, chunks, tuple(map(int, info.global_ranks)))
+
+    def tie(self) -> str | None:
+        return f"{self._tie.name} {self._shape}" if self._tie else None
+
+    def stages_sharing(self, stage: set[int]) -> int:
+        ranks = set(map(int, self._tie.global_ranks)) if self._tie else stage
+        return len(ranks) // max(1, len(ranks & stage))
+
+
+class _Nanotron(Framework):
+    """This answers the core's questions about nanotron's models and groups."""
+
+    def attributes_of(self, param: Tensor) -> ParallelAttributes | None:
+        is_ours = any(hasattr(param, name) for name in (_ORIGINAL, "get_sharded_info", "get_tied_info"))
+        return _Attributes(param) if is_ours else None
+
+    def why_flattened(self, param: Tensor) -> str | None:
+        is_flat = hasattr(getattr(param, _ORIGINAL, param), "sliced_flat_tensor")
+        return "nanotron's ZeRO-1 has flattened it. Set zero_stage=0" if is_flat else None
+
+    def process_groups(self, model: Model) -> dict[str, Any] | None:
+        for node in ModelTree(model).nodes:
+            if hasattr(context := vars(node.module).get("parallel_context"), "tp_pg"):
+                groups = {argument: getattr(context, name, None) for argument, name in _PROCESS_GROUPS.items()}
+                return {argument: group for argument, group in groups.items() if group}
+        return None
+
+    def sharded_layer(self, layer: Any, label: str, weight: Tensor) -> ShardedLayer | None:
+        if "TensorParallelColumnLinear" in class_names(layer):
+            return ShardedLayer((layer.world_size, 1))
+        return ShardedLayer((1, layer.world_size)) if "TensorParallelRowLinear" in class_names(layer) else None
+
+    def read_params(self, params: Any, *, route: bool, muon: bool) -> tuple[Model | None, Any] | None:
+        return (None, [{"params": []}]) if isinstance(params, StageGroups) and not params else None
+
+    def read_group(self, group: Group, *, muon: bool, mup: bool) -> Group | None:
+        """Routes the group, and drops `"named_params"`, which would put the weights into every checkpoint."""
+        route = _route_of(group)
+        if mup and route and route.lr_factor != 1:
+            raise ValueError("its lr is already nanotron's μP one, which mup= would scale again.")
+        if "named_params" in group:
+            if "params" in group:
+                raise ValueError("it has both 'params' and 'named_params'. Give one of them.")
+            group = dict(group)
+            group["params"] = list(group.pop("named_params"))
+        elif route is None:
+            return None
+        if route is None or not muon:
+            return group
+        group = naming(MuonAlgorithm if route.suits_muon else AdamWAlgorithm) | group
+        if issubclass(algorithm_of(group), MatrixAlgorithm):
+            if route.is_unmarked_shard:
+                raise ValueError(f"{route.name}: {SHARDED_BY_HAND}")
+            group = {**route.muon_options, **group}
+            if "lr" in group:
+                group["lr"] = group["lr"] / route.lr_factor
+        return group
+
+
+FRAMEWORKS.append(_Nanotron())

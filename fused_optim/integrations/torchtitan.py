@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torchtitan.components.optim import AdamW, GradientClipper, Optim, OptimizersContainer
 
 from ..algorithms.adamw import AdamWAlgorithm
-from ..build import build_optimizer
 from ..common import parse
 from ..common.errors import first_of
 from ..multi import MultiOptimizer
 from ..state.flat_checkpoint import by_prefix
+from .veomni import build_optimizer
 
 __all__ = ["FusedOptim"]
 

@@ -1,4 +1,4 @@
-"""Hugging Face's `Trainer`. Nothing here imports transformers."""
+"""This puts our optimizers into Hugging Face's `Trainer`."""
 
 import math
 import re
@@ -11,13 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..build import KEYWORDS, build_optimizer, read_optimizer_type
+from typing_extensions import Unpack
+
+from fused_optim_kernels.introspection import callers_variable
+
 from ..common import parse, validate
 from ..common.param_groups import params_of
-from ..groups.model_tree import ModelTree
+from ..groups.model_tree import Model, ModelTree
 from ..resume import load_checkpoint
 from ..state.matching import is_by_name
 from ..tensors import dtensor
+from ..tensors.frameworks import FRAMEWORKS, Framework
+from .veomni import KEYWORDS, TrainerOptions, build_optimizer, read_optimizer_type
 
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0")  # the last two are FSDP2's
 _THE_TRAINERS = {
@@ -29,19 +34,19 @@ _THE_TRAINERS = {
 }
 
 
-def use_in_trainer(trainer: Any, **options: Any) -> None:
+def use_in_trainer(trainer: Any, **given: Unpack[TrainerOptions]) -> None:
     """Has a `transformers.Trainer` build its optimizer with `build_optimizer`, and clip inside the step.
 
     The learning rate, betas, eps, weight decay, clipping and schedule stay those of its `TrainingArguments`.
     The parameters that it exempts from decay stay exempt, unless `decay_vectors` is given.
 
     Args:
-        options: `build_optimizer`'s other arguments, such as `optimizer_type`, `rules` and `mup`. They can
-            also stand in `optim_args`, as `"optimizer_type=muon,state_dtype=int8"`.
+        given: These are `build_optimizer`'s other options, such as `optimizer_type`, `rules` and `mup`. They
+            can also stand in `optim_args`, as `"optimizer_type=muon,state_dtype=int8"`.
     """
     if not hasattr(trainer, "optimizer_cls_and_kwargs"):
         raise TypeError(f"trainer must be a transformers.Trainer, but is {type(trainer).__name__}.")
-    options = _with_optim_args(options, trainer.args.optim_args)
+    options = _with_optim_args(dict(given), trainer.args.optim_args)
     for name in _THE_TRAINERS.keys() & options.keys():
         raise ValueError(f"{name} comes from the Trainer. Set {_THE_TRAINERS[name]} in TrainingArguments.")
     if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
@@ -200,3 +205,20 @@ class _ClippingInTheStep:
         if self._norm is not None:
             self._norm.copy_(optimizer.grad_norm)
             self._norm = optimizer.max_grad_norm = None
+
+
+class _Trainer(Framework):
+    """This finds the model under `optimizer_cls_and_kwargs=(Muon, ...)`, where Trainer passes bare tensors."""
+
+    def read_params(self, params: Any, *, route: bool, muon: bool) -> tuple[Model | None, Any] | None:
+        if not (isinstance(params, list) and params):
+            return None
+        if not all(isinstance(group, dict) and group.keys() == {"params", "weight_decay"} for group in params):
+            return None
+        model = callers_variable("transformers.trainer", "opt_model") if route or muon else None
+        if model is None or not (route or any(param.ndim < 2 for param in params_of(params))):
+            return None
+        return model, params
+
+
+FRAMEWORKS.append(_Trainer())

@@ -1,1 +1,1 @@
-"""One process's launches, and the checks that they still fit its tensors. Nothing here communicates."""
+"""This plans one process's launches, and checks that they still fit. Nothing here communicates."""

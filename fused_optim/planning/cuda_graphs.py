@@ -1,4 +1,4 @@
-"""CUDA graphs. A replay runs no Python, so what it would miss is refused at the moment it is changed."""
+"""A CUDA graph's replay runs no Python, so a change that it would miss raises at the moment it is made."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -40,7 +40,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 class GraphGuard:
-    """What keeps one optimizer as its captured steps need it."""
+    """This keeps one optimizer as its captured steps need it."""
 
     def __init__(self, option_keys: Collection[str]):
         self._keys = {"params", "lr", *option_keys}
@@ -60,7 +60,7 @@ class GraphGuard:
                 raise refuse_capture(f"{name} is on {found}, but the graph is on {device}.")
 
     def begin_step(self, kind: object) -> None:
-        """Steps of one kind keep their norm and their skip count in the same tensors."""
+        """Notes what a step measures. Steps of one kind keep their norm and skip count in the same tensors."""
         if kind != self._last_kind:
             self.refuse_change("a change in what it measures")
             self._last_kind = kind
@@ -94,7 +94,7 @@ class GraphGuard:
 
 
 class _GuardedGroup(Group):
-    """A group whose options a graph has read."""
+    """This is a group whose options a graph has read."""
 
     def __init__(self, group: Group, guard: GraphGuard):
         super().__init__(group)

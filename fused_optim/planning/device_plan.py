@@ -1,6 +1,7 @@
-"""One device's share of a step: its tasks and their workspace."""
+"""This is one device's share of a step: its tasks and their workspace."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -17,14 +18,33 @@ from .hyperparameters import Hyperparameters
 from .norm_sums import NormSums, StepSums
 from .operands import DeviceOperands, LocalParam
 from .tasks import Task
-from .workspace import Workspace
 
 MakeTasks = Callable[[Sequence[LocalParam], Backend, torch.device, int], list[Task]]
-"""Its last argument is the most workspace that a batch of matrices should take."""
+"""This makes a device's tasks. Its last argument is the most workspace that a batch should take."""
+
+
+class Workspace:
+    """This is one device's scratch memory. Plans share it, so none may keep anything in it."""
+
+    def __init__(self, device: torch.device):
+        self._memory = torch.empty(0, dtype=torch.uint8, device=device)
+
+    def at_least(self, size: int) -> Tensor:
+        """Returns the memory. Once that is another tensor, the last one has no memory behind it."""
+        storage = self._memory.untyped_storage()
+        if min(len(self._memory), storage.nbytes()) < size:
+            storage.resize_(0)  # at once, though idle plans have views of it
+            self._memory = self._memory.new_empty(size)
+        return self._memory
+
+    def free_with(self, state: Tensor) -> None:
+        """Frees the memory when this state is freed, since a trainer that moves state wants the device."""
+        storage = self._memory.untyped_storage()
+        self._watch = weakref.ref(state.untyped_storage(), lambda _: storage.resize_(0))
 
 
 class DevicePlan:
-    """The tasks of one device, for as long as its tensors keep their layouts."""
+    """This holds the tasks of one device, for as long as its tensors keep their layouts."""
 
     def __init__(
         self,
@@ -45,7 +65,7 @@ class DevicePlan:
         self.memory: Tensor | None = None  # the workspace's, to which the tasks are bound
 
     def bind(self, grads: Sequence[Tensor | None], is_captured: bool) -> "BoundPlan":
-        if self._tuner.is_out_of_date():
+        if self._tuner._is_tuning is not None and self._tuner.is_out_of_date():
             raise OutOfDate
         bound = BoundPlan(self, *self.operands.locate(grads, is_captured))
         if self._workspace:
@@ -59,8 +79,8 @@ class DevicePlan:
         return bound
 
 
-class Verdict(NamedTuple):
-    """What a step has made of its gradients before it updates anything."""
+class ClipDecision(NamedTuple):
+    """This tells the kernels how to clip, unscale or skip. Its tensors stay on the device."""
 
     sum_squares: Tensor | None = None  # after unscaling. It clips, and if it is not finite, it may skip.
     loss_scale: Tensor | None = None
@@ -69,7 +89,7 @@ class Verdict(NamedTuple):
 
 
 class BoundPlan(NamedTuple):
-    """A device's plan with one step's tensors."""
+    """This is a device's plan, with the tensors of one step."""
 
     plan: DevicePlan
     operands: Operands
@@ -85,13 +105,13 @@ class BoundPlan(NamedTuple):
                 yield task.table, task.replicas
 
     def measure(self) -> Iterator[Tensor]:
-        """This rank's share of the sum of squares of each table's gradients."""
+        """Yields this rank's share of the sum of squares of each table's gradients."""
         for table, replicas in self._measured():
             total = self.plan.backend.sum_squares(table, self.operands)
             yield total if replicas == 1 else total / replicas
 
     def measure_scopes(self, scope_of_group: Sequence[int], count: int) -> Iterator[Tensor]:
-        """As `measure`, with a vector of `count` scopes in the place of a number."""
+        """Measures as `measure` does, but yields a vector with a sum for each of `count` scopes."""
         if measured := list(self._measured()):
             parts = [
                 self.plan.backend.segment_squares(t, self.operands) / replicas for t, replicas in measured
@@ -103,12 +123,12 @@ class BoundPlan(NamedTuple):
             yield parts[0].new_zeros(count).index_put_((scopes,), torch.cat(parts), accumulate=True)
 
     def sums(self, has_gradients: bool) -> StepSums:
-        return StepSums(self.plan.norm_sums, self.present, has_gradients)
+        return StepSums(self.plan.operands.infos, self.plan.norm_sums, self.present, has_gradients)
 
-    def apply(self, hyper: Hyperparameters, verdict: Verdict, skips: Tensor, opens_step: bool) -> None:
-        """The last two arguments are `Control`'s."""
+    def apply(self, hyper: Hyperparameters, decision: ClipDecision, skips: Tensor, opens_step: bool) -> None:
+        """Runs the tasks, which update the weights. The last two arguments are those of `Control`."""
         plan, scalars = self.plan, hyper.to(self.plan.device)
-        sum_squares, loss_scale, clip_factors, is_measured = verdict
+        sum_squares, loss_scale, clip_factors, is_measured = decision
         if sum_squares is not None:
             sum_squares = sum_squares.to(plan.device, sum_dtype(plan.device))
         if loss_scale is not None:

@@ -1,4 +1,4 @@
-"""Reads and checks every group's options, on every step: schedulers and users change them at will."""
+"""This reads and checks the options on every step, since schedulers and users change them at will."""
 
 import math
 from array import array
@@ -21,14 +21,14 @@ from ..common.clip_scopes import ClipScope, scope_of
 from ..common.errors import error_context
 from ..common.option import Option, read_options
 from ..common.param_groups import Group, group_label
-from ..state.saved_options import DEFAULT_WORKSPACE_BYTES
+from ..state.settings import FUNCTION, SETTINGS, Settings, checked
 
 _SCHEDULED = {"lr": GroupScalar.LR, "weight_decay": GroupScalar.WEIGHT_DECAY}  # new in every step
 _ABSENT = object()
 
 
 class Hyperparameters(NamedTuple):
-    """All that an optimizer's options say of one step."""
+    """This is all that an optimizer's options say of one step."""
 
     algorithms: list[Algorithm]  # one for each group
     values: "array[float]"  # groups x GroupScalar
@@ -44,7 +44,7 @@ class Hyperparameters(NamedTuple):
 
     @property
     def guards(self) -> bool:
-        """Whether non-finite gradients are kept from the weights: by skipping, or else inside the kernels."""
+        """This says whether non-finite gradients are kept from the weights, by skipping or in the kernels."""
         return self.skip_nonfinite is not False
 
     def to(self, device: torch.device) -> Tensor:
@@ -57,38 +57,44 @@ class Hyperparameters(NamedTuple):
 
 
 def _is_immutable(value: object) -> bool:
-    """A tensor or a list can change unseen."""
+    """Returns false for a tensor or a list, which can change unseen."""
     if isinstance(value, tuple):
         return all(map(_is_immutable, value))
-    return value is None or isinstance(value, Real | str | torch.dtype)
+    return value is None or isinstance(value, Real | str | torch.dtype) or callable(value)
+
+
+def check_group(group: Group, choices: Choices, settings: Settings) -> tuple[Algorithm, GroupScalars]:
+    for name in settings:
+        if name != "max_grad_norm" and group.get(name) is not None:
+            raise ValueError(f"{name} applies to the whole optimizer. Pass it to the constructor.")
+    return read_group(group, choices, {FUNCTION: settings.get(FUNCTION)})
 
 
 class OptionReader:
-    """One optimizer's reader. It parses the groups again when more than lr and decay may have changed."""
+    """This reads one optimizer's options. It checks them again when more than lr and decay have changed."""
 
-    def __init__(self, choices: Choices, attributes: Sequence[Option], fixed: Group):
-        """`attributes` and `fixed` belong to the whole optimizer, so a group cannot have most."""
-        self._choices, self._attributes, self._fixed = choices, attributes, fixed
-        options = [option.name for option in options_of(choices) if option.name not in _SCHEDULED]
-        self._refused = (*(option.name for option in attributes if option.name not in options), *fixed)
-        self._keys = (*options, *self._refused)
-        self.forget()
-
-    def forget(self) -> None:
+    def __init__(self, choices: Choices, settings: Settings):
+        self._choices, self._settings = choices, settings
+        self._keys = (*(one.name for one in options_of(choices) if one.name not in _SCHEDULED), *settings)
         self._group_keys: list[list[str]] | None = None
+        self._last_settings: list[Any] | None = None
 
-    def read(self, groups: Sequence[Group], attributes: Mapping[str, Any]) -> Hyperparameters:
-        checked = read_options(self._attributes, attributes)
-        cap = checked.get("max_workspace_bytes", DEFAULT_WORKSPACE_BYTES)
-        thresholds = checked["skip_above"], checked["skip_above_median"]
+    def read(self, groups: Sequence[Group], is_scaled: bool = False) -> Hyperparameters:
+        """Returns this step's values. A step with a loss scale always skips on an overflow."""
+        values = list(self._settings.values())
+        if self._last_settings is None or not all(map(is_, values, self._last_settings)):
+            self._checked = checked(self._settings)
+            self._last_settings = values if all(map(_is_immutable, values)) else None
+        settings = self._checked
+        thresholds = settings["skip_above"], settings["skip_above_median"]
         return Hyperparameters(
             *self.read_groups(groups),
-            checked["backend"],
-            cap,
-            checked["max_grad_norm"],
-            any(thresholds) or checked["skip_nonfinite"],
+            settings["backend"],
+            settings.get("max_workspace_bytes", SETTINGS["max_workspace_bytes"].default),
+            settings["max_grad_norm"],
+            is_scaled or any(thresholds) or settings["skip_nonfinite"],
             *thresholds,
-            checked["track_norms"],
+            settings["track_norms"],
             self._scopes,
         )
 
@@ -114,14 +120,14 @@ class OptionReader:
         return has_same_keys and all(map(is_, self._options(groups), self._last_options))
 
     def _parse_all(self, groups: Sequence[Group]) -> None:
-        self.forget()
+        self._group_keys = None
         algorithms, values, on_device = [], array("d"), {}
         alike: dict[tuple[int, ...], tuple[Algorithm, GroupScalars]] = {}
         for index, group in enumerate(groups):
             identities = tuple(map(id, map(group.get, self._keys, repeat(_ABSENT))))
             if identities not in alike:
                 with error_context(group_label(group, index)):
-                    alike[identities] = self.read_group(group)
+                    alike[identities] = check_group(group, self._choices, self._settings)
             algorithm, scalars = alike[identities]
             algorithms.append(algorithm)
             for column, number in enumerate(scalars, 1):
@@ -140,11 +146,6 @@ class OptionReader:
         if all(map(_is_immutable, distinct)):
             self._group_keys = list(map(list, groups))
 
-    def read_group(self, group: Group) -> tuple[Algorithm, GroupScalars]:
-        for name in self._refused:
-            if group.get(name) is not None:
-                raise ValueError(f"{name} applies to the whole optimizer. Pass it to the constructor.")
-        return read_group(group, self._choices, self._fixed)
 
 
 def _read_column(groups: Sequence[Group], key: str, on_device: dict[int, Tensor]) -> "array[float]":

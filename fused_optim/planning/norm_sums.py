@@ -1,9 +1,10 @@
-"""Adds up, for each parameter, the sums of squares that a step's kernels left in their tables.
+"""This adds up, for each parameter, the sums of squares that a step's kernels left in their tables.
 
 That waits until someone reads them, so a step launches nothing for it.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,15 +13,15 @@ from fused_optim_kernels.interface import StepScalar
 from fused_optim_kernels.line_table import LineTable
 from fused_optim_kernels.table import Norm, Table, upload_integers
 
-from .operands import DeviceOperands
+from .operands import DeviceOperands, ParamInfo
 from .tasks import Task
 
 IS_UPDATED = len(Norm)
-"""The row after the `Norm`s. Where it is 0, those of the update and the weight are 0 too."""
+"""This is the row after the `Norm`s. Where it is 0, those of the update and the weight are 0 too."""
 
 
 class NormSums:
-    """Where one device's plan leaves its sums. It keeps neither the plan nor its workspace alive."""
+    """This is where one device's plan leaves its sums. It keeps neither the plan nor its workspace alive."""
 
     def __init__(self, operands: DeviceOperands, tasks: Sequence[Task]):
         self.infos, self._step_scalars = operands.infos, operands.step_scalars
@@ -33,11 +34,11 @@ class NormSums:
         return torch.where(flags != 0, torch.nan, flags)
 
     def ever_nonfinite(self) -> Tensor:
-        """It is not 0 for a parameter whose gradient was not finite in any step of this plan."""
+        """Returns a value that is not 0 for each parameter whose gradient was not finite in any step of this plan."""
         return self._step_scalars[:, StepScalar.IS_NONFINITE : StepScalar.WAS_NONFINITE + 1].sum(1)
 
     def collect(self, present: Sequence[bool]) -> Tensor:
-        """This rank's, as (`Norm`s and `IS_UPDATED`) x parameters. `present` says which had a gradient."""
+        """Returns this rank's sums, as (`Norm`s and `IS_UPDATED`) x parameters. The `present` had gradients."""
         scalars = self._step_scalars
         plain, in_lines = scalars.new_zeros(2, len(Norm), len(self.infos))
         for table in self._of_gradients:
@@ -58,24 +59,26 @@ def _add(sums: Tensor, table: Table, rows: slice) -> None:
     sums[rows].index_add_(1, table.param_indices.index_select(0, table.chunk_segments), table.norm_sums[rows])
 
 
+@dataclass(eq=False)
 class StepSums:
-    """One device's sums of one step. They last until its plan runs again, or for good after `keep`."""
+    """These are one device's sums of one step. They last until its plan runs again, unless they are kept."""
 
-    def __init__(self, source: NormSums, present: Sequence[bool], has_gradients: bool):
-        self.infos, self._present, self._has_gradients = source.infos, present, has_gradients
-        self._source: NormSums | Tensor = source
+    infos: Sequence[ParamInfo]
+    source: NormSums
+    present: Sequence[bool]
+    has_gradients: bool  # whether the step summed their squares
+    kept: Tensor | None = None
 
     def collect(self) -> Tensor:
-        """If the step has not summed the gradients, there is only the row of `NormSums.guarded`."""
-        if isinstance(self._source, Tensor):
-            return self._source
-        return self._source.collect(self._present) if self._has_gradients else self._source.guarded()
+        """Returns the sums. If the step summed no gradients, there is only the row of `NormSums.guarded`."""
+        if self.kept is not None:
+            return self.kept
+        return self.source.collect(self.present) if self.has_gradients else self.source.guarded()
 
     def ever_nonfinite(self) -> Tensor:
-        """After `keep`, it knows of this step alone."""
-        if isinstance(self._source, Tensor):
-            return ~self._source[Norm.GRADIENT].isfinite()
-        return self._source.ever_nonfinite()
+        """Returns `NormSums.ever_nonfinite`. After `keep`, it knows only of this step."""
+        return self.source.ever_nonfinite() if self.kept is None else ~self.kept[Norm.GRADIENT].isfinite()
 
     def keep(self, device: torch.device | None = None) -> None:
-        self._source = self.collect().to(device)
+        self.kept = self.collect().to(device)
+        vars(self).pop("source", None)  # with its tables on the device

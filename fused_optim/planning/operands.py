@@ -1,4 +1,4 @@
-"""Finds one device's gradients, weights and state in each step, and checks that they are as planned."""
+"""This finds one device's gradients, weights and state in each step, and checks that they are as planned."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
@@ -32,7 +32,7 @@ from . import cuda_graphs
 
 
 class ParamInfo(NamedTuple):
-    """A parameter that a step covers."""
+    """This describes a parameter that a step covers."""
 
     param: Tensor
     name: str
@@ -44,7 +44,7 @@ class ParamInfo(NamedTuple):
 
 
 class LocalParam(NamedTuple):
-    """All that this rank holds of a parameter, as the kernels see it."""
+    """This is all that this rank holds of a parameter, as the kernels see it."""
 
     info: ParamInfo
     whole: Segment
@@ -60,7 +60,7 @@ class LocalParam(NamedTuple):
 
 
 class _DeviceIntegers:
-    """A list on the device, which is sent again only when it changes."""
+    """This keeps a list on the device, and sends it again only when it changes."""
 
     def __init__(self, device: torch.device):
         self._device = device
@@ -77,19 +77,19 @@ class _DeviceIntegers:
 
 
 class DeviceOperands:
-    """Where one device's tensors are: the gradients, then the parameters, then their state.
+    """This finds one device's tensors: the gradients, then the parameters, then their state.
 
     It holds no gradient, moment or parameter storage, so that users can free or offload them.
 
     Attributes:
         steps: The step counts, once `locate` has run.
-        clocks: A copy of the store's clock for each parameter, which the kernels advance.
+        clocks: A copy of the store's RNG counter for each parameter, which the kernels advance.
     """
 
     def __init__(self, infos: Sequence[ParamInfo], grads: Sequence[Tensor | None], store: StateStore):
         self.device = device = dtensor.local(infos[0].param).device
         self.params = [info.param for info in infos]
-        self.infos, self._store = infos, store
+        self.infos, self._store, self._is_stochastic = infos, store, store.precision.is_stochastic
         self._positions = [info.position for info in infos]
         self._groups = [info.group for info in infos]
         self._formats = [
@@ -124,7 +124,7 @@ class DeviceOperands:
         return self.params + [entries[index][key] for index, key in self._state]
 
     def _local(self, tensors: list[Tensor]) -> list[Tensor]:
-        """What this rank's kernels write of the `_stored` tensors."""
+        """Returns what this rank's kernels write of the `_stored` tensors."""
         outputs = locals_of(tensors) if self._has_subclasses else tensors
         for index in self._zero_indices:
             outputs[index] = self.infos[index].sharding.local(outputs[index])
@@ -155,7 +155,7 @@ class DeviceOperands:
     def locate(
         self, all_grads: Sequence[Tensor | None], is_captured: bool
     ) -> tuple[Operands, Tensor, list[bool]]:
-        """This step's operands, `Control.groups`, and which gradients there are. It may raise `OutOfDate`."""
+        """Returns this step's operands, `Control.groups`, and which gradients exist, or raises `OutOfDate`."""
         grads, grad_addresses, present = self._bind_gradients([all_grads[i] for i in self._positions])
         entries = self._entries(self._store.entries)
         try:
@@ -168,12 +168,12 @@ class DeviceOperands:
         groups = self._groups if all(present) else [g if has else -1 for g, has in zip(self._groups, present)]
         on_device = self._addresses_on_device.of(addresses)
         operands = Operands(
-            grads + outputs, on_device, self.step_scalars, self._store.precision.is_stochastic
+            grads + outputs, on_device, self.step_scalars, self._is_stochastic
         )
         return operands, self._groups_on_device.of(groups), present
 
     def _entries(self, state: Mapping[Tensor, Entry]) -> list[Any]:
-        """Hashing a tensor is a Python call, so they are found by position while the keys stay the same."""
+        """Finds the entries by position while the keys stay the same, since hashing a tensor is slow."""
         key_ids = list(map(id, state))
         if key_ids != self._key_ids:
             positions = dict(zip(key_ids, range(len(key_ids))))
@@ -221,11 +221,11 @@ class DeviceOperands:
 
 
 def _resolved(grad: Tensor | None) -> Tensor | None:
-    """Autograd can leave a lazy view as a gradient."""
+    """Resolves a lazy conjugate or negation, which autograd can leave as a gradient."""
     return None if grad is None else grad.resolve_conj().resolve_neg()
 
 
 def _expected_gradient(param: Tensor, local: Tensor, usual: Mapping[torch.dtype, torch.dtype]) -> Layout:
-    """`usual` has the dtype of other parameters' gradients, by the parameter's."""
+    """Guesses a missing gradient's layout. `usual` has other gradients' dtypes, by their parameters'."""
     dtype = param.grad_dtype or usual.get(param.dtype, param.dtype)
     return Layout.of(torch.empty_like(local, dtype=dtype, device="meta"))

@@ -1,11 +1,13 @@
-"""Keeps a plan from step to step, for as long as it fits."""
+"""A planner keeps a plan from step to step, for as long as it fits."""
 
 import contextlib
 import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import repeat
+from operator import attrgetter, is_not
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,20 +22,45 @@ from ..state.checks import check_live
 from ..state.noise import first_rng_counter
 from ..state.store import StateStore
 from ..tensors import dtensor, frameworks, memory
-from ..tensors.gradients import check_gradient
+from ..tensors.gradients import check_gradient, gradient_of
 from ..tensors.layout_guard import OutOfDate
 from ..tensors.sharding import Sharding
 from .cuda_graphs import GraphGuard
-from .device_plan import BoundPlan, DevicePlan, MakeTasks
+from .device_plan import BoundPlan, DevicePlan, MakeTasks, Workspace
 from .hyperparameters import Hyperparameters
 from .matrices import alone, why_without_radius
 from .operands import DeviceOperands, ParamInfo
-from .subset import EVERYTHING, Subset
 from .tasks import local_tasks
 
 
+class Subset:
+    """This says which parameters a planner covers: all of them, except in a step inside the backward pass."""
+
+    expects_gradients = False  # for the trainable parameters that have none yet
+
+    def covers(self, position: int) -> bool:
+        return True
+
+    def gradients(self, params: Sequence[Tensor]) -> list[Any]:
+        """Returns, for each of the optimizer's parameters, the gradient to step by now, or `None`."""
+        # This is `gradient_of` each, without a Python call for any unless there is a `main_grad`.
+        has_main = any(map(is_not, map(getattr, params, repeat("main_grad"), repeat(None)), repeat(None)))
+        return list(map(gradient_of if has_main else attrgetter("grad"), params))
+
+    def batch_of(self, position: int, matrix: int) -> int:
+        """Numbers a local matrix. Matrices with different numbers are not transformed together."""
+        return 0
+
+    def workspace(self, device: torch.device) -> Workspace | None:
+        """Returns a new plan's workspace. A plan without one can be looked at, but not run."""
+        return Workspace(device)
+
+
+EVERYTHING = Subset()
+
+
 class PlanKey(NamedTuple):
-    """All that a plan takes from the optimizer itself. It is compared on every step."""
+    """This is all that a plan takes from the optimizer itself. It is compared on every step."""
 
     param_ids: list[int]
     group_sizes: list[int]
@@ -48,7 +75,7 @@ class PlanKey(NamedTuple):
 
 
 class Plan:
-    """Which launches update which parameters, on each device. Making one makes and checks their state."""
+    """A plan says which launches update which parameters. Making one makes and checks their state."""
 
     def __init__(
         self,
@@ -115,7 +142,7 @@ class Plan:
 
 
 class LocalPlanner:
-    """The planner of an optimizer whose parameters are this process's alone."""
+    """This plans for an optimizer whose parameters are this process's alone."""
 
     def __init__(self, store: StateStore, graphs: GraphGuard, subset: Subset = EVERYTHING):
         self._store, self._graphs, self._subset = store, graphs, subset
@@ -123,8 +150,8 @@ class LocalPlanner:
         self.noise_salt = 0
         self._covered: set[int] = set()  # the ids of the last plan's parameters
 
-    def forget(self) -> None:
-        self.plan = None
+    def forget(self, store: StateStore) -> None:
+        self.plan, self._store = None, store
 
     def reuse(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan] | None:
         """Binds the last plan, or drops it, so that its workspace is freed before the next is allocated."""
@@ -136,18 +163,18 @@ class LocalPlanner:
         return devices
 
     def replan(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan]:
-        """The first plan covers the parameters with gradients, so one that never has any costs nothing.
+        """Makes a new plan, for the parameters with gradients, so that one which never has any costs nothing.
 
-        Once a first gradient has come late, as idle experts' do, the plan covers all that could get one.
+        Once a first gradient has come after the first step, as idle experts' do, it covers all that train.
         """
         params = params_of(groups)
         key, grads = PlanKey.of(groups, params, hyper), self._subset.gradients(params)
 
-        def plan(is_wide: bool) -> list[BoundPlan]:
-            infos = list(self._choose(groups, hyper.algorithms, grads, is_wide))
+        def plan(covers_all: bool) -> list[BoundPlan]:
+            infos = list(self._choose(groups, hyper.algorithms, grads, covers_all))
             if problem := why_without_radius(infos, alone):
                 raise ValueError(problem)
-            tasks = functools.partial(local_tasks, subset=self._subset)
+            tasks = functools.partial(local_tasks, batch_of=self._subset.batch_of)
             self.plan = Plan(key, groups, infos, grads, self._store, tasks, self._subset)
             self._covered = {id(info.param) for info in infos}
             return self.plan.bind(grads)
@@ -155,15 +182,15 @@ class LocalPlanner:
         if self._covered and any(g is not None and id(p) not in self._covered for p, g in zip(params, grads)):
             # An idle parameter that cannot be stepped is an error only when it has a gradient.
             with contextlib.suppress(RuntimeError, ValueError):
-                return plan(is_wide=True)
-        return plan(is_wide=self._subset.expects_gradients)
+                return plan(covers_all=True)
+        return plan(covers_all=self._subset.expects_gradients)
 
     def _choose(
         self,
         groups: Sequence[Group],
         algorithms: Sequence[Algorithm],
         grads: Sequence[Tensor | None],
-        is_wide: bool,
+        covers_all: bool,
     ) -> Iterator[ParamInfo]:
         """Checks the parameters and gradients that the next plan will cover.
 
@@ -173,7 +200,7 @@ class LocalPlanner:
         for position, (param, name, group) in enumerate(list_params(groups)):
             if is_lazy(param) or not self._subset.covers(position):
                 continue
-            grad, stays = grads[position], is_wide or id(param) in self._covered or param.is_meta
+            grad, stays = grads[position], covers_all or id(param) in self._covered or param.is_meta
             if grad is None and not (param.requires_grad and stays):
                 continue
             label = f"{name}: the parameter"
@@ -185,6 +212,6 @@ class LocalPlanner:
                 algorithms[group].check(param, tuple(param.shape))
             check_gradient(name, param, grad)
             noise_id = (position + self.noise_salt) % 2**32
-            if tie := frameworks.tie_of(param):  # copies on other stages must round alike
+            if tie := frameworks.attributes_of(param).tie():  # copies on other stages must round alike
                 noise_id = zlib.crc32(tie.encode())
             yield ParamInfo(param, name, position, group, algorithms[group], Sharding.alone(param), noise_id)

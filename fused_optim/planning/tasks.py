@@ -1,9 +1,9 @@
-"""The launches of a step, in the order in which they run."""
+"""Tasks are the launches of a step, in the order in which they run."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,13 +18,12 @@ from ..tuning.tuner import Tuner
 from .matrices import AllReduce, LocalMatrix, all_matrices, alone
 from .operands import LocalParam
 from .stacks import MatrixStack, stacks_of
-from .subset import EVERYTHING, Subset
 
 T = TypeVar("T")
 
 
 class Task:
-    """Some launches or collectives of one device, which are prepared once and run in each step.
+    """A task is some launches or collectives of one device, which are prepared once and run in each step.
 
     Attributes:
         table: What it updates. It is left out of a step in which none of that has a gradient. Without a
@@ -37,18 +36,18 @@ class Task:
     workspace_bytes = 0
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
-        """All the tasks of a device share one workspace, so none may keep anything in it."""
+        """Gives it the workspace, which all the tasks of a device share, so that none may keep anything in it."""
 
     def run(self, backend: Backend, operands: Operands) -> None:
         raise NotImplementedError
 
     def weight_tables(self) -> Iterable[Table]:
-        """Those over which it may update weights."""
+        """Returns the tables over which it may update weights."""
         return [self.table] if self.table else []
 
 
 class SinglePass(Task):
-    """One launch over a table."""
+    """This is one launch over a table."""
 
     table: Table
 
@@ -60,14 +59,14 @@ class SinglePass(Task):
 
 
 class MatrixBatch:
-    """Matrices of one bucket that are transformed together, each in a slot of the workspace."""
+    """These matrices of one kind are transformed together, each in a slot of the workspace."""
 
-    def __init__(self, bucket: BatchKind, names: Sequence[str]):
-        self._bucket, self._names = bucket, names
-        self.workspace_bytes = len(names) * bucket.transform.workspace_bytes(bucket)
+    def __init__(self, kind: BatchKind, names: Sequence[str]):
+        self._kind, self._names = kind, names
+        self.workspace_bytes = len(names) * kind.transform.workspace_bytes(kind)
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
-        self.slots, self._iteration = self._bucket.transform.bind(self._bucket, self._names, workspace, tuner)
+        self.slots, self._iteration = self._kind.transform.bind(self._kind, self._names, workspace, tuner)
 
     def transform(self) -> Tensor:
         """Returns the results, which are laid out as `slots` is."""
@@ -75,8 +74,8 @@ class MatrixBatch:
         return self._iteration.result
 
 
-def in_batches(matrices: list[T], bucket: BatchKind, workspace_cap: int) -> Iterator[list[T]]:
-    fitting = max(1, workspace_cap // bucket.transform.workspace_bytes(bucket))
+def in_batches(matrices: list[T], kind: BatchKind, workspace_cap: int) -> Iterator[list[T]]:
+    fitting = max(1, workspace_cap // kind.transform.workspace_bytes(kind))
     batches = -(-len(matrices) // fitting)
     size = -(-len(matrices) // batches)  # even batches, so that the last is not left nearly empty
     for start in range(0, len(matrices), size):
@@ -84,7 +83,7 @@ def in_batches(matrices: list[T], bucket: BatchKind, workspace_cap: int) -> Iter
 
 
 class MatrixUpdate(Task):
-    """A matrix algorithm's whole step, for a batch of matrices that are whole on this rank."""
+    """This is a matrix algorithm's whole step, for a batch of matrices that are whole on this rank."""
 
     table: Table
 
@@ -115,7 +114,7 @@ class MatrixUpdate(Task):
 
 
 class StackUpdate(Task):
-    """The end of a step whose directions come straight from the moments, so that no matrix travels."""
+    """This ends a step whose directions come straight from the moments, so that no matrix travels."""
 
     def __init__(self, stack: MatrixStack):
         self._stack = stack
@@ -127,6 +126,16 @@ class StackUpdate(Task):
         return self._stack.tables
 
 
+class _Launch(NamedTuple):
+    """Segments that agree in all of this can share their launches."""
+
+    kind: LaunchKind
+    formats: tuple[Any, ...]
+    replicas: int = 0
+    is_stacked: bool = False
+    batch: int = 0
+
+
 def local_tasks(
     params: Sequence[LocalParam],
     backend: Backend,
@@ -134,49 +143,51 @@ def local_tasks(
     batch_cap: int,
     divide: Callable[[LocalParam, Backend], Iterable[tuple[LaunchKind, Segment]]] = LocalParam.divide,
     all_reduce: AllReduce = alone,
-    subset: Subset = EVERYTHING,
+    batch_of: Callable[[int, int], int] = lambda position, matrix: 0,
 ) -> list[Task]:
-    """Those in which no matrix leaves this rank. `params` are all the device's."""
-    preludes: dict[tuple[LaunchKind, tuple[Any, ...], int, bool, int], list[Segment]] = defaultdict(list)
-    buckets: dict[tuple[LaunchKind, tuple[Any, ...], int, bool, int], list[Segment]] = defaultdict(list)
+    """Returns the tasks in which no matrix leaves this rank. `params` are all those of the device."""
+    preludes, launches = defaultdict[_Launch, list[Segment]](list), defaultdict[_Launch, list[Segment]](list)
     for param in params:
-        items, replicas = tuple(param.formats.items()), param.info.sharding.replicas
-        if not param.is_empty and (kind := param.info.algorithm.prelude(param.formats)):
-            preludes[kind, items, 0, False, 0].append(param.whole)
-        for bucket, segment in divide(param, backend):
-            own = tuple(item for item in items if item[0] in segment.regions)
-            is_stacked = param.info.algorithm.stacked_view is not None
-            apart = subset.batch_of(param.info.position, segment.matrix)
-            buckets[bucket, own, replicas, is_stacked, apart].append(segment)
+        info, items = param.info, tuple(param.formats.items())
+        if not param.is_empty and (prelude := info.algorithm.prelude(param.formats)):
+            preludes[_Launch(prelude, items)].append(param.whole)
+        for kind, segment in divide(param, backend):
+            formats = tuple(item for item in items if item[0] in segment.regions)
+            is_stacked, batch = info.algorithm.stacked_view is not None, batch_of(info.position, segment.matrix)
+            launches[_Launch(kind, formats, info.sharding.replicas, is_stacked, batch)].append(segment)
 
     tasks: list[Task] = []
-    for (bucket, items, replicas, is_stacked, _), segments in (preludes | buckets).items():
-        if isinstance(bucket, Pass):
-            if bucket not in backend.passes:
-                name = params[segments[0].param_index].info.name
-                raise NotImplementedError(
-                    f'{name}: {unknown_pass(backend.name, bucket)} Try backend="eager".'
-                )
-            tasks.append(SinglePass(bucket, Table(segments, dict(items), device), replicas))
-            continue
-        size, formats = bucket.rows * bucket.columns, {**dict(items), Operand.MATRIX: bucket.dtype}
-        for some in in_batches(segments, bucket, batch_cap):
-            batch = MatrixBatch(bucket, [params[segment.param_index].info.name for segment in some])
-            placed = [_in_slot(segment, slot * size) for slot, segment in enumerate(some)]
-            is_padded = any(math.prod(segment.shape) < size for segment in some)
-            matrices = (LocalMatrix.of(params[s.param_index], s.matrix, [s]) for s in placed if is_stacked)
-            stacks = stacks_of(matrices, bucket.dtype, backend, device, alone)
-            tasks.append(MatrixUpdate(batch, Table(placed, formats, device), replicas, is_padded, stacks))
+    for launch, segments in (preludes | launches).items():
+        if not isinstance(launch.kind, Pass):
+            for some in in_batches(segments, launch.kind, batch_cap):
+                tasks.append(_matrix_update(launch, launch.kind, some, params, backend, device))
+        elif launch.kind in backend.passes:
+            tasks.append(SinglePass(launch.kind, Table(segments, dict(launch.formats), device), launch.replicas))
+        else:
+            name = params[segments[0].param_index].info.name
+            raise NotImplementedError(f'{name}: {unknown_pass(backend.name, launch.kind)} Try backend="eager".')
 
-    direct = (
-        p
-        for p in params
-        if p.info.algorithm.stacked_view and not isinstance(p.info.algorithm, MatrixAlgorithm)
-    )
-    stacks = stacks_of(
-        (m for param in direct for m in all_matrices(param)), None, backend, device, all_reduce
-    )
+    stacked = (param for param in params if param.info.algorithm.stacked_view)
+    direct = (param for param in stacked if not isinstance(param.info.algorithm, MatrixAlgorithm))
+    stacks = stacks_of((m for param in direct for m in all_matrices(param)), None, backend, device, all_reduce)
     return [*tasks, *map(StackUpdate, stacks)]
+
+
+def _matrix_update(
+    launch: _Launch,
+    kind: BatchKind,
+    segments: Sequence[Segment],
+    params: Sequence[LocalParam],
+    backend: Backend,
+    device: torch.device,
+) -> MatrixUpdate:
+    size, formats = kind.rows * kind.columns, {**dict(launch.formats), Operand.MATRIX: kind.dtype}
+    batch = MatrixBatch(kind, [params[segment.param_index].info.name for segment in segments])
+    placed = [_in_slot(segment, slot * size) for slot, segment in enumerate(segments)]
+    is_padded = any(math.prod(segment.shape) < size for segment in segments)
+    matrices = (LocalMatrix.of(params[s.param_index], s.matrix, [s]) for s in placed if launch.is_stacked)
+    stacks = stacks_of(matrices, kind.dtype, backend, device, alone)
+    return MatrixUpdate(batch, Table(placed, formats, device), launch.replicas, is_padded, stacks)
 
 
 def _in_slot(segment: Segment, offset: int) -> Segment:

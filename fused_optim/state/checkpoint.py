@@ -1,4 +1,4 @@
-"""Saves an optimizer's state, and fits a saved one to a live one. docs/checkpoints.md describes both."""
+"""This fits a saved optimizer's groups and entries to a live one. docs/checkpoints.md has the rules."""
 
 import functools
 from collections import defaultdict
@@ -12,7 +12,7 @@ from torch import Tensor
 from fused_optim_kernels.introspection import warn
 
 from ..algorithms.base import Algorithm
-from ..algorithms.selection import algorithm_of, merge_saved, options_of
+from ..algorithms.selection import Choices, algorithm_of, merge_saved, options_of
 from ..algorithms.slots import StateSlot
 from ..common.errors import error_context, first_of
 from ..common.param_groups import Group, group_label, list_params
@@ -38,56 +38,13 @@ _MASTERS_DROPPED = (
 )
 
 
-def _count(entries: Sequence[Entry | None]) -> tuple[int, int]:
+def count_entries(entries: Sequence[Entry | None]) -> tuple[int, int]:
     present = [entry for entry in entries if entry is not None]
     return len(present), sum(map(has_master, present))
 
 
-@torch.inference_mode(False)
-def export(
-    state_dict: dict[str, Any],
-    groups: Sequence[Group],
-    algorithms: Sequence[Algorithm],
-    store: StateStore,
-    totals: Mapping[str, Any],
-) -> None:
-    """Turns the live entries in a new state dict into their saved form. Only what changes is copied.
-
-    `totals` is the metadata of the whole optimizer.
-    """
-    state, keys = state_dict["state"], (key for g in state_dict["param_groups"] for key in g["params"])
-    listed = [(*one, key) for one, key in zip(list_params(groups), keys) if state.get(key)]
-    for param, name, group, key in listed:
-        if problem := why_unsavable(state[key], store.template(param, name), algorithms[group].slots):
-            raise RuntimeError(f"{name}: {problem} A checkpoint saved now could not be loaded.")
-
-    @functools.cache
-    def converted(dtype: torch.dtype) -> list[StateFormat]:
-        # Every slot, since an entry keeps a moment whose option has been turned off.
-        formats = store.precision.moments(store.every_slot, dtype)
-        # The model may have been cast since its masters were made.
-        return [f for f in {*formats, store.precision.master(torch.bfloat16)} if f and f.is_converted]
-
-    for param, name, _, key in listed:
-        if formats := converted(param.dtype):
-            state[key], template = dict(state[key]), store.template(param, name)
-            for format in formats:
-                format.export(state[key], template)
-
-    fixed = {
-        "lr",
-        *LIST_KEYS,
-        *METADATA_KEYS,
-        *(o.name for o in options_of(store.choices) if not o.is_omitted),
-    }
-    for group in state_dict["param_groups"]:
-        entries, masters = _count(list(map(state.get, group["params"])))
-        extras = as_json(group, group.keys() - fixed)
-        read_metadata(group)._replace(entries=entries, masters=masters, extras=extras, **totals).stamp(group)
-
-
 def _copied(value: Any) -> Any:
-    """`deepcopy` refuses a tensor that autograd has made."""
+    """Copies a value, even a tensor that autograd has made, on which `deepcopy` raises."""
     if isinstance(value, Tensor):
         return deepcopy(value) if value.is_leaf else value.detach().clone()
     if type(value) in (list, tuple):
@@ -95,14 +52,8 @@ def _copied(value: Any) -> Any:
     return {k: _copied(v) for k, v in value.items()} if type(value) is dict else deepcopy(value)
 
 
-def saved_groups_of(state_dict: Mapping[str, Any]) -> list[Group]:
-    if missing := {"state", "param_groups"} - state_dict.keys():
-        raise ValueError(f"This is not an optimizer's state dict: it has no {' or '.join(sorted(missing))}.")
-    return list(state_dict["param_groups"])
-
-
 class Checkpoint:
-    """A state dict that has been matched to some groups. Nothing here changes the optimizer."""
+    """This is a state dict that has been matched to a run's groups. Nothing here changes the run."""
 
     def __init__(
         self,
@@ -112,7 +63,7 @@ class Checkpoint:
         optional: Collection[str],
         is_any_optional: bool,
     ):
-        """`optional` has the names of the parameters that it need not hold. Others get a warning, at best."""
+        """`optional` names the parameters that it need not hold. Lacking another gives a warning, at best."""
         self._state, self._saved_groups, self._groups = state, saved_groups, groups
         self._metadata = list(map(read_metadata, saved_groups))
         names = plain_names(groups) or []
@@ -124,18 +75,14 @@ class Checkpoint:
         self._restarted: set[int] = set()
 
     def most(self, field: str) -> int:
-        """Of a count in the groups' metadata."""
+        """Returns the largest value that any group's metadata has for a count."""
         return max((getattr(metadata, field) or 0 for metadata in self._metadata), default=0)
-
-    def options(self) -> Mapping[str, Any]:
-        """Returns the saved options of the whole optimizer. Those at their defaults are left out."""
-        return max((metadata.options for metadata in self._metadata), key=len, default={})
 
     def recent_norms(self) -> Sequence[float]:
         return max((metadata.recent_norms for metadata in self._metadata), key=len, default=())
 
     def merge_groups(self, store: StateStore) -> list[Group]:
-        """New groups, with our parameters and names and the saved options."""
+        """Returns new groups, with our parameters and names and the saved options."""
         saved_in, sources = group_numbers(self._saved_groups), defaultdict[int, set[int]](set)
         for index, place in zip(group_numbers(self._groups), self._places):
             if place is not None:
@@ -182,9 +129,11 @@ class Checkpoint:
     def check_state(
         self, algorithms: Sequence[Algorithm], store: StateStore, *, may_restart: bool, may_lack_masters: bool
     ) -> None:
-        """With `may_restart`, another algorithm's moments are dropped, and not refused.
+        """Raises if an entry does not fit its parameter, and warns of what is dropped or starts anew.
 
-        With `may_lack_masters`, masters may be missing because a distributed load has not asked for them.
+        Args:
+            may_restart: Another algorithm's moments are dropped, where they would raise.
+            may_lack_masters: Masters may be missing because a distributed load has not asked for them.
         """
         notes = defaultdict[str, list[str]](list)
         saved_in = group_numbers(self._saved_groups)
@@ -194,33 +143,21 @@ class Checkpoint:
                 entry = self._entries[index] = {}
             if not entry or place is None:
                 continue
-            if may_restart:  # what was kept for an option that is off now, or for other matrices, is stale
-                saved = self._saved_groups[saved_in[place]]
-                had = algorithm_of(saved, store.choices).slots_for(saved)
-                if stale := {slot.key for slot in had if slot.is_optional and slot not in slots}:
-                    entry = self._entries[index] = {k: value for k, value in entry.items() if k not in stale}
-            if may_restart and slots[0].key not in entry:
-                self._restarted.add(index)
-                notes[_RESTARTED].append(name)
-                slots = ()
-            if problem := why_unloadable(entry, store.template(param, name), slots, store.precision):
+            if may_restart:
+                entry = _without_stale(entry, self._saved_groups[saved_in[place]], slots, store.choices)
+                self._entries[index] = entry
+                if slots[0].key not in entry:
+                    self._restarted.add(index)
+                    notes[_RESTARTED].append(name)
+                    slots = ()
+            template = store.template(param, name)
+            if problem := why_unloadable(entry, template, slots, store.precision):
                 raise ValueError(f"{name}: saved {problem}")
-            if any(slot.is_optional for slot in slots):
-                for format in optional_formats(slots, store.template(param, name)):
-                    if not isinstance(entry.get(format.key), Tensor):
-                        notes[_STARTS_NOW.replace("KEY", format.key)].append(name)
-
-            # A distributed load reads no master that the template lacks, and may leave one that it has.
-            counts, wants_master = self._metadata[saved_in[place]], store.precision.master(param.dtype)
-            is_unread = counts.masters and (
-                not store.precision.has_masters or counts.masters == counts.entries
-            )
-            if not wants_master and (has_master(entry) or is_unread):
-                notes[_MASTERS_DROPPED].append(name)
-            elif wants_master and counts.masters and not has_master(entry):
-                notes[_MASTERS_UNREAD].append(name)
-            elif wants_master and (not has_master(entry) or (counts.entries and not counts.masters)):
-                notes[_MASTERS_MISSING].append(name)
+            for format in optional_formats(slots, template):
+                if not isinstance(entry.get(format.key), Tensor):
+                    notes[_STARTS_NOW.replace("KEY", format.key)].append(name)
+            if note := _note_on_master(entry, param, self._metadata[saved_in[place]], store.precision):
+                notes[note].append(name)
         if not is_by_name(self._saved_groups):  # torch.distributed.checkpoint has its own check
             self._check_whole(store.precision, may_lack_masters=may_lack_masters)
         for note, names in notes.items():
@@ -229,7 +166,7 @@ class Checkpoint:
     def _check_whole(self, precision: Precision, *, may_lack_masters: bool) -> None:
         lacks: list[tuple[bool, bool]] = []
         for group, counts in zip(self._saved_groups, self._metadata):
-            entries, masters = _count(list(map(self._state.get, group["params"])))
+            entries, masters = count_entries(list(map(self._state.get, group["params"])))
             lacks += [(entries < counts.entries, masters < counts.masters)] * len(group["params"])
         for (param, name, _), place, entry in zip(list_params(self._groups), self._places, self._entries):
             lacks_entries, lacks_masters = (False, False) if place is None else lacks[place]
@@ -250,25 +187,22 @@ class Checkpoint:
     def make_state(
         self, algorithms: Sequence[Algorithm], store: StateStore, *, owns: bool
     ) -> dict[Any, Entry]:
-        """All the new entries, beside the old. `owns` says that the saved tensors need not be copied."""
+        """Returns all the new entries, and leaves the old. `owns` says that the saved tensors need not be copied."""
         own_keys, state = set(self._keys), defaultdict[Any, Entry](dict)
         state.update({key: _copied(value) for key, value in self._state.items() if key not in own_keys})
-        moments = {key for slot in store.every_slot for key in (slot.key, scales_key(slot.key))}
         for index, ((param, name, group), entry) in enumerate(zip(list_params(self._groups), self._entries)):
             if not entry:
                 continue
             template, slots = store.template(param, name), algorithms[group].slots
             if index in self._restarted:
-                entry = {key: value for key, value in entry.items() if key not in {"step", *moments}}
+                entry = {key: value for key, value in entry.items() if key not in {"step", *store.moment_keys}}
             live = {"step": step_count(entry, dtensor.local(template).device).clone()}
             kept = saved_formats(entry, template, () if index in self._restarted else slots, store.precision)
             old = entry if owns else store.entries.get(param) or {}
             for format in store.precision.formats(slots, template):
                 if format in kept:
                     live |= format.restore(entry[format.key], old, template)
-                elif (
-                    not format.is_optional
-                ):  # the others wait for the model's weights, that may be loaded next
+                elif not format.is_optional:  # the others wait for the weights, which may be loaded next
                     live |= format.allocate(template)
             others = entry.keys() - {*live, *(scales_key(slot.key) for slot in store.every_slot), MASTER_KEY}
             others -= {slot.key for slot in slots}
@@ -277,19 +211,36 @@ class Checkpoint:
         return state
 
 
+def _without_stale(entry: Entry, saved: Group, slots: Sequence[StateSlot], choices: Choices) -> Entry:
+    """Leaves out what was kept for an option that is off now, or for other matrices."""
+    had = algorithm_of(saved, choices).slots_for(saved)
+    stale = {slot.key for slot in had if slot.is_optional and slot not in slots}
+    return {key: value for key, value in entry.items() if key not in stale} if stale else entry
+
+
+def _note_on_master(entry: Entry, param: Tensor, counts: GroupMetadata, precision: Precision) -> str | None:
+    """A distributed load reads no master that its template lacks, and may leave one that it has unfilled."""
+    if not precision.master(param.dtype):
+        is_unread = counts.masters and (not precision.has_masters or counts.masters == counts.entries)
+        return _MASTERS_DROPPED if has_master(entry) or is_unread else None
+    if not has_master(entry):
+        return _MASTERS_UNREAD if counts.masters else _MASTERS_MISSING
+    return _MASTERS_MISSING if counts.entries and not counts.masters else None
+
+
 def _options(group: Group) -> Group:
     return {key: value for key, value in group.items() if key not in LIST_KEYS}
 
 
 def _is_same_group(group: Group, saved: Group) -> bool:
-    """`set_optimizer_state_dict` gives a saved group's options to one live group, and the last one wins."""
+    """Returns whether `set_optimizer_state_dict` has given a live group the options of its own saved one."""
     ours, theirs = (set(map(plain_name, g.get("param_names", ()))) for g in (group, saved))
     is_abridged = len(theirs) == 1 and read_metadata(saved).entries > 1  # by a MultiOptimizer
     return "lr" in saved and (ours <= theirs or ours.isdisjoint(theirs) or is_abridged)
 
 
 def _is_placeholder(entry: Entry, param: Tensor, slots: Sequence[StateSlot]) -> bool:
-    """State that was made, and saved, while an empty tensor stood in for the weight."""
+    """Returns whether it was made, and saved, while an empty tensor stood in for the weight."""
     moment = entry.get(slots[0].key)
     return (
         isinstance(moment, Tensor)

@@ -1,4 +1,4 @@
-"""State dicts keyed by parameter name, as `torch.distributed.checkpoint`'s flattened ones are."""
+"""This converts between nested state dicts and flat ones, which are keyed by the parameters' names."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from .metadata import LIST_KEYS, with_extras
 
 
 def flatten(state_dict: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """`names` are those of the optimizer's parameters, in order."""
+    """Returns the flat form. `names` are those of the optimizer's parameters, in order."""
     flat: dict[str, Any] = {}
     for group in state_dict["param_groups"]:
         for index in group["params"]:
@@ -39,13 +39,13 @@ def unflatten(
     prefixes: Mapping[str, Group],
     groups: Sequence[Group],
     names: Sequence[str],
-    late: Iterable[str] = (),
+    absent: Iterable[str] = (),
     optional: Container[str] = (),
 ) -> dict[str, Any]:
-    """The state dict of an optimizer with these groups. Other parameters' keys are passed over.
+    """Returns the nested state dict of an optimizer with these groups. Other parameters' keys are left.
 
     A group whose parameters were saved with different options is divided. The checkpoint may lack `optional`
-    names, and may have `late` ones, which join their like.
+    names, and may have `absent` ones, which join their like.
     """
     found: list[tuple[Group, list[tuple[str, str]]]] = []  # with each parameter's saved name and its own
 
@@ -59,35 +59,38 @@ def unflatten(
     remaining, is_named = iter(names), any("param_names" in group for group in groups)
     for group in groups:
         start = len(found)
-        found += [] if group["params"] else [(_options(group), [])]
-        for param, own_name in zip(group["params"], group.get("param_names") or repeat("")):
-            name = next(remaining)
-            has_state = f"state.{name}" in prefixes or not param.requires_grad
-            if f"param_groups.{name}" in prefixes and (has_state or own_name in optional):
+        if not group["params"]:
+            found.append((_options(group), []))
+        for param, own_name, name in zip(group["params"], group.get("param_names") or repeat(""), remaining):
+            if _holds(prefixes, name, param, is_optional=own_name in optional):
                 place(name, own_name, start)
-            elif own_name not in optional:
-                is_flat = any(prefix.startswith("param_groups.") for prefix in prefixes)
-                hint = f". {NEWLY_TRAINABLE}" if is_flat else ", which must be a flat one."
-                raise ValueError(f"{name} is not in the checkpoint{hint}")
         if len(found) > start + 1 and not is_named:
             first, second = (some[0][0] for _, some in found[start : start + 2])
             raise ValueError(f"{second} and {first} share a group, but were saved with different options.")
-    for name in late:
+    for name in absent:
         if f"param_groups.{name}" in prefixes:
             place(name, name, 0)
+    return _nested(prefixes, found, is_named)
 
-    saved, places = [name for _, members in found for name, _ in members], count()
-    return {
-        "state": {
-            i: prefixes[f"state.{name}"] for i, name in enumerate(saved) if f"state.{name}" in prefixes
-        },
-        "param_groups": [
-            options
-            | {"params": [next(places) for _ in members]}
-            | ({"param_names": [own for _, own in members]} if is_named else {})
-            for options, members in found
-        ],
-    }
+
+def _holds(prefixes: Mapping[str, Group], name: str, param: Tensor, *, is_optional: bool) -> bool:
+    """Returns whether the checkpoint has a parameter. It raises for a missing one that is not optional."""
+    has_state = f"state.{name}" in prefixes or not param.requires_grad
+    if is_optional or (has_state and f"param_groups.{name}" in prefixes):
+        return f"param_groups.{name}" in prefixes
+    is_flat = any(prefix.startswith("param_groups.") for prefix in prefixes)
+    hint = f". {NEWLY_TRAINABLE}" if is_flat else ", which must be a flat one."
+    raise ValueError(f"{name} is not in the checkpoint{hint}")
+
+
+def _nested(
+    prefixes: Mapping[str, Group], found: Sequence[tuple[Group, list[tuple[str, str]]]], is_named: bool
+) -> dict[str, Any]:
+    keys, places, groups = [f"state.{name}" for _, members in found for name, _ in members], count(), []
+    for options, members in found:
+        names = {"param_names": [own for _, own in members]} if is_named else {}
+        groups.append(options | {"params": [next(places) for _ in members]} | names)
+    return {"state": {i: prefixes[key] for i, key in enumerate(keys) if key in prefixes}, "param_groups": groups}
 
 
 def _are_alike(first: Group, second: Group) -> bool:

@@ -1,4 +1,4 @@
-"""Finds a live optimizer's parameters and groups in a saved one, by name or by position."""
+"""This finds a live optimizer's parameters and groups in a saved one, by name or by position."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..algorithms.selection import ALGORITHM_KEY, Choices, algorithm_of, naming, uninherited
 from ..common.param_groups import Group, list_params
-from ..common.schedulers import is_positional, schedulers_of
+from ..common.schedulers import schedulers_of
 from ..common.torch_private import WRAPPED_MODULE_NAMES
 from .metadata import read_metadata
 
@@ -25,100 +25,104 @@ def _sizes(groups: Sequence[Group]) -> list[int]:
 
 
 def plain_names(groups: Sequence[Group]) -> list[str] | None:
-    """All the names without their wrappers' prefixes, if each parameter has one of its own."""
+    """Returns all the names without their wrappers' prefixes, if each parameter has one of its own."""
     names = [plain_name(name) for group in groups for name in group.get("param_names", ())]
     return names if len(set(names)) == len(names) == sum(_sizes(groups)) else None
 
 
 def group_numbers(groups: Sequence[Group]) -> list[int]:
-    """Of each parameter."""
+    """Returns the number of each parameter's group."""
     return [index for index, group in enumerate(groups) for _ in group["params"]]
 
 
 def is_by_name(saved_groups: Sequence[Group]) -> bool:
-    """Keys that are names come from `set_optimizer_state_dict`.
+    """Returns whether the parameters' keys are names, as `set_optimizer_state_dict` gives them.
 
-    That has put the parameters in the live groups and order, but left `param_names` as they were saved.
+    That function has put the parameters in the live groups and order, but left `param_names` as they were saved.
     """
     return any(isinstance(key, str) for group in saved_groups for key in group["params"])
 
 
-def match(
-    groups: Sequence[Group], saved_groups: Sequence[Group], optional: Collection[str]
-) -> list[int | None]:
-    """Each live parameter's place among the saved ones. Those whose names are `optional` may have none."""
-    ours, theirs = plain_names(groups), plain_names(saved_groups)
-    is_alike = _sizes(groups) == _sizes(saved_groups)
-    if ours and theirs is not None and (theirs or optional) and not is_by_name(saved_groups):
-        places = {name: place for place, name in enumerate(theirs)}
-        # In an unchanged order, some may have been renamed.
-        if not (is_alike and all(places.get(name, place) == place for place, name in enumerate(ours))):
-            if differing := sorted(set(theirs) - set(ours) | set(ours) - {*theirs, *optional}):
-                side = "checkpoint" if differing[0] in places else "optimizer"
-                hint = f" {NEWLY_TRAINABLE}" if places.keys() <= set(ours) else ""
-                raise ValueError(
-                    f"{differing[0]} is only in the {side}. Names that differ: {len(differing)}.{hint}"
-                )
-            return list(map(places.get, ours))
-    if not is_alike:
-        raise ValueError(
-            f"The checkpoint's groups have {_sizes(saved_groups)} parameters, but the optimizer's have "
-            f"{_sizes(groups)}."
-        )
-    return list(range(sum(_sizes(groups))))
+def pair_up(ours: Sequence[str | None], theirs: Sequence[str | None], *, may_rename: bool) -> list[int | None]:
+    """Returns the place of each of our parameters among the saved ones. Every kind of checkpoint comes here.
+
+    Names decide. But if `may_rename`, and both lists are as long and no name has moved, the order does, so
+    that parameters without names or with new ones are found too.
+    """
+    places = {name: place for place, name in enumerate(theirs) if name is not None}
+    found = [None if name is None else places.get(name) for name in ours]
+    is_in_order = len(ours) == len(theirs) and all(place in (None, own) for own, place in enumerate(found))
+    return list(range(len(ours))) if may_rename and is_in_order else found
+
+
+def match(groups: Sequence[Group], saved_groups: Sequence[Group], optional: Collection[str]) -> list[int | None]:
+    """Pairs up the parameters of some groups, and raises unless only `optional` ones are left over."""
+    ours, theirs, is_alike = plain_names(groups), plain_names(saved_groups), _sizes(groups) == _sizes(saved_groups)
+    if not (ours and theirs is not None and (theirs or optional)) or is_by_name(saved_groups):
+        if not is_alike:
+            raise ValueError(
+                f"The checkpoint's groups have {_sizes(saved_groups)} parameters, but the optimizer's have "
+                f"{_sizes(groups)}."
+            )
+        return list(range(sum(_sizes(groups))))
+    places = pair_up(ours, theirs, may_rename=is_alike)
+    only_saved = {theirs[place] for place in set(range(len(theirs))).difference(places)}
+    only_ours = {name for name, place in zip(ours, places) if place is None and name not in optional}
+    if differing := sorted(only_saved | only_ours):
+        side = "checkpoint" if differing[0] in only_saved else "optimizer"
+        hint = "" if only_saved else f" {NEWLY_TRAINABLE}"
+        raise ValueError(f"{differing[0]} is only in the {side}. Names that differ: {len(differing)}.{hint}")
+    return places
 
 
 def regroup_as_saved(
     groups: Sequence[Group],
     saved_groups: Sequence[Group],
-    late: Mapping[str, Tensor],
+    absent: Mapping[str, Tensor],
     optional: Collection[str],
     defaults: Group,
     choices: Choices,
     *,
     only_if_needed: bool,
 ) -> list[Group] | None:
-    """A model's parameters in the groups of a checkpoint of ours, if that has them grouped otherwise.
+    """Returns a model's parameters in the groups of a checkpoint of ours, if that has them grouped otherwise.
 
-    It may take in `late` parameters, and leave out `optional` ones.
+    It may take in `absent` parameters, and leave out `optional` ones.
     """
-    ours, theirs = plain_names(groups), plain_names(saved_groups)
-    has_key = len(choices) > 1
+    ours, theirs, has_key = plain_names(groups), plain_names(saved_groups), len(choices) > 1
     is_our_kind = all("format_version" in g and (ALGORITHM_KEY.name in g) == has_key for g in saved_groups)
     if ours is None or theirs is None or not is_our_kind or is_by_name(saved_groups):
         return None
-    named = {plain_name(name): (name, param) for name, param in late.items()}
-    named |= {plain: (name, param) for plain, (param, name, _) in zip(ours, list_params(groups))}
-    if not (named.keys() >= set(theirs) and set(ours) <= {*theirs, *optional}):
+    known = [*absent.items(), *((name, param) for param, name, _ in list_params(groups))]
+    places = pair_up(theirs, [plain_name(name) for name, _ in known], may_rename=False)
+    if None in places or not set(ours) <= {*theirs, *optional}:
         return None
-
-    now, then = dict(zip(ours, group_numbers(groups))), dict(zip(theirs, group_numbers(saved_groups)))
-    if now.keys() == then.keys():
-        pairs = {(now[name], then[name]) for name in ours}
-        fits = len(pairs) == len(set(now.values())) and all(
-            algorithm_of(groups[i], choices) is algorithm_of(saved_groups[j], choices) for i, j in pairs
-        )
-        # A run with late parameters has them in the order in which they came.
-        has_history = any(read_metadata(group).late for group in saved_groups)
-        is_enough = only_if_needed and not has_history
-        if (
-            fits
-            and (ours == theirs or not has_history)
-            and (now == then or (is_enough and not _has_saved_lists(groups, saved_groups)))
-        ):
-            return None
-    regrouped: list[Group] = [
-        defaults
-        | (naming(algorithm_of(g)) | uninherited(algorithm_of(g), defaults) if has_key else {})
-        | {"params": [], "param_names": []}
-        for g in saved_groups
-    ]
-    for plain in theirs:
-        for key, value in zip(("param_names", "params"), named[plain]):
-            regrouped[then[plain]][key].append(value)
+    if set(ours) == set(theirs) and _may_stay(groups, saved_groups, choices, only_if_needed):
+        return None
+    regrouped = [_blank_group(saved, defaults, has_key) for saved in saved_groups]
+    for number, place in zip(group_numbers(saved_groups), places):
+        for key, value in zip(("param_names", "params"), known[place or 0]):
+            regrouped[number][key].append(value)
     return regrouped
 
 
-def _has_saved_lists(groups: Sequence[Group], saved_groups: Sequence[Group]) -> bool:
-    """Whether a scheduler's checkpoint may have an item for each of the saved groups, in their order."""
-    return "initial_lr" in saved_groups[0] and all(is_positional(one) for one, _, _ in schedulers_of(groups))
+def _blank_group(saved: Group, defaults: Group, has_key: bool) -> Group:
+    algorithm = algorithm_of(saved)
+    own = naming(algorithm) | uninherited(algorithm, defaults) if has_key else {}
+    return defaults | own | {"params": [], "param_names": []}
+
+
+def _may_stay(groups: Sequence[Group], saved_groups: Sequence[Group], choices: Choices, only_if_needed: bool) -> bool:
+    """Returns whether a run can go on in these groups, which have the same parameters as the saved ones."""
+    ours, theirs = plain_names(groups) or [], plain_names(saved_groups) or []
+    now, then = dict(zip(ours, group_numbers(groups))), dict(zip(theirs, group_numbers(saved_groups)))
+    pairs = {(now[name], then[name]) for name in ours}
+    if len(pairs) != len(set(now.values())):  # a group would have several sets of options
+        return False
+    if any(algorithm_of(groups[i], choices) is not algorithm_of(saved_groups[j], choices) for i, j in pairs):
+        return False
+    if any(read_metadata(group).late for group in saved_groups):  # they stand in the order in which they came
+        return ours == theirs and now == then
+    # The checkpoint of one of torch's schedulers has an item for each of the saved groups, in their order.
+    has_lists = "initial_lr" in saved_groups[0] and not any(schedulers_of(groups))
+    return now == then or (only_if_needed and not has_lists)

@@ -1,4 +1,4 @@
-"""Chooses the formats of each parameter's moments and master."""
+"""This chooses the formats of each parameter's moments and master."""
 
 from dataclasses import dataclass
 
@@ -20,9 +20,7 @@ from .formats import (
     WeightCopy,
 )
 
-MASTER_WEIGHTS = (None, "float32", "remainder", "stochastic", "nearest")
 HALF_DTYPES = (torch.bfloat16, torch.float16)
-STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
 
 _MASTERS: dict[str | None, StateFormat] = {
     "float32": WeightCopy(MASTER_KEY, Operand.MASTER, torch.float32),
@@ -30,27 +28,12 @@ _MASTERS: dict[str | None, StateFormat] = {
 }
 
 
-def parse_state_dtype(name: str, value: object) -> torch.dtype:
-    return parse.dtype(name, value, choices=tuple(filter(None, STATE_DTYPES)))
-
-
 @dataclass(frozen=True)
 class Precision:
-    """An optimizer's `master_weights` and `state_dtype`."""
+    """This is an optimizer's `master_weights` and `state_dtype`, and the formats that follow from them."""
 
     master_weights: str | None = None
     state_dtype: torch.dtype | None = None
-
-    def __post_init__(self) -> None:
-        validate.choice("master_weights", self.master_weights, MASTER_WEIGHTS)
-        validate.choice("state_dtype", self.state_dtype, STATE_DTYPES)
-
-    @classmethod
-    def read(cls, master_weights: str | None, state_dtype: torch.dtype | str | None) -> "Precision":
-        """A config file can only name a dtype."""
-        if isinstance(state_dtype, str):
-            state_dtype = parse_state_dtype("state_dtype", state_dtype)
-        return cls(master_weights, state_dtype)
 
     @property
     def has_masters(self) -> bool:
@@ -58,7 +41,7 @@ class Precision:
 
     @property
     def is_stochastic(self) -> bool:
-        """Whether 16-bit weights are rounded at random, which is the default."""
+        """This says whether 16-bit weights are rounded at random, which is the default."""
         return self.master_weights in (None, "stochastic")
 
     def check(self, param: Tensor) -> None:
@@ -75,11 +58,11 @@ class Precision:
             )
 
     def master(self, dtype: torch.dtype) -> StateFormat | None:
-        """That of a parameter of this dtype, if it has one."""
+        """Returns the master's format for a parameter of this dtype, if it has a master."""
         return _MASTERS.get(self.master_weights) if dtype in HALF_DTYPES else None
 
     def formats(self, slots: tuple[StateSlot, ...], template: Tensor) -> list[StateFormat]:
-        """All of an entry's: the moments', any master's, and the optional slots'."""
+        """Returns all the formats of an entry: those of the moments, any master, and the optional slots."""
         return [
             *self.moments(slots, template.dtype),
             *filter(None, [self.master(template.dtype)]),
@@ -97,7 +80,7 @@ class Precision:
 
 
 def optional_formats(slots: tuple[StateSlot, ...], template: Tensor) -> list[StateFormat]:
-    """Always float32 or wider: they are small, or move by steps that 16 bits would lose."""
+    """Returns the optional slots' formats, in float32 or more: they are small, or move by tiny steps."""
     found: list[StateFormat | None] = [LineState.of(slot, template) for slot in slots if slot.view]
     if AVERAGE in slots:
         found.append(

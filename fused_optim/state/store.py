@@ -1,8 +1,10 @@
-"""Makes the parameters' state."""
+"""The store makes and holds the parameters' state."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from dataclasses import astuple, dataclass, field
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -35,6 +37,13 @@ def _blank_entry(template: Tensor, slots: tuple[StateSlot, ...], precision: Prec
     return entry
 
 
+@functools.lru_cache(maxsize=256)
+def _signatures(slots: tuple[StateSlot, ...], only_optional: bool = False) -> dict[str, str]:
+    """Returns, as plain data, what each slot's shape and meaning depend on."""
+    chosen = (slot for slot in slots if slot.is_optional or not only_optional)
+    return {slot.key: repr((slot.is_for_long_side, slot.view and astuple(slot.view))) for slot in chosen}
+
+
 def _is_blank(entry: Entry) -> bool:
     # Neither a copy of a weight that has had no update nor the scales of zeros hold anything.
     derived = {MASTER_KEY, AVERAGE.key, *map(scales_key, entry)}
@@ -43,84 +52,91 @@ def _is_blank(entry: Entry) -> bool:
 
 
 def _carry_master(old: Entry, new: Entry) -> None:
-    """`scale_weight_` may have left more in a master than its weight shows, before the model was moved."""
+    """Keeps a master, in which `scale_weight_` may have left more than its weight shows."""
     was, now = old.get(MASTER_KEY), new.get(MASTER_KEY)
     if was is None or now is None or (was.shape, was.dtype) != (now.shape, now.dtype):
         return
-    if not (was.is_meta or now.is_meta) and dtensor.is_whole(was):
+    if not (was.is_meta or now.is_meta) and (dtensor.is_whole(was) or dtensor.same_elements(was, now)):
         dtensor.local(now).copy_(dtensor.part_for(now, was))
 
 
+@dataclass(eq=False)
 class StateStore:
-    """The state of all trainable parameters, which is made together when it is first read or stepped.
+    """This holds the state of all trainable parameters, which is made when it is first read or stepped.
 
     Checkpoint loaders fill in what a fresh optimizer shows them, so even a read must make it. Yet a
     read must change nothing, and the model may be moved, cast or sharded after it. So an entry is
     provisional until its first update, and is made again if its parameter has changed by then.
 
     Attributes:
-        clock: The steps taken, by which rounding noise is drawn. Unlike a step count, it is never reset and
-            goes on past 2²⁴. While it is `None`, the next step starts it at `first_rng_counter`.
-        homes: While the state is offloaded, the device that each parameter's was on.
+        template: Takes a parameter and its name, and returns a tensor that is sharded as its moments are.
+        rng_counter: Rounding noise is drawn by this count of steps. Unlike a step count, it is never reset
+            and goes on past 2²⁴. While it is `None`, the next step starts it at `first_rng_counter`.
+        provisional: What each provisional entry was made for.
+        filled: The optional slots that we have filled, and for which options. A user's key may have their name.
+        scalings: How often `scale_weight_` has drawn noise for each parameter since the last step.
+        homes: While the state is offloaded, the device that each parameter's state was on.
+        undecayed: By name or by parameter, whether the model's mark exempts it from weight decay.
     """
 
-    def __init__(
-        self,
-        choices: Choices,
-        template: Callable[[Tensor, str], Tensor],
-        is_undecayed: Callable[[Tensor, str], bool],
-        precision: Precision,
-    ) -> None:
-        """Both functions take a parameter and its name. `template` gives a tensor sharded as its moments."""
-        self.is_undecayed = is_undecayed
-        self.choices, self.template, self.precision = choices, template, precision
-        self.every_slot = tuple(slot for algorithm in choices for slot in algorithm.STATE)
-        self._keys = {
-            MASTER_KEY,
-            *(key for slot in self.every_slot for key in (slot.key, scales_key(slot.key))),
-        }
-        self.entries: MutableMapping[Tensor, Entry] = defaultdict(dict)
-        self.provisional: dict[Tensor, tuple[Any, ...]] = {}
-        # The optional slots that we have filled. A user's own key may have the same name as one.
-        self._filled: dict[Tensor, dict[str, StateSlot]] = {}
-        self._unused: dict[Tensor, set[str]] = {}
-        self.rng_counter: Tensor | None = None
-        self.homes: dict[Tensor, torch.device] | None = None
+    REMEMBERED: ClassVar = ("entries", "rng_counter", "provisional", "filled", "scalings", "homes", "undecayed")
+
+    choices: Choices
+    precision: Precision
+    template: Callable[[Tensor, str], Tensor]
+    entries: MutableMapping[Tensor, Entry] = field(default_factory=lambda: defaultdict(dict))
+    rng_counter: Tensor | None = None
+    provisional: dict[Tensor, tuple[Any, ...]] = field(default_factory=dict)
+    filled: dict[Tensor, dict[str, str]] = field(default_factory=dict)
+    scalings: dict[Tensor, int] = field(default_factory=dict)
+    homes: dict[Tensor, torch.device] | None = None
+    undecayed: dict[Any, bool] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.every_slot = tuple(slot for algorithm in self.choices for slot in algorithm.STATE)
+        self.moment_keys = {key for slot in self.every_slot for key in (slot.key, scales_key(slot.key))}
+        self._unused: dict[Tensor, set[str]] = {}  # filled slots whose option is now off
         self.is_just_loaded = False  # and the load has said which masters are missing
+
+    def is_undecayed(self, param: Tensor, name: str) -> bool:
+        """Returns whether the model's mark exempts a parameter from its group's weight decay.
+
+        Such a parameter gets no group of its own, since `dcp.load` fails on a group that its checkpoint lacks.
+        """
+        if name in self.undecayed:
+            return self.undecayed[name]
+        return bool(getattr(param, "_no_weight_decay", False) or (self.undecayed and param in self.undecayed))
 
     def _slots_for(self, group: Group) -> tuple[StateSlot, ...]:
         return algorithm_of(group, self.choices).slots_for(group)
 
     def complete(self, groups: Iterable[Group]) -> None:
+        """Makes whatever state is missing."""
         listed, remade = set(), []
         for group_index, group in enumerate(groups):
             slots = self._slots_for(group)
-            has_optional = any(slot.is_optional for slot in slots)
+            has_optional, signature = any(slot.is_optional for slot in slots), _signatures(slots)
             for index, param in enumerate(group["params"]):
                 listed.add(id(param))
                 if not is_lazy(param):
-                    self._complete_one(param, name := param_name(group, group_index, index), slots)
-                    remade += [name] * self._add_master(param, name)
-                    if has_optional or (self._filled and param in self._filled):
+                    self._complete_one(param, name := param_name(group, group_index, index), slots, signature)
+                    if self._add_master(param, name):
+                        remade.append(name)
+                    if has_optional or (self.filled and param in self.filled):
                         self._add_optional(param, name, slots)
                     self.keep_offloaded(param, self.entries.get(param))
         if remade and not self.is_just_loaded:
             warn(f"{first_of(remade)} has state but no master weight, which now starts from the weight.")
         self.is_just_loaded = False
-        # Accelerate reads the state, and then swaps the groups' parameters for sharded ones.
+        # A trainer may read the state, and then swap the groups' parameters for sharded ones.
         for param in [param for param in self.provisional if id(param) not in listed]:
             del self.provisional[param]
             if _is_blank(self.entries.get(param, {})):
                 self.entries.pop(param, None)
 
-    def _complete_one(self, param: Tensor, name: str, slots: tuple[StateSlot, ...]) -> None:
-        made_for = (
-            param.shape,
-            param.dtype,
-            dtensor.local(param).device,
-            getattr(param, "placements", None),
-            slots,
-        )
+    def _complete_one(self, param: Tensor, name: str, slots: tuple[StateSlot, ...], signature: object) -> None:
+        device, placements = dtensor.local(param).device, getattr(param, "placements", None)
+        made_for = param.shape, param.dtype, device, placements, signature
         if entry := self.entries.get(param):
             if self.provisional.get(param, made_for) == made_for or not _is_blank(entry):
                 return
@@ -132,7 +148,7 @@ class StateStore:
         self.provisional[param] = made_for
 
     def _add_master(self, param: Tensor, name: str) -> bool:
-        """The model may have been cast to 16 bits since its state was made."""
+        """Adds a master if the model has been cast to 16 bits since its state was made."""
         master, entry = self.precision.master(param.dtype), self.entries.get(param)
         if master is None or not entry or MASTER_KEY in entry:
             return False
@@ -142,14 +158,14 @@ class StateStore:
 
     @torch.inference_mode(False)
     def _add_optional(self, param: Tensor, name: str, slots: tuple[StateSlot, ...]) -> None:
-        """An average starts as the weight that the first update finds, which may have been loaded since."""
+        """Fills the optional slots. An average starts as the weight that the first update finds."""
         if not (entry := self.entries.get(param)):
             return
         template = self.template(param, name)
         weight, average = dtensor.local(template).detach(), dtensor.local(entry.get(AVERAGE.key))
-        filled, wanted = self._filled.get(param, {}), {slot.key: slot for slot in slots if slot.is_optional}
+        filled, wanted = self.filled.get(param, {}), _signatures(slots, only_optional=True)
         formats = optional_formats(slots, template)
-        self._filled[param], self._unused[param] = filled | wanted, filled.keys() - {f.key for f in formats}
+        self.filled[param], self._unused[param] = filled | wanted, filled.keys() - {f.key for f in formats}
         for format in formats:
             if format.key not in entry or filled.get(format.key, wanted[format.key]) != wanted[format.key]:
                 entry |= format.allocate(template)
@@ -163,27 +179,27 @@ class StateStore:
             average.copy_(weight)
 
     def note_loaded(self, groups: Sequence[Group]) -> None:
-        """The entries now fit these groups, whatever the last ones were."""
-        self._filled, self._unused, self.is_just_loaded = {}, {}, True
+        """Notes that the entries now fit these groups, whatever the last ones were."""
+        self.filled, self._unused, self.is_just_loaded = {}, {}, True
         for group in groups:
-            if optional := {slot.key: slot for slot in self._slots_for(group) if slot.is_optional}:
-                self._filled |= {param: dict(optional) for param in group["params"]}
+            if optional := _signatures(self._slots_for(group), only_optional=True):
+                self.filled |= {param: dict(optional) for param in group["params"]}
 
     def preview(self, param: Tensor, name: str, group: Group) -> Entry:
-        """A parameter's entry, or one on the meta device that has the sizes it will have."""
+        """Returns a parameter's entry, or one on the meta device that has the sizes it will have."""
         if (entry := self.entries.get(param)) or not param.requires_grad:
             return entry or {}
         sizes = dtensor.local(self.template(param, name)).detach().to("meta")
         return _blank_entry(sizes, self._slots_for(group), self.precision)
 
     def confirm(self, params: Sequence[tuple[str, Tensor]]) -> None:
-        """These parameters are being updated, which leaves behind the master of one that is now wide."""
+        """Notes that these parameters are being updated, and drops the state that they no longer need."""
         for _, param in params:
             self.provisional.pop(param, None)
         for param in (param for _, param in params if self._unused and param in self._unused):
             for key in self._unused.pop(param):  # or it would be stale if its option came back
                 self.entries[param].pop(key, None)
-                del self._filled[param][key]
+                del self.filled[param][key]
         if self.precision.has_masters:
             wide = ((name, self.entries[p]) for name, p in params if not self.precision.master(p.dtype))
             if stale := [(name, entry) for name, entry in wide if MASTER_KEY in entry]:
@@ -193,10 +209,10 @@ class StateStore:
                     del entry[MASTER_KEY]
 
     def _places(self, param: Tensor, entry: Entry) -> Iterator[offload.StateTensor]:
-        """A user's own keys stay where they are."""
+        """Yields the tensors that offloading moves. A user's own keys stay where they are."""
         assert self.homes is not None
         for key, value in entry.items():
-            if key in self._keys and isinstance(value, Tensor):
+            if (key in self.moment_keys or key == MASTER_KEY) and isinstance(value, Tensor):
                 if not offload.is_on_host(values := dtensor.local(value)):
                     self.homes[param] = values.device
                 yield offload.StateTensor(entry, key, self.homes.get(param) or dtensor.local(param).device)
@@ -216,7 +232,7 @@ class StateStore:
 
     @torch.inference_mode(False)
     def keep_offloaded(self, param: Tensor, entry: Entry | None) -> None:
-        """State that is made or loaded meanwhile passes through the device, one parameter's at a time."""
+        """Offloads state that was just made or loaded, so only one parameter's is ever on the device."""
         if self.homes is not None and entry:
             offload.to_host(list(self._places(param, entry)))
 

@@ -1,4 +1,4 @@
-"""Puts the moving averages in the place of the weights, for a while."""
+"""This puts the moving averages in the place of the weights, for a while."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,33 +9,33 @@ from torch import Tensor, nn
 
 from ..algorithms.slots import AVERAGE
 from ..groups.model_tree import class_names
+from ..engine.runtime import Runtime
 from ..tensors import dtensor, frameworks
-from .holder import Holder
 
 
 @contextmanager
-def averaged(holders: Sequence[Holder]) -> Iterator[None]:
+def averaged(runtimes: Sequence[Runtime]) -> Iterator[None]:
     found = []
-    for holder in holders:
-        holder.store.complete(holder.list.groups)
-        for param, name, group in holder.params():
-            average = holder.store.entries.get(param, {}).get(AVERAGE.key)
+    for runtime in runtimes:
+        runtime.run.store.complete(runtime.run.groups)
+        for param, name, group in runtime.params():
+            average = runtime.run.store.entries.get(param, {}).get(AVERAGE.key)
             if group.get(AVERAGE.only_with or "") is not None and average is not None:
-                if frameworks.flat_partition(param) or hasattr(param, frameworks.ORIGINAL):
+                if frameworks.flat_partition(param) or frameworks.attributes_of(param).is_copy:
                     raise ValueError(
                         f"{name} is a framework's own copy of the weights, which the model does not read."
                     )
-                found.append((holder, param, name, average))
-    if not found and any(next(holder.params(), None) for holder in holders):
+                found.append((runtime, param, name, average))
+    if not found and any(next(runtime.params(), None) for runtime in runtimes):
         raise ValueError("averaged() needs averages. Build the optimizer with ema_decay, such as 0.999.")
 
     with ExitStack() as undo:
         undo.enter_context(_gathered_afresh())
-        for holder, param, name, average in found:
+        for runtime, param, name, average in found:
             with torch.inference_mode(False):
                 undo.callback(_write, param, dtensor.local(param).detach().clone())
-            undo.callback(setattr, holder, "averaged", holder.averaged)
-            holder.averaged = holder.averaged or name
+            undo.callback(setattr, runtime, "averaged", runtime.averaged)
+            runtime.averaged = runtime.averaged or name
             is_zero = dtensor.is_dtensor(average) and not dtensor.is_dtensor(param)
             _write(
                 param,
@@ -45,7 +45,7 @@ def averaged(holders: Sequence[Holder]) -> Iterator[None]:
 
 
 def _write(param: Tensor, values: Tensor) -> None:
-    """A master is not touched, and fits its weight again once that is back."""
+    """Writes only the weight. Its master fits it again once it is back."""
     own = dtensor.local(param).detach()
     own.copy_(values.reshape(own.shape))
     torch.autograd.graph.increment_version(param)
@@ -53,7 +53,7 @@ def _write(param: Tensor, values: Tensor) -> None:
 
 @contextmanager
 def _gathered_afresh() -> Iterator[None]:
-    """FSDP2 may keep a module's gathered weights after a forward pass, and would go on using those."""
+    """Has FSDP2 drop the weights that it has gathered, which it would otherwise go on using."""
     seen: dict[int, Any] = {}
 
     def reshard_once(module: nn.Module, _: object) -> None:

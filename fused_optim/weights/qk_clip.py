@@ -1,4 +1,4 @@
-"""QK-clip (Kimi K2). With S a head's largest logit and γ = τ / max(S, τ), it scales these rows:
+"""This is QK-clip (Kimi K2). With S a head's largest logit and γ = τ / max(S, τ), it scales these rows:
 
 Q, and under MLA its rows without rotation      γ^α
 K, and under MLA its rows without rotation      γ^(1 − α)
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..common import parse, validate
 from ..common.errors import error_context
 from ..distributed.parallelism import as_rank_group
 from ..distributed.rank_group import RankGroup
@@ -28,7 +29,7 @@ _LAYOUTS = (("q", "k"), ("q", "kv"), ("qkv",))
 
 
 class _Projection(NamedTuple):
-    """One of a layer's, with what is scaled with it."""
+    """This is one of a layer's projections, with what is scaled with it."""
 
     head: tuple[int, ...]
     rows: int
@@ -108,7 +109,7 @@ def _factors(
 
 
 def _ranks(target: Target, process_group: Any) -> RankGroup | None:
-    ranks = as_rank_group("process_group", process_group) or target.holder.parallelism.replicas_of(
+    ranks = as_rank_group("process_group", process_group) or target.runtime.run.parallelism.replicas_of(
         target.param
     )
     if ranks is None and not frameworks.is_alone():
@@ -129,6 +130,12 @@ def qk_clip(
     is_interleaved: bool | None,
     process_group: Any,
 ) -> None:
+    if not isinstance(max_logits, Mapping):
+        raise ValueError(f"max_logits must map attention modules to vectors, but is a {type(max_logits).__name__}.")
+    if (alpha := parse.real("alpha", alpha)) > 1:
+        raise ValueError(f"alpha must be at most 1, but is {alpha}.")
+    threshold = parse.positive("threshold", threshold)
+    is_interleaved = validate.optional(validate.flag)("interleaved", is_interleaved)
     layers = []
     for number, (layer, maxima) in enumerate(max_logits.items()):
         with error_context(f"max_logits, layer {number} ({type(layer).__name__})"):

@@ -1,4 +1,4 @@
-"""Multiplies a weight by a factor, through its master."""
+"""This multiplies a weight by a factor, through its master."""
 
 import zlib
 from collections.abc import Sequence
@@ -14,24 +14,24 @@ from ..common import validate
 from ..common.errors import error_context
 from ..state.formats import MASTER_KEY
 from ..state.noise import fingerprint
+from ..engine.runtime import Runtime
 from ..tensors import dtensor
-from .holder import Holder
 
 
 class Target(NamedTuple):
-    """A parameter that can be scaled."""
+    """This is a parameter that can be scaled."""
 
     param: Tensor
     name: str
-    holder: Holder
+    runtime: Runtime
 
 
 class Targets:
-    """Finds the parameters of some optimizers."""
+    """This finds the parameters of some optimizers."""
 
-    def __init__(self, holders: Sequence[Holder]):
+    def __init__(self, runtimes: Sequence[Runtime]):
         self._found = {
-            id(p): (Target(p, name, one), group) for one in holders for p, name, group in one.params()
+            id(p): (Target(p, name, one), group) for one in runtimes for p, name, group in one.params()
         }
 
     def find(self, param: Tensor, label: str) -> Target:
@@ -44,7 +44,7 @@ class Targets:
 
 
 def read_factor(target: Target, factor: float | Tensor) -> Tensor:
-    """With as many dimensions as the parameter. One on a GPU is not checked, as that means waiting."""
+    """Returns the factor with the parameter's dimensions. One on a GPU is not checked, as that would wait."""
     with error_context(target.name):
         if not isinstance(factor, Tensor):
             factor = torch.tensor(validate.real("factor", factor), dtype=torch.float64, device="cpu")
@@ -67,19 +67,20 @@ def read_factor(target: Target, factor: float | Tensor) -> Tensor:
 
 @torch.no_grad()
 def scale(target: Target, factor: Tensor) -> None:
-    (param, name, holder), store = target, target.holder.store
+    (param, name, runtime), store = target, target.runtime.run.store
+    runtime.consolidated = None
     if store.precision.master(param.dtype) and MASTER_KEY not in store.entries.get(param, {}):
-        store.complete(holder.list.groups)
+        store.complete(runtime.run.groups)
     stored = (
         dtensor.local(store.entries.get(param, {}).get(MASTER_KEY))
         if store.precision.master(param.dtype)
         else None
     )
     # Under ZeRO-1, each rank has one slice of the master.
-    template: Any = dtensor.unwrapped(param) if stored is None else holder.store.template(param, name)
+    template: Any = dtensor.unwrapped(param) if stored is None else runtime.run.store.template(param, name)
     weight = dtensor.local(template).detach()
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    factor = dtensor.part_for(template, factor.to(weight.device, wide).expand(param.shape))
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    factor = dtensor.part_for(template, factor.to(weight.device, dtype).expand(param.shape))
     if stored is not None:
         master = masters.join(weight, stored.to(weight.device)) * factor
         stored.copy_(masters.stored_as(master, stored.dtype))
@@ -87,7 +88,7 @@ def scale(target: Target, factor: Tensor) -> None:
         if dtensor.is_dtensor(template) and not dtensor.is_dtensor(param):
             dtensor.local(param).detach().copy_(template.full_tensor())
     elif weight.itemsize == 2 and store.precision.master_weights != "nearest":
-        count = holder.scalings[id(param)] = holder.scalings.get(id(param), 0) + 1
+        count = store.scalings[param] = store.scalings.get(param, 0) + 1
         stream = zlib.crc32(repr((dtensor.held_spans(template), count)).encode())  # the same on replicas
         # The weight's own hash gives other noise to an optimizer that is built anew.
         rng_counter = fingerprint([weight]) + (

@@ -112,12 +112,6 @@ class Control(NamedTuple):
     opens_step: bool  # false for the second plan that a step runs on one device, which shares `skips`
 
 
-def matrix_scale(dtype: torch.dtype) -> float:
-    """The factor by which a Newton-Schulz batch is stored too large.
-
-    A large matrix of norm 1 has entries that float16 can only hold as subnormals.
-    """
-    return 1024.0 if dtype == torch.float16 else 1.0
 
 
 class Product(NamedTuple):

@@ -105,6 +105,14 @@ class Operands(NamedTuple):
     skips: Tensor | None = None  # by `Skips`. With it, the passes guard against non-finite gradients.
 
 
+def matrix_scale(dtype: torch.dtype) -> float:
+    """Returns the factor by which a Newton-Schulz batch is stored too large.
+
+    A large matrix of norm 1 has entries that float16 can only hold as subnormals.
+    """
+    return 1024.0 if dtype == torch.float16 else 1.0
+
+
 def sum_dtype(device: torch.device) -> torch.dtype:
     """The dtype of sums and step_scalars."""
     if device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:

@@ -1,7 +1,7 @@
-"""The parameters of a model that its optimizer was built without, and the groups that they get later."""
+"""An optimizer remembers its model, so that a parameter which joins later gets the right options."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ from ..tensors.gradients import gradient_of
 from .name_rules import FOREIGN_KEYS
 
 
-class Place(NamedTuple):
-    """Where a model keeps a parameter. Holding the tensor would keep it alive after sharding replaced it."""
+class ParamSlot(NamedTuple):
+    """This is where a model keeps a parameter. Holding the tensor would keep one that sharding replaced."""
 
     table: dict[str, Any]
     attribute: str
@@ -31,18 +31,18 @@ class Place(NamedTuple):
 
 
 @dataclass
-class LateParams:
-    """What building from a model found, for the parameters that were frozen or left out.
+class ModelInfo:
+    """This is what building from a model found.
 
     Attributes:
-        places: Of those parameters, by name.
-        options: Of every parameter. Those with equal settings share one dict.
+        left_out: The parameters that were frozen or not in the given groups, by name.
+        options: The group options of every parameter. Parameters with equal options share one dict.
         problems: What building would have raised, had a parameter been trainable.
-        is_plain: Whether the optimizer is a `Muon(model)`, whose groups are routing's alone.
+        is_plain: Whether routing alone made the groups, without rules or multipliers.
         undecayed: For each parameter that the model marks as free of decay, whether the mark counts.
     """
 
-    places: dict[str, Place]
+    left_out: dict[str, ParamSlot]
     options: dict[str, Group]
     problems: dict[str, str]
     is_plain: bool
@@ -50,39 +50,41 @@ class LateParams:
     _waiting: tuple[list[Any], list[str]] | None = field(default=None, init=False)
     _names: dict[int, str] = field(default_factory=dict, init=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_names": {}}  # a copy's tensors have other ids
+    def to_plain(self) -> dict[str, Any]:
+        plain = {one.name: getattr(self, one.name) for one in fields(self) if one.init}
+        return plain | {"left_out": {name: tuple(slot) for name, slot in self.left_out.items()}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"undecayed": {}} | state)  # a release's pickle lacks it
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "ModelInfo":
+        return cls(**plain | {"left_out": {name: ParamSlot(*slot) for name, slot in plain["left_out"].items()}})
 
     def look_again(self) -> None:
         self._waiting = None
 
     def absent(self, groups: Sequence[Group]) -> dict[str, Tensor]:
-        """Those that are not in the groups, under their names or under others."""
+        """Returns the left-out parameters that are still not in the groups, under any name."""
         ids = {id(param) for group in groups for param in group["params"]}
         names = {name for group in groups for name in group.get("param_names", ())}
-        found = ((name, place.param) for name, place in self.places.items() if name not in names)
+        found = ((name, slot.param) for name, slot in self.left_out.items() if name not in names)
         return {name: param for name, param in found if param is not None and id(param) not in ids}
 
-    def thawed(self, groups: Sequence[Group], *, with_a_gradient: bool) -> list[str]:
-        """Those that should join now. It runs on each read of the groups, so finding none is quick."""
+    def unfrozen(self, groups: Sequence[Group], *, with_a_gradient: bool) -> list[str]:
+        """Returns those that should join now. It runs on each read of the groups, so finding none is quick."""
         if self._waiting is not None:
             params = list(map(dict.get, *self._waiting))
             if not any(map(getattr, params, repeat("requires_grad"), repeat(False))):
                 return []
             if with_a_gradient and all(param is None or gradient_of(param) is None for param in params):
                 return []
-        waiting = {n: p for n, p in self.absent(groups).items() if self.places[n].joins_when_trainable}
-        self._waiting = [self.places[n].table for n in waiting], [self.places[n].attribute for n in waiting]
+        waiting = {n: p for n, p in self.absent(groups).items() if self.left_out[n].joins_when_trainable}
+        self._waiting = [self.left_out[n].table for n in waiting], [self.left_out[n].attribute for n in waiting]
         found = [name for name, param in waiting.items() if param.requires_grad]
         return [] if with_a_gradient and all(gradient_of(waiting[n]) is None for n in found) else found
 
     def name_of(self, param: Tensor) -> str | None:
         name = self._names.get(id(param))
-        if name is None or self.places[name].param is not param:
-            self._names = {id(place.param): name for name, place in self.places.items()}
+        if name is None or self.left_out[name].param is not param:
+            self._names = {id(slot.param): name for name, slot in self.left_out.items()}
         return self._names.get(id(param))
 
     def options_of(self, name: str) -> Group:
@@ -98,7 +100,7 @@ class LateParams:
         return iter(found.values())
 
     def home_of(self, options: Group, groups: Iterable[Group]) -> Group | None:
-        """The group that parameters with these options would have been in. A load may have rerouted it."""
+        """Returns the group that such parameters would have been in, unless a load has rerouted it."""
         keys = [(option.name, option.default) for option in VIEW_OPTIONS]
         for group in groups:
             is_routed_alike = algorithm_of(group) is algorithm_of(options) and all(
@@ -109,29 +111,30 @@ class LateParams:
         return None
 
     def route(self, given: Group, named: Sequence[tuple[str, Tensor]], *, muon: bool) -> list[Group]:
-        """The parts of an added group. Its own options come first, and rules' and μP's scales multiply."""
+        """Divides an added group into parts. Its own options come first, and other scales multiply."""
         own = {key: value for key, value in given.items() if key not in ("params", "param_names")}
         parts: list[Group] = []
         made: dict[int, Group] = {}
         for name, param in named:
             known = self.name_of(param)
-            options = self.options_of(known) if known else _STRANGER[muon]
+            options = self.options_of(known) if known else _UNKNOWN[muon]
             if id(options) not in made:
                 part: Group = _beneath(own, options) | {"params": []}
                 made[id(options)] = next((other for other in parts if _are_alike(other, part)), part)
-                parts += [part] * (made[id(options)] is part)
+                if made[id(options)] is part:
+                    parts.append(part)
             made[id(options)]["params"].append((name, param))
         return parts
 
-    def warn_of_strangers(self, named: Sequence[tuple[str, Tensor]]) -> None:
-        if strangers := [name for name, param in named if self.name_of(param) is None and param.ndim > 1]:
+    def warn_of_unknown(self, named: Sequence[tuple[str, Tensor]]) -> None:
+        if unknown := [name for name, param in named if self.name_of(param) is None and param.ndim > 1]:
             warn(
-                f"{first_of(strangers)} was not in the model when the optimizer was built, so it cannot be "
+                f"{first_of(unknown)} was not in the model when the optimizer was built, so it cannot be "
                 f"routed, and gets AdamW. Give its group {ALGORITHM_KEY.name}=True or False."
             )
 
 
-_STRANGER = {False: {}, True: naming(AdamWAlgorithm)}
+_UNKNOWN = {False: {}, True: naming(AdamWAlgorithm)}
 
 
 def _beneath(own: Group, options: Group) -> Group:

@@ -1,7 +1,8 @@
-"""Turns the ranks' sums of squares into those of whole parameters."""
+"""This reports the last step's norms, by turning the ranks' sums into those of whole parameters."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -23,30 +24,63 @@ from ..state.formats import MASTER_KEY
 from ..state.store import StateStore
 from ..tensors import dtensor
 from ..tensors.sharding import Sharding
+from ..monitoring.norms import Norms, ParamNorms
 from .record import StepRecord
-
-
-class Source(NamedTuple):
-    """One optimizer of a step."""
-
-    record: StepRecord | None
-    groups: Sequence[Group]
-    store: StateStore
-    names: Sequence[str] | None = None  # of all its parameters, if not those in the groups
+from .runtime import Runtime
 
 
 Totals = dict[str, list[float]]
-"""By name: the sum of squares of each `Norm`, and the number of elements."""
+"""This has, by name, the sum of squares of each `Norm`, and the number of elements."""
+
+Names = Sequence[Sequence[str] | None]
+"""This has each optimizer's names for its parameters, if they are not those in its groups."""
 
 
-def totals_of(sources: Sequence[Source], *, with_weights: bool) -> Totals:
-    """A collective of the stage, and then of the pipeline."""
+def norms(runtimes: Sequence[Runtime], names: Names) -> Norms:
+    problem = (
+        "norms() needs a step that tracked them. Pass track_norms=True, or set optimizer.track_norms = "
+        "True, on every rank, and then take a step."
+    )
+    record = _require(runtimes, lambda record: record.is_tracked, problem)
+    found = {
+        name: ParamNorms(math.sqrt(gradient), math.sqrt(update), math.sqrt(weight), round(numel))
+        for name, (gradient, update, weight, numel) in _totals(runtimes, names, with_weights=True).items()
+    }
+    return Norms(found, record.was_skipped())
+
+
+def nonfinite_gradients(runtimes: Sequence[Runtime], names: Names) -> list[str]:
+    problem = (
+        "nonfinite_gradients() needs a step that looked at the gradients. Take a step first, without "
+        "skip_nonfinite=False, or with max_grad_norm or track_norms."
+    )
+    first = runtimes[0].last
+    if first and first.norm and first.norm.sum_squares.isfinite():  # as it then is on every rank
+        return []
+    _require(runtimes, lambda record: record.has_gradients or (record.may_skip and not record.norm), problem)
+    totals = _totals(runtimes, names, with_weights=False)
+    return [name for name, own in totals.items() if not math.isfinite(own[Norm.GRADIENT])]
+
+
+def _require(runtimes: Sequence[Runtime], test: Callable[[StepRecord], bool], problem: str) -> StepRecord:
+    """Returns the first optimizer's record. If one rank's step fails the test, all raise."""
+    records = [runtime.last for runtime in runtimes if runtime.last]
+    fails = len(records) < len(runtimes) or not all(map(test, records))
+    for group in (records[0].stage, records[0].pipeline) if records else ():
+        fails = group.any_of([fails])[0] if group else fails
+    if fails:
+        raise RuntimeError(problem)
+    return records[0]
+
+
+def _totals(runtimes: Sequence[Runtime], names: Names, *, with_weights: bool) -> Totals:
+    """Adds up the ranks' shares. It is a collective of the stage, and then of the pipeline."""
     totals: Totals = {}
     pipeline = None
-    for source in sources:
-        assert source.record
-        totals |= _over_stage(list(_shares(source, with_weights)), source.record.stage)
-        pipeline = pipeline or source.record.pipeline
+    for runtime, own_names in zip(runtimes, names):
+        assert runtime.last
+        totals |= _over_stage(list(_shares(runtime, own_names, with_weights)), runtime.last.stage)
+        pipeline = pipeline or runtime.last.pipeline
     if pipeline is None:
         return totals
     stages = pipeline.all_gather_objects(totals)
@@ -59,15 +93,15 @@ def totals_of(sources: Sequence[Source], *, with_weights: bool) -> Totals:
 
 
 class _Share(NamedTuple):
-    """What this rank adds to one parameter's `Totals`."""
+    """This is what this rank adds to one parameter's `Totals`."""
 
     name: str
     sharding: Sharding
     values: list[float]
 
 
-def _shares(source: Source, with_weights: bool) -> Iterator[_Share]:
-    record, groups, store, names = source
+def _shares(runtime: Runtime, names: Sequence[str] | None, with_weights: bool) -> Iterator[_Share]:
+    record, groups, store = runtime.last, runtime.run.groups, runtime.run.store
     assert record
     infos = {id(info.param): info for some in record.infos for info in some}
     sums: dict[int, list[float]] = {}
@@ -87,7 +121,7 @@ def _shares(source: Source, with_weights: bool) -> Iterator[_Share]:
         name = names[position] if names else name
         seen[name] += 1
         own, sharding = sums.get(id(param), nothing), info.sharding
-        # Of a grid's replicas, only a matrix's owner updates it.
+        # Of a mesh's replicas, only a matrix's owner updates it.
         writers = sharding.copies if isinstance(info.algorithm, MatrixAlgorithm) else sharding.replicas
         values = [own[Norm.GRADIENT] / scale**2 / sharding.replicas, own[Norm.UPDATE] / writers]
         if own[IS_UPDATED] or not with_weights:
@@ -99,7 +133,7 @@ def _shares(source: Source, with_weights: bool) -> Iterator[_Share]:
 
 
 def _weight_squares(info: ParamInfo, store: StateStore) -> float:
-    """Of a weight that no kernel has passed over in this step."""
+    """Sums the squares of a weight that no kernel has passed over in this step."""
     weight = info.sharding.local(info.param).detach()
     if weight.is_meta or not weight.untyped_storage().nbytes():
         return torch.nan
@@ -110,7 +144,7 @@ def _weight_squares(info: ParamInfo, store: StateStore) -> float:
 
 
 def _over_stage(shares: Sequence[_Share], stage: RankGroup | None) -> Totals:
-    """Ranks' own parameters of one name, such as experts, count as the parts of one."""
+    """Sums over a stage. Ranks' own parameters of one name, such as experts, count as the parts of one."""
     if stage is None:
         return {share.name: share.values for share in shares}
     sizes = {share.name: torch.Size(share.sharding.shape).numel() for share in shares}

@@ -1,4 +1,4 @@
-"""Counts skipped steps on the device, and warns of the first non-finite gradient and of a long streak.
+"""This counts skipped steps on the device, and warns of the first non-finite gradient and of a long streak.
 
 A step never waits for a GPU, so there a warning may come a few steps late.
 """
@@ -52,7 +52,7 @@ class SkipCounter:
         self._earlier = earlier
         self._counts: dict[torch.device, Tensor] = {}
         self._opened: dict[torch.device, Tensor] = {}  # those of the step that is under way
-        self._home: Tensor | None = None  # those that had the last step's verdict
+        self._home: Tensor | None = None  # those that had the last step's decision
         self._records: Sequence[StepRecord] = ()
         self._is_scaled = False
         self._steps = 0
@@ -62,14 +62,12 @@ class SkipCounter:
         self._warned_streak = -1.0  # the count before the last streak that was warned of
 
     def total(self) -> int:
-        """It waits for the device, and gives any warning that is due."""
+        """Returns the count. It waits for the device, and gives any warning that is due."""
         self.look(wait=True)
         return self._earlier + int(sum(_count(counts.tolist()) for counts in self._counts.values()))
 
-    def absorb(self, other: "SkipCounter") -> None:
-        """Takes the higher of the two counts."""
-        if other is not self:
-            self._earlier += max(0, other.total() - self.total())
+    def raise_to(self, count: int) -> None:
+        self._earlier += max(0, count - self.total())
 
     def begin_step(self) -> None:
         self._opened = {}
@@ -83,7 +81,7 @@ class SkipCounter:
         return self._counts[device], opens_step
 
     def end_step(self, records: Sequence[StepRecord], is_scaled: bool) -> None:
-        """`records` are those of all the optimizers in the step."""
+        """Counts the step once. `records` are those of all its optimizers."""
         self._records, self._is_scaled = records, is_scaled
         if not self._opened:  # a pipeline stage without parameters still counts the skips of the others
             if records[0].may_skip and (norm := records[0].norm):
@@ -123,7 +121,7 @@ class SkipCounter:
     def _send_for(
         self, read: Callable[[StepSums], Tensor], then: Callable[[dict[str, float], list[float]], None]
     ) -> None:
-        """`then` gets what `read` gives of the last step by name, and its `sum_squares` and `deciding`."""
+        """Sends for what `read` gives of the last step, by name, and for its `sum_squares` and `deciding`."""
         sums, norm = [one for record in self._records for one in record.sums], self._records[0].norm
         names = [info.name for one in sums for info in one.infos]
         totals = torch.stack([norm.sum_squares, norm.deciding]) if norm else torch.empty(0, device="cpu")
@@ -159,7 +157,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _warn_of_streak(length: int, squares: dict[str, float], totals: list[float]) -> None:
-    """It takes no collective, so it knows this rank's shards alone."""
+    """Warns without a collective, so it knows only this rank's shards."""
     where = " on this rank" if torch.distributed.is_available() and torch.distributed.is_initialized() else ""
     total, deciding = totals or (0.0, 0.0)
     blame = ""  # by now the streak may have ended, and these gradients be sound

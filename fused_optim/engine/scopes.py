@@ -1,4 +1,4 @@
-"""Numbers a step's clipping scopes, and turns their norms into a factor for each group."""
+"""This numbers a step's clipping scopes, and turns their norms into a factor for each group."""
 
 import math
 from array import array
@@ -14,7 +14,7 @@ from ..planning.hyperparameters import Hyperparameters
 
 
 def scope_names(hypers: Sequence[Hyperparameters]) -> list[dict[int, str]]:
-    """For each optimizer of a step, by group."""
+    """Returns the names of the scopes, for each optimizer of a step, by group."""
     prefixes = [f"optimizers[{number}]." if len(hypers) > 1 else "" for number in range(len(hypers))]
     return [
         {index: scope.name or f"{prefix}param_groups[{index}]" for index, scope in hyper.scopes.items()}
@@ -23,14 +23,14 @@ def scope_names(hypers: Sequence[Hyperparameters]) -> list[dict[int, str]]:
 
 
 class Scopes:
-    """The scopes of one step. Number 0 is that of the groups which have none.
+    """These are the scopes of one step. Number 0 is that of the groups which have none.
 
     Attributes:
         of_groups: For each optimizer, each group's number.
     """
 
     def __init__(self, hypers: Sequence[Hyperparameters], of_all_stages: Iterable[str] | None):
-        """Pipeline stages must number them alike, whichever they have themselves."""
+        """Numbers them alike on all pipeline stages, whichever scopes each has itself."""
         own = scope_names(hypers)
         self.names = sorted(
             {n for names in own for n in names.values()} if of_all_stages is None else of_all_stages
@@ -55,7 +55,7 @@ class Scopes:
                 of_groups[index] = numbers[name]
 
     def clip_factors(self, number: int, hyper: Hyperparameters, by_scope: Tensor) -> Tensor:
-        """For the groups of optimizer `number`, from each scope's sum of squares."""
+        """Returns the factors for the groups of optimizer `number`, from each scope's sum of squares."""
         values = array("d", [hyper.max_grad_norm or math.inf]) * len(hyper.algorithms)
         for index, scope in hyper.scopes.items():
             values[index] = scope.threshold(hyper.max_grad_norm)

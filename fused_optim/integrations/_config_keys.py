@@ -1,4 +1,4 @@
-"""Translates the keys of verl's and Megatron's configs that are no fields of ours.
+"""This translates the keys of verl's and Megatron's configs that are no fields of ours.
 
 One that we do not implement passes only at a value where it changes nothing.
 """
@@ -90,23 +90,14 @@ _COEFFICIENTS = {
 
 
 def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) -> dict[str, Any]:
-    """The same config in our fields."""
+    """Returns the same config in our fields."""
     own = {key: value for key, value in config.items() if key not in KEYS}
     foreign = {key: value for key, value in config.items() if key in KEYS and not parse.is_none(value)}
     overrides = {} if parse.is_none(own.get(_OVERRIDES)) else parse.fields(_OVERRIDES, own[_OVERRIDES])
-    for key in [
-        key for key in overrides if key in KEYS and key not in ("muon_momentum", "adam_eps", *BETA_ALIASES)
-    ]:
+    for key in (overrides.keys() & KEYS) - {"muon_momentum", "adam_eps", *BETA_ALIASES}:
         foreign[key] = overrides.pop(key)
 
-    for key, name in _RENAMED.items():
-        if key in foreign:
-            if key in ("adam_eps", "lr_min", "lr_start") and own.get(name) not in (None, foreign[key]):
-                raise ValueError(f"{key}={foreign[key]} contradicts {name}={own[name]}.")
-            own[name] = foreign[key]  # as in verl, its older names win
-    if foreign.keys() & BETA_ALIASES:
-        betas = parse.betas("betas", own.get("betas") or default_betas)
-        own["betas"] = tuple(map(foreign.get, BETA_ALIASES, betas))
+    own |= _renamed(own, foreign, default_betas)
 
     def setting(name: str) -> Any:
         return overrides.get(name, own.get(name))
@@ -119,18 +110,31 @@ def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) 
     if "decoupled_weight_decay" in config:
         own |= _megatrons_precision(own)
 
-    kind = str(overrides.get("optimizer_type", setting("optimizer"))).lower()
-    if (source := foreign.get("optimizer_impl")) and (
-        source not in ("torch.optim", "fused_optim") or kind == "adam"
-    ):
-        raise ValueError(
-            f"optimizer_impl={source!r} with optimizer={setting('optimizer')!r} is not one of ours."
-        )
+    _check_source(foreign.get("optimizer_impl"), overrides.get("optimizer_type", setting("optimizer")))
     is_cosine = str(setting("lr_decay_style")).lower() == "cosine"
     _check_off(foreign, _OFF | (_OFF_UNDER_COSINE if is_cosine else {}))
     if of_muon := {key: value for key, value in foreign.items() if key in (*_OF_MUON, *_OFF_UNDER_MUON)}:
         own[MUON_KEYS] = of_muon
     return own | ({_OVERRIDES: overrides} if overrides or own.get(_OVERRIDES) else {})
+
+
+def _renamed(own: Mapping[str, Any], foreign: Mapping[str, Any], default_betas: Any) -> dict[str, Any]:
+    """Returns the fields that a config gives under other names. As in verl, its older names win."""
+    found: dict[str, Any] = {}
+    for key, name in _RENAMED.items():
+        if key in foreign:
+            if key in ("adam_eps", "lr_min", "lr_start") and own.get(name) not in (None, foreign[key]):
+                raise ValueError(f"{key}={foreign[key]} contradicts {name}={own[name]}.")
+            found[name] = foreign[key]
+    if foreign.keys() & BETA_ALIASES:
+        betas = parse.betas("betas", own.get("betas") or default_betas)
+        found["betas"] = tuple(map(foreign.get, BETA_ALIASES, betas))
+    return found
+
+
+def _check_source(source: Any, optimizer: Any) -> None:
+    if source and (source not in ("torch.optim", "fused_optim") or str(optimizer).lower() == "adam"):
+        raise ValueError(f"optimizer_impl={source!r} with optimizer={optimizer!r} is not one of ours.")
 
 
 def _check_off(foreign: Mapping[str, Any], table: Mapping[str, tuple[parse.Parser, Any, str]]) -> None:
@@ -140,10 +144,10 @@ def _check_off(foreign: Mapping[str, Any], table: Mapping[str, tuple[parse.Parse
 
 
 def _megatrons_precision(own: Mapping[str, Any]) -> dict[str, Any]:
-    """Its dataclass has defaults here that count only beside other fields."""
+    """Drops those of the defaults of Megatron's dataclass that count only beside other fields."""
     has_remainders = all(map(own.get, ("store_param_remainders", "use_precision_aware_optimizer", "bf16")))
-    is_narrow = own.get("bf16") or own.get("fp16")
-    return {"store_param_remainders": has_remainders} | ({"params_dtype": None} if is_narrow else {})
+    is_16_bit = own.get("bf16") or own.get("fp16")
+    return {"store_param_remainders": has_remainders} | ({"params_dtype": None} if is_16_bit else {})
 
 
 def muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:

@@ -1,34 +1,39 @@
-"""One config, with verl's and Megatron's field names, for an optimizer, its schedule and its loss scaler."""
+"""`OptimizerConfig` has verl's and Megatron's field names, and builds through `build_optimizer`."""
 
 import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from fused_optim_kernels.introspection import warn
 
-from .. import build, schedule
+from .. import schedule
+from ..builder import ddp_group
 from ..common import parse, validate
 from ..common.errors import error_context
-from ..groups.model_ranks import ddp_group, scatters_gradients
+from ..common.presets import CONFIG
 from ..groups.model_tree import Model, ModelTree
 from ..groups.mup import MuP, read_mup
 from ..groups.name_rules import read_rules
 from ..groups.routing import Routing
-from ..loss_scaler import DynamicLossScaler
+from ..loss_scaler import DynamicLossScaler, LossScalerOptions
 from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
 from ..schedule import OptimizerParamScheduler
-from . import foreign
+from ..tensors.frameworks import is_alone
+from ..types import DecayStyle, FinalDecayStyle, IncreaseStyle, OptimizerType
+from . import _config_keys as keys
+from . import veomni
 
 _steps = parse.integer(least=-math.inf)  # verl writes -1 for "not set"
 _PARSERS: dict[str, parse.Parser] = {
-    "optimizer": build.read_optimizer_type,
+    "optimizer": veomni.read_optimizer_type,
     "betas": parse.betas,
     "clip_grad": parse.norm_limit,
     "lr_decay_style": schedule.PARSERS["lr_decay_style"],
@@ -55,21 +60,21 @@ _DERIVABLE = ("bf16", "fp16", "params_dtype", "initial_loss_scale", "min_loss_sc
 
 @dataclass(kw_only=True)
 class OptimizerConfig:
-    """The settings of an optimizer, its scheduler and its loss scaler. docs/schedules.md lists the fields.
+    """This configures an optimizer, its scheduler and its loss scaler. docs/schedules.md lists the fields.
 
     Values are checked and cleaned when the config is made, and again when it builds, so a field such as
     `total_training_steps` can be set in between. `None` means a field's default, but turns `clip_grad` off.
     """
 
-    optimizer: str = "adam"
-    lr: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    weight_decay: float = 0.01
-    decay_vectors: bool = False
-    clip_grad: float = 1.0
+    optimizer: OptimizerType = "adam"
+    lr: float = CONFIG.lr
+    betas: tuple[float, float] = CONFIG.betas
+    eps: float = CONFIG.eps
+    weight_decay: float = CONFIG.weight_decay
+    decay_vectors: bool = CONFIG.decay_vectors
+    clip_grad: float = CONFIG.max_grad_norm or 0.0
     rules: Sequence[Mapping[str, Any]] | None = None
-    mup: MuP | Mapping[str, Any] | str | None = None
+    mup: MuP | Mapping[str, Any] | Literal["spectral"] | None = None
 
     total_training_steps: int | None = None
     min_lr: float = 0.0
@@ -77,11 +82,11 @@ class OptimizerConfig:
     lr_warmup_steps: int = -1
     lr_warmup_steps_ratio: float = 0.0
     lr_decay_steps: int | None = None
-    lr_decay_style: str = "linear"
+    lr_decay_style: DecayStyle = "linear"
     lr_wsd_decay_steps: int | None = None
-    lr_wsd_decay_style: str = "exponential"
+    lr_wsd_decay_style: FinalDecayStyle = "exponential"
     start_weight_decay: float | None = None
-    weight_decay_incr_style: str = "constant"
+    weight_decay_incr_style: IncreaseStyle = "constant"
     use_checkpoint_opt_param_scheduler: bool = False
 
     use_distributed_optimizer: bool | None = None
@@ -99,7 +104,7 @@ class OptimizerConfig:
     store_param_remainders: bool = False
 
     muon_split_qkv: bool = False
-    muon_tp_mode: str = "duplicated"
+    muon_tp_mode: Literal["duplicated", "distributed", "blockwise"] = "duplicated"
 
     override_optimizer_config: Mapping[str, Any] | None = None
 
@@ -110,19 +115,19 @@ class OptimizerConfig:
     @classmethod
     def from_dict(cls, mapping: Any) -> "OptimizerConfig":
         """Takes any mapping, such as OmegaConf's, and verl's and Megatron's own configs and dataclasses."""
-        given = foreign.translate(parse.fields("The config", mapping), cls.lr, cls.betas)
+        given = keys.translate(parse.fields("The config", mapping), cls.lr, cls.betas)
         names = [field.name for field in fields(cls)]
         for key in given:
-            if key not in names and key in (*build.KEYWORDS, *_ALIASES):
+            if key not in names and key in (*veomni.KEYWORDS, *_ALIASES):
                 place = (
                     f"Call it {_ALIASES[key]}" if key in _ALIASES else "Put it in override_optimizer_config"
                 )
                 raise ValueError(f"{key!r} is not a config key. {place}.")
-        validate.known_keys("a config key", given.keys() - {foreign.MUON_KEYS}, [*names, *foreign.KEYS])
+        validate.known_keys("a config key", given.keys() - {keys.MUON_KEYS}, [*names, *keys.KEYS])
         return cls(**given)
 
     def __post_init__(self, _derived: Mapping[str, Any] | None, _muon_keys: Mapping[str, Any] | None) -> None:
-        vars(self)[foreign.MUON_KEYS] = _muon_keys
+        vars(self)[keys.MUON_KEYS] = _muon_keys
         vars(self).update({k: None for k, value in (_derived or {}).items() if getattr(self, k) == value})
         with error_context("override_optimizer_config"):
             overrides = self._overrides()
@@ -133,7 +138,7 @@ class OptimizerConfig:
             elif field.name in _PARSERS:
                 value = _PARSERS[field.name](field.name, value)
             setattr(self, field.name, value)
-        self.betas = parse.betas("betas", list(map(overrides.get, foreign.BETA_ALIASES, self.betas)))  # type: ignore[assignment]
+        self.betas = parse.betas("betas", list(map(overrides.get, keys.BETA_ALIASES, self.betas)))  # type: ignore[assignment]
         read_rules(self.rules)
         read_mup("mup", self.mup)
         self._muon_arguments(self.optimizer)
@@ -144,8 +149,8 @@ class OptimizerConfig:
         vars(self)["_derived"] = {name: getattr(self, name) for name in unset}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """What was worked out from the other precision fields follows a change in one."""
-        if name in foreign.KEYS:
+        """Sets a field. What was worked out from the precision fields follows a change in one of them."""
+        if name in keys.KEYS:
             warn(f"{name!r} is read by from_dict alone, and changes nothing here. Set it in the mapping.")
         elif not hasattr(self, name) and (hint := validate.suggestion(name, self.__dataclass_fields__)):
             warn(f"{name!r} is not a field of OptimizerConfig, and changes nothing.{hint}")
@@ -162,14 +167,14 @@ class OptimizerConfig:
             return {}
         given = parse.fields("it", self.override_optimizer_config)
         known = [field.name for field in fields(self) if field.name != "override_optimizer_config"]
-        known += [*_ALIASES, *foreign.BETA_ALIASES, *build.KEYWORDS]
+        known += [*_ALIASES, *keys.BETA_ALIASES, *veomni.KEYWORDS]
         validate.known_keys("a config key or an argument of build_optimizer", given, known)
         return {_ALIASES.get(key, key): value for key, value in given.items()}
 
     def _muon_arguments(self, optimizer_type: Any) -> dict[str, Any]:
-        keys = getattr(self, foreign.MUON_KEYS)
-        is_muon = build.read_optimizer_type("optimizer_type", optimizer_type) == "muon"
-        return foreign.muon_arguments(keys, self.betas) if keys and is_muon else {}
+        given = getattr(self, keys.MUON_KEYS)
+        is_muon = veomni.read_optimizer_type("optimizer_type", optimizer_type) == "muon"
+        return keys.muon_arguments(given, self.betas) if given and is_muon else {}
 
     def _check_schedule(self) -> None:
         if self.lr_warmup_steps_ratio >= 1:
@@ -245,28 +250,28 @@ class OptimizerConfig:
                 f"min_loss_scale must not be above initial_loss_scale={self.initial_loss_scale}."
             )
 
-    def build_optimizer(self, model: Model, **arguments: Any) -> FusedOptimizer | MultiOptimizer:
-        """Calls `build_optimizer`. `arguments` are for what a config cannot hold, such as `param_groups`."""
-        config = replace(self)
+    def build_optimizer(self, model: Model, **options: Unpack[veomni.ConfigOptions]) -> FusedOptimizer | MultiOptimizer:
+        """Calls `build_optimizer`. `options` are for what a config cannot hold, such as `param_groups`."""
+        config, arguments = replace(self), dict[str, Any](options)
         names = {field.name for field in fields(config)}
-        own = {key: getattr(config, key) for key in build.KEYWORDS if key in names}
+        own = {key: getattr(config, key) for key in veomni.KEYWORDS if key in names}
         own |= {"optimizer_type": config.optimizer, "max_grad_norm": config.clip_grad or None}
-        own["master_weights"] = "remainder" if config.store_param_remainders else "float32"
+        own["master_weights"] = "remainder" if config.store_param_remainders else CONFIG.master_weights
         own["state_dtype"] = config._state_dtype()
         for key in arguments.keys() & {"lr", "weight_decay"}:
             raise ValueError(f"Set {key} in the config, which the scheduler also reads.")
         extra = {
-            k: v for k, v in config._overrides().items() if k not in names and k not in foreign.BETA_ALIASES
+            k: v for k, v in config._overrides().items() if k not in names and k not in keys.BETA_ALIASES
         }
         if config.use_distributed_optimizer is None:
-            own["use_distributed_optimizer"] = scatters_gradients(model)
+            own["use_distributed_optimizer"] = _scatters_gradients(model)
         elif (extra | arguments).get("process_group") is None and not (
-            ddp_group(model) or scatters_gradients(model)
+            ddp_group(model) or _scatters_gradients(model)
         ):
             del own["use_distributed_optimizer"]  # there is nothing to shard over
         own |= config._muon_arguments(arguments.get("optimizer_type") or config.optimizer) | extra | arguments
         own["rules"] = [*parse.items("rules", own["rules"]), *config._megatrons_muon_rules(model)]
-        optimizer = build.build_optimizer(model, **own)
+        optimizer = veomni.build_optimizer(model, **own)
         if optimizer.max_grad_norm is None:
             optimizer.max_grad_norm = None  # once it is set, no checkpoint turns clipping back on
         dtypes = {param.dtype for group in optimizer.param_groups for param in group["params"]}
@@ -274,8 +279,8 @@ class OptimizerConfig:
             warn("The model has float16 weights, but without fp16=True the config's scaler scales no loss.")
         return optimizer
 
-    def build_loss_scaler(self, **arguments: Any) -> DynamicLossScaler:
-        """A `DynamicLossScaler` with these further `arguments`. Without `fp16` it changes nothing."""
+    def build_loss_scaler(self, **options: Unpack[LossScalerOptions]) -> DynamicLossScaler:
+        """Returns a `DynamicLossScaler`, with these further options. Without `fp16` it changes nothing."""
         config = replace(self)
         scales = {"initial_scale": config.initial_loss_scale, "min_scale": config.min_loss_scale}
         if config.loss_scale:
@@ -286,10 +291,10 @@ class OptimizerConfig:
             }
         scales |= {"growth_interval": config.loss_scale_window, "hysteresis": config.hysteresis}
         own: dict[str, Any] = scales if config.fp16 else {"enabled": False}
-        return DynamicLossScaler(**(own | arguments))
+        return DynamicLossScaler(**{**own, **options})
 
     def build_scheduler(self, optimizer: Optimizer) -> OptimizerParamScheduler:
-        """The schedule, which needs `total_training_steps` or `lr_decay_steps`."""
+        """Returns the scheduler, which needs `total_training_steps` or `lr_decay_steps`."""
         config = replace(self)
         total, decay_steps = (
             max(0, steps or 0) for steps in (config.total_training_steps, config.lr_decay_steps)
@@ -317,3 +322,10 @@ class OptimizerConfig:
             wsd_decay_steps=config.lr_wsd_decay_steps if config.lr_decay_style == "WSD" else None,
             lr_wsd_decay_style=config.lr_wsd_decay_style,
         )
+
+
+def _scatters_gradients(model: Model) -> bool:
+    """Returns whether Megatron's DDP wraps the model, and expects a distributed optimizer."""
+    chunks = model if isinstance(model, list | tuple) else [model]
+    configs = (getattr(chunk, "ddp_config", None) for chunk in chunks)
+    return not is_alone() and any(getattr(one, "use_distributed_optimizer", False) for one in configs)

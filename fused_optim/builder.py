@@ -1,0 +1,210 @@
+"""Every entry point builds its optimizer here: from its arguments to a blueprint of groups and defaults."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from fused_optim_kernels.introspection import module_behind
+
+from .algorithms import shape_scale
+from .algorithms.adamw import AdamWAlgorithm
+from .algorithms.normuon import NorMuonAlgorithm
+from .algorithms.options import GROUP_OPTIONS, SharedGroupOptions
+from .algorithms.selection import ALGORITHMS, BY_NAME, Choices, naming
+from .common import parse, validate
+from .common.clip_scopes import has_scope
+from .common.option import ANY, FLAG, group_defaults, option
+from .common.presets import Preset
+from .common.torch_private import WRAPPED_MODULE_NAMES
+from .distributed.parallelism import ParallelOptions
+from .distributed.plain_shards import GROUP_ARGUMENTS
+from .engine.policy import STEP_SETTINGS
+from .groups.assemble import GroupingOptions, ModelGroups, for_hidden, make_groups
+from .groups.assign import Assignment
+from .groups.model_tree import ModelTree, is_model
+from .groups.mup import MuP, read_mup
+from .groups.name_rules import NameRule, read_rules
+from .state.settings import SharedSettings
+from .tensors import dtensor, frameworks
+from .types import Group, Model
+
+Arguments = dict[str, Any]
+"""These are all the arguments of `AdamW` or of `Muon`, by name, except for the parameters."""
+
+
+# fmt: off
+class SharedOptions(SharedGroupOptions, SharedSettings, ParallelOptions, total=False):
+    """Every entry point takes these. The four that are declared here need a model."""
+
+    rules: Annotated[Iterable[Mapping[str, Any]] | None, option(ANY,
+        'Each rule is a mapping of a `"pattern"`, for `re.search` in the parameters\' names, and any of '
+        "`lr_scale`, `frozen`, `role` and the group options. For each option, the first matching rule that "
+        "sets it wins.", None)]
+    mup: Annotated[MuP | Mapping[str, Any] | Literal["spectral"] | None, option(ANY,
+        "It scales each matrix's learning rate and decay for its width.", None)]
+    decay_vectors: Annotated[bool, option(FLAG,
+        "Whether a model's norms and biases decay. What the model marks as free of decay never does, unless "
+        "a rule gives it a `weight_decay`.")]
+    split_fused: Annotated[bool, option(FLAG,
+        "It makes each part of the fused weights that routing knows a matrix of its own.", False)]
+# fmt: on
+
+
+class Blueprint(NamedTuple):
+    """This is all that an optimizer is made from. Making one changes nothing."""
+
+    algorithms: Choices
+    params: Any  # as torch's constructor takes them
+    defaults: Group
+    arguments: Arguments
+    found: ModelGroups | None = None  # if there was a model
+
+
+def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) -> Blueprint:
+    """Serves a constructor, whose `params` may be a model, lead to one, or be tensors and groups."""
+    route, groups = validate.flag("route", arguments["route"]), None
+    if answer := frameworks.ask(lambda framework: framework.read_params(params, route=route, muon=muon)):
+        params, groups = answer if answer[0] is not None else (answer[1], None)
+    elif route and not is_model(params):
+        if (model := module_behind(params)) is None:
+            raise ValueError(
+                "route=True needs a model, or its parameters() or named_parameters() as they are returned, "
+                f"but got a {type(params).__name__}. Bare tensors cannot show which is an embedding."
+            )
+        params = model
+    if is_model(params) and not isinstance(params, nn.ParameterList):
+        return from_model(params, arguments, preset, muon=muon, given_groups=groups)
+
+    for name, unused in (("rules", None), ("mup", None), ("decay_vectors", True), ("split_fused", False)):
+        if arguments[name] != unused and arguments[name] != []:
+            raise ValueError(
+                f"{name} needs the model, as in {'Muon' if muon else 'AdamW'}(model, {name}=...), but got a "
+                f"{type(params).__name__}. For model.parameters(), route=True finds it."
+            )
+    GROUP_OPTIONS["per_head"].check("per_head", validate.flag("per_head", arguments["per_head"]))
+    return Blueprint(_algorithms(muon), params, _defaults(arguments, muon), arguments)
+
+
+def from_model(
+    model: Model,
+    arguments: Arguments,
+    preset: Preset,
+    *,
+    muon: bool,
+    given_groups: Any = None,
+    more_rules: Sequence[NameRule] = (),
+    matrix_options: Group | None = None,
+) -> Blueprint:
+    """Routes a model's parameters, applies the rules and μP, and finds the model's process groups."""
+    rules, mup = [*read_rules(arguments["rules"]), *more_rules], read_mup("mup", arguments["mup"])
+    flags = {name: validate.flag(name, arguments[name]) for name in ("decay_vectors", "split_fused", "per_head")}
+    hidden = for_hidden(arguments)
+    if flags["per_head"] and not (muon or hidden["hyperball"] or rules):
+        raise ValueError('per_head needs optimizer_type="muon" or Muon, or hyperball=True.')
+    arguments = arguments | _process_groups(model, arguments, preset, muon, rules)
+    # Under AdamW, Hyperball is for the hidden matrices alone, so it is no default.
+    arguments |= _muon_scale(arguments, mup) if muon else {"hyperball": False}
+    for name in ("lr", "weight_decay"):  # which grouping multiplies
+        validate.scalar(name, arguments[name])
+    defaults = _defaults(arguments, muon)
+    adamw = {"betas": arguments.get("adamw_betas"), "eps": arguments.get("adamw_eps"), "amsgrad": False}
+    is_scaled = rules or mup or given_groups is not None or not flags["decay_vectors"]
+    grouping = GroupingOptions(
+        muon=muon,
+        defaults=defaults,
+        adamw_defaults=adamw if muon else {},
+        matrix_options=matrix_options or {},
+        for_hidden=hidden,
+        given_groups=given_groups,
+        rules=rules,
+        decay_vectors=flags["decay_vectors"],
+        split_fused=flags["split_fused"],
+        mup=mup,
+        writes_multipliers=preset.has_multipliers or bool(is_scaled),
+    )
+    found = make_groups(model, grouping)
+    return Blueprint(_algorithms(muon), found.groups, defaults, arguments, found)
+
+
+def _algorithms(muon: bool) -> Choices:
+    return ALGORITHMS if muon else (AdamWAlgorithm,)
+
+
+def _defaults(arguments: Arguments, muon: bool) -> Group:
+    """Returns what every group starts from. It has all the keys of the namesake in `torch.optim`."""
+    given = arguments | {"per_head": False}  # each group has its own size of a head
+    if not muon:
+        torchs = {name: arguments[name] for name in ("lr", "foreach", "capturable", "fused")}
+        return torchs | group_defaults(AdamWAlgorithm.OPTIONS, given)
+    name = parse.one_of("muon", "normuon", "sinkhorn")("algorithm", arguments["algorithm"] or "muon")
+    if isinstance(given["ns_dtype"], str):
+        given["ns_dtype"] = parse.dtype("ns_dtype", given["ns_dtype"])
+    defaults = {"lr": arguments["lr"], **naming(BY_NAME[name])}
+    defaults |= group_defaults((*NorMuonAlgorithm.OPTIONS, GROUP_OPTIONS["capturable"]), given)
+    shape_scale.select(defaults)
+    return defaults
+
+
+def _muon_scale(arguments: Arguments, mup: MuP | None) -> Arguments:
+    """Unless the user has chosen a scale, one lr serves both Muon and AdamW, or spectral μP sets its own."""
+    if arguments["adjust_lr_fn"] is not None:
+        return {}
+    if not (mup and mup._is_spectral):
+        is_given = arguments["matched_adamw_rms"] is not None
+        return {} if is_given else {"matched_adamw_rms": shape_scale.ADAMW_RMS}
+    if arguments["matched_adamw_rms"] is not None:
+        raise ValueError("matched_adamw_rms contradicts spectral μP. Use the base-width form.")
+    return {"adjust_lr_fn": shape_scale.SPECTRAL}
+
+
+def _process_groups(
+    model: Model, arguments: Arguments, preset: Preset, muon: bool, rules: Sequence[NameRule]
+) -> Arguments:
+    """Returns the model's groups that the optimizer needs and was not given. Plain AdamW needs none."""
+    is_zero, found = arguments["use_distributed_optimizer"], dict[str, Any]()
+    measures = any(map(arguments.get, STEP_SETTINGS)) or any(has_scope(rule.options) for rule in rules)
+    needs_ranks = muon or is_zero or arguments["hyperball"] or measures
+    is_told = any(arguments[name] is not None for name in ("replicas", *GROUP_ARGUMENTS))
+    if needs_ranks and not is_told:
+        found = _framework_groups(model)
+    if is_zero or (muon and preset.splits_over_ddp):
+        found.setdefault("process_group", ddp_group(model))
+    return {name: group for name, group in found.items() if arguments[name] is None}
+
+
+def _framework_groups(model: Model) -> dict[str, Any]:
+    if frameworks.is_alone() or any(dtensor.is_dtensor(w.param) for w in ModelTree(model).weights.values()):
+        return {}
+    return frameworks.ask(lambda framework: framework.process_groups(model)) or {}
+
+
+def ddp_group(model: Model) -> Any:
+    """Returns the process group of torch's DDP, if it wraps the model, or each chunk with the same one."""
+    groups = set()
+    module: Any
+    for module in model if isinstance(model, list | tuple) else [model]:
+        while isinstance(module, nn.Module) and not isinstance(module, DistributedDataParallel):
+            module = next((c for label, c in module.named_children() if label in WRAPPED_MODULE_NAMES), None)
+        groups.add(module.process_group if isinstance(module, DistributedDataParallel) else None)
+    return groups.pop() if len(groups) == 1 else None
+
+
+def freeze(frozen: Sequence[Assignment], optimizer: Optimizer) -> None:
+    """Applies the `frozen` rules. DDP would wait for such a gradient, so there it is dropped instead."""
+    under_ddp = []
+    for assignment in frozen:
+        if any(site.node.under_ddp for site in assignment.weight.sites):
+            under_ddp.append(assignment.weight.param)
+        else:
+            assignment.weight.param.requires_grad_(False)
+            assignment.weight.param.grad = None
+
+    def drop_gradients(*_: object) -> None:
+        for param in under_ddp:
+            param.grad = None
+
+    if under_ddp:
+        optimizer.register_step_post_hook(drop_gradients)

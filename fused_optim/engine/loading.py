@@ -1,0 +1,156 @@
+"""A load makes a new `RunState` from a state dict, and assigns it. So a load that fails changes nothing."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from fused_optim_kernels.introspection import warn
+
+from ..common import torch_private, validate
+from ..common.param_groups import params_of
+from ..common.schedulers import rebase_schedulers, resize_schedulers, torch_schedulers
+from ..distributed import whole_state
+from ..distributed.parallelism import devices_of
+from ..state import flat_checkpoint, settings
+from ..state.checkpoint import USE_LOAD_CHECKPOINT, Checkpoint
+from ..state.lazy import DeferredState
+from ..state.matching import is_by_name, plain_name, plain_names, regroup_as_saved
+from ..state.metadata import read_metadata, with_extras
+from ..state.overwritten import Overwritten, find_overwritten
+from ..tensors import dtensor
+from ..types import Group
+from . import growth
+from .run_state import RunState
+from .runtime import Runtime
+
+
+@contextmanager
+def all_or_nothing(runtimes: Sequence[Runtime], others: Sequence[Optimizer] = ()) -> Iterator[None]:
+    """Puts back the old runs, and the state of any of torch's optimizers, if the block raises or is stopped."""
+    runs = [runtime.run for runtime in runtimes]
+    theirs = [{"state": other.state, "param_groups": other.param_groups} for other in others]
+    try:
+        yield
+        for runtime, run in zip(runtimes, runs):
+            resize_schedulers(runtime.run.groups, len(run.groups), owner=runtime)
+    except BaseException:
+        for runtime, run in zip(runtimes, runs):
+            if runtime.run is not run:
+                runtime.assign(run)
+        for other, before in zip(others, theirs):
+            vars(other).update(before)
+        raise
+
+
+def load(
+    optimizer: Optimizer,
+    runtime: Runtime,
+    state_dict: dict[str, Any],
+    *,
+    keep_options: bool,
+    owns: bool = False,
+    is_filtered: bool = False,
+    shared_settings: Mapping[str, Any] | None = None,
+) -> list[Overwritten]:
+    """Loads a nested state dict, and returns the options of the user's that it has replaced.
+
+    Args:
+        owns: Its tensors were read for this load, so they need no copy.
+        is_filtered: It may have only the keys that this optimizer has, as `dcp.load` reads them.
+        shared_settings: Those that other children of a `MultiOptimizer` have saved.
+    """
+    runtime.graphs.refuse("a loaded checkpoint")
+    runtime.refuse_inside_block("Loading the optimizer")
+    keep_options = validate.flag("keep_options", keep_options)
+    is_filtered |= runtime.saved_groups is not None and state_dict.get("param_groups") is runtime.saved_groups
+    state_dict = torch_private.run_load_pre_hooks(optimizer, dict(state_dict))
+    old = runtime.run
+
+    # Read
+    if missing := {"state", "param_groups"} - state_dict.keys():
+        raise ValueError(f"This is not an optimizer's state dict: it has no {' or '.join(sorted(missing))}.")
+    saved_groups, state = list(state_dict["param_groups"]), _whole_if_needed(old, state_dict["state"])
+    if is_filtered := is_filtered or is_by_name(saved_groups):
+        saved_groups = list(map(with_extras, saved_groups))
+
+    # Match
+    optional = set(map(plain_name, old.joined()))
+    groups = _groups_to_load_into(old, saved_groups, optional, keep_options)
+    saved = Checkpoint(state, saved_groups, groups, optional, keep_options)
+
+    # Make the new run, beside the old
+    plain = old.to_plain() | {"groups": groups}
+    if not keep_options:
+        plain["groups"] = saved.merge_groups(old.store)
+        own_settings = {**(shared_settings or {}), **saved_settings(saved_groups)}
+        plain["settings"] = settings.restored(old.settings, old.unset, own_settings)
+    plain.update(skipped_steps=saved.most("skipped_steps"), recent_norms=saved.recent_norms())
+    counter = saved.most("clock")
+    plain["store"]["rng_counter"] = torch.tensor(counter, device="cpu") if counter else None
+    new = RunState(plain)
+    algorithms = [new.check_group(group, index) for index, group in enumerate(new.groups)]
+    may_lack_masters = is_filtered and not old.store.precision.has_masters
+    saved.check_state(algorithms, new.store, may_restart=keep_options, may_lack_masters=may_lack_masters)
+    if is_filtered and new.absent() and saved.most("late") > len(new.joined(new.groups)):
+        warn(
+            "The checkpoint has the state of parameters that joined the optimizer late, which was not "
+            f"read. Unfreeze or add them before loading. {USE_LOAD_CHECKPOINT}"
+        )
+    new.store.entries = saved.make_state(algorithms, new.store, owns=owns)
+    new.store.note_loaded(new.groups)
+
+    # Assign
+    runtime.assign(new)
+    torch_private.run_load_post_hooks(optimizer)
+    runtime.after_load = [lambda run, _: growth.warn_of_frozen_additions(run.groups)]
+    if not keep_options:
+        return find_overwritten(old.groups, new.groups, old.algorithms)
+    if "initial_lr" in groups[0] and torch_schedulers(groups, owner=runtime):
+        saved.advance_rates()
+        # The scheduler's own load may yet bring back the old rates.
+        runtime.after_load.append(lambda run, owner: rebase_schedulers(run.groups, owner))
+    return []
+
+
+def saved_settings(saved_groups: Sequence[Group]) -> Mapping[str, Any]:
+    """Returns the settings that a checkpoint holds. Those at their defaults are left out."""
+    return max((read_metadata(group).options for group in saved_groups), key=len, default={})
+
+
+def own_part(run: RunState, prefixes: Mapping[str, Group], names: Sequence[str], keep_options: bool) -> dict[str, Any]:
+    """Returns a run's part of a flat state dict, whose keys have these `names` for its parameters."""
+    optional = run.joined()
+    if keep_options and any(prefix.startswith("param_groups.") for prefix in prefixes):
+        optional = {name for group in run.groups for name in group.get("param_names", ())}
+    return flat_checkpoint.unflatten(prefixes, run.groups, names, run.absent(), optional)
+
+
+def _whole_if_needed(run: RunState, state: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """Joins the files of a ZeRO-1 run's ranks, if this run does not shard its state."""
+    if isinstance(state, DeferredState) and state.is_unread:
+        return {}
+    params = params_of(run.groups)
+    if run.parallelism.divides_state or any(map(dtensor.is_dtensor, params)):
+        return state
+    return whole_state.joined(state, devices_of(params))
+
+
+def _groups_to_load_into(run: RunState, saved: list[Group], optional: set[str], keep_options: bool) -> list[Group]:
+    """Returns groups with the checkpoint's parameters, since rules, routing and what is frozen may differ."""
+    if run.model_info is None:
+        return run.groups
+    if not keep_options:
+        is_plain = run.model_info.is_plain
+        regrouped = regroup_as_saved(
+            run.groups, saved, run.absent(), optional, run.defaults, run.algorithms, only_if_needed=not is_plain
+        )
+        return run.groups if regrouped is None else regrouped
+    names = set(plain_names(saved) or ())
+    if not (joining := [name for name in run.absent() if plain_name(name) in names]):
+        return run.groups
+    grown = RunState(run.to_plain() | {"groups": list(map(dict, run.groups))})
+    growth.admit(grown, joining)
+    return grown.groups

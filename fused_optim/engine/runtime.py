@@ -1,0 +1,206 @@
+"""A runtime is one optimizer's run, with the caches that make its steps fast."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from ..algorithms.selection import options_of
+from ..common import torch_private
+from ..common.clip_scopes import has_scope
+from ..common.param_groups import list_params, params_of
+from ..common.schedulers import resize_schedulers
+from ..distributed.agreement import NoiseSalt
+from ..distributed.planner import ShardedPlanner
+from ..distributed.rank_group import RankGroup
+from ..planning import cuda_graphs
+from ..planning.device_plan import BoundPlan
+from ..planning.hyperparameters import Hyperparameters, OptionReader
+from ..planning.planner import EVERYTHING, LocalPlanner, Subset
+from ..tensors import frameworks
+from ..types import Group
+from . import growth
+from .policy import Policy
+from .record import StepRecord
+from .run_state import RunState
+from .skips import SkipCounter
+
+Planner = LocalPlanner | ShardedPlanner
+
+
+class Runtime:
+    """This is what steps, saves, loads and edits work on. Only `run` decides results.
+
+    Attributes:
+        last: The record of the last step.
+        averaged: Inside `averaged()`, the name of a parameter that holds its average.
+        consolidated: The whole state on the rank that gathered it, and an empty dict on the others.
+        saved_groups: The groups of the last state dict, by which a load knows that it was only a template.
+        after_load: Checks that wait for the first step after a load.
+        defers_next_save: Whether the next state dict is taken only to be loaded back, and so needs no state.
+    """
+
+    def __init__(self, run: RunState):
+        self.graphs = cuda_graphs.GraphGuard([option.name for option in options_of(run.algorithms)])
+        self.planner: Planner = LocalPlanner(run.store, self.graphs)
+        self.stage: RankGroup | None = None
+        self.pipeline: RankGroup | None = None
+        self.scopes_of_stages: set[str] | None = None  # once the pipeline's stages have met
+        self.last: StepRecord | None = None
+        self.was_scaled = False  # whether the last step had a loss scale
+        self.averaged: str | None = None
+        self.is_in_backward_step = False
+        self.saved_groups: list[Group] | None = None
+        self.after_load: list[Callable[[RunState, object], None]] = []
+        self.defers_next_save = False
+        self._is_mid_step = False
+        self.assign(run)
+
+    def assign(self, run: RunState) -> None:
+        """Goes on with another run, as after a load, and drops every cache of the old one."""
+        self.run, self.reader = run, OptionReader(run.algorithms, run.settings)
+        self.planner.forget(run.store)
+        self.buckets: Any = None  # of `step_in_backward`
+        self.consolidated: dict[Any, Any] | None = None
+        self.has_all_state = False
+
+    def params(self) -> Iterator[tuple[Tensor, str, Group]]:
+        groups = self.run.groups
+        return ((p, name, groups[index]) for p, name, index in list_params(groups) if not is_lazy(p))
+
+    def refuse_inside_block(self, action: str) -> None:
+        if self.averaged:
+            raise RuntimeError(
+                f"{self.averaged} holds its average, and not its weight. {action} must wait for the end of "
+                "the averaged() block."
+            )
+        if self.is_in_backward_step:
+            raise RuntimeError(f"{action} must wait for the end of the step_in_backward() block, which is the step.")
+
+    # Groups and state
+
+    @torch_private.never_compiled
+    def admit_unfrozen(self, *, with_a_gradient: bool = False) -> None:
+        """Adds the model's parameters that have been unfrozen, and extends torch's schedulers to new groups."""
+        info, groups = self.run.model_info, self.run.groups
+        if info and info.left_out and (names := info.unfrozen(groups, with_a_gradient=with_a_gradient)):
+            self.graphs.refuse(f"the unfrozen {names[0]}")
+            count, self.has_all_state = len(groups), False
+            growth.admit(self.run, names)
+            resize_schedulers(groups, count, owner=self)
+
+    def settle_groups(self) -> list[Group]:
+        """Returns the groups as a step or a save takes them."""
+        self.admit_unfrozen()
+        for link in self.run.links:
+            link.follow()
+        return self.run.groups
+
+    def make_state(self) -> None:
+        self.admit_unfrozen()
+        self.run.store.complete(self.run.groups)
+        self.has_all_state = True
+
+    def offload(self) -> None:
+        """Frees the plans, with their tables and workspaces, and moves the state to the host."""
+        self.refuse_inside_block("offload()")
+        self.graphs.refuse("an offload")
+        store = self.run.store
+        self.run.skips.look(wait=True)  # while the plan can still name a parameter
+        self.planner.plan = None
+        if store.rng_counter is not None:  # a view of the plan's scalars
+            store.rng_counter = store.rng_counter.clone()
+        for sums in self.last.sums if self.last else ():
+            sums.keep(torch.device("cpu"))
+        if self.buckets:
+            self.buckets.leave_devices()
+        store.offload()
+
+    # The step
+
+    def begin_step(self) -> None:
+        self.refuse_inside_block("A step")
+        store = self.run.store
+        if store.homes is not None:
+            store.reload()
+        store.scalings, self.consolidated = {}, None
+        groups = self.settle_groups()
+        while self.after_load:
+            self.after_load.pop()(self.run, self)
+        if device := cuda_graphs.capturing_device():
+            if self.stage or self.pipeline:
+                raise cuda_graphs.refuse_capture("it spans several ranks, whose answers the host must read.")
+            self.graphs.check_capture(groups, device)
+        if self._is_mid_step:  # the last step was cut short, and may have left any cache half written
+            self.reader = OptionReader(self.run.algorithms, self.run.settings)
+            if not self.graphs.is_captured:  # a graph uses the plan's memory
+                self.planner.forget(store)
+        self._is_mid_step = True
+        if not self.graphs.is_captured:
+            self.last = None
+
+    def end_step(self, record: StepRecord, *, is_scaled: bool) -> None:
+        self.run.grad_norm, self.last, self.was_scaled, self._is_mid_step = record.norm, record, is_scaled, False
+
+    def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
+        """Chooses the planner. It looks before each new local plan, since a model may be sharded at any time."""
+        if isinstance(self.planner, LocalPlanner) and self.planner.plan is None:
+            measures = measures or any(map(has_scope, groups))
+            self.stage, self.pipeline = self.run.parallelism.find_ranks(params_of(groups), measures)
+            self.planner.noise_salt = self._noise_salt()
+            if self.stage:
+                self.planner = self.new_planner(EVERYTHING)
+
+    def _noise_salt(self) -> int:
+        return (self.run.sibling << 27) + (self.pipeline.rank << 20 if self.pipeline else 0)
+
+    def new_planner(self, subset: Subset) -> Planner:
+        if self.stage:
+            salt = NoiseSalt(self._noise_salt(), has_stages=self.pipeline is not None)
+            return ShardedPlanner(self.stage, self.run.parallelism, self.run.store, salt, subset)
+        planner = LocalPlanner(self.run.store, self.graphs, subset)
+        planner.noise_salt = self._noise_salt()
+        return planner
+
+    def plan(self, policy: Policy) -> tuple[Hyperparameters, list[BoundPlan]]:
+        """Reads the options, and binds the last plan to this step's tensors, or makes a new one."""
+        groups, is_scaled = self.run.groups, policy.loss_scale is not None
+        if isinstance(self.planner, LocalPlanner):
+            hyper = self.reader.read(groups, is_scaled)
+            if (devices := self.planner.reuse(groups, hyper)) is not None:
+                return hyper, devices
+            self.find_ranks(groups, policy.needs_norm or policy.tracks)
+        if isinstance(self.planner, LocalPlanner):
+            return hyper, self.planner.replan(groups, hyper)
+        return self.planner.prepare(groups, lambda: self.reader.read(groups, is_scaled))
+
+    def framework_hooks(self, policy: Policy) -> dict[Hashable, Callable[[], None]]:
+        """Returns what a framework must do to complete the gradients. It asks once for each plan."""
+        plan, measures = self.planner.plan, policy.measures or policy.tracks
+        assert plan
+        if plan.is_inspected_for not in (True, measures):
+            if measures:
+                self.run.parallelism.check_norm(self.run.groups, self.pipeline is not None)
+            self._hooks = frameworks.before_step(params_of(self.run.groups))
+            plan.is_inspected_for = measures
+        return self._hooks
+
+
+def find_ranks(runtimes: Sequence[Runtime], measures: bool) -> None:
+    """Has optimizers that step together span the ranks that one optimizer of all their groups would."""
+    groups = [group for runtime in runtimes for group in runtime.run.groups]
+    for runtime in runtimes:
+        runtime.find_ranks(groups, measures)
+
+
+def shared_skips(runtimes: Sequence[Runtime]) -> SkipCounter:
+    """Returns the one counter of optimizers that step together, ready for a step."""
+    skips = runtimes[0].run.skips
+    for runtime in runtimes[1:]:
+        if runtime.run.skips is not skips:
+            skips.raise_to(runtime.run.skips.total())
+            runtime.run.skips = skips
+    skips.begin_step()
+    return skips

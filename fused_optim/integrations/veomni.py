@@ -1,0 +1,363 @@
+"""`build_optimizer` has VeOmni's arguments, and returns what its clipper and its checkpoints expect."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import Unpack
+
+from fused_optim_kernels.introspection import warn
+
+from .. import builder
+from ..adamw import AdamW
+from ..algorithms import shape_scale
+from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms.matrix_view import MatrixView
+from ..algorithms.muon import MuonAlgorithm
+from ..algorithms.options import GROUP_OPTIONS, AdamWGroupOptions, MuonGroupOptions, TorchOptions
+from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming
+from ..common import parse, validate
+from ..common.errors import error_context, first_of
+from ..common.option import ANY, declared, option, spelt_out
+from ..common.param_groups import list_params
+from ..common.presets import BUILDER, MUON_KWARGS
+from ..groups.model_tree import ModelTree, class_names
+from ..groups.name_rules import MUON_EPS, VIEW_KEYS, parse_options, read_no_decay, read_plan
+from ..multi import MultiOptimizer
+from ..muon import Muon
+from ..optimizer import FusedOptimizer
+from ..state.settings import MuonSettings
+from ..tensors import dtensor
+from ..tensors.meshes import EXPERT_DIMS, is_expert, lost_dim
+from ..types import Group, Model, OptimizerType, Scalar
+
+read_optimizer_type = parse.one_of("adamw", "adam", "muon")
+
+OTHERS = "non_extra_parallel"
+_OPTIONS = (
+    "lr",
+    "momentum",
+    "nesterov",
+    "weight_decay",
+    "ns_steps",
+    "ns_coefficients",
+    "eps",
+    "adjust_lr_fn",
+)
+_OF_ITS_KERNELS = ("ns_implementation", "gram_ns_reset_iterations", "expert_zero_comm", "head_split_modules")
+_ORIGINAL_LR_FACTOR = 25  # VeOmni's, from AdamW's lr to that of Muon with its original scale
+
+
+# fmt: off
+class BuildOptions(
+    builder.SharedOptions, TorchOptions, AdamWGroupOptions, MuonGroupOptions, MuonSettings, total=False
+):
+    """These are the keyword options of `build_optimizer`, for type checkers."""
+
+    expert_mesh_dims: Annotated[Iterable[str], option(ANY,
+        "A DTensor whose mesh has a dimension of one of these names is an expert.", EXPERT_DIMS)]
+    muon_kwargs: Annotated[Mapping[str, Any] | None, option(ANY,
+        "VeOmni's options for Muon's groups, with its defaults: no decay, for one.", None)]
+    optimizer_config: Annotated[Any, option(ANY,
+        "VeOmni's config, of which the `muon_*` fields are read as `muon_kwargs`. With it, or on a model that "
+        "VeOmni has sharded, the result has VeOmni's children, under its names.", None)]
+# fmt: on
+
+
+class TrainerOptions(BuildOptions, total=False):
+    """These are `build_optimizer`'s arguments, except for those that a trainer's own config gives."""
+
+    optimizer_type: OptimizerType
+    fused: bool
+    param_groups: Iterable[Mapping[str, Any]] | None
+    no_decay_modules: Iterable[str | type] | None
+    no_decay_params: Iterable[str] | None
+    matched_adamw_rms: float
+    muon_momentum: float
+    ns_steps: int
+    lr_scaling_plan: Iterable[Any] | None
+
+
+class ConfigOptions(TrainerOptions, total=False):
+    """These are `build_optimizer`'s arguments, except for the lr and the decay, which a schedule owns."""
+
+    betas: tuple[float, float]
+    eps: float
+
+
+@spelt_out(BuildOptions, BUILDER, GROUP_OPTIONS)
+def build_optimizer(
+    model: Model,
+    lr: Scalar = BUILDER.lr,
+    betas: tuple[float, float] = BUILDER.betas,
+    eps: float = BUILDER.eps,
+    weight_decay: float = BUILDER.weight_decay,
+    fused: bool = False,
+    optimizer_type: OptimizerType = "adamw",
+    param_groups: Iterable[Mapping[str, Any]] | None = None,
+    no_decay_modules: Iterable[str | type] | None = None,
+    no_decay_params: Iterable[str] | None = None,
+    matched_adamw_rms: float = shape_scale.ADAMW_RMS,
+    muon_momentum: float = GROUP_OPTIONS["momentum"].default,
+    ns_steps: int = GROUP_OPTIONS["ns_steps"].default,
+    lr_scaling_plan: Iterable[Any] | None = None,
+    **options: Unpack[BuildOptions],
+) -> FusedOptimizer | MultiOptimizer:
+    """Builds `AdamW(model)` or `Muon(model)` from VeOmni's arguments, which may be a config's text.
+
+    A given group's own options come first, then the rules', the no-decay lists' and the arguments'. The
+    scales of rules, the plan and μP multiply. With expert parallelism, it returns a `MultiOptimizer` of two,
+    `"ep"` and `"non_ep"`. Under DDP, the ranks divide Muon's work.
+
+    Args:
+        model: A model, or a list of its chunks. A frozen parameter joins when it is unfrozen.
+        eps: AdamW's, as are `betas`, under either `optimizer_type`.
+        optimizer_type: `"adamw"`, or `"muon"` for Muon on the hidden matrices and AdamW on the rest.
+        param_groups: Your own groups. The other arguments still apply to them. A parameter that they leave
+            out is not updated, with a warning.
+        no_decay_modules: Class names, or classes. Nothing beneath such a module or a subclass decays.
+        no_decay_params: Parts of names, in any letter case.
+        muon_momentum: Muon's `momentum`.
+        lr_scaling_plan: Items with a `match` and a `scale`, as keys or attributes. The first `re.match` wins.
+    """
+    given: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, **options}
+    given.update(optimizer_type=optimizer_type, muon_momentum=muon_momentum, ns_steps=ns_steps)
+    given.update(matched_adamw_rms=matched_adamw_rms, param_groups=param_groups)
+    _check_keywords(options)
+    given = {key: value for key, value in given.items() if not parse.is_none(value)}
+    values = _defaults_of(build_optimizer) | given
+    is_muon = read_optimizer_type("optimizer_type", values["optimizer_type"]) == "muon"
+    if values["muon_kwargs"] and not is_muon:
+        raise ValueError('muon_kwargs contradicts optimizer_type="adamw".')
+    arguments, config = _arguments(values, given.keys() & options.keys(), is_muon), values["optimizer_config"]
+    if adapters := shared_adapters(model):
+        copies = torch.distributed.get_world_size() // adapters[0].device_mesh.size()  # type: ignore[attr-defined]
+        arguments["replicas"] = dict.fromkeys(adapters, copies) | (arguments["replicas"] or {})
+
+    blueprint = builder.from_model(
+        model,
+        arguments,
+        BUILDER,
+        muon=is_muon,
+        given_groups=values["param_groups"],
+        more_rules=[*read_plan(lr_scaling_plan), *read_no_decay(no_decay_modules, no_decay_params)],
+        matrix_options=muon_options(config, values["muon_kwargs"], arguments["lr"]) if is_muon else {},
+    )
+    check_whole_matrices(model, blueprint.params)
+    dims = parse.items("expert_mesh_dims", values["expert_mesh_dims"])
+    has_veomnis_names = bool(dims) and (has_cut(model) or (is_muon and config is not None))
+    return _assemble(model, blueprint, Muon if is_muon else AdamW, dims, has_veomnis_names)
+
+
+def _defaults_of(function: Callable[..., Any]) -> Group:
+    parameters = inspect.signature(function).parameters.values()
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+
+KEYWORDS = tuple(_defaults_of(build_optimizer))
+
+
+def _check_keywords(keys: Iterable[str]) -> None:
+    for key in keys:
+        if key in VIEW_KEYS and key not in KEYWORDS or key.startswith("sinkhorn_"):
+            raise TypeError(f"{key} describes one weight. Set it in a rule or a group.")
+        if key not in KEYWORDS:
+            raise TypeError(f"build_optimizer has no argument {key!r}.{validate.suggestion(key, KEYWORDS)}")
+
+
+def _arguments(values: Group, keywords: set[str], is_muon: bool) -> builder.Arguments:
+    """Parses `build_optimizer`'s values, of which `keywords` were given, into those of `AdamW` or `Muon`."""
+    arguments = _defaults_of(Muon if is_muon else AdamW) | {"decay_vectors": BUILDER.decay_vectors}
+    for key in sorted(keywords - {"expert_mesh_dims", "muon_kwargs", "optimizer_config"}):
+        if key not in arguments:
+            raise ValueError(f'{key} contradicts optimizer_type="{"muon" if is_muon else "adamw"}".')
+        read = parse.flag if key in ("per_head", "differentiable") else declared(BuildOptions)[key].parse
+        arguments[key] = read(key, values[key]) if read else values[key]
+    arguments |= {key: parse.scalar(key, values[key]) for key in ("lr", "weight_decay")}
+    adamw = {"betas": parse.betas("betas", values["betas"]), "eps": parse.scalar("eps", values["eps"])}
+    if not is_muon:
+        return arguments | adamw
+    rms = parse.positive("matched_adamw_rms", values["matched_adamw_rms"])
+    is_default = rms == shape_scale.ADAMW_RMS and arguments["adjust_lr_fn"] != shape_scale.MATCH_RMS
+    return arguments | {
+        **{f"adamw_{key}": value for key, value in adamw.items()},
+        "momentum": parse.fraction("muon_momentum", values["muon_momentum"]),
+        "ns_steps": parse.integer(least=0)("ns_steps", values["ns_steps"]),
+        "matched_adamw_rms": None if is_default else rms,
+    }
+
+
+def _assemble(
+    model: Model, whole: builder.Blueprint, kind: type[FusedOptimizer], dims: list[str], has_veomnis_names: bool
+) -> FusedOptimizer | MultiOptimizer:
+    """Makes one optimizer, or a `MultiOptimizer` with a child for the experts."""
+
+    def child_of(param: Tensor, options: Mapping[str, Any]) -> str:
+        if has_veomnis_names:
+            return _veomnis_child(param, options, is_cut=has_cut(model))
+        return "ep" if is_expert(param, dims) else "non_ep"
+
+    children = {name: kind._from(part) for name, part in _divide(whole, child_of, has_veomnis_names).items()}
+    optimizer: FusedOptimizer | MultiOptimizer
+    if list(children) == ["non_ep"]:
+        optimizer = children["non_ep"]
+    else:
+        optimizer = MultiOptimizer(model, children)
+        leave_lists(model)
+        if has_veomnis_names:
+            optimizer.optimizers_dict = Children(children)
+            optimizer.register_load_state_dict_pre_hook(restore_placements)
+            optimizer.register_load_state_dict_post_hook(warn_of_unread_state)
+    assert whole.found
+    builder.freeze(whole.found.frozen, optimizer)
+    return optimizer
+
+
+def _divide(
+    whole: builder.Blueprint, child_of: Callable[[Tensor, Group], str], has_veomnis_names: bool
+) -> dict[str, builder.Blueprint]:
+    """Returns each child's blueprint. The last has the hooks, and the frozen parameters of absent children."""
+    assert whole.found
+    groups: dict[str, list[Group]] = {}
+    for group in whole.params:
+        parts: dict[str, list[Any]] = {}
+        for name, param in group["params"]:
+            parts.setdefault(child_of(param, group), []).append((name, param))
+        for child, named in parts.items():
+            groups.setdefault(child, []).append(group | {"params": named})
+    if not (has_veomnis_names and groups):
+        groups.setdefault("non_ep", [{"params": []}])
+    names = sorted(groups, key=lambda name: ("muon" not in name, "non_" in name, name))
+
+    info = whole.found.model_info
+    infos = {child: replace(info, left_out={}) for child in names}
+    for name, slot in info.left_out.items():
+        child = child_of(slot.param, info.options.get(name, {}))
+        infos.get(child, infos[names[-1]]).left_out[name] = slot
+    blueprints = {}
+    for child in names:
+        hooks = whole.found.hooks if child == names[-1] else []
+        found = whole.found._replace(model_info=infos[child], frozen=[], hooks=hooks)
+        blueprints[child] = whole._replace(params=groups[child], defaults=dict(whole.defaults), found=found)
+    return blueprints
+
+
+class Children(dict[str, Optimizer]):
+    """These are a `MultiOptimizer`'s children under VeOmni's names. They still answer to ours."""
+
+    def __missing__(self, key: str) -> Optimizer:
+        if key == "non_ep" and OTHERS in self:
+            return self[OTHERS]
+        raise KeyError(key)
+
+
+def has_cut(model: Model) -> bool:
+    return getattr(model, "_fqn2spec_info", None) is not None
+
+
+def muon_options(optimizer_config: Any, muon_kwargs: Any, lr: Scalar) -> Group:
+    """Returns the options of Muon's groups, with VeOmni's defaults, if either of its arguments was given."""
+    if optimizer_config is None and muon_kwargs is None:
+        return {}
+    fields = {} if optimizer_config is None else parse.fields("optimizer_config", optimizer_config)
+    given = {key.removeprefix("muon_"): value for key, value in fields.items() if key.startswith("muon_")}
+    given |= {} if muon_kwargs is None else parse.fields("muon_kwargs", muon_kwargs)
+    validate.known_keys("an option of VeOmni's Muon", given, [*_OPTIONS, *_OF_ITS_KERNELS, "head_group_size"])
+    if given.get("head_group_size"):
+        raise ValueError("muon_head_group_size is not read. Give those weights a rule with a split.")
+    defaults = {"weight_decay": MUON_KWARGS.weight_decay, "adjust_lr_fn": shape_scale.MATCH_RMS}
+    options = parse_options(naming(MuonAlgorithm) | defaults | {k: given[k] for k in _OPTIONS if k in given})
+    if options.get("adjust_lr_fn") != shape_scale.MATCH_RMS:
+        options.setdefault("lr", _ORIGINAL_LR_FACTOR * lr)
+    return {"eps" if k == MUON_EPS else k: value for k, value in options.items() if k != ALGORITHM_KEY.name}
+
+
+def _parallelism_of(param: Any) -> str:
+    return (dtensor.is_dtensor(param) and lost_dim(param.device_mesh)) or OTHERS
+
+
+def _veomnis_child(param: Tensor, options: Mapping[str, Any], *, is_cut: bool) -> str:
+    """Returns VeOmni's name for a parameter's optimizer. Its checkpoints hold a scheduler under each."""
+    is_muon = ALGORITHM_KEY.name in options and algorithm_of(options) is not AdamWAlgorithm
+    if not is_cut:
+        return "muon" if is_muon else "adamw"
+    return "muon_" * is_muon + _parallelism_of(param)
+
+
+def check_whole_matrices(model: Model, groups: Sequence[Group]) -> None:
+    """Raises if VeOmni has sharded a matrix by hand, which a mesh that has lost a dimension cannot show."""
+    for group in groups:
+        if group.get(ALGORITHM_KEY.name) or group.get("hyperball"):
+            for name, param in group["params"]:
+                placement = getattr(
+                    (getattr(model, "_fqn2spec_info", None) or {}).get(name), "placement", None
+                )
+                with error_context(name):
+                    if getattr(placement, "dim", -math.inf) >= MatrixView.of(group).count_batch_dims(
+                        param.shape
+                    ):
+                        raise ValueError(
+                            f"the parallel plan cuts through its matrices, which Muon needs whole. Give it a "
+                            f"rule with {ALGORITHM_KEY.name}=False."
+                        )
+
+
+def shared_adapters(model: Model) -> list[Tensor]:
+    """Returns the adapters that lie on the experts' mesh, but are the same on every expert rank."""
+    nodes = ModelTree(model).nodes if has_cut(model) else ()
+    modules = (node.module for node in nodes if "LoraSharedExperts" in class_names(node.module))
+    return [param for module in modules for param in module.parameters() if param.requires_grad]
+
+
+def leave_lists(model: Model) -> None:
+    """Leaves on the model the lists of parameters that VeOmni's clipper reads, in each version's form."""
+    if not isinstance(model, nn.Module):
+        return
+    lists: dict[str, list[Tensor]] = {OTHERS: []}
+    for param in model.parameters():
+        lists.setdefault(_parallelism_of(param), []).append(param)
+    if len(lists) > 1:
+        vars(model).update(
+            _extra_parallel_param_groups=lists,
+            _ep_param_groups={"ep": lists.get("ep", []), "non_ep": lists[OTHERS]},
+            _ep_replicated_lora_param_ids=set(map(id, shared_adapters(model))),
+        )
+
+
+def warn_of_unread_state(optimizer: Optimizer) -> None:
+    """Warns after a load, since VeOmni's checkpointer passes over the keys that a checkpoint lacks."""
+
+    def is_blank(param: Tensor) -> bool:
+        values = (dtensor.local(v) for k, v in optimizer.state.get(param, {}).items() if k != "master_param")
+        return not any(value.any() for value in values if isinstance(value, Tensor))
+
+    listed = [(p, name) for p, name, _ in list_params(optimizer.param_groups) if dtensor.local(p).numel()]
+    if 0 < len(blank := [name for param, name in listed if is_blank(param)]) < len(listed):
+        warn(
+            f"The checkpoint has no state for {first_of(blank)}, which starts without. If it was saved under "
+            f"another algorithm, give it that one by a rule with {ALGORITHM_KEY.name}. VeOmni's own builder "
+            "gives routers Muon."
+        )
+
+
+def restore_placements(optimizer: Optimizer, flat: dict[str, Any]) -> None:
+    """Runs before a load, since VeOmni hands back all state as if it were sharded as the weight is."""
+    for param, name, _ in list_params(optimizer.param_groups):
+        for key, live in optimizer.state.get(param, {}).items():
+            saved = flat.get(f"state.{name}.{key}")
+            if dtensor.is_dtensor(saved) and dtensor.is_dtensor(live) and live.shape != param.shape:
+                own, sizes = dtensor.local(saved), {"shape": live.shape, "stride": live.stride()}
+                if own.shape == dtensor.local(live).shape:
+                    flat[f"state.{name}.{key}"] = type(live).from_local(
+                        own, live.device_mesh, live.placements, **sizes
+                    )
+
+
+# VeOmni knows a `MultiOptimizer` by the first of these, and saves it by the second.
+MultiOptimizer._is_multi_optimizer = True  # type: ignore[attr-defined]
+MultiOptimizer._sparse_state_dict = lambda self: self.state_dict()  # type: ignore[attr-defined]

@@ -1,0 +1,146 @@
+"""This declares the settings: the options of the whole optimizer, which no group can have.
+
+A checkpoint keeps most of them. It leaves out the backend, which describes the machine and not the run.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+from typing_extensions import TypedDict
+
+from ..algorithms.transforms import UserTransform
+from ..common import parse, validate
+from ..common.errors import error_context
+from ..common.option import BETAS, FLAG, SCALAR, Kind, declared, integer, one_of, option, read_options
+from ..types import BackendName, MasterWeights, Scalar, StateDtype
+
+Settings = dict[str, Any]
+"""These are an optimizer's settings, by name."""
+
+FUNCTION = "orthogonalize_fn"  # only its name can be saved
+_STATE_DTYPES = (torch.float32, torch.bfloat16, torch.int8)
+
+
+def _limit(off: str) -> Kind:
+    def check(name: str, value: Any) -> float:
+        return validate.positive(f"{name} (None turns {off} off)", value, finite=False)
+
+    return Kind(validate.optional(check), parse.norm_limit)
+
+
+def _check_factor(name: str, value: Any) -> float:
+    if not validate.real(name, value) > 1:
+        raise ValueError(f"{name} multiplies the usual norm, so it must be above 1, but is {value}.")
+    return float(value)
+
+
+def _read_state_dtype(name: str, value: Any) -> torch.dtype | None:
+    if isinstance(value, str):
+        return parse.dtype(name, value, _STATE_DTYPES)
+    dtype: torch.dtype | None = validate.choice(name, value, (None, *_STATE_DTYPES))
+    return dtype
+
+
+def _check_function(name: str, value: Any) -> Any:
+    if not (value is None or callable(value)):
+        raise ValueError(f"{name} must be a function, but is {value!r}.")
+    return value
+
+
+# fmt: off
+class SharedSettings(TypedDict, total=False):
+    """Both optimizers have these."""
+
+    max_grad_norm: Annotated[float | None, option(_limit("clipping"),
+        "It clips the 2-norm of all gradients together to this, inside the step and without rewriting them. "
+        "`inf` only measures. The norm is left in `grad_norm`. A group with a `max_grad_norm` of its own is "
+        "clipped by its own norm, or by that of all groups with the same `clip_scope`.", None, is_saved=True)]
+    skip_nonfinite: Annotated[bool | None, option(FLAG.or_none(),
+        "By default, no Inf or NaN gradient reaches a weight or a moment. A step that measures the norm, as "
+        "clipping does, is then skipped. Any other step leaves those elements as they are. Both count in "
+        "`skipped_steps`. `True` measures the norm in every step, and `False` lets such gradients through, "
+        "as torch does.", None, is_saved=True)]
+    skip_above: Annotated[float | None, option(_limit("it"),
+        "It skips a step whose `grad_norm` is above this, or is not finite.", None, is_saved=True)]
+    skip_above_median: Annotated[float | None, option(Kind(validate.optional(_check_factor), parse.norm_limit),
+        "It skips a step whose norm is above this many times the median of the last 32. It finds no spike in "
+        "the first 17 steps.", None, is_saved=True)]
+    track_norms: Annotated[bool | None, option(FLAG,
+        "It has the step sum what `norms()` reports.", False, is_saved=True)]
+    master_weights: Annotated[MasterWeights | None, option(one_of(MasterWeights),
+        'How 16-bit parameters keep their small updates. The default is `"stochastic"` rounding, which takes '
+        'no memory. `"float32"` keeps a copy, and `"remainder"` keeps an int16 that makes bfloat16 the same '
+        'float32. `"nearest"` rounds the weights as torch does, and loses those updates.',
+        None, is_saved=True, is_fixed=True)]
+    state_dtype: Annotated[StateDtype | None, option(Kind(_read_state_dtype, _read_state_dtype),
+        "The moments' dtype: float32, bfloat16, or int8 for block-scaled 8 bits. By default it is the "
+        "parameter's, but float32 for float16 or beside a master.", None, is_saved=True, is_fixed=True)]
+    fused_grad_scaler: Annotated[bool | None, option(FLAG,
+        "It has `torch.amp.GradScaler` leave unscaling and skipping to the step, so that the host never "
+        "waits.", False, is_saved=True)]
+    backend: Annotated[BackendName | None, option(one_of(BackendName),
+        '`"triton"`, `"cpu"` or `"eager"`. By default each device gets its fastest. One that is named never '
+        "falls back.", None)]
+
+
+class MuonSettings(TypedDict, total=False):
+    """Only `Muon` has these."""
+
+    orthogonalize_fn: Annotated[Callable[[Tensor], Tensor] | None, option(Kind(_check_function, None),
+        "It replaces Newton-Schulz. It takes a batch of whole matrices U/‖U‖, of shape (count, A, B), and "
+        "returns a tensor of that shape and dtype. The dtype is `ns_dtype`, by default float32, or float64 "
+        "for float64 weights. It works under every sharding. A load raises if the checkpoint's run had one "
+        "and this optimizer has none.", None, is_fixed=True)]
+    max_workspace_bytes: Annotated[int | None, option(integer(0),
+        "It bounds each device's scratch memory, unless one matrix needs more. The default is 1 GiB.",
+        2**30, is_saved=True)]
+
+
+class _AdamWInMuon(TypedDict, total=False):
+    """These are not in `defaults`, since a scheduler that finds betas there cycles them and not momentum."""
+
+    adamw_betas: Annotated[tuple[Scalar, Scalar], option(BETAS,
+        "The `betas` of each group with `use_muon=False` that has none of its own.")]
+    adamw_eps: Annotated[float, option(SCALAR,
+        "The `eps` of each group with `use_muon=False` that has none of its own.")]
+# fmt: on
+
+
+ADAMW_SETTINGS = declared(SharedSettings)
+SETTINGS = declared(SharedSettings, MuonSettings, _AdamWInMuon)
+
+
+def checked(settings: Settings) -> Settings:
+    return read_options(map(SETTINGS.__getitem__, settings), settings)
+
+
+def from_arguments(arguments: Mapping[str, Any]) -> tuple[Settings, set[str]]:
+    """Returns the settings among a constructor's arguments, and the names of those that it left unset."""
+    given = {name: arguments[name] for name in SETTINGS if name in arguments}
+    unset = {name for name, value in given.items() if value is None and SETTINGS[name].is_saved}
+    settings = given | {name: SETTINGS[name].default for name in unset}
+    return settings | {"state_dtype": checked(settings)["state_dtype"]}, unset
+
+
+def as_saved(settings: Settings) -> dict[str, Any]:
+    """Returns the saved settings that are not at their defaults, as JSON can hold them."""
+    values = checked(settings)
+    saved = {n: value for n, value in values.items() if SETTINGS[n].is_saved and value != SETTINGS[n].default}
+    if "state_dtype" in saved:
+        saved["state_dtype"] = str(saved["state_dtype"]).removeprefix("torch.")
+    if settings.get(FUNCTION) is not None:
+        saved[FUNCTION] = UserTransform.of(settings[FUNCTION]).name
+    return saved
+
+
+def restored(settings: Settings, unset: set[str], saved: Mapping[str, Any]) -> Settings:
+    """Returns the settings after a load. Each that is unset gets its saved value, or else its default."""
+    if saved.get(FUNCTION) and settings.get(FUNCTION) is None:
+        raise ValueError(
+            f"The checkpoint's run had orthogonalize_fn={saved[FUNCTION]}, which cannot be "
+            "saved. Pass it to the constructor, or load with keep_options=True to go on without it."
+        )
+    with error_context("The checkpoint's options"):
+        return settings | checked({name: saved.get(name, SETTINGS[name].default) for name in unset})
