@@ -1,4 +1,4 @@
-"""The ranks of a stage check that they have the same parameters, and settle what they must all know."""
+"""Checks that the ranks of a stage have the same parameters, and shares what they must all know."""
 
 import hashlib
 import itertools
@@ -23,14 +23,16 @@ from .parallelism import Parallelism
 from .rank_group import RankGroup
 
 GradPlacement = tuple[tuple[Any, ...], torch.dtype]
-"""The placements and dtype of a gradient that lies otherwise than its parameter."""
+"""This is the placements and dtype of a gradient that is placed differently from its parameter."""
+
+_Seen = Mapping[int, GradPlacement | None]  # by the parameter's number
 
 _SAMPLES = 8
 _DRIFT = 0.1  # replicas may have drifted apart by rounding, but unrelated values differ by more
 
 
 class NoiseSalt(NamedTuple):
-    """What sets an optimizer's rounding noise apart from that of its siblings and of other stages."""
+    """A NoiseSalt makes an optimizer's rounding noise differ from its siblings' and from other stages'."""
 
     value: int = 0
     has_stages: bool = False
@@ -43,7 +45,7 @@ def is_covered(param: Any) -> bool:
 
 
 def grad_placement(param: Any) -> GradPlacement | None:
-    """`None` if the gradient lies as its parameter does."""
+    """Returns the gradient's placements and dtype, or `None` if it is placed as its parameter is."""
     grad = gradient_of(param)
     if dtensor.is_dtensor(grad) and dtensor.is_dtensor(param) and grad.placements != param.placements:
         return tuple(grad.placements), grad.dtype
@@ -72,7 +74,7 @@ def find_params(
     stage: RankGroup,
     salt: NoiseSalt = NoiseSalt(),  # noqa: B008
 ) -> list[ParamInfo]:
-    """Checks those that the step covers on this rank."""
+    """Checks and returns the parameters that the step covers on this rank."""
     infos, meshes, common, alike = [], dict[Any, Mesh](), 0, Counter[Any]()
     for position, (param, name, group) in enumerate(list_params(groups)):
         if is_covered(param):
@@ -82,11 +84,11 @@ def find_params(
                 sharding = how.sharding(param, name, stage, meshes)
                 algorithms[group].check(param, sharding.shape)
             # Replicas must draw the same rounding noise, whatever parameters of their own they have.
-            shard = [index for index, cut in zip(sharding.mesh.coordinate, sharding.placements) if cut]
+            shard = [index for index, placed in zip(sharding.mesh.coordinate, sharding.placements) if placed]
             stream: object = common
             if sharding.is_marked and sharding.copies == 1:
                 stream = stage.global_ranks[min(sharding.mesh.coordinate_of)], position
-            elif sharding.is_marked:  # its copies may have other names and places, but have its shape
+            elif sharding.is_marked:  # its copies may have other names and positions, but have its shape
                 alike[sharding.shape, sharding.copies] += not salt.has_stages
                 stream = sharding.shape, alike[sharding.shape, sharding.copies]
             is_shared = sharding.is_marked and sharding.copies > 1
@@ -100,18 +102,18 @@ def find_params(
 
 
 class Agreement:
-    """What the ranks of a stage have found that they have in common. Making one is a collective.
+    """An Agreement records the parameters that the ranks of a stage share. Making one is a collective.
 
-    Its numbering is that of `common`, which is the same on every rank.
+    A parameter's number is its index in `common`, which is the same on every rank.
 
     Attributes:
-        grad_placements: Of the gradients that must be brought to their parameters' placements, by number.
+        grad_placements: The placements of the gradients that must be redistributed, by number.
     """
 
     def __init__(
         self, stage: RankGroup, params: list[ParamInfo], settings: str, earlier: Mapping[int, GradPlacement]
     ):
-        """`earlier` has the gradients' placements seen so far, by the parameter's id."""
+        """Compares the ranks. `earlier` has the gradient placements seen so far, by parameter id."""
         self._stage, self.params = stage, params
         self.common = [one for one in params if one.sharding.is_common]
         self.own = [one for one in params if not one.sharding.is_common]
@@ -134,24 +136,30 @@ class Agreement:
         if len(set(digests)) > 1:
             raise self._disagreement(lines, digests)
 
-        # Where a mesh covers part of the stage, each of its like has a number.
+        # A mesh that covers only part of the stage has copies on the other ranks. This numbers ours.
         self._copy_of = {
             mesh: sorted(set(lowest)).index(min(mesh.coordinate_of))
             for mesh, lowest in zip(meshes, zip(*leaders))
         }
         self.flag_indices, self.flag_count = self.number([1] * len(self.common))
+        self.grad_placements = self._merge_placements(earlier, reports, seen)
+
+    def _merge_placements(
+        self, earlier: Mapping[int, GradPlacement], reports: Sequence[_Seen], seen: _Seen
+    ) -> dict[int, GradPlacement]:
+        """Merges all the ranks' reports, and raises on every rank if one has `seen` something else."""
         known = {n: earlier.get(id(one.param)) for n, one in enumerate(self.common)}
         known |= {number: placed for report in reports for number, placed in report.items()}
-        self.grad_placements = {number: placed for number, placed in known.items() if placed}
-        with stage.failing_together():
+        with self._stage.failing_together():
             for number, placed in seen.items():
                 if placed != known[number]:
                     raise RuntimeError(
                         f"{self.common[number].name}: ranks disagree on its gradient's placements."
                     )
+        return {number: placed for number, placed in known.items() if placed}
 
     def number(self, counts: Sequence[int]) -> tuple[list[int], int]:
-        """Gives each copy of parameter i `counts[i]` places in a vector. Returns our first, and its size."""
+        """Gives each copy of parameter i `counts[i]` entries of a vector. Returns our starts and its size."""
         starts, total = [], 0
         for one, count in zip(self.common, counts):
             mesh = one.sharding.mesh
@@ -185,8 +193,8 @@ class Agreement:
             everyones[0], everyones[other], fillvalue="no more trainable parameters"
         )
         first, second = next(pair for pair in pairs if pair[0] != pair[1])
-        hint = ""
-        if (short := (first.partition(" | ")[0], second.partition(" | ")[0]))[0] != short[1]:
+        hint, short = "", (first.partition(" | ")[0], second.partition(" | ")[0])
+        if short[0] != short[1]:
             first, second = short
             hint = (
                 " If they are pipeline stages, pass pipeline_group, and each stage's own process_group. If a "
@@ -198,9 +206,9 @@ class Agreement:
         )
 
     def check_replicas(self, checked: Container[str]) -> set[str]:
-        """Nothing shows that a plain tensor is a rank's own, such as an expert's, except its values.
+        """Raises if presumed replicas differ, and returns the names that were not `checked` yet.
 
-        Returns the names of those that were not `checked` yet.
+        Only its values can show that a plain tensor, such as an expert's, belongs to one rank.
         """
         presumed = [
             one
@@ -224,7 +232,7 @@ class Agreement:
                 raise RuntimeError(
                     f"{one.name}: ranks hold different values of it, but it is taken to be the same on all. "
                     "Broadcast it, or if it is a rank's own, as an expert is, list it in replicas. A "
-                    "shard of Megatron's or nanotron's needs its marks, and tensor_parallel_group."
+                    "tensor-parallel shard needs its tensor-parallel attributes, and tensor_parallel_group."
                 )
         return {one.name for one in presumed}
 

@@ -17,7 +17,8 @@ from .agreement import Agreement, GradPlacement
 def local_gradients(
     agreement: Agreement, given: Sequence[Any], anywhere: Sequence[bool]
 ) -> dict[int, Tensor]:
-    """By position, as `given`. A common parameter that has one `anywhere` gets zeros where it lacks it."""
+    """Returns the local gradients by position, with zeros for those that exist only on other ranks."""
+    # `given` is indexed by position, and `anywhere` by the number of a common parameter.
     moved = {number: found for number, found in agreement.grad_placements.items() if anywhere[number]}
     grads, values = _redistribute(agreement.common, moved) if moved else {}, locals_of(given)
     for number, one in enumerate(agreement.common):
@@ -27,7 +28,10 @@ def local_gradients(
             elif one.sharding.is_zero:
                 grad = one.sharding.local(grad)
             grads[one.position] = grad
-    return grads | {one.position: grad for one in agreement.own if (grad := values[one.position]) is not None}
+    for one in agreement.own:
+        if values[one.position] is not None:
+            grads[one.position] = values[one.position]
+    return grads
 
 
 def _zeros(one: ParamInfo) -> Tensor:
@@ -37,7 +41,7 @@ def _zeros(one: ParamInfo) -> Tensor:
 def _redistribute(
     common: Sequence[ParamInfo], grad_placements: Mapping[int, GradPlacement]
 ) -> dict[int, Tensor]:
-    """Partial gradients of replicated dimensions, as of sequence-parallel norms, are reduced together."""
+    """Redistributes gradients. Partial ones, as of sequence-parallel norms, are all-reduced together."""
     from torch.distributed.tensor import DTensor, Replicate, zeros
 
     grads, buckets = {}, defaultdict[Any, list[tuple[int, Tensor]]](list)

@@ -1,4 +1,4 @@
-"""A gloo group beside one that only reaches GPUs, so that hosts can agree without waiting for them."""
+"""Makes a gloo group beside a GPU-only one, so that hosts can agree without waiting for their GPUs."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _made: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def host_group(group: Any) -> Any:
-    """The gloo group of the same ranks, or on all of them `None`, if any cannot join one.
+    """Returns a gloo group of the same ranks, or `None` on every rank if any of them cannot join one.
 
     The first call is a collective of `group`'s ranks. They meet in its store, so no other rank takes part,
     and torch's list of groups does not change.

@@ -1,4 +1,4 @@
-"""Gives the marked plain tensors of Megatron and nanotron the grids and cuts that DTensors have."""
+"""Gives plain tensors with tensor-parallel attributes the meshes and placements that DTensors have."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,14 +14,14 @@ GROUP_ARGUMENTS = ("tensor_parallel_group", "expert_parallel_group", "expert_ten
 
 
 class Holders(NamedTuple):
-    """The ranks that hold a parameter, as a grid of (shards, replicas)."""
+    """These are the ranks that hold a parameter, as a mesh of (shards, replicas)."""
 
     mesh: Mesh
     replicas: RankGroup  # along the second axis, through this rank
 
 
 class PlainShards:
-    """The groups of tensor and expert parallelism. Making one is a collective.
+    """This holds the process groups of tensor and expert parallelism. Making one is a collective.
 
     Attributes:
         stage: All the ranks that those groups and `process_group` join.
@@ -36,71 +36,70 @@ class PlainShards:
     ):
         given = [group for group in (process, tensor, expert_tensor, expert) if group]
         me = given[0].global_ranks[given[0].rank]
-        ranks = {me}
-        for group in given * 2:  # the experts' groups may cut across the others
-            ranks = set().union(*group.all_gather_objects(ranks))
-        whole = (group for group in given if group.size == len(ranks))
-        self.stage = stage = next(whole, None) or RankGroup.of_ranks(sorted(ranks))
+        self.stage = _join_groups(given, me)
         self._has_experts = expert is not None
-        self._cutters = {False: tensor, True: expert_tensor or tensor}
+        self._shard_groups = {False: tensor, True: expert_tensor or tensor}  # by whether it is an expert
 
-        own_lines = [tuple(group.global_ranks) if group else (me,) for group in self._cutters.values()]
-        reports = stage.all_gather_objects((me, expert.rank if expert else 0, own_lines))
-        self._holders: dict[tuple[bool, bool], Holders] = {}  # by whether it is an expert, and is cut
+        own_rows = [tuple(group.global_ranks) if group else (me,) for group in self._shard_groups.values()]
+        reports = self.stage.all_gather_objects((me, expert.rank if expert else 0, own_rows))
+        self._holders: dict[tuple[bool, bool], Holders] = {}  # by whether it is an expert, and is sharded
         for is_expert in (False, True) if expert else (False,):
-            peers = {r: lines for r, at, lines in reports if not (expert and is_expert) or at == expert.rank}
+            peers = {r: rows for r, at, rows in reports if not (expert and is_expert) or at == expert.rank}
             self._holders[is_expert, False] = self._arrange([(rank,) for rank in peers], me, None)
-            shards = {lines[is_expert] for lines in peers.values()}
-            if all(rank in peers for line in shards for rank in line):
-                self._holders[is_expert, True] = self._arrange(list(shards), me, self._cutters[is_expert])
+            shards = {rows[is_expert] for rows in peers.values()}
+            if all(rank in peers for row in shards for rank in row):
+                group = self._shard_groups[is_expert]
+                self._holders[is_expert, True] = self._arrange(list(shards), me, group)
 
     def __deepcopy__(self, memo: object) -> "PlainShards":
         return self
 
-    def _arrange(self, lines: Sequence[tuple[int, ...]], me: int, own_line: RankGroup | None) -> Holders:
-        """Each line has the ranks that hold one replica's shards."""
-        index = next(line.index(me) for line in lines if me in line)
-        columns = list(zip(*sorted(lines)))
+    def _arrange(self, rows: Sequence[tuple[int, ...]], me: int, own_row: RankGroup | None) -> Holders:
+        """Builds a mesh from `rows`, each of which has the ranks that hold one replica's shards."""
+        index = next(row.index(me) for row in rows if me in row)
+        columns = list(zip(*sorted(rows)))
         replicas = RankGroup.of_ranks(columns[index])
-        if len(set(map(len, lines))) > 1 or replicas.global_ranks != list(columns[index]):
+        if len(set(map(len, rows))) > 1 or replicas.global_ranks != list(columns[index]):
             raise ValueError("The tensor-parallel groups must have one size, and rank their members alike.")
         place = {rank: place for place, rank in enumerate(self.stage.global_ranks)}
         ranks = [place[rank] for column in columns for rank in column]
-        return Holders(
-            Mesh(
-                (len(columns), len(lines)),
-                ranks,
-                self.stage.rank,
-                [own_line and own_line.group, replicas.group],
-            ),
-            replicas,
-        )
+        groups = [own_row and own_row.group, replicas.group]
+        return Holders(Mesh((len(columns), len(rows)), ranks, self.stage.rank, groups), replicas)
 
     def count(self, param: Tensor, shard: frameworks.Shard) -> int | None:
-        """Of a marked tensor's shards, if these groups can say."""
+        """Returns how many shards a tensor-parallel tensor has, or `None` if these groups cannot tell."""
         is_expert = frameworks.is_own_expert(param)
-        if (group := self._cutters[is_expert]) is None or (is_expert and (True, True) not in self._holders):
+        group = self._shard_groups[is_expert]
+        if group is None or (is_expert and (True, True) not in self._holders):
             return None
         return group.size if shard.ranks in (None, tuple(group.global_ranks)) else None
 
     def place(self, param: Tensor) -> tuple[Holders, Placement | None]:
         check_groups(self, param)
-        cut = placement_of(self, param)
-        return self._holders[self._has_experts and frameworks.is_own_expert(param), cut is not None], cut
+        placement = placement_of(self, param)
+        is_expert = self._has_experts and frameworks.is_own_expert(param)
+        return self._holders[is_expert, placement is not None], placement
 
     def knows_experts(self) -> bool:
         return self._has_experts
 
 
+def _join_groups(groups: list[RankGroup], me: int) -> RankGroup:
+    """Returns the group of all the ranks that `groups` connect to this one."""
+    ranks = {me}
+    for group in groups * 2:  # the experts' groups may cross the others
+        ranks = set().union(*group.all_gather_objects(ranks))
+    whole = (group for group in groups if group.size == len(ranks))
+    return next(whole, None) or RankGroup.of_ranks(sorted(ranks))
+
+
 def placement_of(groups: PlainShards | None, param: Tensor) -> Placement | None:
-    """`None` if this rank has all of it. It raises if the group that has the rest is not among `groups`."""
+    """Returns how `param` is sharded, or `None` if it is whole. Raises if `groups` lacks its group."""
     shard = frameworks.shard_of(param)
     if shard is None or (shard.ranks and len(shard.ranks) == 1):
         return None
     if dtensor.is_dtensor(param):
-        raise ValueError(
-            "it is a DTensor of one tensor-parallel shard. Use Megatron's own DDP, and not FSDP."
-        )
+        raise ValueError("it is a DTensor of one tensor-parallel shard. Use the framework's DDP, not FSDP.")
     if (count := groups.count(param, shard) if groups else None) is None:
         over = f" of ranks {list(shard.ranks)}" if shard.ranks else ""
         raise ValueError(
@@ -110,16 +109,14 @@ def placement_of(groups: PlainShards | None, param: Tensor) -> Placement | None:
     return Placement(shard.dim, blocks=tuple(size * count for size in shard.chunks)) if count > 1 else None
 
 
-def whole_shape(param: Tensor, cut: Placement | None) -> tuple[int, ...]:
-    return tuple(sum(cut.blocks) if cut and dim == cut.dim else size for dim, size in enumerate(param.shape))
+def whole_shape(param: Tensor, placement: Placement | None) -> tuple[int, ...]:
+    sharded_dim = {placement.dim: sum(placement.blocks)} if placement else {}
+    return tuple(sharded_dim.get(dim, size) for dim, size in enumerate(param.shape))
 
 
 def check_groups(groups: PlainShards | None, param: Tensor) -> None:
     """Raises unless all the ranks that hold its shards, or other experts in its place, are known."""
-    if (
-        frameworks.is_own_expert(param)
-        and not frameworks.is_alone()
-        and not (groups and groups.knows_experts())
-    ):
+    is_one_of_many_experts = frameworks.is_own_expert(param) and not frameworks.is_alone()
+    if is_one_of_many_experts and not (groups and groups.knows_experts()):
         raise ValueError("it is marked as this rank's own expert. Pass expert_parallel_group.")
     placement_of(groups, param)

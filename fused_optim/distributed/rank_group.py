@@ -1,4 +1,4 @@
-"""A process group, and the few collectives that a step needs of it."""
+"""Wraps a process group, with the few collectives that a step needs."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from .host_group import host_group
 
 
 class RankGroup:
-    """A process group whose ranks step together.
+    """A RankGroup is a process group whose ranks step together.
 
     What their hosts must read travels over gloo, so that none waits for its GPU. The bulk of CPU offload
     travels by this rank's GPU if the group has no backend for the CPU.
@@ -25,7 +25,7 @@ class RankGroup:
     _sums_device: torch.device | None = None
 
     def __init__(self, group: Any, devices: Iterable[torch.device] = ()):
-        """With `None`, it is this rank alone. `devices` are those of this rank's parameters."""
+        """Wraps `group`, or this rank alone if it is `None`. `devices` hold this rank's parameters."""
         self.group, self.devices = group, list(devices)
         self.global_ranks: list[int] = dist.get_process_group_ranks(group) if group else [dist.get_rank()]
         self.size, self.rank = len(self.global_ranks), dist.get_rank(group) if group else 0
@@ -33,7 +33,7 @@ class RankGroup:
 
     @classmethod
     def of_ranks(cls, ranks: Sequence[int]) -> "RankGroup":
-        """Only these ranks need to call it. A group that exists is preferred, since each costs memory."""
+        """Returns a group of `ranks`, which alone must call it. It reuses one, since each costs memory."""
         if len(ranks) == 1:
             return cls(None)
         for group in torch_private.process_groups():  # the default one first
@@ -46,11 +46,11 @@ class RankGroup:
         return self
 
     def start_over(self) -> None:
-        """After it, `sum` asks again where the ranks' parts are. All must call it at the same point."""
+        """Makes the next `sum` choose its device again. All ranks must call this at the same point."""
         self._sums_device = None
 
     def _accelerator(self) -> torch.device:
-        """This rank's GPU. The current device comes last: without `set_device`, it is the same on all."""
+        """Returns this rank's GPU. The current one comes last: without `set_device`, all ranks share it."""
         kinds = [kind for kind in self._device_types if kind != "cpu"]
         bound = [group.bound_device_id for group in (self.group, dist.group.WORLD) if group]
         for device in (*self.devices, *bound):
@@ -68,13 +68,13 @@ class RankGroup:
         return tensor.to("cpu" if "cpu" in self._device_types else self._accelerator())
 
     def _route(self, tensor: Tensor) -> tuple[Tensor, Any]:
-        """A small tensor as it travels, and the group that takes it."""
+        """Returns a small tensor on the device on which it travels, and the group that carries it."""
         if tensor.is_cpu and "cpu" not in self._device_types and (hosts := host_group(self.group)):
             return tensor, hosts
         return self._carried(tensor), self.group
 
     def all_reduce(self, tensor: Tensor, operation: str = "SUM") -> Tensor:
-        """In place, on every rank. The tensor is on the CPU on all ranks, or on none."""
+        """Reduces `tensor` in place. It must be on the CPU on all ranks, or on none."""
         if self.size > 1:
             carried, group = self._route(tensor)
             dist.all_reduce(carried, getattr(dist.ReduceOp, operation), group)
@@ -82,7 +82,7 @@ class RankGroup:
         return tensor
 
     def sum(self, part: Tensor) -> Tensor:
-        """The sum over the ranks. One without parameters has only the CPU, and joins the others' GPUs."""
+        """Returns the sum over the ranks. A rank without parameters moves its part to a GPU if others do."""
         if self.size == 1:
             return part
         if self._sums_device is None:
@@ -98,11 +98,11 @@ class RankGroup:
         return list(map(bool, self.all_reduce(votes, "MAX").tolist()))
 
     def differ_in(self, number: int) -> bool:
-        """Whether any two ranks pass different numbers."""
+        """Returns whether any two ranks pass different numbers."""
         return bool(self.all_reduce(torch.tensor([number, -number], device="cpu"), "MAX").sum())
 
     def all_gather_objects(self, value: Any) -> list[Any]:
-        """`all_gather_object` would send them by the current device."""
+        """Returns every rank's value. torch's `all_gather_object` would send them by the current device."""
         if self.size == 1:
             return [value]
         data = pickle.dumps(value)
@@ -124,7 +124,7 @@ class RankGroup:
     def start_all_to_all(
         self, received: Tensor, received_sizes: list[int], sent: Tensor, sent_sizes: list[int]
     ) -> Callable[[], None]:
-        """An all-to-all. Returns the function that waits for it."""
+        """Starts an all-to-all, and returns the function that waits for it."""
         carried = self._carried(received)
         work = dist.all_to_all_single(
             carried, self._carried(sent), received_sizes, sent_sizes, self.group, async_op=True
@@ -140,9 +140,9 @@ class RankGroup:
 
     @contextmanager
     def failing_together(self, pooled: set[Any] | None = None) -> Iterator[None]:
-        """If the block raises on any rank, it raises on all, so that none is left in a collective.
+        """Raises on all ranks if the block raises on any, so that none is left waiting in a collective.
 
-        Otherwise `pooled`, which the block may fill, becomes the union of all the ranks'.
+        Otherwise `pooled`, which the block may fill, becomes the union of all the ranks' sets.
         """
         try:
             yield

@@ -42,7 +42,7 @@ def _gradient_signature(grad: Any) -> tuple[Any, ...]:
 
 
 class StepSync:
-    """The all-reduce that opens each step of a stage.
+    """A StepSync runs the all-reduce that opens each step of a stage.
 
     It says which gradients exist on any rank, and whether any rank has met an error or a change. Only then
     do the ranks compare their parameters again.
@@ -131,7 +131,7 @@ class StepSync:
     def _all_reduce_flags(
         self, agreement: Agreement, grads: Sequence[Any], numbers: str, is_changed: bool
     ) -> list[bool] | None:
-        """Which common parameters have a gradient on any rank, or `None` if the agreement has lapsed."""
+        """Returns which common parameters have a gradient on any rank, or `None` after any change."""
         bits = format(zlib.crc32(numbers.encode()), "032b")
         # Each bit goes with its opposite, so that every rank sees a difference.
         digest = [bit == value for bit in bits for value in "01"]

@@ -18,7 +18,7 @@ from .rank_group import RankGroup
 
 
 class GatherSlice(NamedTuple):
-    """Equal boxes of one tensor, of which consecutive ranks have each updated one."""
+    """A GatherSlice is a run of equal boxes of one tensor, each updated by the next rank in turn."""
 
     tensor: Tensor | int  # a plain parameter, or item of the step's operands
     first_rank: int
@@ -36,8 +36,8 @@ class GatherSlice(NamedTuple):
         found: Tensor = values.as_strided(self.shape, self.strides, values.storage_offset() + self.offset)
         return found
 
-    def cut(self, limit: int) -> Iterator["GatherSlice"]:
-        """Into boxes of at most `limit` elements."""
+    def split(self, limit: int) -> Iterator["GatherSlice"]:
+        """Yields slices whose boxes have at most `limit` elements."""
         if self.box_size <= limit:
             yield self
             return
@@ -47,23 +47,22 @@ class GatherSlice(NamedTuple):
         for start in range(0, length, step):
             shape = (*self.shape[:dim], min(step, length - start), *self.shape[dim + 1 :])
             part = self._replace(shape=shape, offset=self.offset + start * self.strides[dim])
-            yield from part.cut(limit)
+            yield from part.split(limit)
 
 
 def zero_slices(param: Tensor, dim: int, rank_count: int) -> Iterator[GatherSlice]:
-    """The full slices, and the short one after them."""
+    """Yields the full slices of a ZeRO-1 parameter, and then the short one after them."""
     size, strides = -(-param.shape[dim] // rank_count), param.stride()
     full, rest = divmod(param.shape[dim], size)
     for first, count, length in ((0, full, size), (full, 1, rest)):
         if length:
             shape = (count, *param.shape[:dim], length, *param.shape[dim + 1 :])
-            yield GatherSlice(
-                param, first, shape, (size * strides[dim], *strides), first * size * strides[dim]
-            )
+            stride = size * strides[dim]
+            yield GatherSlice(param, first, shape, (stride, *strides), first * stride)
 
 
 class WeightGather(Task):
-    """The all-gathers of some slices of one dtype, among the ranks of one group."""
+    """A WeightGather all-gathers slices of one dtype among the ranks of one group."""
 
     def __init__(
         self, slices: Sequence[GatherSlice], ranks: RankGroup, dtype: torch.dtype, bucket_bytes: int
@@ -72,7 +71,7 @@ class WeightGather(Task):
         limit = max(1024, bucket_bytes // ((ranks.size + 1) * dtype.itemsize))
         ends = [0] * ranks.size  # of each rank's stream, which is sent `limit` elements at a time
         self._buckets: dict[int, list[tuple[GatherSlice, int]]] = defaultdict(list)
-        for item in (part for whole in slices for part in whole.cut(limit)):
+        for item in (part for whole in slices for part in whole.split(limit)):
             senders = slice(item.first_rank, item.first_rank + item.shape[0])
             bucket, start = divmod(max(ends[senders]), limit)
             if start + item.box_size > limit:
@@ -91,10 +90,9 @@ class WeightGather(Task):
             own, everyones = memory[:size], memory[size : size * (ranks.size + 1)]
             views = [item.view(operands) for item, _ in placed]
             for (item, start), view in zip(placed, views):
-                if 0 <= ranks.rank - item.first_rank < len(view):
-                    own[start : start + item.box_size].view(view.shape[1:]).copy_(
-                        view[ranks.rank - item.first_rank]
-                    )
+                index = ranks.rank - item.first_rank
+                if 0 <= index < len(view):
+                    own[start : start + item.box_size].view(view.shape[1:]).copy_(view[index])
             ranks.all_gather(everyones.view(torch.uint8), own.view(torch.uint8))
             table = everyones.view(ranks.size, size)
             for (item, start), view in zip(placed, views):

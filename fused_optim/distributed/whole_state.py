@@ -12,11 +12,11 @@ from ..tensors import dtensor
 from .rank_group import RankGroup
 
 State = Mapping[Any, Any]
-"""The `"state"` of a state dict."""
+"""This is the `"state"` of a state dict."""
 
 
 def shards_in(state: State) -> list[tuple[Any, str, Any]]:
-    """Returns each DTensor, after its parameter's key and its own."""
+    """Returns each DTensor in the state, as (parameter's key, state key, DTensor)."""
     entries = ((index, entry) for index, entry in state.items() if isinstance(entry, Mapping))
     return [
         (i, key, value) for i, entry in entries for key, value in entry.items() if dtensor.is_dtensor(value)
@@ -31,9 +31,9 @@ def _replaced(state: State, found: Mapping[tuple[Any, str], Tensor]) -> dict[Any
 
 
 def consolidated(state: State, devices: Mapping[Any, torch.device], keeps: bool) -> dict[Any, Any]:
-    """A collective, in which one whole tensor at a time is on the device. Only a rank that `keeps` gets them.
+    """Returns the state with whole tensors on the host, on a rank that `keeps` them. It is a collective.
 
-    `devices` has each parameter's, to which state that is offloaded returns for its turn.
+    One whole tensor at a time is on its parameter's device, in `devices`. Offloaded state goes there too.
     """
     found = {}
     for index, key, shard in shards_in(state):
@@ -66,7 +66,7 @@ def joined(state: State, devices: list[torch.device]) -> State:
     found = {}
     for index, key, shard in shards:
         parts = dict(zip(saved_by, ranks.all_gather_objects(dtensor.local(shard).to("cpu", copy=True))))
-        (cut,) = dtensor.placements_of(shard)
+        (placement,) = dtensor.placements_of(shard)
         held = [parts[rank] for rank in members if parts[rank].numel()] or [parts[members[0]]]
-        found[index, key] = torch.cat(held, cut.dim) if cut else held[0]
+        found[index, key] = torch.cat(held, placement.dim) if placement else held[0]
     return _replaced(state, found)

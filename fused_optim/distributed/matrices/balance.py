@@ -14,7 +14,7 @@ _GOLDEN = 0.6180339887498949
 
 
 class Cost(NamedTuple):
-    """What one matrix takes of its owner."""
+    """A Cost is the work and the memory that one matrix takes on its owner."""
 
     flops: int
     message_bytes: int
@@ -22,24 +22,25 @@ class Cost(NamedTuple):
 
 
 class OwnerChoice(NamedTuple):
-    """When and where one matrix is transformed."""
+    """An OwnerChoice says in which round, and on which rank, one matrix is transformed."""
 
     round: int
     owner: int
 
 
 class _RoundLoad(NamedTuple):
-    """What one pool has put into a round."""
+    """A _RoundLoad is the work that one pool has put into a round."""
 
     byte_limit: float
     loads: dict[int, tuple[int, int]]  # each busy rank's FLOPs and bytes
 
 
 def choose_owners(pools: Mapping[Pool, Sequence[Cost]], round_bytes: float) -> dict[Pool, list[OwnerChoice]]:
-    """Every rank of a pool gets the same answer for it, though it sees only the pools that it is in.
+    """Returns the owner and the round of each pool's matrices.
 
-    A pool works around the load of the pools that contain it, which all of its ranks know. So a rank that
-    owns a large dense matrix is given fewer experts.
+    Every rank of a pool gets the same answer, though it sees only its own pools. A pool works around the load
+    of the pools that contain it, which all of its ranks know. So the owner of a large dense matrix gets fewer
+    experts.
     """
     choices: dict[Pool, list[OwnerChoice]] = {}
     rounds: dict[Pool, list[_RoundLoad]] = {}

@@ -55,7 +55,7 @@ def _lay_out(sizes_by_rank: Sequence[tuple[int, int]], ranks: int) -> tuple[list
 
 
 def _copies(matrices: Sequence[_Received], channel: Channel) -> tuple[Copies, Copies]:
-    """From the inbox to a batch's slots, and back."""
+    """Returns the copies from the inbox to a batch's slots, and those back to the inbox."""
     boxes = [
         (piece.shape, job.part.in_message(piece, offset), job.part.in_slot(piece, slot))
         for slot, pieces in enumerate(matrices)
@@ -66,7 +66,7 @@ def _copies(matrices: Sequence[_Received], channel: Channel) -> tuple[Copies, Co
 
 
 class _Round:
-    """One all-to-all to the owners, their batches, and one all-to-all back.
+    """A round is one all-to-all to the owners, the transform of their batches, and one all-to-all back.
 
     The outbox holds this rank's pieces, and the inbox its matrices. Results return in place.
     """
@@ -81,7 +81,7 @@ class _Round:
         cap: int,
         make_stacks: MakeStacks,
     ):
-        """`stacked` are the matrices that a stack applies. A rank without a piece joins their sums too."""
+        """Plans a round. A rank joins the sums of the `stacked` matrices even if it has no piece of them."""
         pairs = [(p.info.sharding.mesh.rank_at[job.owner], message_size(piece)) for p, job, piece, _ in sent]
         offsets, self.outbox_sizes = _lay_out(pairs, ranks)
         by_formats: dict[tuple[tuple[Any, ...], bool], list[tuple[Segment, int]]] = defaultdict(list)
@@ -110,26 +110,26 @@ class _Round:
             for piece in job.part.pieces(weight.sharding.spans(coordinate))
         ]
         offsets, self.inbox_sizes = _lay_out([(rank, message_size(p)) for _, rank, _, p in arriving], ranks)
-        by_bucket: dict[BatchKind, dict[int, _Received]] = defaultdict(dict)
+        by_kind: dict[BatchKind, dict[int, _Received]] = defaultdict(dict)
         for (number, _, job, piece), offset in zip(arriving, offsets):
-            by_bucket[job.part.bucket].setdefault(number, []).append((job, piece, offset))
+            by_kind[job.part.bucket].setdefault(number, []).append((job, piece, offset))
         self.batches = [
-            (MatrixBatch(bucket, [owned[n][0] for n in some]), *_copies([matrices[n] for n in some], channel))
-            for bucket, matrices in by_bucket.items()
-            for some in in_batches(list(matrices), bucket, cap)
+            (MatrixBatch(kind, [owned[n][0] for n in some]), *_copies([matrices[n] for n in some], channel))
+            for kind, matrices in by_kind.items()
+            for some in in_batches(list(matrices), kind, cap)
         ]
 
 
 def _table(
     pairs: Sequence[tuple[Segment, int]], formats: Formats, device: torch.device
 ) -> tuple[Table, Tensor]:
-    """With each segment's place among the matrices' norms."""
+    """Returns the segments' table, and the index of each segment's matrix in the vector of norms."""
     segments, norm_indices = zip(*pairs)
     return Table(segments, formats, device), upload_integers(norm_indices, device)
 
 
 class Exchange(Task):
-    """The rounds of one channel.
+    """An Exchange runs all the rounds of one channel.
 
     Every rank of the stage runs the same collectives, whatever it holds and whichever gradients exist.
 
@@ -151,9 +151,9 @@ class Exchange(Task):
         sent: list[list[_Sent]] = [[] for _ in range(rounds)]
         owned: list[list[_Owned]] = [[] for _ in range(rounds)]
         stacked: list[list[tuple[LocalParam, MatrixJob]]] = [[] for _ in range(rounds)]
-        by_kind: dict[tuple[tuple[Any, ...], int], list[tuple[Segment, int]]] = defaultdict(list)
+        by_key: dict[tuple[tuple[Any, ...], int], list[tuple[Segment, int]]] = defaultdict(list)
         for weight, param in weights:
-            kind, axes = (tuple(param.formats.items()), weight.sharding.replicas), weight.sharding.axes(None)
+            key, axes = (tuple(param.formats.items()), weight.sharding.replicas), weight.sharding.axes(None)
             for job in weight.jobs:
                 if job.owner == weight.sharding.mesh.coordinate:
                     owned[job.round].append((param.info.name, weight, job))
@@ -162,16 +162,16 @@ class Exchange(Task):
             for job, piece, segment in weight.segments(param.whole):
                 # Every replica keeps the momentum, but only the owner's is measured and sent.
                 is_sent = weight.is_in_replica(job, axes)
-                by_kind[kind].append((segment, job.norm_index if is_sent else norm_count))
+                by_key[key].append((segment, job.norm_index if is_sent else norm_count))
                 if is_sent:
                     sent[job.round].append((param, job, piece, segment))
 
         self._measured = [
-            _table(pairs, dict(formats), channel.device) for (formats, _), pairs in by_kind.items()
+            _table(pairs, dict(formats), channel.device) for (formats, _), pairs in by_key.items()
         ]
         self.momenta = [
             SinglePass(Pass.MOMENTUM_AND_NORM, table, replicas)
-            for (table, _), (_, replicas) in zip(self._measured, by_kind)
+            for (table, _), (_, replicas) in zip(self._measured, by_key)
         ]
         self._sums = torch.zeros(norm_count + 1, dtype=sum_dtype(channel.device), device=channel.device)
         self.rounds = [
@@ -218,7 +218,7 @@ class Exchange(Task):
     def _run_round(
         self, one: _Round, backend: Backend, operands: Operands, outbox: Tensor, inbox: Tensor
     ) -> Iterator[None]:
-        """One round, which yields while its messages travel."""
+        """Runs one round, and yields while its messages travel."""
         outbox = outbox.view(self._channel.dtype)[: sum(one.outbox_sizes)]
         inbox = inbox.view(self._channel.dtype)[: sum(one.inbox_sizes)]
         for table, norm_indices in one.tables:

@@ -1,6 +1,6 @@
 """Gives all the ranks of a sharded weight the state of each head that one of them has stepped alone.
 
-A radius, or a second moment for each column, is replicated along the axes that cut the rows.
+A radius, or a second moment for each column, is replicated along the axes that shard the rows.
 """
 
 from collections import defaultdict
@@ -21,10 +21,10 @@ from ...tensors.sharding import Sharding
 
 
 class PartStateSum(Task):
-    """One all-reduce, to which each value comes from one rank, so that it is exact."""
+    """This is one all-reduce of state. Each value comes from just one rank, so the sum is exact."""
 
     def __init__(self, masks: dict[int, Tensor], sharding: Sharding, dim: int, all_reduce: AllReduce):
-        """`masks` say which values this rank gives, of some of the step's operands."""
+        """Takes a mask for some of the step's operands, which selects the values that this rank gives."""
         self._masks, self._sharding, self._dim, self._all_reduce = masks, sharding, dim, all_reduce
 
     def run(self, backend: Backend, operands: Operands) -> None:

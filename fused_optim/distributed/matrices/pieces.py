@@ -1,4 +1,4 @@
-"""Where the pieces of a sharded matrix lie in the messages, and in its owner's slot."""
+"""Says where the pieces of a sharded matrix lie in the messages, and in its owner's slot."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ def message_size(piece: Piece) -> int:
 
 @dataclass(frozen=True)
 class SlottedPart(Part):
-    """A part, with how its matrices are transformed."""
+    """A SlottedPart is a part of a weight, with the slot layout and the cost of its transform."""
 
     bucket: BatchKind
     slot_strides: tuple[int, ...]
@@ -34,7 +34,7 @@ class SlottedPart(Part):
         return Region(0, offset, self.slot_strides)
 
     def in_message(self, piece: Piece, offset: int) -> Region:
-        """Dense, in the order of a contiguous weight."""
+        """Returns the piece's region of a message. It is dense, in the order of a contiguous weight."""
         order = list(range(len(piece.shape)))
         if self.dims[0] > self.dims[1]:  # transposed
             order.insert(0, order.pop(2))
@@ -53,11 +53,11 @@ def slotted_parts(
     whole = Segment(0, one, {Operand.PARAM: Region(0, 0, torch.empty(one, device="meta").stride())}, 0)
     parts = []
     for matrix, part in zip(view.matrices(whole), parts_of(view, shape)):
-        bucket, segment = algorithm.lay_out(matrix, dtype, alignment)
-        message_bytes, transform = matrix.fan_out * matrix.fan_in * dtype.itemsize, bucket.transform
-        cost = Cost(transform.flops(bucket), message_bytes, transform.workspace_bytes(bucket))
+        kind, segment = algorithm.lay_out(matrix, dtype, alignment)
+        message_bytes, transform = matrix.fan_out * matrix.fan_in * dtype.itemsize, kind.transform
+        cost = Cost(transform.flops(kind), message_bytes, transform.workspace_bytes(kind))
         strides = segment.regions[Operand.MATRIX].strides
         parts.append(
-            SlottedPart(**vars(part), bucket=bucket, slot_strides=strides, gain=segment.gain, cost=cost)
+            SlottedPart(**vars(part), bucket=kind, slot_strides=strides, gain=segment.gain, cost=cost)
         )
     return parts
