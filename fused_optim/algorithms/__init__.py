@@ -1,1 +1,1 @@
-"""What is computed. Nothing here knows of ranks or checkpoints."""
+"""Defines the update rules. Nothing here knows of ranks or checkpoints."""

@@ -1,4 +1,4 @@
-"""The form that Muon and its like share: a momentum, packed into batches, transformed, and applied."""
+"""Defines what Muon and its relatives share: a momentum is packed into batches, transformed and applied."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from .transforms import BatchKind, MatrixTransform
 
 
 def noise_stream(noise_id: int, number: int) -> int:
-    """One of many streams of rounding noise within a parameter."""
+    """Returns the id of one of the many streams of rounding noise within a parameter."""
     return (noise_id + number * 0x9E3779B1) % 2**32
 
 
 @dataclass(frozen=True)
 class MatrixAlgorithm(Algorithm):
-    """An algorithm whose update of a matrix is a transform of that whole matrix's momentum."""
+    """A MatrixAlgorithm updates each matrix by a transform of that whole matrix's momentum."""
 
     view: MatrixView
     transform: MatrixTransform
@@ -55,8 +55,8 @@ class MatrixAlgorithm(Algorithm):
     ) -> Iterator[tuple[LaunchKind, Segment]]:
         dtype, alignment = self.slot_dtype(formats[Operand.PARAM], backend), self.transform.alignment(backend)
         for number, matrix in enumerate(self.view.matrices(whole)):
-            bucket, segment = self.lay_out(matrix, dtype, alignment)
-            yield bucket, segment._replace(noise_id=noise_stream(segment.noise_id, number), matrix=number)
+            kind, segment = self.lay_out(matrix, dtype, alignment)
+            yield kind, segment._replace(noise_id=noise_stream(segment.noise_id, number), matrix=number)
 
     def lay_out(self, matrix: Matrix, dtype: torch.dtype, alignment: int) -> tuple[BatchKind, Segment]:
         """Gives a matrix its shape scale, and its strides in a slot that is padded to `alignment`."""
@@ -70,14 +70,14 @@ class MatrixAlgorithm(Algorithm):
         across = [d for d in inner_first if (d < 2) == out_is_inner]
         down = [d for d in inner_first if (d < 2) != out_is_inner]
 
-        strides, sides, unit = [0] * len(shape), [], 1
+        strides, padded, unit = [0] * len(shape), [], 1
         for dims in (across, down):
             length = 1
             for d in dims:
                 strides[d] = length * unit
                 length *= shape[d]
             unit = -(-length // alignment) * alignment
-            sides.append(unit)
+            padded.append(unit)
         regions = {**segment.regions, Operand.MATRIX: Region(0, 0, tuple(strides))}
-        bucket = BatchKind(sides[1], sides[0], dtype, self.transform.in_dtype(dtype))
-        return bucket, segment._replace(regions=regions, gain=self.scale(matrix.fan_out, matrix.fan_in))
+        kind = BatchKind(padded[1], padded[0], dtype, self.transform.in_dtype(dtype))
+        return kind, segment._replace(regions=regions, gain=self.scale(matrix.fan_out, matrix.fan_in))

@@ -1,4 +1,4 @@
-"""The coefficients of each Newton-Schulz step."""
+"""Provides and checks the coefficients of each Newton-Schulz step."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from ..common import parse, validate
 PRESETS = ("polar_express", "degree9", "deepseek_v4")
 
 DEFAULT: Polynomial = (3.4445, -4.7750, 2.0315)
-"""Keller Jordan's, for every step."""
+"""These are Keller Jordan's coefficients, which are the same for every step."""
 
 # Amsel, Persson, Musco and Gower, "The Polar Express", arXiv 2505.16932.
 _POLAR_EXPRESS = (
@@ -43,7 +43,7 @@ _DEEPSEEK_V4 = (DEFAULT,) * 8 + ((2.0, -1.5, 0.5),) * 2
 
 
 def schedule(coefficients: Any, count: int) -> tuple[Polynomial, ...]:
-    """`coefficients` is one triple, a triple for each step, or the name of a preset."""
+    """Returns each step's polynomial, from one triple, a triple for each step, or a preset's name."""
     if isinstance(coefficients, str):
         return _preset(validate.choice("a named ns_coefficients", coefficients, PRESETS), count)
     if validate.is_sequence(coefficients) and coefficients and validate.is_sequence(coefficients[0]):
@@ -79,7 +79,7 @@ def _stable(steps: tuple[Polynomial, ...]) -> tuple[Polynomial, ...]:
 
 @functools.lru_cache(maxsize=256)  # so that the warning comes once
 def bounded_in(dtype: torch.dtype, steps: tuple[Polynomial, ...]) -> tuple[Polynomial, ...]:
-    """The steps, with a safety factor if this dtype's rounding could make them diverge."""
+    """Returns the steps, with a safety factor if this dtype's rounding could make them diverge."""
     safety = restarts.least_safety(steps, torch.finfo(dtype).eps)
     # R would underflow, and the step that scales X back up would overflow.
     vanishes = dtype == torch.float16 and any(0 < peak < 2**-8 for peak in restarts.exact_peaks(steps)[:-1])
@@ -98,12 +98,12 @@ def _triple(value: Any) -> Polynomial:
         a, b, c = (validate.real("each of ns_coefficients", number) for number in value)
         if math.isfinite(a + b + c):
             return a, b, c
-    hint = " Call .tolist() on it." * hasattr(value, "tolist")
+    hint = " Call .tolist() on it." if hasattr(value, "tolist") else ""
     raise ValueError(f"ns_coefficients must be three finite numbers (a, b, c), but is {value!r}.{hint}")
 
 
 def parse_coefficients(name: str, value: Any) -> Any:
-    """A preset's name, a triple or several, as a config has them."""
+    """Parses a preset's name, one triple or several triples, as a config writes them."""
     triples = re.findall(r"[(\[]([^()\[\]]*)[)\]]", value) if isinstance(value, str) else []
     value = triples if len(triples) > 1 else parse.as_sequence(value)
     if isinstance(value, str):
@@ -111,10 +111,8 @@ def parse_coefficients(name: str, value: Any) -> Any:
 
     def nested(item: Any) -> Any:
         item = parse.as_sequence(item)
-        return (
-            tuple(map(nested, item))
-            if validate.is_sequence(item)
-            else validate.real(name, parse.as_number(item))
-        )
+        if validate.is_sequence(item):
+            return tuple(map(nested, item))
+        return validate.real(name, parse.as_number(item))
 
     return nested(value)

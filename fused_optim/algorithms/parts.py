@@ -1,4 +1,4 @@
-"""Where a rank's shard meets one matrix of a weight. A matrix is indexed as (repeat, size, *in)."""
+"""Finds where a rank's shard meets one matrix of a weight. A matrix is indexed as (repeat, size, *in)."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from .matrix_view import MatrixView
 
 
 class Piece(NamedTuple):
-    """A box of a matrix."""
+    """A Piece is a box of a matrix that lies in one shard."""
 
     shape: tuple[int, ...]
     start: tuple[int, ...]  # in the matrix
@@ -23,7 +23,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Part:
-    """One part of a weight's split, which is a matrix for each index of the batch."""
+    """A Part is one division of a weight's split. It has a matrix for each index of the batch."""
 
     dims: tuple[int, ...]  # the weight's out dimension, and then its in dimensions
     first: int  # its outputs are [first, first + size) in each period
@@ -32,7 +32,7 @@ class Part:
     fans: tuple[int, int]
 
     def pieces(self, spans: Sequence[Spans]) -> Iterator[Piece]:
-        """Of the shard that holds `spans` of the weight."""
+        """Yields this part's pieces in the shard that holds `spans` of the weight."""
         outs, *ins = (_with_local_starts(spans[dim]) for dim in self.dims)
         for (start, length, local_start), *inner in itertools.product(outs, *ins):
             in_start, in_shape, in_local = zip(*inner)
@@ -55,7 +55,7 @@ class Part:
         return Region(whole.tensor, offset, (self.period * strides[0], *strides))
 
     def segment(self, piece: Piece, batch: Sequence[int], whole: Segment, noise_id: int) -> Segment:
-        """`whole` is the shard's."""
+        """Returns the segment of one piece, given `whole`, the segment of the shard."""
         regions = {operand: self.in_shard(piece, batch, region) for operand, region in whole.regions.items()}
         return Segment(whole.param_index, piece.shape, regions, noise_id)
 
@@ -71,7 +71,7 @@ def _with_local_starts(spans: Spans) -> list[tuple[int, int, int]]:
 
 @functools.lru_cache(maxsize=256)
 def parts_of(view: MatrixView, shape: tuple[int, ...]) -> list[Part]:
-    """In the order of `MatrixView.matrices`. Only the global shape counts, so all ranks agree."""
+    """Returns the parts in `MatrixView.matrices` order. It takes the global shape, so all ranks agree."""
     dims, sizes = view.matrix_dims(shape), view.part_sizes(shape)
     period, fan_in = sum(sizes), math.prod(shape[dim] for dim in dims[1:])
     return [

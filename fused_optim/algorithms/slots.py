@@ -1,4 +1,4 @@
-"""The state that an algorithm declares."""
+"""Defines how an algorithm declares its state."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from .matrix_view import MatrixView
 
 
 class Axis(IntEnum):
-    """A matrix's rows, one for each output; its columns; or the whole of it."""
+    """An Axis selects a matrix's rows (one for each output), its columns, or the whole of it."""
 
     ROWS = 0
     COLUMNS = 1
@@ -22,7 +22,7 @@ def long_side(fans: tuple[int, int]) -> Axis:
 
 
 class StateSlot(NamedTuple):
-    """One tensor that an algorithm keeps for each parameter: in its shape, or else `along` its matrices."""
+    """A StateSlot is a tensor kept for each parameter. It has the parameter's shape unless `along` is set."""
 
     key: str  # in `optimizer.state`. Algorithms that share a key share its slot.
     operand: Operand | None = None
@@ -30,12 +30,12 @@ class StateSlot(NamedTuple):
     only_with: str | None = None  # the option that turns it on
     is_debiased: bool = False  # by the step count, which a checkpoint must then have
     along: Axis | None = None  # it has one value for each of these
-    is_for_long_side: bool = False  # so a weight has it only if that is the long side of one of its matrices
+    is_for_long_side: bool = False  # a weight then has it only if `along` is some matrix's longer axis
     view: MatrixView | None = None  # the group's, in a slot with `along`
 
     @property
     def is_optional(self) -> bool:
-        """Whether it starts anew where it is missing, as when its option is turned on in a run."""
+        """Returns whether it starts anew where it is missing, as when its option is turned on mid-run."""
         return self.int8_format is None
 
 

@@ -1,4 +1,4 @@
-"""What an algorithm can ask of some matrices, if its update needs sums over their rows, columns or whole."""
+"""Defines what an algorithm can ask for if its update needs sums over rows, columns or whole matrices."""
 
 from typing import Protocol
 
@@ -10,10 +10,10 @@ from .slots import Axis, StateSlot
 
 
 class Stack(Protocol):
-    """Matrices of one shape. Each has its weights W, and a direction D that has a factor for each line.
+    """A Stack is a batch of matrices of one shape. Each has weights W and a direction D, scaled by `factors`.
 
-    The tensors here are small and wide: (matrices, this rank's rows or columns), or (matrices, 1). Sums are
-    those of whole matrices, on whichever ranks they lie. `squares`, `products` and `apply` are one pass each.
+    Its tensors are small and in high precision: (matrices, this rank's rows or columns), or (matrices, 1).
+    Sums cover whole matrices, across ranks. `squares`, `products` and `apply` are one pass each.
     """
 
     fans: tuple[int, int]
@@ -21,19 +21,19 @@ class Stack(Protocol):
 
     def scalar(self, column: StepScalar) -> Tensor: ...
 
-    def squares(self, side: Axis) -> Tensor:
-        """The sum of D² in each row, or each column."""
+    def squares(self, axis: Axis) -> Tensor:
+        """Returns the sum of D² in each row, or in each column."""
 
-    def total(self, values: Tensor, side: Axis) -> Tensor:
-        """The sum over all of a matrix's rows, or columns, of a value for each."""
+    def total(self, values: Tensor, axis: Axis) -> Tensor:
+        """Sums `values`, which has one for each row or each column, over each whole matrix."""
 
     def products(self) -> Tensor:
-        """‖W‖², ⟨W, D⟩ and ‖D‖²."""
+        """Returns ‖W‖², ⟨W, D⟩ and ‖D‖² for each matrix."""
 
     def load(self, slot: StateSlot) -> Tensor: ...
 
     def store(self, slot: StateSlot, values: Tensor) -> None:
-        """After `load`. The old value stays for an idle matrix, and where the new one is not finite."""
+        """Stores values after a `load`. An idle matrix keeps its old ones, as does a non-finite value."""
 
     def apply(self, keep: Tensor, step: Tensor) -> None:
-        """W ← keep·W − step·D"""
+        """Updates the weights: W ← keep·W − step·D."""

@@ -1,4 +1,4 @@
-"""What turns a batch of normalised momenta into updates: Newton-Schulz, or a user's function."""
+"""Turns a batch of normalised momenta into updates, by Newton-Schulz or by a user's function."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from .ns_coefficients import bounded_in
 
 
 class BatchKind(NamedTuple):
-    """Matrices that can be transformed in one batch. The sides are those of a slot, with its padding."""
+    """A BatchKind is what matrices must share to be in one batch. The sizes include a slot's padding."""
 
     rows: int
     columns: int
@@ -30,7 +30,7 @@ class BatchKind(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixTransform:
-    """A function of whole matrices, which runs on batches in the workspace. Ranks compare its `repr`.
+    """This is a function of whole matrices, run on batches in the workspace. Ranks compare its `repr`.
 
     Its input and its result are stored times `matrix_scale`. The defaults here suit torch operations.
     """
@@ -42,31 +42,31 @@ class MatrixTransform:
         return torch.float32
 
     def alignment(self, backend: Backend) -> int:
-        """A slot's sides are padded with zeros to multiples of this."""
+        """Returns the multiple to which a slot's rows and columns are padded with zeros."""
         return 1
 
     def in_dtype(self, dtype: torch.dtype) -> "MatrixTransform":
-        """The transform that runs in this dtype. Raises a `ValueError` if none can."""
+        """Returns the transform that runs in this dtype. Raises a `ValueError` if none can."""
         return self
 
-    def workspace_bytes(self, bucket: BatchKind) -> int:
-        """For one matrix."""
-        return 2 * bucket.rows * bucket.columns * bucket.dtype.itemsize
+    def workspace_bytes(self, kind: BatchKind) -> int:
+        """Returns the workspace that one matrix needs."""
+        return 2 * kind.rows * kind.columns * kind.dtype.itemsize
 
-    def flops(self, bucket: BatchKind) -> int:
-        """For one matrix, up to a factor. Ranks share out the matrices by it."""
-        return bucket.rows * bucket.columns * min(bucket.rows, bucket.columns)
+    def flops(self, kind: BatchKind) -> int:
+        """Returns the cost of one matrix, up to a factor. Ranks share out the matrices by it."""
+        return kind.rows * kind.columns * min(kind.rows, kind.columns)
 
     def bind(
-        self, bucket: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
+        self, kind: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
     ) -> tuple[Tensor, Iteration]:
-        """A slot for each of `names`, and what transforms them. It runs before anything is changed."""
+        """Returns a slot for each of `names`, and their iteration. It runs before anything is changed."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class NewtonSchulz(MatrixTransform):
-    """The backend's Newton-Schulz iteration, with a polynomial for each step."""
+    """This is the backend's Newton-Schulz iteration, with a polynomial for each step."""
 
     is_equivariant = True
 
@@ -81,22 +81,22 @@ class NewtonSchulz(MatrixTransform):
     def in_dtype(self, dtype: torch.dtype) -> MatrixTransform:
         return NewtonSchulz(bounded_in(dtype, self.steps))
 
-    def workspace_bytes(self, bucket: BatchKind) -> int:
-        return newton_schulz.workspace_bytes(*bucket[:3])
+    def workspace_bytes(self, kind: BatchKind) -> int:
+        return newton_schulz.workspace_bytes(*kind[:3])
 
-    def flops(self, bucket: BatchKind) -> int:
-        return newton_schulz.flops(*bucket[:3], self.steps)
+    def flops(self, kind: BatchKind) -> int:
+        return newton_schulz.flops(*kind[:3], self.steps)
 
     def bind(
-        self, bucket: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
+        self, kind: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
     ) -> tuple[Tensor, Iteration]:
-        buffers = newton_schulz.carve(workspace, len(names), *bucket[:3])
+        buffers = newton_schulz.carve(workspace, len(names), *kind[:3])
         return buffers[0], tuner.iteration(buffers, self.steps)
 
 
 @dataclass(frozen=True)
 class UserTransform(MatrixTransform):
-    """An `orthogonalize_fn`. It gets each matrix as (fan-out, fan-in), without padding or a scale."""
+    """This wraps `orthogonalize_fn`, which gets each matrix as (fan-out, fan-in), unpadded and unscaled."""
 
     name: str  # unlike a function's `repr`, the same in every process
     function: Callable[[Tensor], Tensor] = field(compare=False)  # which may not be hashable
@@ -111,11 +111,11 @@ class UserTransform(MatrixTransform):
         return cls(getattr(named, "__name__", type(named).__name__), function, id(function))
 
     def bind(
-        self, bucket: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
+        self, kind: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
     ) -> tuple[Tensor, Iteration]:
-        memory = workspace[: len(names) * self.workspace_bytes(bucket)].view(bucket.dtype)
-        slots, results = memory.view(2, len(names), bucket.rows, bucket.columns)
-        scale, label = matrix_scale(bucket.dtype), first_of(list(dict.fromkeys(names)))
+        memory = workspace[: len(names) * self.workspace_bytes(kind)].view(kind.dtype)
+        slots, results = memory.view(2, len(names), kind.rows, kind.columns)
+        scale, label = matrix_scale(kind.dtype), first_of(list(dict.fromkeys(names)))
 
         def call(consequence: str) -> None:
             batch = slots.view_as(slots)  # which the function may transpose in place
@@ -141,8 +141,8 @@ class UserTransform(MatrixTransform):
             raise RuntimeError(f"{label}: orthogonalize_fn returned an Inf or NaN for a random matrix.")
         slots.zero_()
         call("That was a batch of zeros, as a skipped step gives. No weight was changed.")
-        late = "It passed its trials, so this step has already changed the momentum, and maybe other weights."
-        return slots, Iteration(partial(call, late), results)
+        harm = "It passed its trials, so this step has already changed the momentum, and maybe other weights."
+        return slots, Iteration(partial(call, harm), results)
 
 
 def _show(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""What one rank holds of each of a parameter's matrices, and of their state."""
+"""Describes what one rank holds of each of a parameter's matrices, and of their state."""
 
 import itertools
 import math
@@ -33,7 +33,7 @@ def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class LocalMatrix(NamedTuple):
-    """One matrix, of which this rank may hold all, some pieces or nothing."""
+    """A LocalMatrix is one matrix, of which this rank may hold all, some pieces or nothing."""
 
     param: LocalParam
     part: Part
@@ -43,19 +43,17 @@ class LocalMatrix(NamedTuple):
 
     @classmethod
     def of(cls, param: LocalParam, number: int, segments: Sequence[Segment] = ()) -> "LocalMatrix":
-        """`number` counts this rank's batch within each part, as `Segment.matrix` does."""
+        """Returns matrix `number`, which counts this rank's batch within each part, like `Segment.matrix`."""
         parts, batch_shape = _parts_and_batch(param.info)
         part_number, within = divmod(number, math.prod(batch_shape))
         batch = tuple(within // stride % size for stride, size in zip(_contiguous(batch_shape), batch_shape))
         return cls(param, parts[part_number], part_number, batch, segments)
 
     def _rows(self) -> Iterator[tuple[Piece, int]]:
-        """Its rows, as pieces of one column, each with its place among this rank's rows of the matrix."""
-        spans = self.param.info.sharding.spans()
-        start = 0
-        for piece in self.part.pieces(
-            [own if d == self.part.dims[0] else (Span(0, 1),) for d, own in enumerate(spans)]
-        ):
+        """Yields its rows as pieces of one column, each with its start among this rank's rows."""
+        spans, start = self.param.info.sharding.spans(), 0
+        one_column = [own if dim == self.part.dims[0] else (Span(0, 1),) for dim, own in enumerate(spans)]
+        for piece in self.part.pieces(one_column):
             yield piece, start
             start += math.prod(piece.shape)
 
@@ -64,21 +62,19 @@ class LocalMatrix(NamedTuple):
         return tuple(held[dim] for dim in self.part.dims[1:])
 
     def lengths(self) -> tuple[int, int]:
-        """How many rows and columns this rank has factors for."""
+        """Returns how many rows and columns this rank has factors for."""
         return sum(math.prod(piece.shape) for piece, _ in self._rows()), math.prod(self._in_shape())
 
     def boxes(self, index: int) -> Iterator[Box]:
-        """`index` is its place in a stack."""
-        starts, steps = (
-            {piece.local_start[0]: start for piece, start in self._rows()},
-            _contiguous(self._in_shape()),
-        )
+        """Yields a box for each piece. `index` is the matrix's position in its batch."""
+        starts = {piece.local_start[0]: start for piece, start in self._rows()}
+        steps = _contiguous(self._in_shape())
         for piece, segment in zip(self.part.pieces(self.param.info.sharding.spans()), self.segments):
             row, *column = piece.local_start
             yield Box(index, segment, (starts[row], dot(column, steps)), (piece.shape[1], 1, *steps))
 
     def state_boxes(self, slot: StateSlot) -> Iterator[tuple[tuple[int, ...], Region, Region]]:
-        """Each with its shape, its place in the state, and its place in a vector of this matrix's."""
+        """Yields each box of a slot: its shape, its region in the state, and that in this matrix's vector."""
         if slot.is_for_long_side and long_side(self.part.fans) != slot.along:
             return
         state, _ = self.param.lines[slot.key]
@@ -101,38 +97,30 @@ def _parts_and_batch(info: ParamInfo) -> tuple[list[Part], tuple[int, ...]]:
 
 
 def all_matrices(param: LocalParam) -> Iterator[LocalMatrix]:
-    """With segments of the parameter's own tensors."""
+    """Yields each of a parameter's matrices, with segments of the parameter's own tensors."""
     if 0 in param.info.sharding.shape:
         return
-    (parts, batch_shape), whole, spans = (
-        _parts_and_batch(param.info),
-        param.whole,
-        param.info.sharding.spans(),
-    )
+    parts, batch_shape = _parts_and_batch(param.info)
+    whole, spans = param.whole, param.info.sharding.spans()
     streams = itertools.count(1)
     for number in range(len(parts) * math.prod(batch_shape)):
         matrix = LocalMatrix.of(param, number)
-        yield matrix._replace(
-            segments=[
-                matrix.part.segment(piece, matrix.batch, whole, noise_stream(whole.noise_id, next(streams)))
-                for piece in matrix.part.pieces(spans)
-            ]
-        )
+        segments = [
+            matrix.part.segment(piece, matrix.batch, whole, noise_stream(whole.noise_id, next(streams)))
+            for piece in matrix.part.pieces(spans)
+        ]
+        yield matrix._replace(segments=segments)
 
 
 def why_without_radius(infos: Iterable[ParamInfo], all_reduce: AllReduce) -> str | None:
     """Names a parameter that Hyperball could never move. It waits for the device, and may be a collective."""
     found = []
     for info in infos:
-        if (
-            any(slot.key == hyperball.RADIUS.key for slot in info.algorithm.slots)
-            and 0 not in info.sharding.shape
-        ):
+        has_radius = any(slot.key == hyperball.RADIUS.key for slot in info.algorithm.slots)
+        if has_radius and 0 not in info.sharding.shape:
             (parts, batch_shape), sharding = _parts_and_batch(info), info.sharding
-            weight, (out, *ins) = (
-                sharding.local(info.param).detach().reshape(sharding.local_shape),
-                parts[0].dims,
-            )
+            weight = sharding.local(info.param).detach().reshape(sharding.local_shape)
+            out, *ins = parts[0].dims
             rows = torch.tensor(dtensor.indices(sharding.spans()[out]), dtype=torch.int64, device="cpu")
             starts = torch.tensor([part.first for part in parts], device="cpu")
             numbers = torch.bucketize(rows % parts[0].period, starts, right=True) - 1

@@ -1,4 +1,4 @@
-"""Runs an algorithm's `finish` on stacks of matrices, by the line passes and small all-reduces."""
+"""Runs an algorithm's `finish` on batches of matrices, by row and column passes and small all-reduces."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -25,7 +25,7 @@ from .matrices import AllReduce, LocalMatrix
 
 
 class MatrixStack:
-    """The `Stack` of matrices with one algorithm and shape, whose rows and columns lie on the ranks alike."""
+    """This is the `Stack` of matrices that share an algorithm, a shape and a sharding of rows and columns."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class MatrixStack:
         device: torch.device,
         all_reduce: AllReduce,
     ):
-        """With `slot_dtype`, the segments have their directions in a `MATRIX` of it."""
+        """Builds the tables. With `slot_dtype`, the directions are in a `MATRIX` operand of that dtype."""
         info, part = matrices[0].param.info, matrices[0].part
         self._algorithm, self._sharding, self.fans = info.algorithm, info.sharding, part.fans
         self._dims = part.dims[:1], part.dims[1:], part.dims  # by `Axis`
@@ -49,9 +49,10 @@ class MatrixStack:
             formats = matrix.param.formats | ({Operand.MATRIX: slot_dtype} if slot_dtype else {})
             for box in matrix.boxes(index):
                 alike[tuple(formats.items()), runs_along_rows(box)].append(box)
-        self._layers = Layers(), Layers(), Layers()
+        self._partial_sums = Layers(), Layers(), Layers()
+        sizes = rows, columns
         self.tables = [
-            LineTable(boxes, dict(items), device, backend.line_tile, (rows, columns), self._layers)
+            LineTable(boxes, dict(items), device, backend.line_tile, sizes, self._partial_sums)
             for (items, _), boxes in alike.items()
         ]
         self._ones = {
@@ -66,11 +67,11 @@ class MatrixStack:
             if slot.along is not None
         }
 
-    def _pack(self, matrices: Sequence[LocalMatrix], slot: StateSlot, side: Axis) -> list[Packed]:
+    def _pack(self, matrices: Sequence[LocalMatrix], slot: StateSlot, axis: Axis) -> list[Packed]:
         boxes = defaultdict(list)
         for index, matrix in enumerate(matrices):
             for shape, own, packed in matrix.state_boxes(slot):
-                packed = packed._replace(offset=packed.offset + index * self._shapes[side][1])
+                packed = packed._replace(offset=packed.offset + index * self._shapes[axis][1])
                 boxes[matrix.param.lines[slot.key][1]].append((shape, own, packed))
         return [Packed(some, dtype, self._device) for dtype, some in boxes.items()]
 
@@ -88,7 +89,7 @@ class MatrixStack:
         return torch.zeros(shape, dtype=sum_dtype(self._device), device=self._device)
 
     def _launch(self, kinds: Sequence[LinePass], numbers: Tensor) -> Tensor:
-        """`kinds` has a table's pass, by its outer side."""
+        """Runs a pass on each table. `kinds` has the pass for an outer axis of rows, and of columns."""
         for table in self.tables:
             real = table.compute_dtype
             factors = [
@@ -101,17 +102,19 @@ class MatrixStack:
     def scalar(self, column: StepScalar) -> Tensor:
         return self._scalars[:, column, None]
 
-    def squares(self, side: Axis) -> Tensor:
-        kinds = [LinePass.SUM_ALONG, LinePass.SUM_ACROSS][:: -1 if side else 1]
-        layers = self._launch(kinds, self._zeros(self._layers[side].count, *self._shapes[side]))
-        return self._all_reduce(layers.sum(0), self._sharding, self._dims[1 - side])
+    def squares(self, axis: Axis) -> Tensor:
+        kinds = [LinePass.SUM_ALONG, LinePass.SUM_ACROSS]
+        if axis != Axis.ROWS:
+            kinds.reverse()
+        partial = self._launch(kinds, self._zeros(self._partial_sums[axis].count, *self._shapes[axis]))
+        return self._all_reduce(partial.sum(0), self._sharding, self._dims[1 - axis])
 
-    def total(self, values: Tensor, side: Axis) -> Tensor:
-        return self._all_reduce(values.sum(-1, keepdim=True), self._sharding, self._dims[side])
+    def total(self, values: Tensor, axis: Axis) -> Tensor:
+        return self._all_reduce(values.sum(-1, keepdim=True), self._sharding, self._dims[axis])
 
     def products(self) -> Tensor:
-        layers = self._zeros(self._layers[Axis.WHOLE].count, len(self._params), PRODUCTS)
-        sums = self._launch([LinePass.SUM_PRODUCTS] * 2, layers).sum(0)
+        partial = self._zeros(self._partial_sums[Axis.WHOLE].count, len(self._params), PRODUCTS)
+        sums = self._launch([LinePass.SUM_PRODUCTS] * 2, partial).sum(0)
         return self._all_reduce(sums, self._sharding, self._dims[Axis.WHOLE]).T[..., None]
 
     def load(self, slot: StateSlot) -> Tensor:
@@ -139,7 +142,7 @@ def stacks_of(
     device: torch.device,
     all_reduce: AllReduce,
 ) -> list[MatrixStack]:
-    """Only global facts divide and order them, so the ranks that share a matrix run its stack together."""
+    """Batches the matrices by global facts only, so that the ranks that share one run its batch together."""
     alike: dict[Hashable, list[LocalMatrix]] = defaultdict(list)
     for matrix in matrices:
         info, dims = matrix.param.info, matrix.part.dims

@@ -1,1 +1,1 @@
-"""Facts about one tensor: its memory, its gradient, and how it lies on the ranks."""
+"""Answers questions about one tensor: its memory, its gradient, and how it is sharded."""

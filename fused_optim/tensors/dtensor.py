@@ -1,4 +1,4 @@
-"""Which elements of a tensor a rank holds, from a DTensor's placements."""
+"""Works out which elements of a tensor a rank holds, from a DTensor's placements."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from . import wrappers
 
 
 class Span(NamedTuple):
-    """Consecutive indices of one dimension."""
+    """A Span is a range of consecutive indices of one dimension."""
 
     start: int
     length: int
@@ -25,7 +25,7 @@ Spans = tuple[Span, ...]  # along one dimension, in the order in which the local
 
 
 class Placement(NamedTuple):
-    """How one axis of a mesh shards a tensor. An axis that replicates it has no cut."""
+    """A Placement says how one axis of a mesh shards a tensor. An axis that replicates it has `None`."""
 
     dim: int
     stripes: int = 1  # the dimension is first divided into these, and a rank holds a chunk of each
@@ -38,7 +38,7 @@ def is_dtensor(value: object) -> bool:
 
 
 def local(tensor: Any) -> Any:
-    """A DTensor's or a wrapper's own memory. Any other value is returned as it is."""
+    """Returns the plain tensor inside a DTensor or a wrapper. Any other value is returned as it is."""
     return wrappers.inner(_shard(tensor))
 
 
@@ -47,7 +47,7 @@ def _shard(tensor: Any) -> Any:
 
 
 def unwrapped(param: Any) -> Any:
-    """A parameter as it would be without a wrapper subclass, which its state must not get."""
+    """Returns the parameter without its wrapper subclass, which its state must not inherit."""
     wrappers.learn(shard := _shard(param))
     if (values := wrappers.inner(shard)) is shard:
         return param
@@ -58,7 +58,7 @@ def unwrapped(param: Any) -> Any:
 
 
 def checked_local(name: str, param: Tensor) -> Any:
-    """`local`, of a parameter that is about to be planned for."""
+    """Returns `local(param)`, after checking any wrapper subclass. Planning calls this first."""
     wrappers.learn(shard := _shard(param))
     wrappers.check_transparent(name, shard)
     return wrappers.inner(shard)
@@ -82,15 +82,13 @@ def spans_at(
     sizes: Sequence[int],
     coordinate: Sequence[int],
 ) -> tuple[Spans, ...]:
-    """For each dimension, what the rank at `coordinate` in a mesh of `sizes` holds."""
-    axes = [(cut, size, index) for cut, size, index in zip(placements, sizes, coordinate) if cut]
-    return tuple(
-        _apply(
-            (Span(0, length),),
-            tuple((cut.blocks or cut.stripes, size, index) for cut, size, index in axes if cut.dim == dim),
-        )
-        for dim, length in enumerate(shape)
-    )
+    """Returns, for each dimension, the spans that the rank at `coordinate` in a mesh of `sizes` holds."""
+    axes = [(placed, size, index) for placed, size, index in zip(placements, sizes, coordinate) if placed]
+    spans = []
+    for dim, length in enumerate(shape):
+        own = tuple((one.blocks or one.stripes, size, index) for one, size, index in axes if one.dim == dim)
+        spans.append(_apply((Span(0, length),), own))
+    return tuple(spans)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -98,7 +96,7 @@ def _apply(spans: Spans, placements: tuple[tuple[int | tuple[int, ...], int, int
     if not placements:
         return _joined(spans)
     (stripes, count, index), later = placements[0], placements[1:]
-    if isinstance(stripes, tuple):  # only a dimension's first cut has blocks
+    if isinstance(stripes, tuple):  # only a dimension's first placement has blocks
         blocks = map(Span, itertools.accumulate(stripes, initial=0), stripes)
         return _apply(sum((_chunk((block,), count, index) for block in blocks), ()), later)
     if later and stripes == math.prod(size for _, size, _ in later):
@@ -109,7 +107,7 @@ def _apply(spans: Spans, placements: tuple[tuple[int | tuple[int, ...], int, int
 
 
 def _chunk(spans: Spans, count: int, index: int) -> Spans:
-    """As `torch.chunk` would divide their concatenation, with empty chunks at the end."""
+    """Returns one chunk of the joined spans, as `torch.chunk` divides, with empty chunks at the end."""
     size = -(-sum(span.length for span in spans) // count)
     start, end, found = index * size, (index + 1) * size, []
     for span in spans:
@@ -131,7 +129,7 @@ def _joined(spans: Spans) -> Spans:
 
 
 def held_spans(tensor: Any) -> tuple[Spans, ...]:
-    """A DTensor that came through pickle still knows the rank that saved it."""
+    """Returns the spans that this rank holds, or for an unpickled DTensor, those its saving rank held."""
     if not is_dtensor(tensor):
         return spans_at(tensor.shape, (), (), ())
     mesh = tensor.device_mesh
@@ -149,12 +147,12 @@ def is_whole(tensor: Tensor) -> bool:
 
 
 def same_elements(first: Tensor, second: Tensor) -> bool:
-    """Whether this rank's parts of two tensors of one shape correspond."""
+    """Returns whether this rank holds the same elements of two tensors of one shape."""
     return not (is_dtensor(first) or is_dtensor(second)) or held_spans(first) == held_spans(second)
 
 
 def part_for(template: Tensor, source: Tensor) -> Tensor:
-    """The elements of `source` that this rank holds of `template`. It must have them, or all."""
+    """Returns the elements of `source` that this rank holds of `template`. `source` has those, or all."""
     values: Tensor = local(source).detach()
     if same_elements(source, template):
         return values
@@ -167,7 +165,7 @@ def part_for(template: Tensor, source: Tensor) -> Tensor:
 
 
 def resized(template: Any, sizes: dict[int, int]) -> Tensor:
-    """An empty tensor with other sizes in some dimensions, which it has whole. The rest are sharded alike."""
+    """Returns an empty tensor that is sharded like `template`, but is whole and resized in `sizes`' dims."""
     held = [
         sizes.get(dim, sum(span.length for span in spans)) for dim, spans in enumerate(held_spans(template))
     ]
@@ -177,7 +175,7 @@ def resized(template: Any, sizes: dict[int, int]) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
     pairs = zip(placements_of(template), template.placements)
-    placements = [Replicate() if cut and cut.dim in sizes else placement for cut, placement in pairs]
+    placements = [Replicate() if own and own.dim in sizes else placement for own, placement in pairs]
     whole = torch.empty([sizes.get(dim, size) for dim, size in enumerate(template.shape)], device="meta")
     return DTensor.from_local(
         values, template.device_mesh, placements, shape=whole.shape, stride=whole.stride()

@@ -1,4 +1,4 @@
-"""Where a parameter's gradient is, and whether it fits."""
+"""Finds a parameter's gradient, and checks that it fits the parameter."""
 
 from collections.abc import Iterable, Sequence
 from itertools import repeat
@@ -11,19 +11,19 @@ from . import dtensor, memory
 
 
 def gradient_of(param: Tensor) -> Any:
-    """Megatron's `main_grad` comes first. It is never set to `None`, so a frozen parameter's is stale."""
-    main_grad = getattr(param, "main_grad", None)
+    """Returns `main_grad`, or else `grad`. A frozen parameter's `main_grad` is stale, and is ignored."""
+    main_grad = getattr(param, "main_grad", None)  # a framework sets it, and never resets it to `None`
     return param.grad if main_grad is None or not param.requires_grad else main_grad
 
 
 def gradients_of(params: Sequence[Tensor]) -> list[Any]:
-    """`gradient_of` each, without a Python call for any unless there is a `main_grad`."""
+    """Returns `gradient_of` each parameter, without a Python call for each unless one has a `main_grad`."""
     has_main = any(map(is_not, map(getattr, params, repeat("main_grad"), repeat(None)), repeat(None)))
     return list(map(gradient_of if has_main else attrgetter("grad"), params))
 
 
 def zero_main_grads(params: Iterable[Tensor]) -> None:
-    """In place: they are views of a buffer that the trainer accumulates into."""
+    """Zeroes each `main_grad` in place, since it is a view of a buffer that the trainer accumulates into."""
     for param in params:
         if (grad := gradient_of(param)) is not param.grad:
             dtensor.local(grad).detach().zero_()

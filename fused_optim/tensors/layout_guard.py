@@ -19,11 +19,11 @@ def _fails(*tensors: Tensor) -> bool:
 
 
 class OutOfDate(Exception):
-    """A difference from what was planned. Planning again adapts, or says what is wrong."""
+    """This is raised when a tensor differs from the plan. Planning again adapts, or says what is wrong."""
 
 
 class LayoutGuard:
-    """A check that tensors have the layouts that a table was built for. It keeps none of them alive."""
+    """A LayoutGuard checks that tensors have the layouts that a table was built for. It keeps none alive."""
 
     def __init__(self, layouts: Sequence[Layout], device: torch.device):
         self.layouts = layouts

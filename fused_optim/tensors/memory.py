@@ -25,7 +25,7 @@ DTYPES = {
 
 
 class Layout(NamedTuple):
-    """All that a table knows of a tensor."""
+    """A Layout is all that a table knows of a tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -36,13 +36,13 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     def as_real(self) -> "Layout":
-        """Complex numbers are pairs of reals."""
+        """Returns the layout in which each complex number is a pair of reals."""
         if not self.dtype.is_complex:
             return self
         return Layout((*self.shape, 2), (*(2 * stride for stride in self.strides), 1), self.dtype.to_real())
 
     def span(self) -> int:
-        """The bytes from the first element to the end of the last."""
+        """Returns the number of bytes from the first element to the end of the last."""
         if 0 in self.shape:
             return 0
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
@@ -59,7 +59,7 @@ def is_plain(value: object) -> bool:
 
 
 def is_lazy_view(tensor: Tensor) -> bool:
-    """Whether it is a conjugate or negation that its memory does not show."""
+    """Returns whether the tensor is a conjugate or negation that its memory does not show."""
     return tensor.is_conj() or tensor.is_neg()
 
 
@@ -98,17 +98,14 @@ def _why_not_addressable(tensor: Tensor, device: torch.device, dtypes: Container
     if tensor.dtype not in dtypes:
         return f"has dtype {tensor.dtype}. Use float64, float32, bfloat16, float16 or a complex dtype."
     if not fits_storage(tensor, Layout.of(tensor).span()):
-        cause = (
-            ""
-            if tensor.untyped_storage().nbytes()
-            else f" FSDP2 frees the weights that it gathers. {RESHARD}"
-        )
+        is_freed = not tensor.untyped_storage().nbytes()
+        cause = f" FSDP2 frees the weights that it gathers. {RESHARD}" if is_freed else ""
         return f"reaches past the end of its storage. Was the storage freed or resized?{cause}"
     return None
 
 
 def check_disjoint(tensors: Sequence[Named]) -> None:
-    """Refuses a tensor that shares an element with itself or another. All are on one device."""
+    """Raises if a tensor shares an element with itself or with another. All must be on one device."""
     extents = []
     for name, tensor in tensors:
         if tensor.numel():
@@ -139,7 +136,7 @@ def _plainly_has_no_repeats(tensor: Tensor) -> bool:
 
 
 def _check_cluster(cluster: Sequence[Named], end: int) -> None:
-    """Tensors whose extents meet may still interleave, as a matrix's columns do. So mark each element."""
+    """Checks element by element, since tensors whose extents meet may only interleave, as columns do."""
     if not cluster or (len(cluster) == 1 and _plainly_has_no_repeats(cluster[0][1])):
         return
     start = cluster[0][1].data_ptr()

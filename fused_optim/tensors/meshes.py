@@ -1,4 +1,4 @@
-"""What the names of a mesh's dimensions say."""
+"""Reads what the names of a device mesh's dimensions say about a parameter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ def dim_names(mesh: Any) -> Sequence[str]:
 
 
 def root_size(mesh: Any, name: str) -> int | None:
-    """Of a dimension of the mesh that this one was sliced from."""
+    """Returns the size of a named dimension of the mesh that this one was sliced from."""
     root = torch_private.root_mesh(mesh)
     return int(root.size(dim_names(root).index(name))) if name in dim_names(root) else None
 
@@ -24,7 +24,8 @@ def is_expert(param: Any, dims: Sequence[str]) -> bool:
 
 
 def lost_dim(mesh: Any) -> str | None:
-    """VeOmni cuts experts or embeddings by hand, along `ep` say, and shards each part on `ep_fsdp`."""
+    """Returns the dimension along which a framework has sharded by hand, outside the DTensor, if any."""
+    # For example, experts or embeddings are split along `ep`, and each part is then sharded on `ep_fsdp`.
     for name in dim_names(mesh):
         lost = "ep" if name in EXPERT_DIMS else name.removesuffix("_fsdp")
         if lost not in dim_names(mesh) and (name in EXPERT_DIMS or root_size(mesh, lost)):

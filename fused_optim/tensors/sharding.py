@@ -1,4 +1,4 @@
-"""How a parameter lies on the ranks of a pipeline stage."""
+"""Describes how a parameter is sharded and replicated over the ranks of a pipeline stage."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ Coordinate = tuple[int, ...]
 
 
 class Mesh:
-    """Ranks of a stage, arranged as in a device mesh. Parameters on one mesh share one grid."""
+    """A Mesh is an array of a stage's ranks. Parameters on one device mesh share one Mesh."""
 
     def __init__(self, sizes: Sequence[int], ranks: Sequence[int], own_rank: int, groups: Sequence[Any]):
         self.sizes = tuple(sizes)
@@ -22,11 +22,11 @@ class Mesh:
         self.coordinate_of = {rank: coordinate for coordinate, rank in self.rank_at.items()}
         self.coordinate = self.coordinate_of[own_rank]
         self.groups = groups  # along each axis, through this rank
-        self._lines: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._ranks_along: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     @classmethod
     def of_device_mesh(cls, mesh: Any, stage: Sequence[int], own_rank: int) -> "Mesh":
-        """`stage` has the global number of each of its ranks."""
+        """Converts one of torch's device meshes. `stage` has the global number of each rank of the stage."""
         in_stage = {rank: index for index, rank in enumerate(stage)}
         ranks = mesh.mesh.flatten().tolist()
         if outside := [rank for rank in ranks if rank not in in_stage]:
@@ -45,26 +45,25 @@ class Mesh:
         return list(itertools.product(*ranges))
 
     def ranks_along(self, axes: tuple[int, ...]) -> tuple[int, ...]:
-        """Sorted, and through this rank."""
-        if axes not in self._lines:
-            self._lines[axes] = tuple(
-                sorted(map(self.rank_at.__getitem__, self.coordinates_along(axes, self.coordinate)))
-            )
-        return self._lines[axes]
+        """Returns, sorted, the ranks whose coordinates differ from this rank's only along `axes`."""
+        if axes not in self._ranks_along:
+            coordinates = self.coordinates_along(axes, self.coordinate)
+            self._ranks_along[axes] = tuple(sorted(self.rank_at[at] for at in coordinates))
+        return self._ranks_along[axes]
 
 
 _ALONE = Mesh((), [0], 0, ())
 
 
 class Sharding(NamedTuple):
-    """A parameter's grid, and how each axis of it shards or replicates the parameter."""
+    """A Sharding is a parameter's mesh, and how each axis of it shards or replicates the parameter."""
 
     shape: tuple[int, ...]  # global
     mesh: Mesh
     placements: tuple[Placement | None, ...]
-    copies: int = 1  # how many such grids, in the whole job, hold the same values
-    is_marked: bool = False  # the user has said how many; other ranks' parameters here may be other ones
-    is_zero: bool = False  # the last axis replicates the parameter, and its cut is the state's
+    copies: int = 1  # how many such meshes, in the whole job, hold the same values
+    is_marked: bool = False  # the user gave `copies`; other ranks may have other parameters at this position
+    is_zero: bool = False  # the last axis replicates the parameter, and shards only its state
 
     @classmethod
     def alone(cls, param: Tensor) -> "Sharding":
@@ -72,7 +71,7 @@ class Sharding(NamedTuple):
 
     @property
     def is_common(self) -> bool:
-        """Whether every rank of the stage has a counterpart of the parameter."""
+        """Returns whether every rank of the stage has a counterpart of the parameter."""
         return bool(self.placements)
 
     def spans(self, coordinate: Coordinate | None = None) -> tuple[Spans, ...]:
@@ -85,19 +84,20 @@ class Sharding(NamedTuple):
         return tuple(sum(span.length for span in spans) for spans in self.spans())
 
     def axes(self, dims: Sequence[int] | None) -> tuple[int, ...]:
-        """The axes of more than one rank that cut one of `dims`, or with `None`, that replicate."""
-        chosen = [
-            cut is None if dims is None else cut is not None and cut.dim in dims for cut in self.placements
-        ]
+        """Returns the axes of several ranks that shard one of `dims`, or with `None`, that replicate."""
+        if dims is None:
+            chosen = [placement is None for placement in self.placements]
+        else:
+            chosen = [placement is not None and placement.dim in dims for placement in self.placements]
         return tuple(axis for axis, size in enumerate(self.mesh.sizes) if size > 1 and chosen[axis])
 
     @property
     def replicas(self) -> int:
-        """How many ranks update each element."""
+        """Returns how many ranks update each element."""
         return self.copies * math.prod(self.mesh.sizes[axis] for axis in self.axes(None))
 
     def local(self, tensor: Tensor) -> Tensor:
-        """The part of the parameter, or of its gradient, that this rank updates."""
+        """Returns the part of the parameter, or of its gradient, that this rank updates."""
         found: Tensor = dtensor.local(tensor)
         if not self.is_zero:
             return found

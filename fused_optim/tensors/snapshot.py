@@ -1,4 +1,4 @@
-"""A quick test that a step's parameters and gradients are as they were in the last one."""
+"""Tests quickly whether a step's parameters and gradients are as they were in the last step."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -18,7 +18,7 @@ def _are_dtensors(tensors: Sequence[Any]) -> list[bool]:
 
 
 def locals_of(tensors: Sequence[Any]) -> list[Any]:
-    """`dtensor.local` of each, several times as fast."""
+    """Returns `dtensor.local` of each tensor, several times as fast as a loop."""
     are_dtensors = _are_dtensors(tensors)
     found = torch_private.local_tensors(list(compress(tensors, are_dtensors)))
     if len(found) < len(tensors):
@@ -28,7 +28,7 @@ def locals_of(tensors: Sequence[Any]) -> list[Any]:
 
 
 class Snapshot:
-    """Some tensors' classes, layouts and placements. It keeps none of them alive."""
+    """A Snapshot records some tensors' classes, layouts and placements. It keeps none of them alive."""
 
     def __init__(self, tensors: Sequence[Tensor]):
         self._are_dtensors = _are_dtensors(tensors)
@@ -37,7 +37,7 @@ class Snapshot:
         self._guard = torch_private.metadata_guard([*tensors, *torch_private.local_tensors(dtensors)])
 
     def shows(self, tensors: Sequence[Tensor]) -> bool:
-        """It may say no of tensors that are alike, but never yes of ones that are not."""
+        """Returns whether `tensors` still match. It can give a false no, but never a false yes."""
         if _are_dtensors(tensors) != self._are_dtensors:
             return False
         dtensors = list(compress(tensors, self._are_dtensors))

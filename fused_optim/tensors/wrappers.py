@@ -1,4 +1,4 @@
-"""Tensor subclasses that only wrap an ordinary tensor, as torchao's float8 weights do under FSDP2."""
+"""Unwraps tensor subclasses that only hold an ordinary tensor, as torchao's float8 weights do under FSDP2."""
 
 import contextlib
 from typing import Any
@@ -11,7 +11,7 @@ _INNER_NAMES: dict[type, str] = {}  # of the classes that parameters have had
 
 
 def inner(tensor: Any) -> Any:
-    """Any value that is not of such a class is returned as it is."""
+    """Returns the tensor inside a known wrapper. Any other value is returned as it is."""
     name = _INNER_NAMES.get(type(tensor))
     return tensor if name is None else getattr(tensor, name)
 
@@ -21,7 +21,7 @@ def are_any_in(kinds: set[type]) -> bool:
 
 
 def learn(tensor: Tensor) -> None:
-    """Takes its class for a wrapper, if it holds just one tensor with its own layout."""
+    """Records the tensor's class as a wrapper, if it holds just one tensor with its own layout."""
     if type(tensor) in _INNER_NAMES or not torch_private.has_own_dispatch(type(tensor)):
         return
     layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
@@ -36,7 +36,7 @@ def learn(tensor: Tensor) -> None:
 
 
 def check_transparent(name: str, tensor: Tensor) -> None:
-    """A subclass may also scale or mask what it holds, and then that is not the weight."""
+    """Raises if a wrapper scales or masks the tensor that it holds, which then is not the weight."""
     if (held := inner(tensor)) is tensor or held.is_meta:
         return
     with contextlib.suppress(NotImplementedError, TypeError):
