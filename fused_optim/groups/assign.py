@@ -30,11 +30,11 @@ from .routing import Routing
 # A rule's `eps` is AdamW's, unless the same rule names Muon.
 _OWN_EPS = {MuonAlgorithm: MUON_EPS, NorMuonAlgorithm: MUON_EPS, AdamWAlgorithm: "eps"}
 _UNUSED = {one: keys | ({"eps", MUON_EPS} - {_OWN_EPS.get(one)}) for one, keys in FOREIGN_KEYS.items()}
-_UNUSED[AdamWAlgorithm] |= {*VIEW_KEYS}  # but for μP and Hyperball
+_UNUSED[AdamWAlgorithm] |= {*VIEW_KEYS}  # except under μP and Hyperball
 
 
 class GroupedWeight(NamedTuple):
-    """A parameter, with the options and the place of the group that the user gave it, if any."""
+    """This is a parameter, with the options and the index of the group that the user put it in, if any."""
 
     weight: Weight
     options: Group = {}  # noqa: RUF012
@@ -42,7 +42,7 @@ class GroupedWeight(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """A weight's settled role, algorithm and options."""
+    """An Assignment is a weight's settled role, algorithm and options."""
 
     weight: Weight
     source: int
@@ -57,12 +57,12 @@ class Assignment(NamedTuple):
     is_unrouted: bool  # routing cannot tell what it is, and the user has not said
 
     def taps(self) -> int:
-        """The size of a convolution's kernel, which is part of its fan-in, and otherwise 1."""
+        """Returns the size of a convolution's kernel, which is part of its fan-in, and otherwise 1."""
         shape = tuple(self.weight.param.shape)
         return math.prod(shape[MatrixView.of(self.view).count_batch_dims(shape) + 2 :])
 
     def fans(self, *, whole: bool = False, of: Tensor | None = None) -> tuple[int, int]:
-        """The global fan-out and fan-in of the largest part, of this parameter or of its like."""
+        """Returns the global fan-out and fan-in of the largest part of this parameter, or of `of`."""
         param = self.weight.param if of is None else of
         with error_context(self.weight.name):
             if is_lazy(param) or param.ndim < 2:
@@ -75,7 +75,7 @@ class Assignment(NamedTuple):
 
 
 class Assigner:
-    """What makes `Assignment`s, and remembers which rules had an effect."""
+    """An Assigner makes `Assignment`s, and remembers which rules had an effect."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Assigner:
         split_fused: bool = False,
         for_hidden: Group | None = None,
     ):
-        """`for_hidden` has hidden matrices' `algorithm`, `hyperball` and `per_head`, beneath the rules."""
+        """Takes `for_hidden`, hidden matrices' default `algorithm`, `hyperball` and `per_head`."""
         self._routing, self._rules = routing, rules
         self._muon, self._split_fused = muon, split_fused
         self._for_hidden = {key: value for key, value in (for_hidden or {}).items() if value}
@@ -95,7 +95,7 @@ class Assigner:
         self._won: set[tuple[NameRule, str, type[Algorithm]]] = set()  # with the option, and what it met
 
     def assign(self, members: Iterable[GroupedWeight]) -> list[Assignment]:
-        """Leaves out the parameters that need no gradient."""
+        """Returns an assignment for each parameter that needs a gradient."""
         assignments = []
         for member in members:
             if member.weight.param.requires_grad:
@@ -109,26 +109,20 @@ class Assigner:
         self._matched.update(matching)
         return matching
 
-    def assign_one(self, member: GroupedWeight, *, thawed: bool = False) -> Assignment:
-        """If it is `thawed`, a rule that freezes it does not count."""
+    def _winning_rules(self, member: GroupedWeight) -> dict[str, NameRule]:
+        """Returns the first matching rule for each option that the parameter's own group does not set."""
         matching = self._matching(member.weight)
+        return {key: rule for rule in reversed(matching) for key in rule.options if key not in member.options}
+
+    def assign_one(self, member: GroupedWeight, *, thawed: bool = False) -> Assignment:
+        """Settles one parameter. With `thawed` it has been unfrozen, so a rule's `frozen` is ignored."""
+        winners = self._winning_rules(member)
         weight, use = member.weight, self._routing.use(member.weight)
-        winners = {
-            key: rule for rule in reversed(matching) for key in rule.options if key not in member.options
-        }
         options = {key: rule.options[key] for key, rule in winners.items()} | member.options
 
         role = options.pop("role", None)
-        suits_muon = use.suits_muon if role is None else role in ("input", "hidden")
-        routed = self._for_hidden | naming(MuonAlgorithm if self._muon and suits_muon else AdamWAlgorithm)
-        algorithm = algorithm_of(routed | options)
-        if named_by(options):
-            del options[NAME_KEY.name]
+        algorithm = self._choose_algorithm(use, role, options)
         is_unrouted = options.pop(ALGORITHM_KEY.name, None) is None and (role or use.role) == "unknown"
-        if "hyperball" in routed and (
-            issubclass(algorithm, MatrixAlgorithm) or (suits_muon and not self._muon)
-        ):
-            options.setdefault("hyperball", True)
         frozen = options.pop("frozen", False) and not thawed
         if not frozen:
             self._check(weight, use, algorithm)
@@ -140,13 +134,7 @@ class Assigner:
         )
 
         view = {key: options.pop(key) for key in VIEW_KEYS if key in options}
-        if heads := has_matrices and not frozen and self._head_sizes(weight, use, view):
-            view = {"split": None, "interleaved": False} | view | {"per_head": heads}
-        elif view.get("per_head") is True or not has_matrices:
-            view.pop("per_head", None)
-        # A rule that asks for a fused weight's own split need not say how the parts are stored.
-        split = view.get("split", use.fused.get("split") if self._split_fused else None)
-        view = use.view | (use.fused if split == use.fused.get("split") else {}) | view
+        view = self._complete_view(weight, use, view, has_matrices, frozen)
         skipped = _UNUSED[algorithm]
         options = {"eps" if k == MUON_EPS else k: value for k, value in options.items() if k not in skipped}
         return Assignment(
@@ -163,13 +151,37 @@ class Assigner:
             is_unrouted,
         )
 
+    def _choose_algorithm(self, use: Use, role: Role | None, options: Group) -> type[Algorithm]:
+        """Returns the algorithm, removes its name from `options`, and adds the default of `hyperball`."""
+        suits_muon = use.suits_muon if role is None else role in ("input", "hidden")
+        routed = self._for_hidden | naming(MuonAlgorithm if self._muon and suits_muon else AdamWAlgorithm)
+        algorithm = algorithm_of(routed | options)
+        if named_by(options):
+            del options[NAME_KEY.name]
+        is_hidden = issubclass(algorithm, MatrixAlgorithm) or (suits_muon and not self._muon)
+        if "hyperball" in routed and is_hidden:
+            options.setdefault("hyperball", True)
+        return algorithm
+
+    def _complete_view(
+        self, weight: Weight, use: Use, view: Group, has_matrices: bool, frozen: bool
+    ) -> Group:
+        """Returns the user's `view` options, with the head sizes and the layout that routing has found."""
+        heads = has_matrices and not frozen and self._head_sizes(weight, use, view)
+        if heads:
+            view = {"split": None, "interleaved": False} | view | {"per_head": heads}
+        elif view.get("per_head") is True or not has_matrices:
+            view.pop("per_head", None)
+        # A rule that asks for a fused weight's own split need not say how the parts are stored.
+        split = view.get("split", use.fused.get("split") if self._split_fused else None)
+        return use.view | (use.fused if split == use.fused.get("split") else {}) | view
+
     def _head_sizes(self, weight: Weight, use: Use, view: Group) -> Any:
-        """A rule's own split comes before the optimizer's `per_head`."""
+        """Returns the weight's `per_head`, if any. A rule's own split overrides the optimizer's option."""
         wanted = view.get("per_head", "per_head" in self._for_hidden and "split" not in view)
         if wanted is True:
-            found = next(
-                filter(None, (projection_at(site, weight.param, use) for site in weight.sites)), None
-            )
+            projections = (projection_at(site, weight.param, use) for site in weight.sites)
+            found = next(filter(None, projections), None)
             if not found and "per_head" in view:
                 raise ValueError(
                     f"{weight.name}: per_head=True, but the model does not show that it has heads, or how "
@@ -183,11 +195,9 @@ class Assigner:
 
     def warn_of_missed_heads(self) -> None:
         if "per_head" in self._for_hidden and (self._unsized or not self._has_heads):
-            missed = (
-                f"the size of a head in {first_of(self._unsized)}"
-                if self._unsized
-                else "a projection for Q, K or V"
-            )
+            missed = "a projection for Q, K or V"
+            if self._unsized:
+                missed = f"the size of a head in {first_of(self._unsized)}"
             warn(
                 f"per_head=True did not find {missed} among the matrices of Muon or Hyperball. Give "
                 'build_optimizer the rule {"pattern": the name, "per_head": the size}.'
@@ -206,7 +216,7 @@ class Assigner:
     def warn_of_idle_rules(
         self, weights: Sequence[Weight], *, views_matter: bool = False, unmatched_only: bool = False
     ) -> None:
-        """Not an error, since a pipeline stage may hold no match."""
+        """Warns of rules without effect. That is not an error, since a pipeline stage may hold no match."""
         always = VIEW_KEYS if views_matter else []
         used = {rule for rule, key, algorithm in self._won if key in always or key not in _UNUSED[algorithm]}
         for rule in self._rules:

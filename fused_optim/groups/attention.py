@@ -26,14 +26,14 @@ _SIZES = (
     *("d_head", "d_qk", "key_value_proj_dim"),
 )
 _COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
-_OF_MLA = (  # transformers' and torchtitan's, and Megatron's
+_OF_MLA = (  # two namings of the same three sizes
     ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
     ("qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
 )
 
 
 class Projection(NamedTuple):
-    """A weight that gives heads of Q, K or V."""
+    """A Projection is a weight that computes heads of Q, K or V."""
 
     kind: Kind
     head: tuple[int, ...]  # its outputs for one head. Under MLA: (plain, rotary) in Q, and (K, V) in KV.
@@ -45,15 +45,15 @@ def _number(names: tuple[str, ...], *holders: Any) -> int | None:
 
 
 def kind_at(site: Site) -> Kind | None:
-    """By its name alone."""
+    """Returns which projection a parameter is, going by its name alone."""
     return _KINDS.get((site.node.label if site.attribute == "weight" else site.attribute).lower())
 
 
 def projection_at(site: Site, param: Tensor, use: Use) -> Projection | None:
-    """`None` if it is none, or if its attention layer does not say how large a head is."""
+    """Returns the projection, or `None` if it is not one or its layer does not show the size of a head."""
     if (kind := kind_at(site)) is None or use.role not in ("input", "hidden") or is_lazy(param):
         return None
-    layers = list(site.node.lineage())[site.attribute == "weight" :][:2]  # torchtitan wraps its projections
+    layers = list(site.node.lineage())[site.attribute == "weight" :][:2]  # a model may wrap its projections
     for layer in layers:
         if head := _head(layer, kind, param.shape[use.view.get("transposed", False)] * use.shards[0]):
             return Projection(kind, head)
@@ -67,12 +67,18 @@ def _head(layer: Node, kind: Kind, outputs: int) -> tuple[int, ...] | None:
         if plain and rotary and value and "kv" in (_KINDS.get(child.label) for child in layer.children):
             return {"q": (plain, rotary), "kv": (plain, value)}.get(kind)
     size, value = _number(_SIZES, module), _number(("v_head_dim",), module)
-    if size is None and (count := _number(_COUNTS, module)):
-        parts = count * (3 if kind == "qkv" else 1)
-        siblings = (child.module for child in layer.children if _KINDS.get(child.label) == "q")
-        if kind in ("k", "v"):  # which may have fewer heads than Q
-            outputs = next((q.out_features for q in siblings if isinstance(q, nn.Linear)), outputs)
-        size = outputs // parts if outputs % parts == 0 else None
+    if size is None:
+        size = _size_from_head_count(layer, kind, outputs)
     if size is None or kind == "kv" or (kind == "qkv" and value not in (None, size)):
         return None
     return (value or size,) if kind == "v" else (size,)
+
+
+def _size_from_head_count(layer: Node, kind: Kind, outputs: int) -> int | None:
+    if not (count := _number(_COUNTS, layer.module)):
+        return None
+    parts = count * (3 if kind == "qkv" else 1)
+    siblings = (child.module for child in layer.children if _KINDS.get(child.label) == "q")
+    if kind in ("k", "v"):  # which may have fewer heads than Q
+        outputs = next((q.out_features for q in siblings if isinstance(q, nn.Linear)), outputs)
+    return outputs // parts if outputs % parts == 0 else None

@@ -13,43 +13,45 @@ from .assign import Assignment
 from .model_tree import Weight
 
 _LARGE_SHARE = 0.1
-_SMALLEST_SIDE = 4  # of a matrix that may be a dense map, and not a few vectors or taps
+_SMALLEST_SIZE = 4  # of a matrix that may be a dense map, and not a few vectors or taps
 _FUSED = re.compile(
     r"qkv|query_key_value|(^|[._])(to_|w)?kv($|[._](?![ab]_))|gate_up|w1[23]|kqv|qv_", re.IGNORECASE
 )
 
 
 def _pattern(names: Sequence[str]) -> str:
-    """For all of them and their like in other layers."""
+    """Returns the source of a regular expression for these names, and the same names in other layers."""
     parts = ([r"\d+" if part.isdigit() else re.escape(part) for part in name.split(".")] for name in names)
     kinds = dict.fromkeys(map(r"\.".join, parts))
     return f'r"^{next(iter(kinds))}$"' if len(kinds) == 1 else f'r"^({"|".join(kinds)})$"'
 
 
 def _is_stack(weight: Weight) -> bool:
-    """Routing knows those of three dimensions. A kernel has far fewer taps than channels."""
-    shape = weight.param.shape
-    return len(shape) > 3 and min(shape[-2:]) >= min(shape[:2])
+    """Guesses whether a weight of 4 or more dimensions is a batch of matrices, and not a convolution."""
+    shape = weight.param.shape  # routing already knows batches of three dimensions
+    return len(shape) > 3 and min(shape[-2:]) >= min(shape[:2])  # a kernel has far fewer taps than channels
+
+
+def _suggested_rule(unknown: Sequence[Weight], ndim: int) -> str:
+    weights = [weight for weight in unknown if weight.param.ndim == ndim]
+    batch_dims = ndim - 2 if all(map(_is_stack, weights)) else 0
+    view = "" if ndim == 2 else f', "batch_dims": {batch_dims}'
+    return f'{{"pattern": {_pattern([weight.name for weight in weights])}, "role": "hidden"{view}}}'
 
 
 def unrouted_hint(assignments: Sequence[Assignment]) -> str:
-    """Sentences for a warning, if a large share of the matrices has AdamW only because it is unknown."""
+    """Returns a warning's text if a large share of the matrices gets AdamW only because it is unknown."""
     sized = [one for one in assignments if not is_lazy(one.weight.param)]
     unknown = [
         one.weight
         for one in sized
-        if one.is_unrouted and sum(size >= _SMALLEST_SIDE for size in one.weight.param.shape) >= 2
+        if one.is_unrouted and sum(size >= _SMALLEST_SIZE for size in one.weight.param.shape) >= 2
     ]
     elements = sum(weight.param.numel() for weight in unknown)
     routed = sum(one.weight.param.numel() for one in sized if issubclass(one.algorithm, MatrixAlgorithm))
     if not unknown or elements < _LARGE_SHARE * (elements + routed):
         return ""
-    rules = []
-    for ndim in sorted({weight.param.ndim for weight in unknown}):
-        names = [weight.name for weight in unknown if weight.param.ndim == ndim]
-        is_stack = all(_is_stack(weight) for weight in unknown if weight.param.ndim == ndim)
-        view = "" if ndim == 2 else f', "batch_dims": {ndim - 2 if is_stack else 0}'
-        rules.append(f'{{"pattern": {_pattern(names)}, "role": "hidden"{view}}}')
+    rules = [_suggested_rule(unknown, ndim) for ndim in sorted({weight.param.ndim for weight in unknown})]
     share, first = elements / (elements + routed), first_of([weight.name for weight in unknown])
     return (
         f"{share:.0%} of what may be hidden matrices gets AdamW, since routing cannot tell what {first} is "
@@ -59,7 +61,7 @@ def unrouted_hint(assignments: Sequence[Assignment]) -> str:
 
 
 def warn_of_unsplit(assignments: Sequence[Assignment]) -> None:
-    """Whether a QKV is concatenated or interleaved by head does not show, so none is guessed."""
+    """Warns of fused weights that stay whole. Nothing shows if a QKV is concatenated or interleaved."""
     matrices = [one for one in assignments if issubclass(one.algorithm, MatrixAlgorithm)]
     whole = [one.weight.name for one in matrices if "split" not in one.view]
     how = '"split": the parts\' sizes}, with "interleaved": True if they repeat for each head'

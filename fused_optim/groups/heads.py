@@ -26,7 +26,7 @@ _COLOURS = 4
 
 
 class Heads:
-    """The linear and convolutional layers of a model that are not hidden ones.
+    """This finds the linear and convolutional layers of a model that are not hidden layers.
 
     Attributes:
         outputs: Layers that give the model's own outputs.
@@ -62,13 +62,13 @@ class Heads:
         self.stems = set(filter(self._is_stem, layers)) - self.outputs - self.others
 
     def _fans(self, node: Node) -> tuple[int, int]:
-        """The outputs and inputs of a layer, or zeros while it is lazy."""
+        """Returns a layer's numbers of outputs and inputs, or zeros while it is lazy."""
         param, use = dict(node.params)["weight"], self._uses[Site(node, "weight")]
         if is_lazy(param) or param.ndim < 2:
             return 0, 0
         groups: int = vars(node.module).get("groups", 1)
-        sides = param.shape[0], param.shape[1] * (groups if self._is_convolution(node) else 1)
-        fan_out, fan_in = sides[::-1] if use.view.get("transposed") else sides
+        sizes = param.shape[0], param.shape[1] * (groups if self._is_convolution(node) else 1)
+        fan_out, fan_in = sizes[::-1] if use.view.get("transposed") else sizes
         return fan_out * use.shards[0], fan_in * use.shards[1]
 
     def _is_named_as_head(self, node: Node) -> bool:
@@ -104,7 +104,7 @@ class Heads:
         return fan_out in counts or (bool(counts) and node.label == "gate" and fan_out < fan_in)
 
     def _experts_in(self, block: Node) -> set[int]:
-        """How many experts a module seems to choose among."""
+        """Returns the numbers of experts that a module seems to choose among."""
         if block not in self._experts:
             counts = expert_counts(block.module)
             for node in (block, *block.children):
@@ -126,12 +126,12 @@ class Heads:
         return is_dense and 0 < fan_in <= most < fan_out and self._readers[fan_in] < _READERS_OF_A_WIDTH
 
     def _is_read(self, node: Node, times: int = 1) -> bool:
-        """Whether layers take inputs of the size of its output. That of a lazy one is unknown."""
+        """Returns whether `times` layers take inputs of its output's size. A lazy layer counts as read."""
         fan_out = self._fans(node)[0]
         return not fan_out or self._readers[fan_out] >= times
 
     def _hinted_at(self, node: Node) -> Iterator[Node]:
-        """The ends of a module whose name suggests a head."""
+        """Yields the final layers of a module whose name suggests a head."""
         if node.in_numbered_block or not _HINT.fullmatch(node.label):
             return
         for layer in (part for part in _beneath(node) if part in self._layers):
@@ -141,13 +141,13 @@ class Heads:
             is_end = is_last or _HINT.fullmatch(layer.label) or layer.parent.label.endswith("heads")
             if fan_out < fan_in:
                 gives_scores = fan_out <= _COLOURS or not self._is_read(layer, _READERS_OF_A_WIDTH)
-            else:  # a multiple of the width is cut into features
+            else:  # a multiple of the width is split into features
                 gives_scores = not (self._is_read(layer) or layer.in_numbered_block or fan_out % fan_in == 0)
             if is_end and gives_scores and not _is_aside(layer):
                 yield layer
 
     def _last_layer(self, tree: ModelTree, layers: Sequence[Node], hinted: set[Node]) -> set[Node]:
-        """A guess, which needs more evidence the more is known of other heads."""
+        """Guesses the output layer. The more that is known of other heads, the more evidence it needs."""
         linears = [node for node in tree.nodes if isinstance(node.module, nn.Linear)]
         linear = next((node for node in reversed(linears) if not _is_conditioning(node)), None)
         if linear and (linear.in_numbered_block or linear in self.others):
@@ -173,14 +173,14 @@ class Heads:
         return is_at_the_end and (fan_out < fan_in or is_pointwise) and not self._is_read(convolution)
 
     def _is_twin(self, node: Node) -> bool:
-        """A second head has as many outputs as the first."""
+        """Returns whether a layer looks like a second head, by having as many outputs as a known one."""
         if node.in_numbered_block or self._is_read(node) or _is_aside(node):
             return False
         return any(self._fans(head)[0] == self._fans(node)[0] for head in self.outputs & self._layers)
 
 
 def _is_conditioning(node: Node) -> bool:
-    """Whether it feeds a timestep or a prompt in."""
+    """Returns whether a layer feeds a timestep or a prompt into the model."""
     return bool(_CONDITIONING.search(".".join(node.path)))
 
 
@@ -202,7 +202,7 @@ def _is_transformers_model(node: Node) -> bool:
 
 
 def _beside_base_model(node: Node) -> list[Node]:
-    """In transformers, a task's heads follow the model's trunk."""
+    """Returns the modules that follow the trunk of a transformers model, which are its task's heads."""
     if not _is_transformers_model(node):
         return []
     labels = [child.label for child in node.children]
@@ -212,7 +212,7 @@ def _beside_base_model(node: Node) -> list[Node]:
 
 
 def _outside_blocks(node: Node) -> Iterator[Node]:
-    """A module and all beneath it, except lists of blocks: a large head can have hidden layers too."""
+    """Yields a module and all beneath it, except lists of blocks: a large head has hidden layers too."""
     yield node
     for child in node.children:
         if not (isinstance(node.module, nn.ModuleList) and child.children):

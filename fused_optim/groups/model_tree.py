@@ -1,4 +1,4 @@
-"""A model's modules and parameters, named as if no wrapper were there."""
+"""Walks a model's modules and parameters, and names them as if no wrapper were there."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +16,13 @@ _MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "Float16Module", 
 
 
 def class_names(module: nn.Module) -> set[str]:
-    """The bases count, because FSDP2 and parametrizations give a module a new subclass."""
+    """Returns the names of a module's class and its bases, since FSDP2 and parametrizations subclass it."""
     return {base.__name__ for base in type(module).__mro__}
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A module, at one place in the model."""
+    """A Node is a module at one place in the model."""
 
     module: nn.Module
     path: tuple[str, ...]
@@ -48,7 +48,7 @@ class Node:
 
 
 class Site(NamedTuple):
-    """A place where a parameter is registered."""
+    """A Site is a place where a parameter is registered."""
 
     node: Node
     attribute: str
@@ -56,7 +56,7 @@ class Site(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Weight:
-    """A parameter, with every name and place that it has in the model."""
+    """A Weight is a parameter, with every name and place that it has in the model."""
 
     param: Tensor
     names: list[str]  # all that a rule can match; the first is unique, and is the one that groups keep
@@ -73,7 +73,7 @@ def is_model(value: object) -> bool:
 
 
 def unwrap(module: nn.Module) -> tuple[nn.Module, bool]:
-    """The module inside all wrappers, and whether one of them is DDP."""
+    """Returns the module inside all wrappers, and whether one of them is DDP."""
     under_ddp = False
     while len(children := list(module.named_children())) == 1:
         label, child = children[0]
@@ -86,7 +86,7 @@ def unwrap(module: nn.Module) -> tuple[nn.Module, bool]:
 
 
 class ModelTree:
-    """A model's modules and weights in torch's order, with each parameter once."""
+    """A ModelTree lists a model's modules and weights in torch's order, with each parameter once."""
 
     def __init__(self, model: Model):
         if not is_model(model):

@@ -1,4 +1,4 @@
-"""Ordered rules that set parameters' options. For each option, the first matching rule that sets it wins."""
+"""Reads rules that set parameters' options. For each option, the first matching rule that sets it wins."""
 
 import difflib
 import re
@@ -10,6 +10,7 @@ from fused_optim_kernels.introspection import warn
 
 from ..algorithms import shape_scale
 from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms.base import Algorithm
 from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
 from ..algorithms.muon import MuonAlgorithm
@@ -43,12 +44,12 @@ _OF_SOME_ALGORITHM = {key for algorithm in ALGORITHMS for key in parsers_of(algo
 FOREIGN_KEYS = {
     algorithm: _OF_SOME_ALGORITHM - parsers_of(algorithm.OPTIONS).keys() for algorithm in ALGORITHMS
 }
-"""The options of a rule that only other algorithms have."""
+"""These are, for each algorithm, the options that only other algorithms have."""
 
 
 @dataclass(eq=False)
 class NameRule:
-    """A test of a weight's names or modules, and the options that a match gets."""
+    """A NameRule is a test of a weight's names or modules, with the options that a match gets."""
 
     label: str
     text: str  # what it looks for
@@ -58,7 +59,7 @@ class NameRule:
 
 
 def parse_options(given: Mapping[str, Any]) -> Group:
-    """Cleans the options of one rule or group. `None` leaves one unset, unless it is a value of it."""
+    """Parses the options of one rule or group. `None` leaves an option unset, unless it is a valid value."""
     found = {
         key: PARSERS[key](key, value)
         for key, value in given.items()
@@ -67,27 +68,26 @@ def parse_options(given: Mapping[str, Any]) -> Group:
     found = with_both_keys(found)
     check_no_decay(found, algorithm_of(found))
     algorithm = algorithm_of(found) if ALGORITHM_KEY.name in found else None
-    for key in found:
-        is_idle_view = key in VIEW_KEYS and algorithm is AdamWAlgorithm and not found.get("hyperball")
-        # Under `use_muon=True` alone, another rule or the optimizer may choose NorMuon.
-        is_open = (
-            algorithm is MuonAlgorithm
-            and "algorithm" not in found
-            and key not in FOREIGN_KEYS[NorMuonAlgorithm]
-        )
-        if algorithm and ((key in FOREIGN_KEYS[algorithm] and not is_open) or is_idle_view) and found[key]:
-            raise ValueError(f"{key} contradicts {spelling(algorithm)}.")
-        if found.get("frozen") and key != "frozen":
-            raise ValueError(f"{key} contradicts frozen=True.")
+    _check_contradictions(found, algorithm)
     shape_scale.select(found)
     if "adjust_lr_fn" in found:  # the two travel together, so that two rules cannot mix them
-        is_matched = found["adjust_lr_fn"] == shape_scale.MATCH_RMS
-        found["matched_adamw_rms"] = found.get("matched_adamw_rms") or (
-            shape_scale.ADAMW_RMS if is_matched else None
-        )
+        default_rms = shape_scale.ADAMW_RMS if found["adjust_lr_fn"] == shape_scale.MATCH_RMS else None
+        found["matched_adamw_rms"] = found.get("matched_adamw_rms") or default_rms
     if algorithm and issubclass(algorithm, MatrixAlgorithm) and "eps" in found:
         found[MUON_EPS] = found.pop("eps")
     return found
+
+
+def _check_contradictions(options: Group, algorithm: type[Algorithm] | None) -> None:
+    # Under `use_muon=True` alone, another rule or the optimizer may choose NorMuon.
+    may_be_normuon = algorithm is MuonAlgorithm and "algorithm" not in options
+    for key, value in options.items():
+        is_idle_view = key in VIEW_KEYS and algorithm is AdamWAlgorithm and not options.get("hyperball")
+        is_open = may_be_normuon and key not in FOREIGN_KEYS[NorMuonAlgorithm]
+        if algorithm and ((key in FOREIGN_KEYS[algorithm] and not is_open) or is_idle_view) and value:
+            raise ValueError(f"{key} contradicts {spelling(algorithm)}.")
+        if options.get("frozen") and key != "frozen":
+            raise ValueError(f"{key} contradicts frozen=True.")
 
 
 def _on_names(test: Callable[[str], object]) -> Callable[[Weight], bool]:
@@ -107,7 +107,8 @@ def read_rules(rules: Any) -> list[NameRule]:
                 raise ValueError("it has no 'pattern'.")
             pattern, settings = validate.pattern(given.pop("pattern")), parse_options(given)
             if not settings:
-                raise ValueError("it sets no option." + " None stands for an option's default." * bool(given))
+                hint = " None stands for an option's default." if given else ""
+                raise ValueError(f"it sets no option.{hint}")
             if {"lr", "lr_scale"} <= settings.keys():
                 raise ValueError("lr contradicts lr_scale. Give one of them.")
         settings = clip_scopes.named(settings, pattern.pattern or ".")
@@ -178,7 +179,7 @@ def warn_of_no_match(rule: NameRule, weights: Sequence[Weight]) -> None:
 
 
 def _likeness(wanted: str, name: str) -> float:
-    """Against the best run of as many dotted parts, because a pattern names only a part."""
+    """Scores `wanted` against the closest run of as many dotted parts, since a pattern names only a part."""
     parts, length = name.split("."), wanted.count(".") + 1
     runs = (".".join(parts[start : start + length]) for start in range(max(1, len(parts) - length + 1)))
     return max(difflib.SequenceMatcher(None, wanted, run).ratio() for run in runs)

@@ -34,9 +34,9 @@ _WIDEST_KERNEL = 32
 def _advice(key: str) -> str:
     if key in _DIONS:
         return f" It is dion's. Write {_DIONS[key]}."
-    return (
-        "" if key in (*_OPTIONS, *_OF_OTHERS) else validate.suggestion(key, _OPTIONS, NEAR_ENOUGH_FOR_A_TYPO)
-    )
+    if key in (*_OPTIONS, *_OF_OTHERS):
+        return ""
+    return validate.suggestion(key, _OPTIONS, NEAR_ENOUGH_FOR_A_TYPO)
 
 
 def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
@@ -48,8 +48,8 @@ def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
         warn(f"{group_label(group, index)}: {key}={group[key]!r} is not read.{_advice(key)}")
     if issubclass(algorithm, MatrixAlgorithm) and group.get("batch_dims") is None:
         for place, param in enumerate(group["params"]):
-            sides = () if is_lazy(param) or param.ndim != 4 else param.shape[2:]
-            if sides and min(sides) > (_WIDEST_KERNEL if sides[0] == sides[1] else 7):
+            kernel = () if is_lazy(param) or param.ndim != 4 else param.shape[2:]
+            if kernel and min(kernel) > (_WIDEST_KERNEL if kernel[0] == kernel[1] else 7):
                 warn(
                     f"{param_name(group, index, place)} of shape {tuple(param.shape)} is taken for a "
                     "convolution. Give its group batch_dims=2 if it is a stack of matrices, or else 0."
@@ -58,7 +58,7 @@ def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
 
 
 def warn_of_idle_options(groups: Sequence[Group], defaults: Group) -> None:
-    """Of those that only one algorithm has, and that a constructor or a group sets for another."""
+    """Warns of options that only one algorithm has, but that a constructor or a group sets for another."""
     for name, algorithm in BY_NAME.items():
         for key in (option.name for option in algorithm.OPTIONS if option.name.startswith(f"{name}_")):
             holders = [group for group in groups if group["params"] and key in group]
