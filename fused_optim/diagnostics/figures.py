@@ -1,4 +1,4 @@
-"""matplotlib, which only the plots need."""
+"""Imports matplotlib on demand, since only the plots need it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A picture of each parameter's norms over the steps."""
+"""Plots each parameter's norms over the steps."""
 
 import itertools
 import math
@@ -28,49 +28,59 @@ def plot_norms(records: Iterable[Record] | Mapping[int, Record], pattern: str = 
         pattern: Keeps only the names in which `re.search` finds it.
     """
     steps, rows = _read(records)
-    prefix, search = "gradient_norm/", validate.pattern(pattern or ".").search
-    keys = dict.fromkeys(key for row in rows for key in row if key.startswith(prefix))
-    if not (names := list(filter(search, (key.removeprefix(prefix) for key in keys)))):
-        cause = f" that match {pattern!r}" if keys else f": no key starts with {prefix!r}"
-        raise ValueError(f"records has no parameter's norms{cause}.")
-
-    def series(key: str, name: str) -> list[float]:
-        # JSON has no NaN, so loggers write None or a string.
-        values = (row.get(f"{key}/{name}", 0.0) for row in rows)
-        return [math.nan if value is None else float(value) for value in values]
-
-    gradients = {name: series("gradient_norm", name) for name in names}
-    broken = {
-        name: [s for s, v in zip(steps, own) if not math.isfinite(v)] for name, own in gradients.items()
-    }
-    rises = {name: _prominence(own) for name, own in gradients.items()}
-    named = sorted(names, key=lambda name: -rises[name])[:_MOST_NAMED]
-    if len(names) > _MOST_NAMED:  # beside a spike, the others' noise is no news
-        named = [name for name in named if rises[name] >= 0.1 * rises[named[0]]]
-    alone = [name for name in names if broken[name]]
-    named += [name for name in alone if name not in named and len(alone) <= _MOST_NAMED]
+    names = _matching_names(rows, pattern)
+    gradients = {name: _series(rows, f"gradient_norm/{name}") for name in names}
+    nonfinite = [name for name in names if not all(map(math.isfinite, gradients[name]))]
+    named = _names_for_legend(gradients, nonfinite)
+    skipped = [step for step, row in zip(steps, rows) if row.get(SKIPPED_KEY)]
 
     figure = new_figure(figsize=(9, 8))
     panels = figure.subplots(len(_PANELS), sharex=True)
     for axes, (key, label) in zip(panels, _PANELS.items()):
         for name in names:
             style = {"color": f"C{named.index(name)}", "zorder": 3} if name in named else {"color": "0.8"}
-            values = [value if 0 < value < math.inf else math.nan for value in series(key, name)]
+            values = [value if 0 < value < math.inf else math.nan for value in _series(rows, f"{key}/{name}")]
             shown = name if name in named and axes is panels[0] else None
             axes.plot(steps, values, linewidth=1, marker=".", markersize=2, label=shown, **style)
-        for number, step in enumerate(step for step, row in zip(steps, rows) if row.get(SKIPPED_KEY)):
+        for number, step in enumerate(skipped):
             shown = "skipped" if not number and axes is panels[0] else None
             axes.axvline(step, color="black", linestyle="--", linewidth=0.6, label=shown)
         axes.set(yscale="log", ylabel=label)
-    if crosses := sorted({step for own in broken.values() for step in own}):
-        label = (
-            f"not finite: {', '.join(alone)}" if len(alone) <= 2 else f"not finite: {len(alone)} gradients"
-        )
-        top = panels[0].get_xaxis_transform()
-        panels[0].plot(crosses, [1] * len(crosses), "kx", transform=top, clip_on=False, label=label)
+    if nonfinite:
+        _draw_crosses(panels[0], steps, {name: gradients[name] for name in nonfinite})
     panels[-1].set_xlabel("step")
     figure.legend(loc="outside upper center", ncols=3, fontsize="small")
     return figure
+
+
+def _matching_names(rows: list[Mapping[str, Any]], pattern: str) -> list[str]:
+    prefix, search = "gradient_norm/", validate.pattern(pattern or ".").search
+    keys = dict.fromkeys(key for row in rows for key in row if key.startswith(prefix))
+    names = list(filter(search, (key.removeprefix(prefix) for key in keys)))
+    if not names:
+        cause = f" that match {pattern!r}" if keys else f": no key starts with {prefix!r}"
+        raise ValueError(f"records has no parameter's norms{cause}.")
+    return names
+
+
+def _series(rows: list[Mapping[str, Any]], key: str) -> list[float]:
+    values = (row.get(key, 0.0) for row in rows)  # JSON has no NaN, so loggers write None or a string
+    return [math.nan if value is None else float(value) for value in values]
+
+
+def _names_for_legend(gradients: Mapping[str, list[float]], nonfinite: list[str]) -> list[str]:
+    rises = {name: _prominence(norms) for name, norms in gradients.items()}
+    named = sorted(gradients, key=lambda name: -rises[name])[:_MOST_NAMED]
+    if len(gradients) > _MOST_NAMED:  # beside a spike, the others' noise is not worth naming
+        named = [name for name in named if rises[name] >= 0.1 * rises[named[0]]]
+    return named + [name for name in nonfinite if name not in named and len(nonfinite) <= _MOST_NAMED]
+
+
+def _draw_crosses(axes: Any, steps: list[int], gradients: Mapping[str, list[float]]) -> None:
+    crosses = sorted({s for own in gradients.values() for s, v in zip(steps, own) if not math.isfinite(v)})
+    which = ", ".join(gradients) if len(gradients) <= 2 else f"{len(gradients)} gradients"
+    top = axes.get_xaxis_transform()
+    axes.plot(crosses, [1] * len(crosses), "kx", transform=top, clip_on=False, label=f"not finite: {which}")
 
 
 def _read(records: Any) -> tuple[list[int], list[Mapping[str, Any]]]:
@@ -85,7 +95,7 @@ def _read(records: Any) -> tuple[list[int], list[Mapping[str, Any]]]:
 
 
 def _prominence(norms: list[float]) -> float:
-    """The largest rise from one step to the next, relative to the usual norm."""
+    """Returns the largest rise from one step to the next, relative to the median norm."""
     finite = [norm for norm in norms if 0 < norm < math.inf]
     rises = [later - earlier for earlier, later in itertools.pairwise(finite)]
     return max(*rises, 0.0) / statistics.median(finite) if rises else 0.0

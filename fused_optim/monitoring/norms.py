@@ -1,4 +1,4 @@
-"""What `norms()` returns."""
+"""Defines the results that `norms()` returns."""
 
 import math
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ FLAT_KEYS = {
 
 
 class ParamNorms(NamedTuple):
-    """The 2-norms of one whole parameter in one step. With a master, `update` and `weight` are the master's.
+    """These are the 2-norms of one whole parameter in one step.
 
     Attributes:
-        gradient: Unscaled, and before clipping.
-        update: Of the whole change, with its decay and its rounding.
-        weight: After the step.
+        gradient: The norm of the unscaled gradient, before clipping.
+        update: The norm of the whole change to the weight, or to its master, with decay and rounding.
+        weight: The norm of the weight, or of its master, after the step.
         numel: The number of its elements, on all ranks together.
     """
 
@@ -30,12 +30,14 @@ class ParamNorms(NamedTuple):
 
     @property
     def update_ratio(self) -> float:
-        """`update / weight`. It is 0 for a weight of zeros that has not moved."""
-        return self.update / self.weight if self.weight else math.inf if self.update else 0.0
+        """Returns `update / weight`, or 0 for a weight of zeros that has not moved."""
+        if self.weight:
+            return self.update / self.weight
+        return math.inf if self.update else 0.0
 
     @property
     def gradient_rms(self) -> float:
-        """`gradient / √numel`, as `update_rms` and `weight_rms` are of theirs."""
+        """Returns `gradient / √numel`. `update_rms` and `weight_rms` do the same for their norms."""
         return self.gradient / math.sqrt(self.numel or 1)
 
     @property
@@ -48,7 +50,7 @@ class ParamNorms(NamedTuple):
 
 
 class Norms(dict[str, ParamNorms]):
-    """A dict of each trainable parameter's `ParamNorms`, by name. Printing it gives a table.
+    """This is a dict of each trainable parameter's `ParamNorms`, by name. Printing it gives a table.
 
     Attributes:
         skipped: Whether the step was skipped.
@@ -59,7 +61,7 @@ class Norms(dict[str, ParamNorms]):
         self.skipped = skipped
 
     def flat(self) -> dict[str, float]:
-        """Floats for a logger: `"skipped"`, and for each name `"gradient_norm/name"` and the like.
+        """Returns floats for a logger: `"skipped"`, and for each name `"gradient_norm/name"` and the like.
 
         The other prefixes are `update_norm`, `weight_norm`, `update_ratio`, `gradient_rms`, `update_rms` and
         `weight_rms`.

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 WINDOW = 32
-"""How many norms the median is of. Those of spikes count too, or a lasting rise would stop the run."""
+"""The median is taken over this many norms. Spikes count too, or a lasting rise would stop the run."""
 
 
 def recent_norms(saved: Sequence[float]) -> Tensor | None:
-    """Oldest first. A norm that has not been seen yet is infinite."""
+    """Returns the window of saved norms, oldest first. A norm that has not been seen yet is infinite."""
     if not saved:
         return None
     return torch.tensor([*[math.inf] * WINDOW, *saved][-WINDOW:], dtype=torch.float64, device="cpu")
