@@ -16,7 +16,7 @@ from ..tensors import dtensor
 
 
 def wait_until_on_host(grad: Any) -> None:
-    """Under CPU offload, torch 2.11 and 2.12 call hooks while the copy to pinned memory is still running."""
+    """Waits for an offloaded gradient: torch 2.11 and 2.12 call hooks while it is still being copied."""
     if dtensor.is_dtensor(grad) and grad.device_mesh.device_type != "cpu":
         values = dtensor.local(grad)
         if values.is_cpu and values.is_pinned():

@@ -19,7 +19,7 @@ _is_allowed = ContextVar("is_allowed", default=False)
 
 
 class SteppedParameter(nn.Parameter):
-    """The class of a plain parameter, from its update to the end of the block. Its metadata can be read."""
+    """A plain parameter has this class from its update until the block ends. Its metadata can be read."""
 
     @classmethod
     def __torch_function__(

@@ -1,4 +1,4 @@
-"""`python -m fused_optim check`: holds each kernel, on this machine's devices, to float64."""
+"""Runs `python -m fused_optim check`, which compares each kernel on this machine's devices with float64."""
 
 import functools
 import importlib.metadata
@@ -46,7 +46,7 @@ def _version(package: str) -> str:
 
 
 def _targets() -> list[tuple[torch.device, str | None]]:
-    """Each device, with the backend that it gets by default."""
+    """Returns each device with a backend's name, where `None` means the device's default."""
     devices = [torch.device("cpu")]
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         devices += [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())]

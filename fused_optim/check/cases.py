@@ -1,4 +1,4 @@
-"""Short runs that between them reach every kernel and format, and their results in float64.
+"""Defines short runs that together reach every kernel and format, and computes their float64 results.
 
 There are few, since on a GPU each variant of a kernel takes about a second to compile.
 """
@@ -24,7 +24,7 @@ FLOAT16_LIMIT = 2e-2  # of Newton-Schulz
 
 
 class Case(NamedTuple):
-    """One short run."""
+    """A Case is one short run of an optimizer."""
 
     name: str
     kind: type[AdamW | Muon]
@@ -59,7 +59,7 @@ CASES = (
 
 
 def error_of(case: Case, device: torch.device, backend: str | None) -> tuple[float, float]:
-    """The worst tensor's error, and its limit."""
+    """Runs a case, and returns the worst tensor's error and its limit."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(scale: float) -> list[Tensor]:
@@ -77,13 +77,12 @@ def error_of(case: Case, device: torch.device, backend: str | None) -> tuple[flo
 
     state, errors = optimizer.state_dict()["state"], []
     for index, expected in enumerate(_in_float64(case, start, gradients)):
-        found = (
-            state[index].get(AVERAGE.key, state[index].get(MASTER_KEY, params[index])).detach().cpu().double()
-        )
+        found = state[index].get(AVERAGE.key, state[index].get(MASTER_KEY, params[index]))
+        found = found.detach().cpu().double()
         errors.append((found - expected).abs().max() / (expected - start[index].double()).abs().max())
     iterates = case.kind is Muon and case.options.get("algorithm") != "sinkhorn"
     is_half = iterates and select_backend(device, backend).matrix_dtype == torch.float16
-    return torch.stack(errors).max().item(), max(case.limit, FLOAT16_LIMIT * is_half)
+    return torch.stack(errors).max().item(), max(case.limit, FLOAT16_LIMIT if is_half else 0.0)
 
 
 def _laid_out(grad: Tensor, device: torch.device, awkwardly: bool) -> Tensor:
@@ -95,7 +94,7 @@ def _laid_out(grad: Tensor, device: torch.device, awkwardly: bool) -> Tensor:
 
 
 def iterated(x: Tensor, steps: int) -> Tensor:
-    """Newton-Schulz as it is defined."""
+    """Runs Newton-Schulz straight from its definition."""
     x = x / x.norm(dim=(-2, -1), keepdim=True)
     for _ in range(steps):
         gram = x @ x.mT
@@ -104,14 +103,14 @@ def iterated(x: Tensor, steps: int) -> Tensor:
 
 
 def _balanced(x: Tensor) -> Tensor:
-    """Sinkhorn's update, of a matrix without small rows."""
+    """Returns Sinkhorn's update for a matrix without small rows."""
     for step in range(1, 12):
         x = x / x.norm(dim=step % 2, keepdim=True)
     return 0.18 * math.sqrt(x.shape[1]) * x
 
 
 def _muons(x: Tensor, options: Mapping[str, Any], state: dict[str, Any]) -> Tensor:
-    """Muon's or NorMuon's update, from the Nesterov momentum."""
+    """Returns Muon's or NorMuon's update, given the Nesterov momentum."""
     heads = iterated(x.unflatten(-2, (-1, options.get("per_head", x.shape[-2]))), options.get("ns_steps", 5))
     rows, columns = heads.shape[-2:]
     if options.get("algorithm") == "normuon":
@@ -124,7 +123,7 @@ def _muons(x: Tensor, options: Mapping[str, Any], state: dict[str, Any]) -> Tens
 
 @torch.no_grad()
 def _in_float64(case: Case, start: Sequence[Tensor], gradients: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """The weights, or their averages if it keeps any."""
+    """Runs a case in float64, and returns the weights, or their averages if it keeps any."""
     weights, averages, options = [w.double() for w in start], [w.double() for w in start], case.options
     states: list[dict[str, Any]] = [{"m": torch.zeros_like(weight)} for weight in weights]
     decay = 0 if options.get("hyperball") else _DECAY

@@ -1,4 +1,4 @@
-"""Holds each product kernel that tuning could choose to float64, whichever it does choose."""
+"""Compares every product kernel that tuning could choose with a float64 reference."""
 
 import torch
 
@@ -13,14 +13,14 @@ _STEPS = 3  # which is one run of the Gram form
 
 
 def methods_to_check(backend: Backend, device: torch.device) -> list[Method]:
-    """One for each kernel. None if the backend has no choice."""
+    """Returns one method for each kernel, or none if the backend has no choice."""
     methods = backend.methods(torch.empty(0, *_SHAPE, dtype=backend.matrix_dtype, device=device))
     unmixed = [one for one in methods if one.form == "gram" and one.symmetric == one.general]
     return unmixed if len(methods) > 1 else []
 
 
 def error_of_method(backend: Backend, device: torch.device, method: Method) -> tuple[float, float]:
-    """The largest error over the largest entry, and its limit."""
+    """Returns the largest error divided by the largest entry, and its limit."""
     dtype, matrix = backend.matrix_dtype, torch.randn(_SHAPE, generator=torch.Generator().manual_seed(0))
     workspace = torch.empty(newton_schulz.workspace_bytes(*_SHAPE, dtype), dtype=torch.uint8, device=device)
     buffers = newton_schulz.carve(workspace, 1, *_SHAPE, dtype)

@@ -1,4 +1,4 @@
-"""How an error names what it is about."""
+"""Helps an error message name the parameter or group that it is about."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""torch's parameter groups, and how messages name them and their parameters."""
+"""Lists torch's parameter groups, and names them and their parameters for messages."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -13,7 +13,7 @@ Group = dict[str, Any]
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
-    """The optimizer inside a wrapper such as Accelerate's."""
+    """Returns the optimizer inside any wrappers that a framework has put around it."""
     while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
         optimizer = inner
     return optimizer
@@ -36,7 +36,7 @@ def group_label(group: Group, index: int) -> str:
 
 
 def list_params(groups: Sequence[Group]) -> Iterator[tuple[Tensor, str, int]]:
-    """Yields each parameter, its name and its group's index, and refuses one that comes twice."""
+    """Yields each parameter, its name and its group's index, and raises if one comes twice."""
     seen: dict[int, str] = {}
     for group_index, group in enumerate(groups):
         for index, param in enumerate(group["params"]):

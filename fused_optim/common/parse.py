@@ -38,7 +38,7 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def is_none(value: object) -> bool:
-    """An empty string is not: it is more likely a shell variable that was never set."""
+    """Returns whether a value spells `None`. An empty string, often an unset shell variable, does not."""
     return value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null"))
 
 
@@ -54,12 +54,12 @@ def as_number(value: Any) -> Any:
 
 
 def real(name: str, value: Any) -> float:
-    """Finite, and at least 0."""
+    """Parses a finite number of at least 0."""
     return float(validate.scalar(name, as_number(value)))
 
 
 def scalar(name: str, value: Any) -> validate.Scalar:
-    """As `real`, but a tensor stays one."""
+    """Parses a number as `real` does, but leaves a tensor as a tensor."""
     checked = validate.scalar(name, as_number(value))
     return value if isinstance(value, torch.Tensor) else checked
 
@@ -95,7 +95,7 @@ def _spelling(text: str) -> str:
 
 
 def one_of(*choices: str | None) -> Parser:
-    """In any letter case, and with `-` and `_` alike."""
+    """Returns a parser of these choices, which ignores letter case and treats `-` and `_` alike."""
     by_spelling = {_spelling(choice): choice for choice in choices if choice}
 
     def read(name: str, value: Any) -> Any:
@@ -128,13 +128,13 @@ def betas(name: str, value: Any) -> tuple[validate.Scalar, validate.Scalar]:
 
 def sizes(name: str, value: Any) -> int | tuple[int, ...]:
     value, read = as_sequence(value), integer(least=1)
-    return (
-        tuple(read(name, size) for size in value) if validate.is_sequence(value) else int(read(name, value))
-    )
+    if validate.is_sequence(value):
+        return tuple(read(name, size) for size in value)
+    return int(read(name, value))
 
 
 def items(name: str, value: Any) -> list[Any]:
-    """A list. `None` is an empty one, and a lone item stands for a list of one."""
+    """Parses a list. `None` is an empty one, and a lone item stands for a list of one."""
     if is_none(value):
         return []
     if isinstance(value, set | frozenset):
@@ -143,7 +143,7 @@ def items(name: str, value: Any) -> list[Any]:
 
 
 def fields(name: str, value: Any) -> dict[str, Any]:
-    """The keys of a mapping, or the attributes of a dataclass, named tuple or namespace."""
+    """Returns the items of a mapping, or the attributes of a dataclass, named tuple or namespace."""
     if isinstance(value, Mapping):
         return dict(value)
     if dataclasses.is_dataclass(value):

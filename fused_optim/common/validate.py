@@ -1,4 +1,4 @@
-"""Checks on the values of options. Each raises a `ValueError` that names the option."""
+"""Checks the values of options. Each check raises a `ValueError` that names the option."""
 
 import difflib
 import math
@@ -23,7 +23,7 @@ def real(name: str, value: Any) -> float:
 
 
 def scalar(name: str, value: Any, below: float = math.inf) -> Scalar:
-    """A number in [0, below). A tensor on a device passes unread: reading it would mean waiting."""
+    """Checks for a number in [0, below). A tensor on a device passes unread, to avoid waiting for it."""
     if isinstance(value, Tensor):
         if value.numel() != 1 or value.is_complex():
             raise ValueError(f"a tensor {name} must hold one real number, but is {value!r}.")
@@ -63,7 +63,7 @@ def optional(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
 
 
 def suggestion(value: object, choices: Iterable[Any], cutoff: float = 0.6) -> str:
-    """A sentence, to append to an error, that offers the nearest choice if any is near."""
+    """Returns a sentence for an error that offers the nearest choice, or "" if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices if isinstance(choice, str)}
     near = difflib.get_close_matches(str(value).lower(), by_lower_case, n=1, cutoff=cutoff)
     return f" Did you mean {by_lower_case[near[0]]!r}?" if near else ""
@@ -100,5 +100,5 @@ def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:
 
 
 def as_tuples(value: Any) -> Any:
-    """Lists, such as a config library's, become plain tuples, which hash and load anywhere."""
+    """Turns lists, such as a config library's, into plain tuples, which hash and load anywhere."""
     return tuple(map(as_tuples, value)) if is_sequence(value) else value

@@ -20,7 +20,7 @@ _ADAMW: dict[str, Any] = {"lr": 3e-3, "betas": (0.9, 0.95), "weight_decay": 0.1}
 
 
 class _Contender(NamedTuple):
-    """One of the optimizers that the demo compares."""
+    """A _Contender is one of the optimizers that the demo compares."""
 
     name: str
     is_ours: bool

@@ -20,7 +20,7 @@ LAYER = "blocks.1.mlp.1.weight"
 
 
 def train_through(model: GPT, text: Tensor, steps: int, faults: Mapping[int, float]) -> list[Norms]:
-    """`faults` has, by step, a factor for the gradient of `LAYER`."""
+    """Trains and returns each step's norms. `faults` maps a step to a factor for `LAYER`'s gradient."""
     optimizer = Muon(model, lr=1e-2, max_grad_norm=MAX_NORM, skip_above_median=5, track_norms=True)
     records = []
     for step in gradients(model, optimizer, text, steps, "fused_optim.Muon"):

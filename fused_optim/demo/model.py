@@ -1,4 +1,4 @@
-"""A small GPT over bytes."""
+"""Defines a small GPT over bytes."""
 
 import torch
 from einops import rearrange
@@ -7,7 +7,7 @@ from torch.nn import functional
 
 
 class Block(nn.Module):
-    """Causal attention and an MLP, each after a norm."""
+    """A Block is causal attention and an MLP, each after a norm."""
 
     def __init__(self, width: int, heads: int):
         super().__init__()
@@ -32,7 +32,7 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """A language model of bytes, with learned positions."""
+    """This is a language model of bytes, with learned positions."""
 
     def __init__(self, context: int, width: int = 128, layers: int = 4, heads: int = 4):
         super().__init__()
@@ -44,7 +44,7 @@ class GPT(nn.Module):
         self.head = nn.Linear(width, 256, bias=False)
 
     def forward(self, windows: Tensor) -> Tensor:
-        """The mean loss, in nats, of predicting each byte from those before it."""
+        """Returns the mean loss, in nats, of predicting each byte from those before it."""
         inputs, targets = windows[:, :-1], windows[:, 1:]
         logits = self.head(self.norm(self.blocks(self.tokens(inputs) + self.positions)))
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())

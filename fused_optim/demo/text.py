@@ -1,4 +1,4 @@
-"""Real text that every machine has: the sources of Python's own library."""
+"""Loads real text that every machine has: the sources of Python's own library."""
 
 import sysconfig
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The loop that every run of the demo shares."""
+"""Holds the training loop that every run of the demo shares."""
 
 import sys
 import time

@@ -1,1 +1,1 @@
-"""What is remembered: each parameter's entry, its formats, and checkpoints."""
+"""Keeps the optimizer's state: each parameter's entry, its formats, and checkpoints."""

@@ -1,4 +1,4 @@
-"""Whether an entry fits its parameter, live or saved. The algorithm's slots say what it must have."""
+"""Checks that a live or saved entry fits its parameter. The algorithm's slots say what it must have."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -45,7 +45,7 @@ def unfit(name: str, problem: str) -> RuntimeError:
 def saved_formats(
     entry: Entry, template: Tensor, slots: tuple[StateSlot, ...], precision: Precision
 ) -> list[StateFormat]:
-    """Those that a saved entry fills. It may lack the master, and the optional slots."""
+    """Returns the formats that a saved entry fills. It may lack the master, and the optional slots."""
     formats = precision.formats(slots, template)
     return [
         format for format in formats if not format.is_optional or isinstance(entry.get(format.key), Tensor)
@@ -75,13 +75,14 @@ def why_unloadable(
 
 
 def why_unsavable(entry: Entry, template: Tensor, slots: tuple[StateSlot, ...]) -> str | None:
-    """Shapes are not compared: an empty tensor may stand in for a weight that is offloaded."""
+    """Says why an entry cannot be saved. Shapes are not compared, since an offloaded weight may be empty."""
     if missing := [s.key for s in slots if not (s.is_optional or isinstance(entry.get(s.key), Tensor))]:
         return f"state has no tensor {missing[0]}, which its group's options need."
     needed = {
         key: value for key, value in entry.items() if key in (MASTER_KEY, *(slot.key for slot in slots))
     }
-    if has_master(entry) and not (remainder := entry[MASTER_KEY]).is_floating_point():
+    if has_master(entry) and not entry[MASTER_KEY].is_floating_point():
+        remainder = entry[MASTER_KEY]
         if (remainder.shape, remainder.is_meta) != (template.shape, template.is_meta):
             return (
                 f"half of its master is the weight, which now has shape {tuple(template.shape)} on "
@@ -109,7 +110,7 @@ def _why_misshapen(entry: Entry, template: Tensor, formats: Sequence[StateFormat
 
 
 def why_no_count(entry: Entry, slots: Sequence[StateSlot]) -> str | None:
-    """What is wrong with the step count."""
+    """Says what is wrong with the step count, if anything."""
     step = dtensor.local(entry.get("step"))
     if step is None:  # torch's Muon keeps none
         return "state has no step count." if any(slot.is_debiased for slot in slots) else None

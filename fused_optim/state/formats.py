@@ -1,4 +1,4 @@
-"""The formats in which moments and masters are kept. docs/extending.md says how to add one.
+"""Defines the formats in which moments and masters are kept. docs/extending.md says how to add one.
 
 Whatever the format, a checkpoint holds a floating-point tensor of the parameter's shape: 8-bit moments as
 bfloat16, and remainders as the float32 master. Both are exact, and reshard like any other tensor. What is
@@ -23,11 +23,11 @@ from ..tensors import dtensor, frameworks, memory
 from ..tensors.memory import Layout
 
 Entry = dict[str, Any]
-"""One parameter's state."""
+"""An Entry is one parameter's state."""
 
 MASTER_KEY = "master_param"
 PROMOTED_DTYPES = {torch.float16: torch.float32, torch.complex32: torch.complex64}
-"""For the dtypes that cannot hold the square of an ordinary gradient."""
+"""These replace the dtypes that cannot hold the square of an ordinary gradient."""
 
 _SLAB = 1 << 20  # elements at a time, which bounds the temporaries
 
@@ -38,7 +38,7 @@ def scales_key(moment_key: str) -> str:
 
 @dataclass(frozen=True)
 class StateFormat:
-    """How one of an entry's tensors is made, checked, saved and loaded. This base has one fixed dtype."""
+    """A StateFormat makes, checks, saves and loads one tensor of an entry. This base has one fixed dtype."""
 
     is_converted: ClassVar[bool] = False  # whether a checkpoint has it in another form
     is_optional: ClassVar[bool] = False  # whether it starts anew where an entry lacks it
@@ -49,29 +49,29 @@ class StateFormat:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Those of its tensors. The kernels find any others right after the first."""
+        """Returns the keys of its tensors. The kernels find any others right after the first."""
         return (self.key,)
 
     def kernel_format(self, found: torch.dtype) -> Format:
         return found
 
     def like(self, template: Tensor) -> Tensor:
-        """A tensor with the shape and the sharding of its own."""
+        """Returns a tensor with the shape and the sharding that this state has."""
         return template
 
     def allocate(self, template: Tensor) -> Entry:
         return {self.key: torch.zeros_like(self.like(template), dtype=self.dtype)}
 
     def why_unusable(self, entry: Entry, template: Tensor) -> str | None:
-        """What is wrong with a live tensor that has the right shape."""
+        """Says what is wrong, if anything, with a live tensor that has the right shape."""
         found = entry[self.key].dtype
         return None if found == self.dtype else f"{self.key} has dtype {found}, but must have {self.dtype}."
 
     def export(self, entry: Entry, template: Tensor) -> None:
-        """Puts the saved form in place of the live one, in a copy of an entry, if that has it."""
+        """Replaces the live tensor, if there is one, with its saved form. `entry` must be a copy."""
 
     def restore(self, saved: Tensor, old: Entry, template: Tensor) -> Entry:
-        """Its live tensors. They share nothing with `saved`, unless that is the `old` entry's own."""
+        """Returns the live tensors. They share no memory with `saved`, unless that is already in `old`."""
         template = self.like(template)
         is_in_place = saved is old.get(self.key) and dtensor.same_elements(saved, template)
         device = dtensor.local(template).device
@@ -87,7 +87,7 @@ class StateFormat:
 
 @dataclass(frozen=True)
 class FloatMoment(StateFormat):
-    """A moment in a floating-point dtype. The kernels take whichever one it has."""
+    """This format keeps a moment in a floating-point dtype. The kernels take whichever one it has."""
 
     is_chosen: bool  # only a `state_dtype` that was asked for rounds what is loaded
 
@@ -104,7 +104,7 @@ class FloatMoment(StateFormat):
 
 @dataclass(frozen=True)
 class Int8Moment(StateFormat):
-    """A moment in 8-bit codes, with a scale for each block of them."""
+    """This format keeps a moment in 8-bit codes, with a scale for each block of them."""
 
     is_converted = True
 
@@ -140,7 +140,8 @@ class Int8Moment(StateFormat):
             int8.decode_into(dtensor.local(values), dtensor.local(codes), scales, self.int8_format)
 
     def restore(self, saved: Tensor, old: Entry, template: Tensor) -> Entry:
-        codes, scales = (found := self.allocate(template)).values()
+        found = self.allocate(template)
+        codes, scales = found.values()
         int8.encode_into(dtensor.local(codes), scales, dtensor.part_for(template, saved), self.int8_format)
         return found
 
@@ -150,7 +151,7 @@ def _block_count(template: Tensor) -> int:
 
 
 class WeightCopy(StateFormat):
-    """A wide tensor that starts as the weight: a float32 master, or an average."""
+    """This format keeps a high-precision tensor that starts as the weight: a master, or an average."""
 
     is_optional = True
 
@@ -161,7 +162,7 @@ class WeightCopy(StateFormat):
 
 
 class RemainderMaster(StateFormat):
-    """The int16 that makes a bfloat16 weight the same float32."""
+    """This format keeps the int16 that extends a bfloat16 weight to its float32 master."""
 
     is_converted = is_optional = True
 
@@ -178,9 +179,9 @@ class RemainderMaster(StateFormat):
 
 @dataclass(frozen=True)
 class LineState(StateFormat):
-    """A value for each row, each column or each matrix.
+    """This format keeps a value for each row, each column or each matrix.
 
-    Its in dimensions have size 1 but for columns, and its out dimension counts the parts but for rows.
+    For a (rows, columns) weight in n parts, the shapes are (rows, 1), (n, columns) and (n, 1).
     """
 
     is_optional = True
@@ -189,7 +190,7 @@ class LineState(StateFormat):
 
     @classmethod
     def of(cls, slot: StateSlot, template: Tensor) -> "LineState | None":
-        """`None` if this weight has no use for it, or cannot be stepped."""
+        """Returns a slot's format, or `None` if this weight has no use for it or cannot be stepped."""
         shape = getattr(template, frameworks.WHOLE_SHAPE, None) or tuple(template.shape)
         if slot.view is None or 0 in shape:
             return None
@@ -201,7 +202,7 @@ class LineState(StateFormat):
         if slot.is_for_long_side and all(long_side(part.fans) != slot.along for part in parts):
             return None
         out, *ins = parts[0].dims
-        sizes = [(out, len(parts))] * (slot.along != Axis.ROWS)
+        sizes = [] if slot.along == Axis.ROWS else [(out, len(parts))]
         sizes += [(dim, 1) for dim in ins if slot.along != Axis.COLUMNS]
         return cls(slot.key, None, torch.promote_types(template.dtype, torch.float32), tuple(sizes))
 

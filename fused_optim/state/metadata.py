@@ -1,4 +1,4 @@
-"""What a group holds beside its options: a format version, and one JSON string.
+"""Reads and writes what a group holds beside its options: a format version, and one JSON string.
 
 `torch.distributed.checkpoint` drops other top-level keys, fails on any group key that a checkpoint lacks,
 and reads only those that the fresh optimizer has. So all that a format adds goes inside the string.
@@ -21,14 +21,14 @@ SCHEDULED = ("lr", "weight_decay", "momentum", "betas")
 
 
 class GroupMetadata(NamedTuple):
-    """The JSON string's fields. A live group has the first three, and saving adds the others."""
+    """These are the fields of the JSON string. A live group has the first three, and saving adds the rest."""
 
     given: Mapping[str, Any] = {}  # the `SCHEDULED` options, as they were when the group was made
     is_added: bool = False  # by `add_param_group`, to an optimizer that was built from a model
     follows: Sequence[float] = ()  # the distance to the group whose lr it follows, and the ratio
     skipped_steps: int = 0
     recent_norms: Sequence[float] = ()  # for `skip_above_median`, oldest first
-    clock: int | None = None
+    clock: int | None = None  # the RNG counter
     entries: int = 0  # these two counts show if a parameter's state has gone missing
     masters: int = 0
     late: int = 0  # how many of the optimizer's parameters joined it after it was built
@@ -54,7 +54,7 @@ _KINDS = {
 
 
 def read_metadata(group: Mapping[str, Any]) -> GroupMetadata:
-    """Also checks the version. torch's groups have neither."""
+    """Returns a group's metadata, and checks its format version. torch's own groups have neither."""
     version = group.get("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise ValueError(
@@ -70,26 +70,24 @@ def read_metadata(group: Mapping[str, Any]) -> GroupMetadata:
 
 
 def plain(value: Any) -> Any:
-    """With numbers in the place of tensors. One on a device is read."""
+    """Returns the value with numbers in place of one-element tensors, even if that waits for a device."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
         return value.item()
     return tuple(map(plain, value)) if validate.is_sequence(value) else value
 
 
 def as_json(group: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
-    """Those of the values that JSON can hold."""
+    """Returns the group's values for `keys`, except those that JSON cannot hold."""
     values = ((key, plain(value)) for key, value in group.items() if isinstance(key, str) and key in keys)
     return {key: value for key, value in values if _fits_json(value)}
 
 
 def _fits_json(value: Any) -> bool:
-    return (
-        all(map(_fits_json, value))
-        if isinstance(value, tuple)
-        else isinstance(value, str | int | float | None)
-    )
+    if isinstance(value, tuple):
+        return all(map(_fits_json, value))
+    return isinstance(value, str | int | float | None)
 
 
 def with_extras(saved: Group) -> Group:
-    """A saved group with the keys that `torch.distributed.checkpoint` did not read."""
+    """Returns a saved group with the keys restored that `torch.distributed.checkpoint` did not read."""
     return {key: validate.as_tuples(value) for key, value in read_metadata(saved).extras.items()} | saved

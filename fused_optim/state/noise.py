@@ -1,4 +1,4 @@
-"""Where the count of steps starts, by which rounding noise is drawn."""
+"""Chooses the first value of the RNG counter, from which rounding noise is drawn."""
 
 from collections.abc import Sequence
 
@@ -23,16 +23,15 @@ def fingerprint(weights: Sequence[Tensor]) -> Tensor:
 
 
 def first_rng_counter(steps: Tensor, params: Sequence[Tensor], precision: Precision) -> Tensor:
-    """Returns the clock of an optimizer that has none. `steps` are its step counts.
+    """Returns the RNG counter of an optimizer that has none. `steps` are its step counts.
 
     An optimizer that is built anew gets other noise from other gradients. But gradients can repeat exactly,
     as the zeros of unused embeddings do, so it also starts from a hash of the weights. Only a lone process
     does that: ranks with different weights may still share some, which they must round alike.
     """
     taken = steps.max()
-    if not precision.is_stochastic or (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    ):
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not precision.is_stochastic or is_distributed:
         return taken
     trained = (dtensor.local(param) for param in params if param.requires_grad and not is_lazy(param))
     weights = [

@@ -16,12 +16,12 @@ from ..common import torch_private
 from ..tensors import dtensor
 from .formats import Entry
 
-COPY_BYTES = 2**28  # at most, but for a larger tensor. The device needs as much to gather them in.
+COPY_BYTES = 2**28  # the most in one copy, unless a tensor is larger. The device needs as much to gather it.
 _PORTABLE = 1  # cudaHostRegister's flag for memory that counts as pinned on every device
 
 
 class StateTensor(NamedTuple):
-    """One tensor of an entry, and the device that it belongs on."""
+    """A StateTensor is one tensor of an entry, with the device that it belongs on."""
 
     entry: Entry
     key: str
@@ -38,7 +38,7 @@ def is_on_host(tensor: Tensor) -> bool:
 
 
 class _PinnedPages(mmap.mmap):
-    """Host memory that is pinned until the last tensor on it dies, and then goes back to the system.
+    """This is host memory that stays pinned until the last tensor on it dies, and is then released.
 
     torch's own pinned blocks are rounded up to a power of two, and stay pinned after they are freed.
     """
@@ -87,9 +87,8 @@ def to_host(places: Sequence[StateTensor]) -> None:
 
 def to_devices(places: Sequence[StateTensor]) -> None:
     moved: list[tuple[StateTensor, Tensor]] = []
-    for some in _in_copies(
-        [p for p in places if p.values.is_cpu and is_on_host(p.values) and _has_memory_of_its_own(p.home)]
-    ):
+    away = [p for p in places if p.values.is_cpu and is_on_host(p.values) and _has_memory_of_its_own(p.home)]
+    for some in _in_copies(away):
         parts = _parts(_joined(some).to(some[0].home, copy=True), some)
         # Each gets memory of its own again, which a trainer can free or a file can hold alone.
         moved += zip(some, parts if len(parts) == 1 else [part.clone() for part in parts])
@@ -121,7 +120,7 @@ def _outermost_first(tensor: Tensor) -> list[int]:
 
 
 def _joined(places: Sequence[StateTensor]) -> Tensor:
-    """Their elements in their order in memory: a view if they lie so already, as `to_host` leaves them."""
+    """Joins the tensors' elements in memory order. It is a view if they adjoin, as `to_host` leaves them."""
     flats = [place.values.permute(_outermost_first(place.values)).reshape(-1) for place in places]
     if len(flats) == 1:
         return flats[0]
@@ -140,11 +139,8 @@ def _parts(joined: Tensor, places: Sequence[StateTensor]) -> list[Tensor]:
     parts = []
     for place, flat in zip(places, joined.split([place.values.numel() for place in places])):
         order = _outermost_first(place.values)
-        parts.append(
-            flat.view([place.values.shape[d] for d in order]).permute(
-                [order.index(d) for d in range(len(order))]
-            )
-        )
+        inverse = [order.index(dim) for dim in range(len(order))]
+        parts.append(flat.view([place.values.shape[dim] for dim in order]).permute(inverse))
     return parts
 
 

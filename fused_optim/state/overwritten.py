@@ -1,4 +1,4 @@
-"""Which of the user's own options a load replaces. What a schedule has done to them is not counted."""
+"""Finds the user's own options that a load replaces. Changes that a schedule has made do not count."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,13 +16,13 @@ from .metadata import SCHEDULED, plain, read_metadata
 
 _ALGORITHM = "algorithm"
 _OF_ANY_GROUP = (Option("lr"), Option("lr_mult"), Option("wd_mult"), Option("capturable"))
-# By which a group that does not record what it was given shows that a scheduler has set an option.
-_SCHEDULERS_MARKS = {"weight_decay": "wd_mult", "momentum": "max_momentum", "betas": "max_momentum"}
+# In a group that does not record its first options, these keys show that a scheduler has set an option.
+_SCHEDULER_KEYS = {"weight_decay": "wd_mult", "momentum": "max_momentum", "betas": "max_momentum"}
 _EXAMPLES = 3
 
 
 class Overwritten(NamedTuple):
-    """One parameter's option, with the user's value and the checkpoint's."""
+    """This is one parameter's overwritten option, with the user's value and the checkpoint's."""
 
     name: str
     key: str
@@ -61,7 +61,7 @@ def _differences(live: Group, loaded: Group, choices: Choices) -> Iterator[tuple
         if key in SCHEDULED and "initial_lr" in live:
             own = given.get(key, own)
         origin = saved_given.get(key, loaded.get(f"initial_{key}", saved))
-        if not saved_given and "initial_lr" in loaded and _SCHEDULERS_MARKS.get(key) in loaded:
+        if not saved_given and "initial_lr" in loaded and _SCHEDULER_KEYS.get(key) in loaded:
             continue
         if not (_is_same(own, saved) or _is_same(own, origin)):
             yield key, plain(own), plain(origin if "initial_lr" in loaded else saved)
@@ -88,10 +88,10 @@ def warn_of_overwritten(overwritten: Iterable[Overwritten]) -> None:
     if names:
         listed = []
         for key, changes in names.items():
-            examples = [
-                f"{change} for {first_of(some)}" for change, some in list(changes.items())[:_EXAMPLES]
-            ]
-            listed.append(f"{key} ({', '.join(examples + ['and others'] * (len(changes) > _EXAMPLES))})")
+            examples = [f"{change} for {first_of(some)}" for change, some in changes.items()]
+            if len(examples) > _EXAMPLES:
+                examples[_EXAMPLES:] = ["and others"]
+            listed.append(f"{key} ({', '.join(examples)})")
         sentences.append(f"The checkpoint overwrites this optimizer's {'; '.join(listed)}.")
     if sentences:
         warn(" ".join([*sentences, "To take only the state, load with keep_options=True."]))

@@ -1,4 +1,4 @@
-"""The tuning cache: a folder for each kind of GPU and its libraries' versions, with a file for each shape.
+"""Caches tuning's choices, in a folder for each GPU model and library versions, and a file for each shape.
 
 A file is replaced whole, so any number of processes can share the folder.
 """
@@ -26,7 +26,7 @@ _UNREADABLE = (OSError, ValueError, RecursionError)
 
 
 class ShapeClass(NamedTuple):
-    """Batches that share a method. Their number of matrices is left out, since it changes with the ranks."""
+    """A ShapeClass is the batches that share a method. It omits their count, which varies with the ranks."""
 
     rows: int
     columns: int
@@ -40,7 +40,7 @@ class ShapeClass(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """The method of one shape class."""
+    """A Choice is the method that was chosen for one shape class."""
 
     method: str
     seconds: dict[str, float]  # of each method that was timed
@@ -68,7 +68,7 @@ def _file_name(label: str, identity: object) -> str:
 
 
 class Cache:
-    """One device's folder of the cache."""
+    """A Cache is one device's folder of tuning results."""
 
     def __init__(self, device: torch.device):
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fused_optim")
@@ -77,7 +77,7 @@ class Cache:
         self.folder = Path(root, _file_name(self._platform["device"], self._platform))
 
     def key(self, shape: ShapeClass) -> str:
-        """The same on every machine with this GPU and these versions."""
+        """Returns a key for the shape that is the same on every machine with this GPU and these versions."""
         return f"{self.folder.name}/{self._path(shape).stem}"
 
     def _path(self, shape: ShapeClass) -> Path:
@@ -106,7 +106,7 @@ class Cache:
         return _in_memory.get(path)
 
     def others(self, shapes: Iterable[ShapeClass]) -> tuple[list[tuple[str, Choice]], list[str]]:
-        """The labels and choices of all but these shapes, and what is wrong with any file."""
+        """Returns the labels and choices of all shapes except these, and what is wrong with any file."""
         choices, problems = [], []
         for path in sorted(set(self.folder.glob("*.json")) - set(map(self._path, shapes))):
             try:
@@ -139,7 +139,7 @@ class Cache:
 
 
 def _read(path: Path, heading: dict[str, Any]) -> tuple[str, Choice]:
-    """A file's label and choice. It must have this heading."""
+    """Returns a file's label and choice. Raises unless the file has this heading."""
     with path.open("rb") as file:
         saved = json.loads(file.read(_LARGEST_FILE))
     if not isinstance(saved, dict) or not {*heading, "shape", "method"} <= saved.keys():

@@ -1,4 +1,4 @@
-"""Whether tuning is on, off or pinned, and how the ranks come to the same answers."""
+"""Reads whether tuning is on, off or pinned, and lets the ranks come to the same answers."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def _read_mode() -> str:
 
 @contextmanager
 def unpinned() -> Iterator[None]:
-    """Inside it, pinned tuning is off."""
+    """Turns pinned tuning off inside the block."""
     given = os.environ.get(MODE_VARIABLE)
     if given and _read_mode() == "pinned":
         os.environ[MODE_VARIABLE] = "off"
@@ -42,7 +42,7 @@ def current_mode() -> str:
 
 
 def first_proposed(key: str, proposal: str) -> str | None:
-    """What the first rank to get here proposed, or `None` if the ranks have no store to agree in.
+    """Returns what the first rank to get here proposed, or `None` if the ranks have no store to agree in.
 
     This is no collective. So it serves ranks that own different matrices, and replicas under DDP, of which
     the optimizer knows nothing.
@@ -56,7 +56,7 @@ def first_proposed(key: str, proposal: str) -> str | None:
 
 
 def ranks_can_agree(mode: str) -> bool:
-    """Ranks may change their mode during a run, if all make the same changes."""
+    """Returns whether the ranks share a store. Raises unless all have changed their modes alike."""
     if (first := first_proposed(f"mode/{len(_modes)}", mode)) not in (mode, None):
         raise RuntimeError(
             f"Tuning is {mode!r} here, but {first!r} on another rank, so replicas would drift apart. "

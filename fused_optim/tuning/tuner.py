@@ -33,11 +33,11 @@ def _seconds_on_gpu(run: Launch, device: torch.device) -> float:
 
 
 TIMERS: dict[str, Callable[[Launch, torch.device], float]] = {"cuda": _seconds_on_gpu}
-"""By the type of device. Others are not tuned."""
+"""This has the timer for each type of device. Other devices are not tuned."""
 
 
 class Decision(NamedTuple):
-    """A choice, and where this process got it."""
+    """A Decision is a choice, with where this process got it."""
 
     choice: Choice
     source: str
@@ -47,7 +47,7 @@ _decisions: dict[tuple[torch.device, ShapeClass], Decision] = {}
 
 
 def describe_choices(device: torch.device, cached: bool = False) -> list[str]:
-    """A line for each choice that this process has made, and if asked for the others in the cache."""
+    """Returns a line for each choice made in this process, and with `cached`, for the others on disk."""
     found = [(shape.label, *made) for (own, shape), made in _decisions.items() if own == device]
     lines: list[str] = []
     if cached and device.type in TIMERS:
@@ -64,7 +64,7 @@ def describe_choices(device: torch.device, cached: bool = False) -> list[str]:
 
 
 class Tuner:
-    """What binds the batches of one device's plan, each to the best method for its shape."""
+    """A Tuner binds each batch of one device's plan to the best method for its shape."""
 
     def __init__(self, backend: Backend, device: torch.device):
         self._backend, self._device = backend, device
@@ -81,7 +81,7 @@ class Tuner:
         self._iterations.clear()
 
     def iteration(self, buffers: Sequence[Tensor], steps: tuple[Polynomial, ...]) -> Iteration:
-        """It may overwrite the buffers."""
+        """Returns the best method's iteration on these buffers. Tuning may overwrite them."""
         count, rows, columns = buffers[0].shape
         shape = ShapeClass(rows, columns, buffers[0].dtype, steps)
         if shape not in self._methods:
