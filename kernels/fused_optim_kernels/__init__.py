@@ -1,4 +1,4 @@
-"""The kernels behind `fused_optim`. They know tensors, not optimizers, and are not a public interface."""
+"""These are the kernels behind `fused_optim`. They know tensors, not optimizers, and are not public."""
 
 import functools
 import importlib.util

@@ -21,9 +21,9 @@ from .table import (
 
 
 class Copies:
-    """This is the APPLY pass with no decay left and a step of −1, which is exact.
+    """This copies boxes exactly, by running the APPLY pass with a decay factor of 0 and a step of −1.
 
-    So a destination element that is not finite becomes NaN: it is multiplied by zero.
+    A destination element that is not finite becomes NaN, because it is multiplied by zero.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class Copies:
         dtype: torch.dtype,
         device: torch.device,
     ):
-        """Each box is a shape, its source and its destination."""
+        """Takes each box as a shape, its source and its destination."""
         operands = (Operand.MATRIX, Operand.PARAM, Operand.GRAD)  # a segment without a gradient is skipped
         segments = [
             Segment(0, shape, dict(zip(operands, (source, target, target))), 0, gain=-matrix_scale(dtype))
@@ -52,7 +52,7 @@ class Copies:
 
 
 class Packed:
-    """Boxes of a step's tensors that PACK reads into one buffer, and APPLY writes back, exactly."""
+    """This copies boxes of a step's tensors exactly: into one buffer by PACK, and back by APPLY."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Packed:
         dtype: torch.dtype,
         device: torch.device,
     ):
-        """Each box is a shape, its place in a tensor of `dtype`, and its place in the wide buffer."""
+        """Takes each box as a shape, its region in a `dtype` tensor, and that in the `sum_dtype` buffer."""
         operands = (Operand.PARAM, Operand.GRAD, Operand.STATE0)
         segments = [
             Segment(0, shape, {**dict.fromkeys(operands, own), Operand.MATRIX: packed}, 0, gain=-1)

@@ -1,4 +1,4 @@
-"""The formats of 8-bit moments. eager/int8.py has their arithmetic.
+"""Defines the formats of 8-bit moments. eager/int8.py has their arithmetic.
 
 A code is some of a float16's bits: the sign if it has one, the low bits of the exponent, and the high bits
 of the mantissa. Each `BLOCK` consecutive codes of a contiguous tensor share a scale, a power of two, which
@@ -13,7 +13,7 @@ INFINITE_SCALE = 255  # a first moment that is not finite must stay visible
 
 
 class Int8Format(NamedTuple):
-    """One 8-bit format. In a table it stands where another operand has its dtype."""
+    """An Int8Format is one 8-bit encoding. In a table it stands where another operand has its dtype."""
 
     mantissa_bits: int
     signed: bool

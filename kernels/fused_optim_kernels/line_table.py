@@ -1,8 +1,8 @@
-"""Tables of matrices, for the passes that sum along rows or columns, or give each of those a factor.
+"""Builds tables of matrices, for the passes that sum along rows or columns, or give each of those a factor.
 
 Such a pass works on a direction D, times a factor for its row and one for its column. The table's operands
 say what D is: a `MATRIX`, or else Adam's quotient if there is a `STATE1`, or else the (Nesterov) momentum.
-The kernels know no rows or columns, only an outer side and an inner one, along which memory runs.
+The kernels know no rows or columns, only an outer axis and an inner one, along which memory runs.
 """
 
 import itertools
@@ -19,10 +19,10 @@ from .table import Formats, Operand, Region, Segment, Table, upload_integers
 
 
 class LinePass(IntEnum):
-    """The operations on a `LineTable`. Each tile writes sums of its own, which the caller adds up."""
+    """A LinePass is an operation on a `LineTable`. Tiles write partial sums, which the caller adds up."""
 
-    SUM_ALONG = 0  # D², for each index of the outer side
-    SUM_ACROSS = 1  # D², for each index of the inner side
+    SUM_ALONG = 0  # D², for each index of the outer axis
+    SUM_ACROSS = 1  # D², for each index of the inner axis
     SUM_PRODUCTS = 2  # W², W·D and D², for each matrix
     APPLY = 3  # W ← keep·W − step·D
 
@@ -31,28 +31,28 @@ PRODUCTS = 3
 
 
 class Place(NamedTuple):
-    """Where a segment's factors are, and where its sums go. These are 64-bit words, as in csrc/launch.h."""
+    """A Place locates a segment's factors and its partial sums. It is 64-bit words, as in csrc/launch.h."""
 
     matrix: int
-    outer_start: int  # in that side's factors, and in each layer of its sums
+    outer_start: int  # in that axis's factors, and in each of its partial sums
     outer_step: int
     inner_start: int
     inner_step: int
-    along_layer: int  # the first that its tiles write, in the order of `LinePass`
+    along_layer: int  # the first partial sum that its tiles write, in the order of `LinePass`
     across_layer: int
     products_layer: int
 
 
 class LineOperands(NamedTuple):
-    """The small tensors of a launch. They are contiguous."""
+    """These are the small tensors of a launch. They are contiguous."""
 
-    outer_factors: Tensor  # matrices x lines, in the table's `compute_dtype`
+    outer_factors: Tensor  # matrices x (rows or columns), in the table's `compute_dtype`
     inner_factors: Tensor
-    numbers: Tensor  # wide. Zeroed layers to sum into; or for APPLY, each matrix's keep and step.
+    numbers: Tensor  # in high precision: zeroed partial sums, or for APPLY each matrix's keep and step
 
 
 class Box(NamedTuple):
-    """A box of a matrix, whose first two dimensions number its rows, and the others its columns."""
+    """A Box is a block of a matrix. Its first two dimensions number its rows, and the others its columns."""
 
     matrix: int
     segment: Segment
@@ -61,13 +61,13 @@ class Box(NamedTuple):
 
 
 def runs_along_rows(box: Box) -> bool:
-    """Whether its columns are the inner side."""
+    """Returns whether the box's columns are its inner axis."""
     shape, strides = box.segment.shape, box.segment.regions[Operand.PARAM].strides
     return min((d for d, size in enumerate(shape) if size > 1), key=strides.__getitem__, default=2) >= 2
 
 
 def operands_of(kind: LinePass, formats: Formats) -> set[Operand]:
-    """What a pass reads or writes. `used_by` in csrc/lines.h mirrors it."""
+    """Returns the operands that a pass reads or writes. `used_by` in csrc/lines.h mirrors it."""
     used = {Operand.GRAD, Operand.STATE0}
     if Operand.MATRIX in formats:
         used = {Operand.MATRIX}
@@ -79,14 +79,14 @@ def operands_of(kind: LinePass, formats: Formats) -> set[Operand]:
 
 
 class _Axis(NamedTuple):
-    """Dimensions that are walked as one."""
+    """An _Axis is one or more dimensions that are walked as one."""
 
     size: int
     strides: tuple[int, ...]  # each operand's, and last the factors'
 
 
 def _axes(box: Box, dims: range) -> list[_Axis]:
-    """One side's dimensions, merged wherever they can be. The longest comes last."""
+    """Returns the rows' or the columns' dimensions, merged wherever they can be. The longest comes last."""
     found: list[_Axis] = []
     for d in reversed(dims):
         size = box.segment.shape[d]
@@ -99,7 +99,7 @@ def _axes(box: Box, dims: range) -> list[_Axis]:
 
 
 def _runs(box: Box, dims: range, start: int) -> list[tuple[_Axis, tuple[int, ...]]]:
-    """A side's longest axis, with its offsets at each index of the others."""
+    """Returns the longest of the merged `dims`, with its offsets at each index of the others."""
     *others, longest = _axes(box, dims)
     offsets = [(0,) * len(box.segment.regions) + (start,)]
     for size, strides in others:
@@ -108,7 +108,7 @@ def _runs(box: Box, dims: range, start: int) -> list[tuple[_Axis, tuple[int, ...
 
 
 class Layers:
-    """Hands out layers of sums, so that no two tiles write to one place. Tables that add up share one."""
+    """This hands out partial sums, so that no two tiles write to one. Tables that add up share it."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[int, object], int] = {}
@@ -116,7 +116,11 @@ class Layers:
         self.count = 1
 
     def take(self, matrix: int, summed: object, count: int) -> int:
-        """Segments that sum over the same indices of a matrix have other lines, and so share layers."""
+        """Reserves `count` partial sums, and returns the first.
+
+        Segments that sum over the same indices of a matrix write to different rows or columns, and so share
+        them.
+        """
         if (matrix, summed) not in self._first:
             self._first[matrix, summed] = first = self._used.get(matrix, 0)
             self._used[matrix] = first + count
@@ -125,7 +129,7 @@ class Layers:
 
 
 class LineTable(Table):
-    """Boxes that have the same formats and the same inner side, as segments of (outer, inner) in tiles."""
+    """A LineTable holds boxes with the same formats and inner axis, as tiled segments of (outer, inner)."""
 
     def __init__(
         self,
@@ -136,7 +140,7 @@ class LineTable(Table):
         lengths: tuple[int, int],
         layers: tuple[Layers, Layers, Layers],
     ):
-        """`lengths` are those of a matrix's factors, and `layers` are for rows, columns and products."""
+        """Takes the `lengths` of a matrix's factors, and `layers` for rows, columns and products."""
         self._tile, self.outer_side = tile, int(not runs_along_rows(boxes[0]))
         outer, inner = self.outer_side, 1 - self.outer_side
         segments, self.places = [], list[Place]()

@@ -1,4 +1,4 @@
-"""Batched Newton-Schulz orthogonalisation, as a list of products.
+"""Runs batched Newton-Schulz orthogonalisation as a list of matrix products.
 
 With X wide, one step with coefficients (a, b, c) is R = XXᵀ, Z = bR + cR², X ← (aI + Z)X. Every
 square product in it is symmetric, which halves its cost.
@@ -34,14 +34,14 @@ def _has_gram_form(rows: int, columns: int, dtype: torch.dtype) -> bool:
 
 
 def forms(batch: Tensor) -> tuple[str, ...]:
-    """The one with the fewest FLOPs comes first."""
+    """Returns the forms of the iteration that suit this batch, with the fewest FLOPs first."""
     return ("gram", "plain") if _has_gram_form(batch.shape[1], batch.shape[2], batch.dtype) else ("plain",)
 
 
 def runs_of(
     steps: tuple[Polynomial, ...], rows: int, columns: int, dtype: torch.dtype, form: str = "gram"
 ) -> tuple[Run, ...]:
-    """A run of one step is the plain form."""
+    """Divides the steps into the runs between restarts. A run of one step is the plain form."""
     if form == "plain" or not _has_gram_form(rows, columns, dtype):
         return tuple(zip(steps))
     # A nearly square matrix has tiny singular values, which a long run blurs. And its restarts are cheap.
@@ -54,13 +54,13 @@ def _square_buffers(rows: int, columns: int, dtype: torch.dtype) -> int:
 
 
 def workspace_bytes(rows: int, columns: int, dtype: torch.dtype) -> int:
-    """What each matrix of a batch needs, in any form."""
+    """Returns the workspace that each matrix of a batch needs, in any form."""
     squares = _square_buffers(rows, columns, dtype) * min(rows, columns) ** 2
     return (2 * rows * columns + squares) * dtype.itemsize
 
 
 def flops(rows: int, columns: int, dtype: torch.dtype, steps: tuple[Polynomial, ...]) -> int:
-    """For one matrix in its cheapest form, counting half of each symmetric product."""
+    """Returns the FLOPs of one matrix in its cheapest form, counting half of each symmetric product."""
     side, squares = min(rows, columns), 0
     runs = runs_of(steps, rows, columns, dtype)
     for run in runs:
@@ -104,7 +104,7 @@ def bind(
 
 
 def shrinkage(run: Run, eps: float) -> float:
-    """The share by which R's entries off the diagonal are shrunk, before a long run.
+    """Returns the share by which R's entries off the diagonal are shrunk before a long run.
 
     Rounding errs most where a few rows hold all of X, and those have a large diagonal. One rounding's worth
     of it keeps the small eigenvalues from being underrated, which is what overshoots.
@@ -141,7 +141,7 @@ def _run(
     is_tall = x.shape[1] > x.shape[2]  # multiplied from the right, rather than transposed in memory
 
     def times(factor: Tensor, a: float, matrix: Tensor, out: Tensor, symmetric: bool) -> Product:
-        """(aI + factor)·matrix. Rounding aI into the factor would lose its small entries."""
+        """Returns (aI + factor)·matrix. Rounding aI into the factor would lose its small entries."""
         left, right = (matrix, factor) if is_tall else (factor, matrix)
         return Product(left, right, out, addend=matrix if a else None, beta=a, symmetric=symmetric)
 
@@ -155,7 +155,7 @@ def _run(
     if x.dtype == torch.float16:
         yield from polynomial(run[0], a, q)
         factor, a = q, 0.0
-    else:  # where sums are no wider than entries, a large diagonal would cost the next products accuracy
+    else:  # where sums are no more precise than entries, a large diagonal would cost later products accuracy
         yield from polynomial(run[0], 0.0, z)
         yield functools.partial(Tensor.copy_, q, z)
         yield functools.partial(Tensor.add_, q.diagonal(dim1=1, dim2=2), a)

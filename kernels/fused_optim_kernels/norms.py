@@ -1,4 +1,4 @@
-"""The sum of the squares of many tensors, in one launch, without overflow or a temporary."""
+"""Sums the squares of many tensors in one launch, without overflow or a temporary."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from .table import Operand, Operands, Region, Segment, Table, sum_dtype, upload_
 
 
 def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
-    """They are of one dtype, on one device."""
+    """Returns the sum of the squares of tensors that have one dtype and one device."""
     device = tensors[0].device
     reals = [t.resolve_conj().resolve_neg() for t in tensors if t.numel()]
     reals = [torch.view_as_real(t) if t.is_complex() else t for t in reals]

@@ -1,4 +1,4 @@
-"""Where a Newton-Schulz schedule must restart to stay bounded, derived from its coefficients.
+"""Derives from its coefficients where a Newton-Schulz schedule must restart to stay bounded.
 
 Each step maps every singular value σ to σ·f(σ²), so a model of one number shows what rounding can do: it
 gives each stored matrix the worst error of its dtype, and follows the largest singular value that results.
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import le
 
 Polynomial = tuple[float, ...]
-"""The coefficients of x, x³ and x⁵, and in a step of degree 9 also of x⁷ and x⁹."""
+"""A Polynomial is the coefficients of x, x³ and x⁵, and in a step of degree 9 also of x⁷ and x⁹."""
 
 Run = tuple[Polynomial, ...]
 
@@ -28,7 +28,7 @@ _GEOMETRIC = [2 ** (-index / 16) for index in range(193)]  # a run's first peak 
 
 
 def completed_square(step: Polynomial) -> tuple[float, float, float, float]:
-    """The (p, h, v, k) for which a step of degree 9 is f(r) = a + e(r² + pr + h)² + vr + k."""
+    """Returns the (p, h, v, k) for which a step of degree 9 is f(r) = a + e(r² + pr + h)² + vr + k."""
     _, b, c, d, e = step
     p = d / (2 * e)
     h = (c - e * p * p) / (2 * e)
@@ -36,18 +36,18 @@ def completed_square(step: Polynomial) -> tuple[float, float, float, float]:
 
 
 def exact_peaks(steps: Sequence[Polynomial]) -> list[float]:
-    """After each step, the most that exact arithmetic makes of a singular value in [0, 1]."""
+    """Returns, after each step, the most that exact arithmetic makes of a singular value in [0, 1]."""
     return list(_peaks(steps, 1.0, 0.0))
 
 
 def with_safety(steps: Run, safety: float) -> Run:
-    """The steps, each dividing its input by `safety`."""
+    """Returns steps that each divide their input by `safety`."""
     return tuple(tuple(c / safety ** (2 * i + 1) for i, c in enumerate(step)) for step in steps)
 
 
 @functools.lru_cache(maxsize=256)
 def least_safety(steps: Run, eps: float) -> float | None:
-    """The factor with which single steps stay bounded in a format with this machine epsilon, if one does.
+    """Returns the least safety factor that keeps single steps bounded at this machine epsilon, if any does.
 
     It is 1 unless a step's peak lies so near the next one's edge that rounding can push it over.
     """
@@ -64,13 +64,13 @@ def _limits(steps: Run) -> list[float]:
 
 @functools.lru_cache(maxsize=256)
 def longest_runs(steps: Run, eps: float, most_steps: float = math.inf) -> tuple[Run, ...]:
-    """Cuts steps that are bounded singly into the longest runs that stay so."""
+    """Divides steps that are bounded singly into the longest runs that stay bounded."""
     plain, limits = list(_peaks(steps, 1.0, eps / 2)), _limits(steps)
     # Q's largest eigenvalue is the product of the steps' slopes at 0, and multiplies its rounding error.
     most_growth = min(512, 0.05 / eps)
 
     def is_safe(peak: float, last: int) -> bool:
-        """Whether single steps can finish the schedule, once step `last` has left this peak."""
+        """Returns whether single steps can finish the schedule, once step `last` has left this peak."""
         later = itertools.chain([peak], _peaks(steps[last + 1 :], peak, eps / 2))
         for index, found in enumerate(later, last):
             if found > limits[index]:
@@ -109,7 +109,7 @@ def _peaks(steps: Sequence[Polynomial], top: float, error: float) -> Iterator[fl
 
 
 def _factor_error(step: Polynomial, top: float, error: float) -> float:
-    """From storing Z, and in degree 9 the matrix that is squared."""
+    """Returns the error from storing Z, and in degree 9 from storing the matrix that is squared."""
     squares = [(top * x) ** 2 for x in _LINEAR[::4]]
     size = max(abs(_factor(step, r) - step[0]) for r in squares)
     if len(step) == 5:
@@ -120,7 +120,7 @@ def _factor_error(step: Polynomial, top: float, error: float) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def _step_peak(step: Polynomial, top: float, error: float) -> float:
-    """The most that one step makes of a singular value in [0, top], with this relative rounding error."""
+    """Returns the most that one step makes of a singular value in [0, top], at this relative error."""
     if top > _OVERSHOOT * DIVERGED:
         return math.inf
     in_r, in_factor = error * top * top, _factor_error(step, top, error)
@@ -133,7 +133,7 @@ def _step_peak(step: Polynomial, top: float, error: float) -> float:
 
 
 def _maximum(function: Callable[[float], float], grid: Sequence[float]) -> float:
-    """To the last bits, since an optimal schedule leaves no room between a peak and the next step's edge."""
+    """Finds the maximum to the last bits, since an optimal schedule's peak touches the next step's edge."""
     values = list(map(function, grid))
     best = max(values)
     for index in range(1, len(grid) - 1):

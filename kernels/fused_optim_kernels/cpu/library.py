@@ -15,7 +15,7 @@ _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
 
 
 class Control(ctypes.Structure):
-    """The arguments of `prepare`, as in csrc/launch.h."""
+    """These are the arguments of `prepare`, as in csrc/launch.h."""
 
     _fields_ = (
         ("group_scalars", ctypes.c_void_p),
@@ -31,7 +31,7 @@ class Control(ctypes.Structure):
 
 
 class Lines(ctypes.Structure):
-    """What a pass over rows and columns needs beside `Arguments`, as in csrc/launch.h."""
+    """These are the extra arguments of a pass over rows and columns, as in csrc/launch.h."""
 
     _fields_ = (
         ("places", ctypes.c_void_p),
@@ -44,7 +44,7 @@ class Lines(ctypes.Structure):
 
 
 class Arguments(ctypes.Structure):
-    """The arguments of a pass: `Launch` in csrc/launch.h."""
+    """These are the arguments of a pass, which csrc/launch.h calls `Launch`."""
 
     _fields_ = (
         ("segments", ctypes.c_void_p),
@@ -94,7 +94,7 @@ def why_missing() -> str | None:
 
 
 def supported_kernels() -> dict[str, int]:
-    """The entry point of each instruction set that this CPU can run, fastest first."""
+    """Returns the entry point of each instruction set that this CPU can run, fastest first."""
     found = {name: load().fused_optim_find_kernel(name.encode()) for name in _INSTRUCTION_SETS}
     return {name: kernel for name, kernel in found.items() if kernel}
 

@@ -1,4 +1,4 @@
-"""Plain torch operations, for any device. This backend is also the others' specification."""
+"""This backend uses plain torch operations, on any device. It is also the others' specification."""
 
 import math
 from collections.abc import Container, Sequence
@@ -15,7 +15,7 @@ from .prepare import prepare
 
 
 class EagerBackend:
-    """The `Backend` of plain torch operations."""
+    """This is the `Backend` that uses plain torch operations."""
 
     name = "eager"
     matrix_dtype = torch.float32

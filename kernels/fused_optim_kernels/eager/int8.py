@@ -1,4 +1,4 @@
-"""To and from the 8-bit formats of int8_formats.py."""
+"""Converts to and from the 8-bit formats of int8_formats.py."""
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ _INF_BITS = 0x7F800000
 
 
 def decode(codes: Tensor, scales: Tensor, format: Int8Format) -> Tensor:
-    """`scales` has each element's own."""
+    """Returns the values of `codes`. `scales` has one scale for each element."""
     shift = 10 - format.mantissa_bits
     halves = codes.short() << shift & (0x7F << shift | -0x8000 if format.signed else 0xFF << shift)
     return halves.view(torch.float16) * (scales.int() << 23).view(torch.float32)
 
 
 def encode(values: Tensor, noise: Tensor | None, format: Int8Format) -> tuple[Tensor, Tensor]:
-    """The codes and scales of a vector that starts a block.
+    """Returns the codes and scales of a vector whose first element starts a block.
 
     A first moment is rounded by the low bits of `noise`, and a second by the high ones.
     """
@@ -45,14 +45,14 @@ def encode(values: Tensor, noise: Tensor | None, format: Int8Format) -> tuple[Te
 
 
 def decode_into(values: Tensor, codes: Tensor, scales: Tensor, format: Int8Format) -> None:
-    """A whole tensor. `values` is contiguous."""
+    """Decodes a whole tensor into `values`, which must be contiguous."""
     slabs = values.view(-1).split(_SLAB), codes.view(-1).split(_SLAB), scales.split(_SLAB // BLOCK)
     for slab, its_codes, its_scales in zip(*slabs):
         slab.copy_(decode(its_codes, its_scales.repeat_interleave(BLOCK)[: len(slab)], format))
 
 
 def encode_into(codes: Tensor, scales: Tensor, values: Tensor, format: Int8Format) -> None:
-    """A whole tensor, to nearest. What `decode_into` gave comes back unchanged."""
+    """Encodes a whole tensor, rounding to nearest. What `decode_into` gave comes back unchanged."""
     slabs = values.reshape(-1).split(_SLAB), codes.view(-1).split(_SLAB), scales.split(_SLAB // BLOCK)
     for slab, *targets in zip(*slabs):
         for target, found in zip(targets, encode(slab.to(codes.device), None, format)):

@@ -1,4 +1,4 @@
-"""The passes over rows and columns. line_table.py describes them."""
+"""Runs the passes over rows and columns, which line_table.py describes."""
 
 import math
 

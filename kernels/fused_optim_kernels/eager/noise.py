@@ -1,7 +1,7 @@
-"""Counter-based stochastic rounding. Every backend draws the same bits for the same element and step.
+"""Rounds stochastically, by a counter. Every backend draws the same bits for the same element and step.
 
-A full hash of the segment and the clock gives a key, and element i draws scramble(key + i·GOLDEN). That is
-a bijection of the key, so each element's noise is uniform and independent from step to step. The one
+A full hash of the segment and the RNG counter gives a key, and element i draws scramble(key + i·GOLDEN). That
+is a bijection of the key, so each element's noise is uniform and independent from step to step. The one
 cheap round only has to hide the pattern along the segment.
 """
 
@@ -16,20 +16,20 @@ def _scramble(x: Tensor) -> Tensor:
 
 
 def _mix(x: Tensor) -> Tensor:
-    """Chris Wellons's "lowbias32" hash."""
+    """This is Chris Wellons's "lowbias32" hash."""
     x = _scramble((x ^ (x >> 16 & 0xFFFF)) * 0x7FEB352D)
     return x ^ (x >> 16 & 0xFFFF)
 
 
 def random_bits(noise_id: int, clock: Tensor, position: int, shape: torch.Size) -> Tensor:
-    """32 bits for each element of `shape`, of which the first is number `position` in its segment."""
+    """Returns 32 bits for each element of `shape`. The first element is at `position` in its segment."""
     key = _mix(_mix(torch.full((), noise_id, device=clock.device).int()) + clock.long().int())
     counter = torch.arange(position, position + shape.numel(), device=clock.device).int()
     return _scramble(counter * _GOLDEN + key).view(shape)
 
 
 def weight_noise(noise: Tensor, salt: Tensor) -> Tensor:
-    """The 16 bits that round a weight, which are independent of those that round either moment.
+    """Returns the 16 bits that round a weight, which are independent of those that round either moment.
 
     `salt` is the element's gradient or direction. It gives other noise to an optimizer that is built anew,
     and the same to replicas. Only its top half counts, so runs that differ in their last bits draw alike.
@@ -38,7 +38,7 @@ def weight_noise(noise: Tensor, salt: Tensor) -> Tensor:
 
 
 def to_uniform(magnitude: Tensor, smallest_normal: Tensor | float) -> Tensor:
-    """Moves a narrow format's subnormals into a binade of their own, and doubles its normal values.
+    """Moves a low-precision format's subnormals into a binade of their own, and doubles its normal values.
 
     The format is then float32 without its low bits, throughout its range.
     """
@@ -46,7 +46,7 @@ def to_uniform(magnitude: Tensor, smallest_normal: Tensor | float) -> Tensor:
 
 
 def round_stochastically(value: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
-    """To a 16-bit type: away from zero as often as the dropped bits say, by the low 16 bits of `noise`."""
+    """Rounds to 16 bits: away from zero as often as the dropped bits say, by the low 16 bits of `noise`."""
     value, noise = value.float(), noise & 0xFFFF
     if dtype == torch.bfloat16:
         result = ((value.view(torch.int32) + noise) & ~0xFFFF).view(torch.float32)

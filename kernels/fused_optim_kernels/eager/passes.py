@@ -1,4 +1,4 @@
-"""The arithmetic of each pass."""
+"""Defines the arithmetic of each pass."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""From hyperparameters and the gradient norm to each parameter's step_scalars."""
+"""Computes each parameter's step scalars from its group's hyperparameters and the gradient norm."""
 
 import math
 

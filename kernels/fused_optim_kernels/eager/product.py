@@ -1,4 +1,4 @@
-"""Batched products through torch's BLAS."""
+"""Runs batched matrix products through torch's BLAS."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,7 +53,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 def bind(product: Product) -> list[Launch]:
-    """They must run under `full_precision`."""
+    """Returns the launches that compute a product. They must run under `full_precision`."""
     out = product.out
     panels = min(out.shape[2] // _NARROWEST_PANEL, _MOST_PANELS) if product.symmetric else 1
     launches = list(_in_panels(product, panels)) if panels >= 3 else [_whole(product)]
@@ -61,7 +61,7 @@ def bind(product: Product) -> list[Launch]:
 
 
 def bind_whole(product: Product) -> list[Launch]:
-    """As `bind`, but in one call, since on a GPU the panels' launches cost more than they save."""
+    """Does what `bind` does in one call, since on a GPU the panels' launches cost more than they save."""
     return [_whole(product), *_on_the_diagonal(product)]
 
 
@@ -75,7 +75,7 @@ def _whole(product: Product) -> Launch:
 
 
 def _in_panels(product: Product, panels: int) -> Iterator[Launch]:
-    """The result is symmetric to the bit. Mirroring only a part of it would turn Q's rounding into a leak."""
+    """Yields launches whose result is exactly symmetric. Mirroring only a part would leak Q's rounding."""
     left, right, out, _, addend, *_ = product
     side = out.shape[2]
     width = -(-side // (16 * panels)) * 16

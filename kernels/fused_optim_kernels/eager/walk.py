@@ -21,7 +21,7 @@ _SLAB = 1 << 22  # elements at a time, which bounds the temporaries
 
 
 class Slab:
-    """Some leading slices of a segment, with the loads and stores of their elements."""
+    """A Slab is a run of a segment's leading slices, which loads and stores their elements."""
 
     def __init__(
         self, table: Table, index: int, views: dict[Operand, Tensor], start: int, operands: Operands
@@ -52,7 +52,7 @@ class Slab:
         return self.table.segment_sums[self.index]
 
     def add_squares(self, norm: Norm, values: Tensor) -> Tensor:
-        """Returns what it has added to the table's `norm_sums`."""
+        """Adds the squares of `values` to the table's `norm_sums`, and returns their sum."""
         total = values.to(self.table.norm_sums.dtype).square().sum()
         self.table.norm_sums[norm, self.table.first_chunks[self.index]].add_(total)
         return total
@@ -73,7 +73,7 @@ class Slab:
         torch.where(self.k[C.ACTIVE] != 0, value.to(view.dtype), view, out=view)
 
     def store_state(self, operand: Operand, value: Tensor) -> None:
-        """A narrow moment is rounded stochastically: to nearest, one times 0.999 would never change."""
+        """Stores a moment. Low precision rounds stochastically: to nearest, x·0.999 would stay x forever."""
         view = self.views[operand]
         if isinstance(format := self.table.formats[operand], Int8Format):
             codes, scales = int8.encode(value.flatten(), self.noise.flatten(), format)

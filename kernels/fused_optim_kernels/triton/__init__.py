@@ -1,4 +1,4 @@
-"""Triton kernels, for CUDA and ROCm. With `TRITON_INTERPRET=1` they run on CPU tensors instead."""
+"""This backend has Triton kernels for CUDA and ROCm. With `TRITON_INTERPRET=1` they run on CPU tensors."""
 
 import math
 from collections.abc import Container
@@ -14,7 +14,7 @@ from .tiles import ALIGNMENT
 
 
 class TritonBackend:
-    """The `Backend` for GPUs."""
+    """This is the `Backend` for GPUs."""
 
     name = "triton"
     passes: Container[Pass] = PASSES
@@ -31,7 +31,7 @@ class TritonBackend:
     methods = staticmethod(methods.methods)
 
     def __init__(self, device: torch.device):
-        # The kernels follow raw addresses, so on the wrong side they would crash.
+        # The kernels follow raw addresses, so on the wrong device they would crash.
         if INTERPRETED and device.type != "cpu":
             raise RuntimeError(
                 f"With TRITON_INTERPRET=1, backend='triton' cannot update tensors on {device}."

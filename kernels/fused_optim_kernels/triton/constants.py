@@ -1,4 +1,4 @@
-"""The layouts of table.py and interface.py, as the constants that a kernel is allowed to read."""
+"""Restates the layouts of table.py and interface.py as constants that a kernel is allowed to read."""
 
 import zlib
 

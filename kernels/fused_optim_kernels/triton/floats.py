@@ -1,4 +1,4 @@
-"""Loads and stores between a storage format and the type that does the arithmetic.
+"""Converts between a storage format and the type that does the arithmetic, in loads and stores.
 
 In the elementwise passes, bfloat16 travels as uint16 and is converted with integer operations. Triton's
 interpreter truncates where a GPU rounds, and this way both run the same code.
@@ -28,7 +28,7 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def without_payload(value: tl.tensor) -> tl.tensor:
-    """Its bits. A GPU's NaN has all of them set, so that rounding would carry into the sign."""
+    """Returns the bits, with one fixed NaN. A GPU's NaN has all bits set, so rounding would flip its sign."""
     return tl.where(value == value, as_bits(value), 0x7FC00000)
 
 

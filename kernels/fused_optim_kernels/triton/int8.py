@@ -1,4 +1,4 @@
-"""To and from the 8-bit formats of int8_formats.py. eager/int8.py is the specification.
+"""Converts to and from the 8-bit formats of int8_formats.py. eager/int8.py is the specification.
 
 `VARIANT.int8_formats[OPERAND]` has an `Int8Format`'s fields: Triton 3.6 cannot pass that tuple by itself.
 `scales` points to the scale of each element, or of each block.
@@ -41,7 +41,7 @@ def store_int8(
     OPERAND: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
-    """The first element starts a block."""
+    """Encodes and stores values, of which the first must start a block."""
     DROPPED: tl.constexpr = 23 - VARIANT.int8_formats[OPERAND][0]
     SIGNED: tl.constexpr = VARIANT.int8_formats[OPERAND][1]
     BINADES: tl.constexpr = VARIANT.int8_formats[OPERAND][2]

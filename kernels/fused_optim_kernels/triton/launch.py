@@ -1,4 +1,4 @@
-"""What every launch shares."""
+"""Compiles and launches kernels, for every other module here."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ COMPILE_OPTIONS = {"enable_fp_fusion": False}
 
 
 class Target(NamedTuple):
-    """What Triton compiles for."""
+    """A Target is the GPU that Triton compiles for."""
 
     maker: str  # "cuda", "hip" or "interpreter"
     capability: int  # NVIDIA's, as in sm_90. Otherwise 0.
@@ -25,12 +25,12 @@ class Target(NamedTuple):
 
     @property
     def is_hopper_or_later(self) -> bool:
-        """The data-centre chips. sm_120's tensor cores take their operands from registers, as sm_80's do."""
+        """Counts only data-centre chips: sm_120's tensor cores read from registers, as sm_80's do."""
         return 90 <= self.capability < 120
 
 
 def launching_on(device: torch.device) -> AbstractContextManager[object]:
-    """Triton launches on the current device, which need not be the tensors'."""
+    """Makes `device` current, since Triton launches on the current device, and not on the tensors'."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
@@ -50,7 +50,7 @@ def compiled(
     registers: int | None = None,
     **options: int,
 ) -> Any:
-    """A kernel to launch as `kernel[programs, 1, 1](*arguments)`, without Triton's dispatch.
+    """Returns a kernel to launch as `kernel[programs, 1, 1](*arguments)`, without Triton's dispatch.
 
     That dispatch takes ten times as long as the launch. But it is also what notices another dtype, alignment
     or constant, so later arguments must match these. A dtype stands for an aligned tensor.
@@ -68,7 +68,7 @@ def compiled(
 def bound(
     function: Any, device: torch.device, programs: int, arguments: Sequence[Any], **options: Any
 ) -> Launch:
-    """A launch that can be repeated while `device` is the current one."""
+    """Returns a launch that can be repeated while `device` is the current one."""
     with launching_on(device):
         return functools.partial(compiled(function, device, arguments, **options)[programs, 1, 1], *arguments)
 

@@ -1,4 +1,4 @@
-"""The passes over rows and columns, with one program for each tile. eager/lines.py is their specification."""
+"""Runs the passes over rows and columns, one program per tile. eager/lines.py is the specification."""
 
 import functools
 from typing import Any
@@ -218,7 +218,7 @@ def _run_tile(
 def _tile_kernel(
     kind: LinePass, variant: Variant, real: torch.dtype, device: torch.device
 ) -> tuple[Any, tuple[Any, ...]]:
-    """With its constants. Every tensor that it takes is a whole allocation, and so aligned."""
+    """Returns the kernel and its constants. Each tensor that it takes is a whole allocation, so aligned."""
     constants = int(kind), variant, c.FINGERPRINT
     tensors = (*[torch.int64] * 3, torch.int32, torch.int64, torch.float64, real, real, *[torch.float64] * 3)
     warps = THREADS // target_of(device).warp_size

@@ -1,4 +1,4 @@
-"""Loads and stores of a weight, with its master if it has one. eager/masters.py is the specification."""
+"""Loads and stores a weight, with its master if it has one. eager/masters.py is the specification."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Which kernels can run Newton-Schulz on a batch, and which to use where nothing has been timed."""
+"""Lists the kernels that can run Newton-Schulz on a batch. The first is used where nothing has been timed."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Counter-based stochastic rounding. eager/noise.py is its specification."""
+"""Rounds stochastically, by a counter. eager/noise.py is the specification."""
 
 import triton
 import triton.language as tl
@@ -29,13 +29,13 @@ def weight_noise(noise: tl.tensor, salt: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_uniform(magnitude: tl.tensor, smallest_normal: tl.tensor) -> tl.tensor:
-    """On float32's bits."""
+    """Does what `to_uniform` in eager/noise.py does, but on float32's bits."""
     return as_bits(as_float(magnitude) + as_float(tl.maximum(magnitude, smallest_normal)))
 
 
 @triton.jit
 def round_stochastically(value: tl.tensor, noise: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    """By the low 16 bits of `noise`. A wider type than 16 bits is rounded to nearest."""
+    """Rounds by the low 16 bits of `noise`. A type of more than 16 bits is rounded to nearest."""
     if tl.uint16 == STORED:
         return to_bfloat16(value, noise & 0xFFFF)
     elif tl.float16 == STORED:

@@ -1,4 +1,4 @@
-"""All of Newton-Schulz in one launch, for float16 matrices whose short side fits a program's registers.
+"""Runs all of Newton-Schulz in one launch, for float16 matrices whose short axis fits in registers.
 
 A program streams its matrix to find R, runs the Gram form on chip, and streams the matrix again to replace
 it by QX. Where the registers allow, each square operand is split into two float16 halves. That gives tensor
@@ -56,7 +56,7 @@ def _chunk(
     SIDE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tl.tuple:
-    """The addresses of a stretch of the long side, and their mask."""
+    """Returns the addresses of a stretch of the long axis, and their mask."""
     short, long = tl.arange(0, SIDE), done + tl.arange(0, CHUNK)
     if TALL:
         rows, columns, height, width = long[:, None], short[None, :], length, side
@@ -74,7 +74,7 @@ def _run_factor(
     SPLIT: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> tl.tensor:
-    """Q, the product of the factors of `count` steps. R is scaled as X is."""
+    """Returns Q, the product of the factors of `count` steps. R is scaled as X is."""
     along = tl.arange(0, SIDE)
     q = (along[:, None] == along[None, :]).to(tl.float32)
     if not SPLIT:
@@ -139,7 +139,7 @@ def _iterate(
 
 
 def _step_words(step: Polynomial) -> tuple[float, ...]:
-    """The (a, b, c, p, h) for which the factor is aI + bR + cY². Y is R, or in degree 9 is R² + pR + hI."""
+    """Returns (a, b, c, p, h) for the factor aI + bR + cY². Y is R, or in degree 9 is R² + pR + hI."""
     if len(step) == 3:
         return (*step, 0, 0)
     p, h, v, k = restarts.completed_square(step)
@@ -147,7 +147,8 @@ def _step_words(step: Polynomial) -> tuple[float, ...]:
 
 
 def _splits(tile: int, device: torch.device) -> bool:
-    """At 64, the halves overflow sm_80's registers, and on Triton 3.6 also sm_100's tensor memory."""
+    """Returns whether each square operand is split into two float16 halves."""
+    # At 64, the halves overflow sm_80's registers, and on Triton 3.6 also sm_100's tensor memory.
     return tile < LARGEST_SIDE or target_of(device).capability == 90
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of each pass, on one block. eager/passes.py is its specification."""
+"""Defines the arithmetic of each pass, on one block. eager/passes.py is the specification."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ from .masters import load_weight, store_weight
 from .noise import mix, random_bits, round_stochastically, weight_noise
 
 PASSES = {Pass.SUM_SQUARES, Pass.ADAMW, Pass.MOMENTUM, Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY}
-"""Those that `run_block` has."""
+"""These are the passes that `run_block` implements."""
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def segment_constants(
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
-    """What stays the same along a segment, in the order in which `run_block` unpacks it."""
+    """Returns the values that stay the same along a segment, in the order that `run_block` unpacks."""
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
     eps = tl.load(step_scalars + c.EPS)
     if PASS == c.PACK:
@@ -51,7 +51,7 @@ def segment_constants(
 
 @triton.jit
 def is_sound(size: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
-    """Which elements the guard lets through. A NaN is below no limit."""
+    """Returns which elements the guard lets through. A NaN is below no limit."""
     return size < tl.full((), VARIANT.guard_limit, size.dtype)
 
 
@@ -64,7 +64,7 @@ def guarded(sound: tl.tensor, updated: tl.tensor, kept: tl.tensor, VARIANT: tl.c
 
 @triton.jit
 def raise_flag(flag: tl.tensor) -> None:
-    """Several programs may raise one flag."""
+    """Sets a flag atomically, since several programs may set the same one."""
     tl.atomic_add(flag, 1.0, sem="relaxed")
 
 
@@ -132,7 +132,7 @@ def run_block(
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
-    """`at` has each operand's pointers, and `scales` each 8-bit moment's.
+    """Runs a pass on one block. `at` has each operand's pointers, and `scales` each 8-bit moment's.
 
     Returns `sums` with this block's squares: one for each `Norm`, and then those of a matrix's direction.
     Last come the lanes in which the guard has left an element as it was.

@@ -1,4 +1,4 @@
-"""The prologue of a step, in one launch. eager/prepare.py is its specification."""
+"""Computes the step scalars in one launch. eager/prepare.py is the specification."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Batched matrix products with a fused addend, for any GPU. A symmetric one computes only its lower tiles."""
+"""Runs batched matrix products with a fused addend on any GPU. A symmetric one computes only lower tiles."""
 
 import torch
 import triton
@@ -67,7 +67,7 @@ def _product(
 
 
 def bind(product: Product, tile: int) -> list[Launch]:
-    """`tile` is 64 or 128. Larger ones spill, and below 64 Hopper loses its wgmma instruction."""
+    """Binds a product in tiles of 64 or 128. Larger ones spill, and below 64 Hopper loses wgmma."""
     left, right, out, _, addend, *_ = product
     tensors = [None if tensor is None else tiles.as_stored(tensor) for tensor in (left, right, addend, out)]
     if out.dtype == torch.float32:  # no tensor cores, so the operands live in registers

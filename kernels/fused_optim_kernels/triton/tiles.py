@@ -1,4 +1,4 @@
-"""What the matrix kernels share: the numbering of tiles, and what happens to a finished one."""
+"""Holds what the matrix kernels share: the numbering of tiles, and what happens to a finished one."""
 
 import torch
 import triton
@@ -20,7 +20,7 @@ _BAND = tl.constexpr(8)  # rows of tiles that run together, and so share their o
 
 
 def as_stored(batch: Tensor) -> Tensor:
-    """The interpreter has no bfloat16 arithmetic. Compiled, the hardware's conversions save registers."""
+    """Views bfloat16 as uint16 for the interpreter, which lacks it. A GPU's conversions save registers."""
     return batch.view(torch.uint16) if INTERPRETED and batch.dtype == torch.bfloat16 else batch
 
 
@@ -31,7 +31,7 @@ def count_programs(product: Product, tile: int) -> int:
 
 
 def scalars(product: Product) -> tuple[float | int, ...]:
-    """A product kernel's arguments between its tensors and its tile sizes."""
+    """Returns a product kernel's arguments between its tensors and its tile sizes."""
     left, right, out, alpha, addend, beta, symmetric, gain, shift = product
     return (
         *map(float, (alpha, 0 if addend is None else beta, gain, shift)),
@@ -52,7 +52,7 @@ def _lower_tile(index: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def own_tile(height: tl.tensor, width: tl.tensor, SYMMETRIC: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """This program's matrix in the batch, and its tile's first row and column."""
+    """Returns this program's matrix in the batch, and its tile's first row and column."""
     down, across = tl.cdiv(height, TILE), tl.cdiv(width, TILE)
     if SYMMETRIC:
         tiles = down * (down + 1) // 2

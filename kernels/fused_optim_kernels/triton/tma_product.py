@@ -1,4 +1,4 @@
-"""The products of product.py for Hopper and later, whose copy engine (TMA) moves the tiles.
+"""Runs the products of product.py on Hopper and later, whose copy engine (TMA) moves the tiles.
 
 It pads ragged edges with zeros and clips stores, so there are no masks or addresses to keep in registers.
 """
@@ -74,7 +74,7 @@ def _tma_product(
 
 
 def _descriptor(batch: Tensor, height: int, width: int) -> TensorDescriptor:
-    """A descriptor cannot be transposed, so the kernel transposes the tiles."""
+    """Describes a batch as stored. A descriptor cannot be transposed, so the kernel transposes tiles."""
     if not batch.is_contiguous():
         return _descriptor(batch.mT, width, height)
     return TensorDescriptor.from_tensor(tiles.as_stored(batch), [1, height, width])

@@ -1,4 +1,4 @@
-"""What the elementwise kernel is specialised on."""
+"""Works out what the elementwise kernel is specialised on."""
 
 import functools
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from .floats import STORED_AS
 
 
 class Variant(NamedTuple):
-    """One compiled form of the kernel, in values that Triton can serialise. Tuples go by operand."""
+    """A Variant is one compiled form of a kernel, in values Triton can serialise. Tuples go by operand."""
 
     stored: tuple[str, ...]
     used: tuple[bool, ...]
@@ -36,7 +36,7 @@ def variant_for(kind: Pass | LinePass, table: Table, operands: Operands) -> Vari
 
 
 def skips_of(operands: Operands) -> Tensor:
-    """The kernel's argument. A variant that does not guard takes any wide tensor there, and ignores it."""
+    """Returns the kernel's `skips`. A variant without the guard takes any float64 tensor, and ignores it."""
     return operands.step_scalars if operands.skips is None else operands.skips
 
 

@@ -1,4 +1,4 @@
-"""One launch for a whole table: each program finds its chunk of a segment and walks it."""
+"""Runs a whole table in one launch: each program finds its chunk of a segment and walks it."""
 
 import functools
 from typing import Any
@@ -35,7 +35,7 @@ def _address(segment: tl.tensor, addresses: tl.tensor, OPERAND: tl.constexpr) ->
 def _scales_origin(
     segment: tl.tensor, addresses: tl.tensor, OPERAND: tl.constexpr, VARIANT: tl.constexpr
 ) -> tl.tensor:
-    """What to add to the address of an 8-bit moment's element, to get `BLOCK` times that of its scale."""
+    """Returns what to add to an 8-bit element's address to get `BLOCK` times its scale's address."""
     if VARIANT.int8 and VARIANT.used[OPERAND]:
         codes = addresses + tl.load(segment + c.TENSOR + OPERAND)
         return tl.load(codes + 1) * c.BLOCK - tl.load(codes)
@@ -45,7 +45,7 @@ def _scales_origin(
 
 @triton.jit
 def locate(segment: tl.tensor, addresses: tl.tensor, matrices: tl.tensor, VARIANT: tl.constexpr) -> tl.tuple:
-    """Each operand's first address, and each moment's `_scales_origin`."""
+    """Returns each operand's first address, and each moment's `_scales_origin`."""
     bases = (
         _address(segment, addresses, c.PARAM),
         _address(segment, addresses, c.GRAD),
@@ -83,7 +83,7 @@ def _pointer(
 
 @triton.jit
 def _plus_totals(totals: tl.tuple, sums: tl.tuple, PASS: tl.constexpr, VARIANT: tl.constexpr) -> tl.tuple:
-    """A reduction has barriers, so there is none for a sum that the pass does not keep."""
+    """Adds up only the sums that the pass keeps, because each reduction has barriers."""
     gradients, updates, weights, directions, guarded = totals
     if PASS == c.SUM_SQUARES or VARIANT.tracks_gradient:
         gradients += tl.sum(sums[0])
@@ -110,7 +110,7 @@ def _walk_dense(
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
-    """Whole blocks of a contiguous segment. A mask would turn vector loads into scalar ones."""
+    """Walks whole blocks of a contiguous segment. A mask would turn vector loads into scalar ones."""
     nothing = tl.zeros((_DENSE_BLOCK,), tl.float64)
     sums = (nothing, nothing, nothing, nothing, tl.zeros((_DENSE_BLOCK,), tl.int1))
     block = 0
@@ -167,7 +167,7 @@ def _walk_strided(
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
-    """Any strides and any alignment, and so also the tail of a contiguous segment."""
+    """Walks elements with any strides and alignment, such as the tail of a contiguous segment."""
     nothing = tl.zeros((_STRIDED_BLOCK,), tl.float64)
     sums = (nothing, nothing, nothing, nothing, tl.zeros((_STRIDED_BLOCK,), tl.int1))
     zeros = tl.zeros((_STRIDED_BLOCK,), tl.int64)
@@ -213,6 +213,15 @@ def store_norm(norm_sums: tl.tensor, NORM: tl.constexpr, total: tl.tensor) -> No
     tl.store(norm_sums + NORM * tl.num_programs(0).to(tl.int64) + tl.program_id(0), total)
 
 
+@triton.jit
+def _store_norms(norm_sums: tl.tensor, totals: tl.tuple, PASS: tl.constexpr, VARIANT: tl.constexpr) -> None:
+    if PASS == c.SUM_SQUARES or VARIANT.tracks_gradient:
+        store_norm(norm_sums, c.GRADIENT_NORM, totals[0])
+    if VARIANT.tracks_weights:
+        store_norm(norm_sums, c.UPDATE_NORM, totals[1])
+        store_norm(norm_sums, c.WEIGHT_NORM, totals[2])
+
+
 @triton.jit(do_not_specialize=["matrices"])
 def _run_chunk(
     segments: tl.tensor,
@@ -252,7 +261,7 @@ def _run_chunk(
     for operand in tl.static_range(_OPERANDS):
         if operand != c.GRAD and VARIANT.used[operand]:
             dense &= bases[operand] % VARIANT.alignments[operand] == 0
-    if VARIANT.int8:  # a matrix of a stack may start inside a block
+    if VARIANT.int8:  # a matrix of a batch may start inside a block
         dense &= tl.load(segment + c.BYTE_OFFSET + c.STATE0) % c.BLOCK == 0
     blocks = tl.where(dense, (end - start) // _DENSE_BLOCK, 0).to(tl.int32)
 
@@ -286,11 +295,7 @@ def _run_chunk(
             totals = _walk_dense(
                 bases, origins, start, blocks, constants, is_sound_matrix, totals, False, PASS, VARIANT
             )
-    if PASS == c.SUM_SQUARES or VARIANT.tracks_gradient:
-        store_norm(norm_sums, c.GRADIENT_NORM, totals[0])
-    if VARIANT.tracks_weights:
-        store_norm(norm_sums, c.UPDATE_NORM, totals[1])
-        store_norm(norm_sums, c.WEIGHT_NORM, totals[2])
+    _store_norms(norm_sums, totals, PASS, VARIANT)
     if PASS == c.MOMENTUM_AND_NORM:
         tl.store(chunk_sums + chunk, totals[3])
     if PASS == c.SUM_SQUARES:
@@ -323,7 +328,7 @@ def _sum_segments(
 
 @functools.cache
 def _chunk_kernel(kind: Pass, variant: Variant, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
-    """With its constants. Every tensor that it takes is a whole allocation, and so aligned."""
+    """Returns the kernel and its constants. Each tensor that it takes is a whole allocation, so aligned."""
     constants = int(kind), variant, c.FINGERPRINT
     tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 5)
     warps = THREADS // target_of(device).warp_size
