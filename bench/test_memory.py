@@ -13,7 +13,7 @@ def test_memory(report, make_params, kind, layers):
     params = make_params(shapes.gpt2_matrices()[: 4 * layers])
     optimizer = kind(params, max_grad_norm=1.0)
     allocated = second_step(optimizer).allocated
-    (workspace,) = (device.memory.nbytes for device in optimizer._engine.planner.plan.devices)
+    (workspace,) = (device.memory.nbytes for device in optimizer._runtime.planner.plan.devices)
     report({"allocated, bytes": allocated, "workspace, MiB": f"{workspace / 2**20:.1f}"})
     assert allocated < 64 * len(params) + 1024  # a table of addresses, and no tensor's worth of data
     assert workspace <= 2**30

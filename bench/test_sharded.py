@@ -67,7 +67,7 @@ def count_collectives(sizes):
     optimizer.step()
     with counting_collectives() as counts:
         optimizer.step()
-    exchange = optimizer._engine.planner.plan.devices[0].tasks[-1]
+    exchange = optimizer._runtime.planner.plan.devices[0].tasks[-1]
     return len(exchange.rounds), counts.total()
 
 

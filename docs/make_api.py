@@ -11,7 +11,7 @@ from docstring_parser import google
 
 import fused_optim
 from fused_optim.diagnostics.coordinate_check import CoordinateCheck
-from fused_optim.monitoring.norms import Norms, ParamNorms
+from fused_optim.engine.norms import Norms, ParamNorms
 
 _RESULTS = (CoordinateCheck, Norms, ParamNorms)  # which only the library makes
 

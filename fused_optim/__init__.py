@@ -7,14 +7,14 @@ from .diagnostics.describe import describe
 from .diagnostics.plot_norms import plot_norms
 from .distributed.clipping import clip_grad_norm_
 from .distributed.parallelism import RankOptions
+from .engine.norms import Norms, ParamNorms
 from .groups.mup import MuP
 from .integrations.megatron import MegatronOptimizer, get_megatron_optimizer
 from .integrations.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters, use_in_nanotron
 from .integrations.transformers import use_in_trainer
-from .integrations.veomni import ConfigOptions, BuildOptions, TrainerOptions, build_optimizer
+from .integrations.veomni import BuildOptions, ConfigOptions, TrainerOptions, build_optimizer
 from .integrations.verl import OptimizerConfig
 from .loss_scaler import DynamicLossScaler, LossScalerOptions
-from .monitoring.norms import Norms, ParamNorms
 from .multi import MultiOptimizer
 from .muon import Muon, MuonOptions
 from .optimizer import FusedOptimizer

@@ -5,7 +5,7 @@ old name is put back here. A class that has gone is replaced by one that unpickl
 """
 
 import sys
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from .algorithms.selection import ALGORITHMS
@@ -13,9 +13,9 @@ from .algorithms.slots import Axis
 from .diagnostics.coordinate_check import CoordinateCheck, coordinate_check
 from .diagnostics.describe import describe
 from .distributed.rank_group import RankGroup
+from .engine.norms import Norms, ParamNorms
 from .groups import tied_logits
 from .integrations import nanotron, transformers, veomni, verl
-from .monitoring.norms import Norms, ParamNorms
 from .multi import MultiOptimizer
 from .state import settings
 from .state.metadata import read_metadata
@@ -63,7 +63,11 @@ class _RoutedParams(nanotron.RoutedParams):
         self.__class__ = nanotron.RoutedParams  # type: ignore[assignment]
 
 
-_NANOTRONS_GROUPS = {"Route": nanotron.Route, "RoutedParams": _RoutedParams, "StageGroups": nanotron.StageGroups}
+_NANOTRONS_GROUPS = {
+    "Route": nanotron.Route,
+    "RoutedParams": _RoutedParams,
+    "StageGroups": nanotron.StageGroups,
+}
 _OLD_NAMES: dict[str, dict[str, Any]] = {
     "algorithms.slots": {"Side": Axis},
     "build": {"build_optimizer": veomni.build_optimizer},
@@ -100,7 +104,9 @@ def plain_form(old: dict[str, Any]) -> dict[str, Any]:
         "defaults": old["defaults"],
         "groups": old["param_groups"],
         "settings": own,
-        "unset": {name for name, option in declared.items() if option.is_saved and own[name] == option.default},
+        "unset": {
+            name for name, option in declared.items() if option.is_saved and own[name] == option.default
+        },
         "parallelism": _parallelism(vars(old["_parallelism"])) if old.get("_parallelism") else {},
         "store": {
             "entries": old["state"],
@@ -108,7 +114,8 @@ def plain_form(old: dict[str, Any]) -> dict[str, Any]:
             "provisional": dict.fromkeys(old.get("provisional", ()), ()),
             "homes": old.get("homes"),
         },
-        "model_info": late and {"left_out": late["places"]} | {key: late[key] for key in ("options", "problems", "is_plain")},
+        "model_info": late
+        and {"left_out": late["places"]} | {key: late[key] for key in ("options", "problems", "is_plain")},
         "skipped_steps": old.get("skipped_steps", in_groups),
         "recent_norms": old.get("recent_norms", ()),
         "grad_norm": old.get("grad_norm"),

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from . import backward
 from .common import torch_private, validate
 from .engine import reports
+from .engine.norms import Norms
 from .engine.policy import LossScale
 from .engine.runtime import Runtime
 from .engine.step import step
-from .monitoring.norms import Norms
 from .weights import averaging, qk_clip, scaling
 
 T = TypeVar("T")
@@ -94,7 +94,10 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
         Args:
             buckets: About how many parts the parameters are stepped in. More of them take less memory.
         """
-        count, runtimes = validate.integer("buckets", buckets, least=1), self._all_runtimes("step_in_backward()")
+        count, runtimes = (
+            validate.integer("buckets", buckets, least=1),
+            self._all_runtimes("step_in_backward()"),
+        )
         with torch_private.stepping(self, is_outermost=True), self._as_childrens_step():
             with backward.stepping_on_arrival(runtimes, count):
                 yield
@@ -224,4 +227,6 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
                 for a framework's plain shards, those that hold the same heads.
         """
         self._refuse_inside_block("qk_clip_")
-        qk_clip.qk_clip(scaling.Targets(self._runtimes), max_logits, threshold, alpha, interleaved, process_group)
+        qk_clip.qk_clip(
+            scaling.Targets(self._runtimes), max_logits, threshold, alpha, interleaved, process_group
+        )

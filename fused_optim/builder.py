@@ -100,7 +100,9 @@ def from_model(
 ) -> Blueprint:
     """Routes a model's parameters, applies the rules and μP, and finds the model's process groups."""
     rules, mup = [*read_rules(arguments["rules"]), *more_rules], read_mup("mup", arguments["mup"])
-    flags = {name: validate.flag(name, arguments[name]) for name in ("decay_vectors", "split_fused", "per_head")}
+    flags = {
+        name: validate.flag(name, arguments[name]) for name in ("decay_vectors", "split_fused", "per_head")
+    }
     hidden = for_hidden(arguments)
     if flags["per_head"] and not (muon or hidden["hyperball"] or rules):
         raise ValueError('per_head needs optimizer_type="muon" or Muon, or hyperball=True.')

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
 from .backward import refuse_scaled_loss
+from .base import BaseOptimizer
 from .common import validate
 from .common.errors import error_context
-from .base import BaseOptimizer
 from .planning import cuda_graphs
 
 _FORMAT_VERSION = 1

@@ -164,7 +164,9 @@ class MultiOptimizer(BaseOptimizer):
 
     def _all_runtimes(self, feature: str) -> Sequence[Runtime]:
         if len(self._ours) < len(self):
-            raise ValueError(f"{feature} needs every child of the MultiOptimizer to be an AdamW or Muon of ours.")
+            raise ValueError(
+                f"{feature} needs every child of the MultiOptimizer to be an AdamW or Muon of ours."
+            )
         return self._runtimes
 
     @property
@@ -190,12 +192,20 @@ class MultiOptimizer(BaseOptimizer):
         raise ValueError("Add the group to one of this MultiOptimizer's optimizers_dict.")
 
     def _get_setting(self, name: str) -> Any:
-        values = {key: getattr(child, name, SETTINGS[name].default) for key, child in self.optimizers_dict.items()}
-        ours = {key: values[key] for key, child in self.optimizers_dict.items() if isinstance(child, FusedOptimizer)}
+        values = {
+            key: getattr(child, name, SETTINGS[name].default) for key, child in self.optimizers_dict.items()
+        }
+        ours = {
+            key: values[key]
+            for key, child in self.optimizers_dict.items()
+            if isinstance(child, FusedOptimizer)
+        }
         if ours and not any(values.values()):  # torch's neither clip nor skip, whatever ours do about a NaN
             values = ours
         if len(set(values.values())) > 1:
-            raise ValueError(f"The children of a MultiOptimizer must be ours, with one {name}, but have {values}.")
+            raise ValueError(
+                f"The children of a MultiOptimizer must be ours, with one {name}, but have {values}."
+            )
         return next(iter(values.values()))
 
     def _set_setting(self, name: str, value: Any) -> None:
@@ -301,7 +311,13 @@ class MultiOptimizer(BaseOptimizer):
             overwritten: list[Overwritten] = []
             for child, part in parts:
                 overwritten += loading.load(
-                    child, child._runtime, part, keep_options=keep_options, owns=owns, is_filtered=True, shared_settings=shared
+                    child,
+                    child._runtime,
+                    part,
+                    keep_options=keep_options,
+                    owns=owns,
+                    is_filtered=True,
+                    shared_settings=shared,
                 )
             torch_private.run_load_post_hooks(self)
             warn_of_overwritten(overwritten)

@@ -42,7 +42,10 @@ class FusedOptimizer(BaseOptimizer):
         return optimizer
 
     def _build(self, blueprint: builder.Blueprint) -> None:
-        plain = {"algorithms": [one.NAME.lower() for one in blueprint.algorithms], "defaults": blueprint.defaults}
+        plain = {
+            "algorithms": [one.NAME.lower() for one in blueprint.algorithms],
+            "defaults": blueprint.defaults,
+        }
         plain["parallelism"] = Parallelism.of(blueprint.arguments).to_plain()
         plain["settings"], plain["unset"] = settings.from_arguments(blueprint.arguments)
         self._start(RunState(plain))
@@ -134,7 +137,9 @@ class FusedOptimizer(BaseOptimizer):
                 runtime.make_state()
 
         # For a false state, `torch.distributed.checkpoint` assigns gradients, which fails on a `grad_dtype`.
-        if not entries and all(p.grad_dtype in (None, p.dtype) for p in params_of(runtime.run.groups) if p.is_leaf):
+        if not entries and all(
+            p.grad_dtype in (None, p.dtype) for p in params_of(runtime.run.groups) if p.is_leaf
+        ):
             return LazyState(entries, make)
         make()
         return entries
@@ -176,4 +181,6 @@ class FusedOptimizer(BaseOptimizer):
     @torch_private.never_compiled
     def _load(self, state_dict: dict[str, Any], keep_options: bool, *, owns: bool = False) -> None:
         with loading.all_or_nothing(self._runtimes):
-            warn_of_overwritten(loading.load(self, self._runtime, state_dict, keep_options=keep_options, owns=owns))
+            warn_of_overwritten(
+                loading.load(self, self._runtime, state_dict, keep_options=keep_options, owns=owns)
+            )

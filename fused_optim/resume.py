@@ -45,7 +45,9 @@ def load_checkpoint(
     elif is_nested or all("param_names" in group for group in target.param_groups if group["params"]):
         names = [[plain_name(name) for _, name, _ in list_params(target._runtime.run.groups)]]
     else:
-        raise ValueError("This checkpoint is flat, so build the optimizer from a model or named_parameters().")
+        raise ValueError(
+            "This checkpoint is flat, so build the optimizer from a model or named_parameters()."
+        )
 
     groups = folder.read_groups()
     saved_names = [name for group in groups for name in _names_in(group)]
@@ -56,7 +58,9 @@ def load_checkpoint(
         absent = run.absent()
         candidates += [(name, (run.store, absent[name], name)) for name in saved_names if name in absent]
     places = pair_up([name for name, _ in candidates], saved_names, may_rename=is_nested)
-    nested = _read(folder, groups, {place: one[1] for place, one in zip(places, candidates) if place is not None})
+    nested = _read(
+        folder, groups, {place: one[1] for place, one in zip(places, candidates) if place is not None}
+    )
 
     if isinstance(target, MultiOptimizer):
         target._load(flat_checkpoint.flatten(nested, saved_names), keep_options, owns=True)

@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle
 
 from .common import parse
 from .common.errors import error_context
-from .common.param_groups import Group, group_label, unwrapped
+from .common.param_groups import group_label, unwrapped
 from .common.schedulers import OWN_SCHEDULERS
-from .types import DecayStyle, FinalDecayStyle, IncreaseStyle
+from .types import DecayStyle, FinalDecayStyle, Group, IncreaseStyle
 
 FORMAT_VERSION = 1
 _LIMITS = frozenset({"max_lr", "min_lr", "start_wd", "end_wd"})  # that a group can have

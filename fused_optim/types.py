@@ -18,7 +18,9 @@ MuonVariant = Literal["muon", "normuon", "sinkhorn"]
 BackendName = Literal["triton", "cpu", "eager"]
 MasterWeights = Literal["float32", "remainder", "stochastic", "nearest"]
 StateDtype = torch.dtype | Literal["float32", "fp32", "bfloat16", "bf16", "int8"]
-FloatDtype = torch.dtype | Literal["float64", "fp64", "float32", "fp32", "bfloat16", "bf16", "float16", "fp16"]
+FloatDtype = (
+    torch.dtype | Literal["float64", "fp64", "float32", "fp32", "bfloat16", "bf16", "float16", "fp16"]
+)
 ShapeScaleName = Literal["original", "match_rms_adamw", "spectral_unclamped"]
 Coefficients = Polynomial | Sequence[Polynomial] | Literal["polar_express", "degree9", "deepseek_v4"]
 DecayStyle = Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"]

@@ -146,7 +146,7 @@ def test_options_on_a_device_reach_the_table_without_being_read():
     optimizer = mixed_optimizer(AdamW, CPU)
     lr, beta = torch.empty((), device="meta"), torch.empty((), device="meta")  # reading these raises
     optimizer.param_groups[1].update(lr=lr, betas=(0.9, beta))
-    found = optimizer._engine.reader.read(optimizer.param_groups, optimizer._attributes()).on_device
+    found = optimizer._runtime.reader.read(optimizer.param_groups).on_device
     assert {position: id(tensor) for position, tensor in found.items()} == {10: id(lr), 13: id(beta)}
 
 

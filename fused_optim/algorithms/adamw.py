@@ -16,9 +16,7 @@ from fused_optim_kernels import int8_formats
 from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Formats, Operand, Segment
 
-from ..common import parse, validate
-from ..common.option import Option
-from ..common.param_groups import Group
+from ..types import Group
 from . import hyperball
 from .base import SHARED_OPTIONS, Algorithm, GroupScalars, LaunchKind, check_matrix
 from .matrix_view import VIEW_OPTIONS, MatrixView

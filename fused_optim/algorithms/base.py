@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
@@ -11,11 +10,9 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Formats, Segment
 
-from ..common import parse, validate
 from ..common.option import Option
-from ..common.param_groups import Group
-from ..common.validate import Scalar
 from ..tensors import frameworks
+from ..types import Group, Scalar
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .options import named
 from .slots import AVERAGE, StateSlot

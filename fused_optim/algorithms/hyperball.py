@@ -10,8 +10,6 @@ import torch
 
 from fused_optim_kernels.interface import StepScalar
 
-from ..common import parse, validate
-from ..common.option import Option
 from .slots import Axis, StateSlot
 from .stack import Stack
 

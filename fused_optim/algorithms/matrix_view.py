@@ -5,18 +5,16 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from einops import rearrange
 
 from fused_optim_kernels.table import Operand, Region, Segment
 
-from ..common import parse, validate
-from ..common.option import Option, read_options
-from ..common.param_groups import Group
+from ..common.option import read_options
+from ..types import Group
 from .options import named
-
 
 VIEW_OPTIONS = named("batch_dims", "transposed", "split", "interleaved", "per_head")
 

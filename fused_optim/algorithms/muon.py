@@ -8,18 +8,15 @@ W ← (1 − lr·wd)W − lr·s·O, with s from W's shape             APPLY
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from fused_optim_kernels import int8_formats
 from fused_optim_kernels.table import Operand
 
-from ..common import parse, validate
 from ..common.option import Option
-from ..common.param_groups import Group
+from ..types import Group
 from . import hyperball, ns_coefficients, shape_scale
 from .base import SHARED_OPTIONS, Algorithm, GroupScalars, check_matrix
 from .matrix import MatrixAlgorithm

@@ -7,15 +7,12 @@ W ← (1 − lr·wd)W − lr·s·Ô·‖O‖/‖Ô‖
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
 from fused_optim_kernels.interface import StepScalar
 
-from ..common import parse, validate
-from ..common.option import Option
-from ..common.param_groups import Group
+from ..types import Group
 from .base import Algorithm, GroupScalars
 from .matrix_view import MatrixView
 from .muon import MuonAlgorithm

@@ -7,7 +7,20 @@ import torch
 from typing_extensions import TypedDict
 
 from ..common import parse, validate
-from ..common.option import ANY, BETAS, FLAG, FRACTION, POSITIVE, SCALAR, Kind, Option, declared, integer, one_of, option
+from ..common.option import (
+    ANY,
+    BETAS,
+    FLAG,
+    FRACTION,
+    POSITIVE,
+    SCALAR,
+    Kind,
+    Option,
+    declared,
+    integer,
+    one_of,
+    option,
+)
 from ..types import Coefficients, FloatDtype, MuonVariant, Scalar, ShapeScaleName
 from . import ns_coefficients
 
@@ -30,6 +43,7 @@ def _parse_heads(name: str, value: Any) -> int | tuple[int, ...]:
 
 
 _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 # fmt: off
 class _Positional(TypedDict, total=False):

@@ -6,9 +6,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..common import clip_scopes, parse, validate
+from ..common import clip_scopes
 from ..common.option import Option, read_options
-from ..common.param_groups import Group
+from ..types import Group
 from .adamw import AdamWAlgorithm
 from .base import Algorithm, GroupScalars
 from .matrix import MatrixAlgorithm

@@ -1,12 +1,10 @@
 """Muon multiplies an orthogonalised update by a factor s, which depends on the matrix's shape."""
 
 import math
-from functools import partial
 from typing import NamedTuple
 
-from ..common import parse, validate
-from ..common.option import Option, read_options
-from ..common.param_groups import Group
+from ..common.option import read_options
+from ..types import Group
 from .options import named
 
 MATCH_RMS, SPECTRAL = "match_rms_adamw", "spectral_unclamped"

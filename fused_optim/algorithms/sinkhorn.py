@@ -10,7 +10,6 @@ U is never written: the divisions add up to one factor for each row and one for 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,10 +18,7 @@ from fused_optim_kernels.int8_formats import Int8Format
 from fused_optim_kernels.interface import Backend, Pass, StepScalar
 from fused_optim_kernels.table import Formats, Operand, Segment
 
-from ..common import parse, validate
-from ..common.option import Option
-from ..common.param_groups import Group
-from . import hyperball
+from ..types import Group
 from .base import SHARED_OPTIONS, Algorithm, GroupScalars, LaunchKind, check_matrix
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .muon import MOMENTUM

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels import newton_schulz
-from fused_optim_kernels.interface import Backend, Iteration, matrix_scale
+from fused_optim_kernels.interface import Backend, Iteration
 from fused_optim_kernels.restarts import Polynomial
+from fused_optim_kernels.table import matrix_scale
 
 from ..common.errors import first_of
 from ..tensors.memory import is_plain

@@ -14,16 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.param_groups import Group, params_of
+from ..common.param_groups import params_of
 from ..distributed.planner import ShardedPlanner
 from ..engine.record import StepRecord
+from ..engine.runtime import Planner, Runtime
 from ..planning.device_plan import BoundPlan, ClipDecision, DevicePlan, Workspace
 from ..planning.hyperparameters import Hyperparameters
 from ..planning.norm_sums import StepSums
 from ..planning.planner import PlanKey, Subset
 from ..planning.tasks import MatrixUpdate
-from ..engine.runtime import Planner, Runtime
 from ..tensors import dtensor
+from ..types import Group
 from . import gradient_memory, stepped
 
 
@@ -268,4 +269,6 @@ class Buckets:
         runtime.end_step(record, is_scaled=False)
 
     def set_rng_counter(self, is_taken: bool) -> None:
-        self._runtime.run.store.rng_counter = None if self._rng_counter is None else self._rng_counter + is_taken
+        self._runtime.run.store.rng_counter = (
+            None if self._rng_counter is None else self._rng_counter + is_taken
+        )

@@ -1,14 +1,9 @@
 """These checks raise for what cannot be stepped inside the backward pass."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from ..common.clip_scopes import has_scope
-from ..common.param_groups import Group, group_label, list_params, params_of
-from ..planning import cuda_graphs
+from ..common.param_groups import group_label, list_params, params_of
 from ..engine.runtime import Runtime
 from ..tensors import dtensor
 

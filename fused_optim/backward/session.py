@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -13,7 +13,6 @@ from torch import Tensor
 from fused_optim_kernels.introspection import warn
 
 from ..common import torch_private
-from ..common.param_groups import Group
 from ..engine.runtime import Runtime, find_ranks, shared_skips
 from ..planning import cuda_graphs
 from ..tensors import dtensor
@@ -62,7 +61,11 @@ def _prepare(runtime: Runtime, count: int) -> Buckets:
     with stage.failing_together(changes) if stage else nullcontext():
         refusals.check_options(runtime)
         hyper = runtime.reader.read(groups)
-        if not buckets or buckets.key != key_of(groups, hyper, count) or runtime.run.store.rng_counter is None:
+        if (
+            not buckets
+            or buckets.key != key_of(groups, hyper, count)
+            or runtime.run.store.rng_counter is None
+        ):
             changes.add(True)
     runtime.planner.plan = None  # an ordinary step's, with a workspace of its own
     if buckets is None or changes:

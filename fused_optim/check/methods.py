@@ -3,7 +3,8 @@
 import torch
 
 from fused_optim_kernels import newton_schulz
-from fused_optim_kernels.interface import Backend, Method, matrix_scale
+from fused_optim_kernels.interface import Backend, Method
+from fused_optim_kernels.table import matrix_scale
 
 from ..algorithms.ns_coefficients import DEFAULT
 from .cases import FLOAT16_LIMIT, iterated

@@ -136,11 +136,15 @@ def spelt_out(fields: type, preset: Any, others: Mapping[str, Option], like: Any
             for name, default in keyword_defaults(fields, preset).items()
         ]
         places = {name: place for place, name in enumerate(inspect.signature(like or function).parameters)}
-        parameters.sort(key=lambda one: (one.kind, places.get(one.name, math.inf) if one.kind == one.KEYWORD_ONLY else 0))
+        parameters.sort(
+            key=lambda one: (one.kind, places.get(one.name, math.inf) if one.kind == one.KEYWORD_ONLY else 0)
+        )
         function.__signature__ = signature.replace(parameters=parameters)
 
         doc, options = inspect.cleandoc(target.__doc__ or ""), {**others, **declared(fields)}
-        for name in (one.name for one in parameters if one.name in options and f"    {one.name}: " not in doc):
+        for name in (
+            one.name for one in parameters if one.name in options and f"    {one.name}: " not in doc
+        ):
             line = f"{name}: {options[name].doc}"
             doc += "\n" + textwrap.fill(line, 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
         target.__doc__ = doc

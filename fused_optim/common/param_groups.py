@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..types import Group
 from .errors import first_of
-
-Group = dict[str, Any]
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:

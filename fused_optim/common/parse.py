@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..types import Scalar
 from . import validate
 
 Parser = Callable[[str, Any], Any]
@@ -58,13 +59,13 @@ def real(name: str, value: Any) -> float:
     return float(validate.scalar(name, as_number(value)))
 
 
-def scalar(name: str, value: Any) -> validate.Scalar:
+def scalar(name: str, value: Any) -> Scalar:
     """Parses a number as `real` does, but leaves a tensor as a tensor."""
     checked = validate.scalar(name, as_number(value))
     return value if isinstance(value, torch.Tensor) else checked
 
 
-def fraction(name: str, value: Any) -> validate.Scalar:
+def fraction(name: str, value: Any) -> Scalar:
     return validate.scalar(name, scalar(name, value), below=1)
 
 
@@ -121,7 +122,7 @@ def as_sequence(value: Any) -> Any:
     return value
 
 
-def betas(name: str, value: Any) -> tuple[validate.Scalar, validate.Scalar]:
+def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:
     value = as_sequence(value)
     return validate.betas(name, tuple(map(as_number, value)) if validate.is_sequence(value) else value)
 

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fused_optim_kernels.introspection import instances_of
 
-from .param_groups import Group
+from ..types import Group
 
 OWN_SCHEDULERS: "weakref.WeakSet[Any]" = weakref.WeakSet()  # these keep nothing for each group
 
@@ -28,8 +28,8 @@ def _scheduling(groups: Sequence[Group], among: Iterable[Any]) -> Iterator[tuple
             yield scheduler, scheduled, start
 
 
-def schedulers_of(groups: Sequence[Group]) -> Iterator[tuple[Any, list[Group], int]]:
-    return _scheduling(groups, list(OWN_SCHEDULERS))
+def own_schedulers(groups: Sequence[Group]) -> list[Any]:
+    return [scheduler for scheduler, _, _ in _scheduling(groups, list(OWN_SCHEDULERS))]
 
 
 def torch_schedulers(groups: Sequence[Group], owner: object) -> list[tuple[Any, list[Group], int]]:

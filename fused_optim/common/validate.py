@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-Scalar = float | Tensor
+from ..types import Scalar
 
 
 def is_sequence(value: object) -> bool:

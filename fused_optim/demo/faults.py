@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..diagnostics.figures import new_figure
 from ..diagnostics.plot_norms import plot_norms
-from ..monitoring.norms import Norms
+from ..engine.norms import Norms
 from ..muon import Muon
 from .model import GPT
 from .text import load_text

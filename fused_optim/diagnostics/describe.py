@@ -13,10 +13,11 @@ from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
 from ..algorithms.transforms import UserTransform
 from ..common.clip_scopes import scope_of
-from ..common.param_groups import Group, param_name, unwrapped
+from ..common.param_groups import param_name, unwrapped
 from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
 from ..tensors import dtensor
+from ..types import Group
 
 _COLUMNS = ("group", "rule", "lr", "decay", "tensors", "elements", "state bytes", "parameters")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -63,10 +64,15 @@ def describe(optimizer: Optimizer) -> str:
 
 def _algorithm(optimizer: Optimizer, group: Group) -> str:
     if ALGORITHM_KEY.name not in group:
-        is_plain = not isinstance(optimizer, FusedOptimizer) or optimizer._runtime.run.algorithms[0] is not AdamWAlgorithm
+        is_plain = (
+            not isinstance(optimizer, FusedOptimizer)
+            or optimizer._runtime.run.algorithms[0] is not AdamWAlgorithm
+        )
         options = "" if is_plain else AdamWAlgorithm.describe(group).removeprefix(AdamWAlgorithm.NAME)
         return type(optimizer).__name__ + options
-    algorithm = algorithm_of(group, optimizer._runtime.run.algorithms if isinstance(optimizer, FusedOptimizer) else ALGORITHMS)
+    algorithm = algorithm_of(
+        group, optimizer._runtime.run.algorithms if isinstance(optimizer, FusedOptimizer) else ALGORITHMS
+    )
     function = (
         getattr(optimizer, "orthogonalize_fn", None) if issubclass(algorithm, MatrixAlgorithm) else None
     )
@@ -84,7 +90,9 @@ def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:
     if isinstance(optimizer, FusedOptimizer):
         named = ((param, param_name(group, index, place)) for place, param in enumerate(group["params"]))
         entries = [
-            optimizer._runtime.run.store.preview(param, name, group) for param, name in named if not is_lazy(param)
+            optimizer._runtime.run.store.preview(param, name, group)
+            for param, name in named
+            if not is_lazy(param)
         ]
     else:
         entries = [optimizer.state.get(param, {}) for param in group["params"]]

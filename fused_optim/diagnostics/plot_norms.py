@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..common import validate
-from ..monitoring.norms import SKIPPED_KEY, Norms
+from ..engine.norms import SKIPPED_KEY, Norms
 from .figures import new_figure
 
 Record = Norms | Mapping[str, Any]

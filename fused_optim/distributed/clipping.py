@@ -16,13 +16,13 @@ from fused_optim_kernels.table import sum_dtype
 from ..algorithms.base import Algorithm
 from ..common import torch_private, validate
 from ..common.option import spelt_out, with_defaults
-from ..common.param_groups import Group, list_params
+from ..common.param_groups import list_params
 from ..tensors import dtensor, frameworks
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable
+from ..types import Group
 from .agreement import find_params, grad_placement
 from .parallelism import Parallelism, RankOptions
-from .plain_shards import GROUP_ARGUMENTS
 from .rank_group import RankGroup
 from .step_sync import StepSync
 

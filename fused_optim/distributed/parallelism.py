@@ -18,12 +18,12 @@ from fused_optim_kernels.introspection import warn
 from ..common import parse, torch_private, validate
 from ..common.errors import error_context
 from ..common.option import ANY, FLAG, Kind, option
-from ..common.param_groups import Group, list_params
+from ..common.param_groups import list_params
 from ..tensors import dtensor, frameworks
 from ..tensors.dtensor import Placement
 from ..tensors.meshes import dim_names, lost_dim, root_size
 from ..tensors.sharding import Mesh, Sharding, zero_slice
-from ..types import Replicas
+from ..types import Group, Replicas
 from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, placement_of, whole_shape
 from .rank_group import RankGroup
 
@@ -97,10 +97,13 @@ class Parallelism:
     def of(cls, options: Mapping[str, Any]) -> "Parallelism":
         """Reads the options. With a group for tensor or expert parallelism, it is a collective."""
         stage, pipeline, *others = (
-            as_rank_group(name, options.get(name)) for name in ("process_group", "pipeline_group", *GROUP_ARGUMENTS)
+            as_rank_group(name, options.get(name))
+            for name in ("process_group", "pipeline_group", *GROUP_ARGUMENTS)
         )
         self = cls(stage, pipeline, has_process_group=stage is not None)
-        self.shards_state = validate.flag("use_distributed_optimizer", options.get("use_distributed_optimizer", False))
+        self.shards_state = validate.flag(
+            "use_distributed_optimizer", options.get("use_distributed_optimizer", False)
+        )
         if self.shards_state and not stage:
             raise ValueError("use_distributed_optimizer=True needs a process_group, such as DDP's.")
         if any(others):
@@ -225,7 +228,11 @@ class Parallelism:
         zero = Placement(found[0]) if (found := self._zero_placement(param, name)) else None
         if self.shards and not (mark or dtensor.is_dtensor(param)):
             (mesh, _), cut = self.shards.place(param)
-            copies = frameworks.attributes_of(param).stages_sharing(set(stage.global_ranks)) if self.pipeline else 1
+            copies = (
+                frameworks.attributes_of(param).stages_sharing(set(stage.global_ranks))
+                if self.pipeline
+                else 1
+            )
             is_marked = copies > 1 or frameworks.is_own_expert(param)
             return Sharding(whole_shape(param, cut), mesh, (cut, zero), copies, is_marked, zero is not None)
         key = param.device_mesh if dtensor.is_dtensor(param) else "alone" if mark else "plain"

@@ -13,7 +13,7 @@ from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Operand, Region, Segment
 
 from ..algorithms.base import LaunchKind
-from ..common.param_groups import Group, params_of
+from ..common.param_groups import params_of
 from ..planning.device_plan import BoundPlan
 from ..planning.hyperparameters import Hyperparameters
 from ..planning.matrices import LocalMatrix, why_without_radius
@@ -24,6 +24,7 @@ from ..planning.tasks import Task, local_tasks
 from ..state.store import StateStore
 from ..tensors.gradients import check_gradient
 from ..tensors.sharding import Sharding
+from ..types import Group
 from .agreement import Agreement, NoiseSalt
 from .matrices.exchange import Exchange
 from .matrices.ownership import DistributedWeight, MatrixJob, Ownership
@@ -143,9 +144,7 @@ def sharded_tasks(
         if param.info.position not in weights:
             yield from param.divide(backend)
         for weight in weights.get(param.info.position, ()):
-            for job, kind, segment in (
-                () if weight.sharded_axes else _whole_matrices(weight, param, backend)
-            ):
+            for job, kind, segment in () if weight.sharded_axes else _whole_matrices(weight, param, backend):
                 if weight.is_in_replica(job):
                     yield kind, segment
                 else:  # another replica owns the matrix, and this one only keeps the momentum

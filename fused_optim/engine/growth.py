@@ -64,7 +64,11 @@ def _routed(run: RunState, group: Group, muon: bool) -> tuple[list[Group], list[
     """Names and routes a group by what is known of the model. Returns its parts, and what was routed."""
     if not (run.model_info and group["params"]):
         return [group], []
-    start, names, known = len(run.groups), group.get("param_names"), list(map(run.model_info.name_of, group["params"]))
+    start, names, known = (
+        len(run.groups),
+        group.get("param_names"),
+        list(map(run.model_info.name_of, group["params"])),
+    )
     if names and not (muon and ALGORITHM_KEY.name not in group and any(known)):
         return [group], []
     names = names or [name or f"param_groups.{start}.{index}" for index, name in enumerate(known)]

@@ -120,7 +120,9 @@ def saved_settings(saved_groups: Sequence[Group]) -> Mapping[str, Any]:
     return max((read_metadata(group).options for group in saved_groups), key=len, default={})
 
 
-def own_part(run: RunState, prefixes: Mapping[str, Group], names: Sequence[str], keep_options: bool) -> dict[str, Any]:
+def own_part(
+    run: RunState, prefixes: Mapping[str, Group], names: Sequence[str], keep_options: bool
+) -> dict[str, Any]:
     """Returns a run's part of a flat state dict, whose keys have these `names` for its parameters."""
     optional = run.joined()
     if keep_options and any(prefix.startswith("param_groups.") for prefix in prefixes):
@@ -138,14 +140,22 @@ def _whole_if_needed(run: RunState, state: Mapping[Any, Any]) -> Mapping[Any, An
     return whole_state.joined(state, devices_of(params))
 
 
-def _groups_to_load_into(run: RunState, saved: list[Group], optional: set[str], keep_options: bool) -> list[Group]:
+def _groups_to_load_into(
+    run: RunState, saved: list[Group], optional: set[str], keep_options: bool
+) -> list[Group]:
     """Returns groups with the checkpoint's parameters, since rules, routing and what is frozen may differ."""
     if run.model_info is None:
         return run.groups
     if not keep_options:
         is_plain = run.model_info.is_plain
         regrouped = regroup_as_saved(
-            run.groups, saved, run.absent(), optional, run.defaults, run.algorithms, only_if_needed=not is_plain
+            run.groups,
+            saved,
+            run.absent(),
+            optional,
+            run.defaults,
+            run.algorithms,
+            only_if_needed=not is_plain,
         )
         return run.groups if regrouped is None else regrouped
     names = set(plain_names(saved) or ())

@@ -16,7 +16,7 @@ from fused_optim_kernels.table import Norm
 
 from ..algorithms.base import Algorithm
 from ..algorithms.matrix import MatrixAlgorithm
-from ..common.param_groups import Group, list_params
+from ..common.param_groups import list_params
 from ..distributed.rank_group import RankGroup
 from ..planning.norm_sums import IS_UPDATED
 from ..planning.operands import ParamInfo
@@ -24,10 +24,9 @@ from ..state.formats import MASTER_KEY
 from ..state.store import StateStore
 from ..tensors import dtensor
 from ..tensors.sharding import Sharding
-from ..monitoring.norms import Norms, ParamNorms
+from .norms import Norms, ParamNorms
 from .record import StepRecord
 from .runtime import Runtime
-
 
 Totals = dict[str, list[float]]
 """This has, by name, the sum of squares of each `Norm`, and the number of elements."""

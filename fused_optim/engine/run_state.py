@@ -14,13 +14,13 @@ from ..common.errors import error_context
 from ..common.param_groups import group_label, param_name, params_of
 from ..distributed.parallelism import Parallelism
 from ..groups.model_info import ModelInfo
-from ..monitoring import spikes
 from ..planning.hyperparameters import check_group
 from ..state.metadata import read_metadata
 from ..state.precision import Precision
 from ..state.settings import Settings
 from ..state.store import StateStore
 from ..types import Group
+from . import spikes
 from .policy import GradNorm
 from .skips import SkipCounter
 
@@ -62,7 +62,9 @@ class RunState:
         self.unset: set[str] = set(plain.get("unset", ()))
         self.parallelism = Parallelism(**plain.get("parallelism", {}))
         precision = Precision(self.settings["master_weights"], self.settings["state_dtype"])
-        self.store = StateStore(self.algorithms, precision, self.parallelism.state_template, **plain.get("store", {}))
+        self.store = StateStore(
+            self.algorithms, precision, self.parallelism.state_template, **plain.get("store", {})
+        )
         self.model_info = ModelInfo.from_plain(plain["model_info"]) if plain.get("model_info") else None
         self.skips = SkipCounter(plain.get("skipped_steps", 0))
         self.recent_norms = spikes.recent_norms(plain.get("recent_norms", ()))
@@ -142,7 +144,9 @@ class RunState:
         for place, param in enumerate(group["params"]):
             if not is_lazy(param):
                 with error_context(param_name(group, index, place)):
-                    algorithm.check(param, self.parallelism.whole_shape(param) if needs_whole else tuple(param.shape))
+                    algorithm.check(
+                        param, self.parallelism.whole_shape(param) if needs_whole else tuple(param.shape)
+                    )
                     if param.requires_grad:
                         self.store.precision.check(param)
         return algorithm

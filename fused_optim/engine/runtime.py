@@ -77,7 +77,9 @@ class Runtime:
                 "the averaged() block."
             )
         if self.is_in_backward_step:
-            raise RuntimeError(f"{action} must wait for the end of the step_in_backward() block, which is the step.")
+            raise RuntimeError(
+                f"{action} must wait for the end of the step_in_backward() block, which is the step."
+            )
 
     # Groups and state
 
@@ -142,7 +144,12 @@ class Runtime:
             self.last = None
 
     def end_step(self, record: StepRecord, *, is_scaled: bool) -> None:
-        self.run.grad_norm, self.last, self.was_scaled, self._is_mid_step = record.norm, record, is_scaled, False
+        self.run.grad_norm, self.last, self.was_scaled, self._is_mid_step = (
+            record.norm,
+            record,
+            is_scaled,
+            False,
+        )
 
     def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
         """Chooses the planner. It looks before each new local plan, since a model may be sharded at any time."""

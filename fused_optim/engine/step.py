@@ -11,10 +11,10 @@ from fused_optim_kernels.introspection import is_dummy_step
 from fused_optim_kernels.table import sum_dtype
 
 from ..common import torch_private
-from ..monitoring import spikes
 from ..planning import cuda_graphs
 from ..planning.device_plan import BoundPlan, ClipDecision
 from ..planning.hyperparameters import Hyperparameters
+from . import spikes
 from .policy import GradNorm, LossScale, Policy
 from .record import StepRecord
 from .runtime import Runtime, find_ranks, shared_skips
@@ -105,7 +105,9 @@ def _measure(parts: Sequence[_Planned], policy: Policy) -> GradNorm:
     return GradNorm(total, dtype if policy.measures else None)
 
 
-def _sums_of_stages(parts: Sequence[_Planned], policy: Policy, size: list[int], home: torch.device) -> list[Tensor]:
+def _sums_of_stages(
+    parts: Sequence[_Planned], policy: Policy, size: list[int], home: torch.device
+) -> list[Tensor]:
     """Returns a total for each distinct process group, so that optimizers which share one all-reduce once."""
     stages = {part.runtime.stage and part.runtime.stage.group: part.runtime.stage for part in parts}
     sums: dict[object, list[Tensor]] = {key: [] for key in stages}
@@ -175,7 +177,9 @@ def _record(parts: Sequence[_Planned], policy: Policy, norm: GradNorm | None) ->
             kept = last
         sums = [device.sums(hyper.track_norms or policy.measures) for device in devices]
         ranks = runtime.stage, runtime.pipeline
-        records.append(StepRecord(sums, [one.infos for one in sums], kept, hyper.guards, hyper.track_norms, *ranks))
+        records.append(
+            StepRecord(sums, [one.infos for one in sums], kept, hyper.guards, hyper.track_norms, *ranks)
+        )
         runtime.end_step(records[-1], is_scaled=policy.loss_scale is not None)
     skips = parts[0].runtime.run.skips
     skips.end_step(records, policy.loss_scale is not None)

@@ -15,12 +15,11 @@ from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.selection import ALGORITHMS, NAME_KEY, algorithm_of, named_by, naming, uninherited
 from ..algorithms.sinkhorn import SinkhornAlgorithm
 from ..common import torch_private, validate
-from ..common.param_groups import Group
-from ..common.validate import Scalar
+from ..types import Group, Model, Scalar
 from .assign import Assigner, Assignment, GroupedWeight
 from .gaps import unrouted_hint, warn_of_unsplit
 from .model_info import ModelInfo, ParamSlot
-from .model_tree import Model, ModelTree, Weight
+from .model_tree import ModelTree, Weight
 from .mup import Factors, MuP, warn_of_gaps
 from .name_rules import PLAN_SCALE, NameRule
 from .routing import Routing
@@ -159,7 +158,9 @@ class _Drafts:
         return draft
 
     def groups(self) -> list[Group]:
-        ordered = sorted(self._drafts.values(), key=lambda d: (d.source, ALGORITHMS.index(algorithm_of(d.group))))
+        ordered = sorted(
+            self._drafts.values(), key=lambda d: (d.source, ALGORITHMS.index(algorithm_of(d.group)))
+        )
         # The first group has the unscaled lr, because most loggers report only that one.
         first = next((draft for draft in ordered if draft.is_unscaled), None)
         ordered.sort(key=lambda draft: draft is not first)
@@ -171,9 +172,11 @@ class _Drafts:
         node, attribute = weight.sites[0]
         # A frozen rule leaves it trainable under DDP, so there nothing shows that it should join.
         joins = member is not None and not (node.under_ddp and weight.param.requires_grad)
-        self.info.left_out[weight.name] = ParamSlot(torch_private.parameter_table(node.module), attribute, joins)
+        self.info.left_out[weight.name] = ParamSlot(
+            torch_private.parameter_table(node.module), attribute, joins
+        )
         try:
-            self.settle(assigner.assign_one(member or GroupedWeight(weight), thawed=True))
+            self.settle(assigner.assign_one(member or GroupedWeight(weight), unfrozen=True))
         except ValueError as error:
             self.info.problems[weight.name] = str(error)
 

@@ -18,15 +18,17 @@ from ..algorithms.normuon import NorMuonAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming, spelling
 from ..common import torch_private
 from ..common.errors import error_context, first_of
-from ..common.param_groups import Group
 from ..tensors import frameworks
+from ..types import Group
 from .attention import kind_at, projection_at
 from .layers import Role, Use
 from .model_tree import Weight
 from .name_rules import FOREIGN_KEYS, MUON_EPS, VIEW_KEYS, NameRule, warn_of_no_match
-from .named_params import SHARDED_BY_HAND
 from .routing import Routing
 
+SHARDED_BY_HAND = (
+    "its layer holds one shard as a plain tensor without marks, but Muon needs the whole matrix."
+)
 # A rule's `eps` is AdamW's, unless the same rule names Muon.
 _OWN_EPS = {MuonAlgorithm: MUON_EPS, NorMuonAlgorithm: MUON_EPS, AdamWAlgorithm: "eps"}
 _UNUSED = {one: keys | ({"eps", MUON_EPS} - {_OWN_EPS.get(one)}) for one, keys in FOREIGN_KEYS.items()}
@@ -114,8 +116,8 @@ class Assigner:
         matching = self._matching(member.weight)
         return {key: rule for rule in reversed(matching) for key in rule.options if key not in member.options}
 
-    def assign_one(self, member: GroupedWeight, *, thawed: bool = False) -> Assignment:
-        """Settles one parameter. With `thawed` it has been unfrozen, so a rule's `frozen` is ignored."""
+    def assign_one(self, member: GroupedWeight, *, unfrozen: bool = False) -> Assignment:
+        """Settles one parameter. With `unfrozen` it has been unfrozen, so a rule's `frozen` is ignored."""
         winners = self._winning_rules(member)
         weight, use = member.weight, self._routing.use(member.weight)
         options = {key: rule.options[key] for key, rule in winners.items()} | member.options
@@ -123,7 +125,7 @@ class Assigner:
         role = options.pop("role", None)
         algorithm = self._choose_algorithm(use, role, options)
         is_unrouted = options.pop(ALGORITHM_KEY.name, None) is None and (role or use.role) == "unknown"
-        frozen = options.pop("frozen", False) and not thawed
+        frozen = options.pop("frozen", False) and not unfrozen
         if not frozen:
             self._check(weight, use, algorithm)
         has_matrices = issubclass(algorithm, MatrixAlgorithm) or options.get("hyperball", False)

@@ -1,14 +1,14 @@
 """This says what a parameter is, judging only by the module that owns it."""
 
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
-from ..common.param_groups import Group
 from ..tensors import frameworks
+from ..types import Group
 from .model_tree import Node, Site, class_names
 
 Role = Literal["embedding", "vector", "filter", "unknown", "output", "input", "hidden"]
@@ -84,7 +84,9 @@ def _layer_weight(node: Node, attribute: str, param: Tensor) -> Use | None:
     if isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS)):
         if 1 < module.groups == module.in_channels:
             return Use("filter")  # each channel has its own, so no matrix mixes them
-        return _matrix({"batch_dims": 0} | ({} if isinstance(module, _CONVOLUTIONS) else {"transposed": True}))
+        return _matrix(
+            {"batch_dims": 0} | ({} if isinstance(module, _CONVOLUTIONS) else {"transposed": True})
+        )
     return _linear_weight(node, param)
 
 

@@ -13,8 +13,8 @@ from ..algorithms.adamw import AdamWAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
 from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming
 from ..common.errors import first_of
-from ..common.param_groups import Group
 from ..tensors.gradients import gradient_of
+from ..types import Group
 from .name_rules import FOREIGN_KEYS
 
 
@@ -56,7 +56,9 @@ class ModelInfo:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "ModelInfo":
-        return cls(**plain | {"left_out": {name: ParamSlot(*slot) for name, slot in plain["left_out"].items()}})
+        return cls(
+            **plain | {"left_out": {name: ParamSlot(*slot) for name, slot in plain["left_out"].items()}}
+        )
 
     def look_again(self) -> None:
         self._waiting = None
@@ -77,7 +79,10 @@ class ModelInfo:
             if with_a_gradient and all(param is None or gradient_of(param) is None for param in params):
                 return []
         waiting = {n: p for n, p in self.absent(groups).items() if self.left_out[n].joins_when_trainable}
-        self._waiting = [self.left_out[n].table for n in waiting], [self.left_out[n].attribute for n in waiting]
+        self._waiting = (
+            [self.left_out[n].table for n in waiting],
+            [self.left_out[n].attribute for n in waiting],
+        )
         found = [name for name, param in waiting.items() if param.requires_grad]
         return [] if with_a_gradient and all(gradient_of(waiting[n]) is None for n in found) else found
 

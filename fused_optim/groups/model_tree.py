@@ -1,6 +1,6 @@
 """Walks a model's modules and parameters, and names them as if no wrapper were there."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from ..common.torch_private import WRAPPED_MODULE_NAMES, is_gathered_by_fsdp2
 from ..tensors.memory import RESHARD
-
-Model = nn.Module | Sequence[nn.Module]
+from ..types import Model
 
 # These keep the model in `module`, a name that a model may also use for a part of itself.
 _MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "Float16Module", "DeepSpeedEngine"}

@@ -21,12 +21,12 @@ from ..algorithms.selection import ALGORITHM_KEY
 from ..algorithms.shape_scale import ShapeScale
 from ..common import parse, validate
 from ..common.errors import error_context, first_of
-from ..common.param_groups import Group
 from ..tensors import dtensor, frameworks
+from ..types import Group, Model
 from . import tied_logits
 from .assign import Assigner, Assignment, GroupedWeight
 from .layers import MATRIX_ROLES
-from .model_tree import Model, ModelTree, Node, Weight
+from .model_tree import ModelTree, Node, Weight
 from .name_rules import read_rules
 from .routing import Routing, tied_weight
 

@@ -27,7 +27,7 @@ from ..algorithms.selection import (
 from ..common import clip_scopes, parse, validate
 from ..common.errors import error_context
 from ..common.option import parsers_of
-from ..common.param_groups import Group
+from ..types import Group
 from .model_tree import Weight, class_names
 
 PARSERS: dict[str, parse.Parser] = {

@@ -10,8 +10,8 @@ from fused_optim_kernels.introspection import warn
 from ..algorithms.selection import NAME_KEY, named_by, with_both_keys
 from ..common import clip_scopes, parse, validate
 from ..common.errors import error_context, first_of
-from ..common.param_groups import Group
 from ..tensors import frameworks
+from ..types import Group
 from .assign import GroupedWeight
 from .model_tree import ModelTree, Weight
 from .name_rules import PARSERS, parse_options
@@ -27,7 +27,9 @@ def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[
         with error_context(f"param_groups[{index}]"):
             if not isinstance(given, Mapping):
                 raise ValueError(f"it must be a dict with 'params', but is {type(given).__name__}.")
-            group = frameworks.torch_group(with_both_keys(dict(given)) if muon else dict(given), muon=muon, mup=mup)
+            group = frameworks.torch_group(
+                with_both_keys(dict(given)) if muon else dict(given), muon=muon, mup=mup
+            )
             own = clip_scopes.named(_read_own_options(group), f"group {index}")
             for place, (name, param) in enumerate(_named(group)):
                 outsider = Weight(param, [name or f"param_groups.{index}.{place}"], [])

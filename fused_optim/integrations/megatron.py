@@ -16,15 +16,16 @@ from typing_extensions import Unpack
 from fused_optim_kernels.introspection import instances_of
 
 from ..common import parse
-from ..common.param_groups import Group, list_params, params_of
+from ..common.param_groups import list_params, params_of
 from ..distributed.rank_group import RankGroup
-from ..groups.model_tree import Model, ModelTree, class_names
+from ..groups.model_tree import ModelTree, class_names
 from ..groups.name_rules import read_rules
 from ..optimizer import FusedOptimizer
 from ..state.formats import MASTER_KEY
 from ..state.metadata import read_metadata
 from ..tensors import dtensor
 from ..tensors.frameworks import FRAMEWORKS, Framework, ParallelAttributes, Shard, ShardedLayer, is_alone
+from ..types import Group, Model
 from .veomni import ConfigOptions
 from .verl import OptimizerConfig
 
@@ -337,7 +338,9 @@ class _Attributes(ParallelAttributes):
         if stride < 1 or shape[dim] % stride:
             raise ValueError(f"partition_stride={stride} does not divide dimension {dim} of {shape}.")
         ranks: tuple[int, ...] | None = (0,) if is_alone() else None
-        if group := _global_group("expert_tensor_parallel" if self.is_own_expert else "tensor_model_parallel"):
+        if group := _global_group(
+            "expert_tensor_parallel" if self.is_own_expert else "tensor_model_parallel"
+        ):
             ranks = tuple(dist.get_process_group_ranks(group))
         return Shard(dim, (shape[dim] // stride,) * stride, ranks)
 
@@ -368,7 +371,9 @@ class _Megatron(Framework):
         return _process_groups(model) or None
 
     def sharded_layer(self, layer: Any, label: str, weight: Tensor) -> ShardedLayer | None:
-        if class_names(layer) & {"ColumnParallelLinear", "RowParallelLinear"} and hasattr(layer, "output_size"):
+        if class_names(layer) & {"ColumnParallelLinear", "RowParallelLinear"} and hasattr(
+            layer, "output_size"
+        ):
             shards = layer.output_size // weight.shape[0], layer.input_size // weight.shape[1]
         elif label == "linear_qkv" and (shard := _Attributes(weight).shard()) and shard.ranks:
             shards = len(shard.ranks), 1  # Transformer Engine's
@@ -378,7 +383,9 @@ class _Megatron(Framework):
         if label == "linear_qkv" and hasattr(config, "num_query_groups"):  # stored by query group
             size = config.kv_channels
             queries = config.num_attention_heads // config.num_query_groups * size
-            if weight.shape[0] * shards[0] == config.num_query_groups * (queries + 2 * size):  # it has no gate
+            if weight.shape[0] * shards[0] == config.num_query_groups * (
+                queries + 2 * size
+            ):  # it has no gate
                 return ShardedLayer(shards, {"split": (queries, size, size), "interleaved": True})
         return ShardedLayer(shards)
 

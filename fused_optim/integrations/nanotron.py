@@ -19,17 +19,17 @@ from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.muon import MuonAlgorithm
 from ..algorithms.selection import algorithm_of, naming
 from ..common import parse, validate
-from ..common.param_groups import Group, list_params
-from ..groups.assign import Assigner, GroupedWeight
+from ..common.param_groups import list_params
+from ..groups.assign import SHARDED_BY_HAND, Assigner, GroupedWeight
 from ..groups.layers import MATRIX_ROLES
-from ..groups.model_tree import Model, ModelTree, class_names
+from ..groups.model_tree import ModelTree, class_names
 from ..groups.name_rules import read_rules
-from ..groups.named_params import SHARDED_BY_HAND
 from ..groups.routing import Routing
 from ..optimizer import FusedOptimizer
 from ..state.metadata import LIST_KEYS, METADATA_KEYS, as_json
 from ..tensors import frameworks
 from ..tensors.frameworks import FRAMEWORKS, Framework, ParallelAttributes, Shard, ShardedLayer
+from ..types import Group, Model
 from .veomni import KEYWORDS, TrainerOptions, build_optimizer, read_optimizer_type
 
 __all__ = ["ParametrizationMethod", "get_custom_lr_for_named_parameters", "use_in_nanotron"]
@@ -343,14 +343,18 @@ class _Nanotron(Framework):
     def process_groups(self, model: Model) -> dict[str, Any] | None:
         for node in ModelTree(model).nodes:
             if hasattr(context := vars(node.module).get("parallel_context"), "tp_pg"):
-                groups = {argument: getattr(context, name, None) for argument, name in _PROCESS_GROUPS.items()}
+                groups = {
+                    argument: getattr(context, name, None) for argument, name in _PROCESS_GROUPS.items()
+                }
                 return {argument: group for argument, group in groups.items() if group}
         return None
 
     def sharded_layer(self, layer: Any, label: str, weight: Tensor) -> ShardedLayer | None:
         if "TensorParallelColumnLinear" in class_names(layer):
             return ShardedLayer((layer.world_size, 1))
-        return ShardedLayer((1, layer.world_size)) if "TensorParallelRowLinear" in class_names(layer) else None
+        return (
+            ShardedLayer((1, layer.world_size)) if "TensorParallelRowLinear" in class_names(layer) else None
+        )
 
     def read_params(self, params: Any, *, route: bool, muon: bool) -> tuple[Model | None, Any] | None:
         return (None, [{"params": []}]) if isinstance(params, StageGroups) and not params else None

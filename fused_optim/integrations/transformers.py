@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-
 from typing_extensions import Unpack
 
 from fused_optim_kernels.introspection import callers_variable
 
 from ..common import parse, validate
 from ..common.param_groups import params_of
-from ..groups.model_tree import Model, ModelTree
+from ..groups.model_tree import ModelTree
 from ..resume import load_checkpoint
 from ..state.matching import is_by_name
 from ..tensors import dtensor
 from ..tensors.frameworks import FRAMEWORKS, Framework
+from ..types import Model
 from .veomni import KEYWORDS, TrainerOptions, build_optimizer, read_optimizer_type
 
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0")  # the last two are FSDP2's
@@ -213,7 +213,9 @@ class _Trainer(Framework):
     def read_params(self, params: Any, *, route: bool, muon: bool) -> tuple[Model | None, Any] | None:
         if not (isinstance(params, list) and params):
             return None
-        if not all(isinstance(group, dict) and group.keys() == {"params", "weight_decay"} for group in params):
+        if not all(
+            isinstance(group, dict) and group.keys() == {"params", "weight_decay"} for group in params
+        ):
             return None
         model = callers_variable("transformers.trainer", "opt_model") if route or muon else None
         if model is None or not (route or any(param.ndim < 2 for param in params_of(params))):

@@ -164,7 +164,7 @@ KEYWORDS = tuple(_defaults_of(build_optimizer))
 
 def _check_keywords(keys: Iterable[str]) -> None:
     for key in keys:
-        if key in VIEW_KEYS and key not in KEYWORDS or key.startswith("sinkhorn_"):
+        if (key in VIEW_KEYS and key not in KEYWORDS) or key.startswith("sinkhorn_"):
             raise TypeError(f"{key} describes one weight. Set it in a rule or a group.")
         if key not in KEYWORDS:
             raise TypeError(f"build_optimizer has no argument {key!r}.{validate.suggestion(key, KEYWORDS)}")
@@ -193,7 +193,11 @@ def _arguments(values: Group, keywords: set[str], is_muon: bool) -> builder.Argu
 
 
 def _assemble(
-    model: Model, whole: builder.Blueprint, kind: type[FusedOptimizer], dims: list[str], has_veomnis_names: bool
+    model: Model,
+    whole: builder.Blueprint,
+    kind: type[FusedOptimizer],
+    dims: list[str],
+    has_veomnis_names: bool,
 ) -> FusedOptimizer | MultiOptimizer:
     """Makes one optimizer, or a `MultiOptimizer` with a child for the experts."""
 

@@ -18,7 +18,7 @@ from ..builder import ddp_group
 from ..common import parse, validate
 from ..common.errors import error_context
 from ..common.presets import CONFIG
-from ..groups.model_tree import Model, ModelTree
+from ..groups.model_tree import ModelTree
 from ..groups.mup import MuP, read_mup
 from ..groups.name_rules import read_rules
 from ..groups.routing import Routing
@@ -27,7 +27,7 @@ from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
 from ..schedule import OptimizerParamScheduler
 from ..tensors.frameworks import is_alone
-from ..types import DecayStyle, FinalDecayStyle, IncreaseStyle, OptimizerType
+from ..types import DecayStyle, FinalDecayStyle, IncreaseStyle, Model, OptimizerType
 from . import _config_keys as keys
 from . import veomni
 
@@ -250,7 +250,9 @@ class OptimizerConfig:
                 f"min_loss_scale must not be above initial_loss_scale={self.initial_loss_scale}."
             )
 
-    def build_optimizer(self, model: Model, **options: Unpack[veomni.ConfigOptions]) -> FusedOptimizer | MultiOptimizer:
+    def build_optimizer(
+        self, model: Model, **options: Unpack[veomni.ConfigOptions]
+    ) -> FusedOptimizer | MultiOptimizer:
         """Calls `build_optimizer`. `options` are for what a config cannot hold, such as `param_groups`."""
         config, arguments = replace(self), dict[str, Any](options)
         names = {field.name for field in fields(config)}

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..common import validate
-from ..common.param_groups import Group, group_label, list_params
+from ..common.param_groups import group_label, list_params
 from ..tensors import dtensor
+from ..types import Group
 
 _RELEASE = "If no graph will be replayed again, set capturable=False in a parameter group first."
 

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 from numbers import Real
 from operator import is_, itemgetter
@@ -19,9 +19,9 @@ from ..algorithms.selection import Choices, check_no_decay, options_of, read_gro
 from ..common import validate
 from ..common.clip_scopes import ClipScope, scope_of
 from ..common.errors import error_context
-from ..common.option import Option, read_options
-from ..common.param_groups import Group, group_label
+from ..common.param_groups import group_label
 from ..state.settings import FUNCTION, SETTINGS, Settings, checked
+from ..types import Group, Scalar
 
 _SCHEDULED = {"lr": GroupScalar.LR, "weight_decay": GroupScalar.WEIGHT_DECAY}  # new in every step
 _ABSENT = object()
@@ -147,7 +147,6 @@ class OptionReader:
             self._group_keys = list(map(list, groups))
 
 
-
 def _read_column(groups: Sequence[Group], key: str, on_device: dict[int, Tensor]) -> "array[float]":
     values: list[Any] = [group.get(key) for group in groups]
     if set(map(type, values)) <= {float, int} and min(values, default=0) >= 0 and math.isfinite(sum(values)):
@@ -160,5 +159,5 @@ def _read_column(groups: Sequence[Group], key: str, on_device: dict[int, Tensor]
     return _on_host(values)
 
 
-def _on_host(scalars: Sequence[validate.Scalar]) -> "array[float]":
+def _on_host(scalars: Sequence[Scalar]) -> "array[float]":
     return array("d", [math.nan if isinstance(number, Tensor) else number for number in scalars])

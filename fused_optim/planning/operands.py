@@ -167,9 +167,7 @@ class DeviceOperands:
 
         groups = self._groups if all(present) else [g if has else -1 for g, has in zip(self._groups, present)]
         on_device = self._addresses_on_device.of(addresses)
-        operands = Operands(
-            grads + outputs, on_device, self.step_scalars, self._is_stochastic
-        )
+        operands = Operands(grads + outputs, on_device, self.step_scalars, self._is_stochastic)
         return operands, self._groups_on_device.of(groups), present
 
     def _entries(self, state: Mapping[Tensor, Entry]) -> list[Any]:

@@ -17,7 +17,7 @@ from fused_optim_kernels import select_backend
 
 from ..algorithms.base import Algorithm
 from ..common.errors import error_context
-from ..common.param_groups import Group, list_params, params_of
+from ..common.param_groups import list_params, params_of
 from ..state.checks import check_live
 from ..state.noise import first_rng_counter
 from ..state.store import StateStore
@@ -25,6 +25,7 @@ from ..tensors import dtensor, frameworks, memory
 from ..tensors.gradients import check_gradient, gradient_of
 from ..tensors.layout_guard import OutOfDate
 from ..tensors.sharding import Sharding
+from ..types import Group
 from .cuda_graphs import GraphGuard
 from .device_plan import BoundPlan, DevicePlan, MakeTasks, Workspace
 from .hyperparameters import Hyperparameters
@@ -114,15 +115,11 @@ class Plan:
 
     def bind(self, grads: Sequence[Tensor | None], is_captured: bool = False) -> list[BoundPlan]:
         devices = [plan.bind(grads, is_captured) for plan in self.devices]
-        if (
-            devices and (rng_counter := self._store.rng_counter) is not self._rng_counter
-        ):  # a new plan, or a load
+        start = self._store.rng_counter
+        if devices and start is not self._rng_counter:  # the plan is new, or another has counted since
             first = self.devices[0].operands
-            start = (
-                first_rng_counter(first.steps, self._params, self._store.precision)
-                if rng_counter is None
-                else rng_counter
-            )
+            if start is None:
+                start = first_rng_counter(first.steps, self._params, self._store.precision)
             for plan in self.devices:
                 plan.operands.rng_counters.copy_(start)
             self._store.rng_counter = self._rng_counter = first.rng_counters[0]

@@ -153,7 +153,10 @@ def local_tasks(
             preludes[_Launch(prelude, items)].append(param.whole)
         for kind, segment in divide(param, backend):
             formats = tuple(item for item in items if item[0] in segment.regions)
-            is_stacked, batch = info.algorithm.stacked_view is not None, batch_of(info.position, segment.matrix)
+            is_stacked, batch = (
+                info.algorithm.stacked_view is not None,
+                batch_of(info.position, segment.matrix),
+            )
             launches[_Launch(kind, formats, info.sharding.replicas, is_stacked, batch)].append(segment)
 
     tasks: list[Task] = []
@@ -162,14 +165,20 @@ def local_tasks(
             for some in in_batches(segments, launch.kind, batch_cap):
                 tasks.append(_matrix_update(launch, launch.kind, some, params, backend, device))
         elif launch.kind in backend.passes:
-            tasks.append(SinglePass(launch.kind, Table(segments, dict(launch.formats), device), launch.replicas))
+            tasks.append(
+                SinglePass(launch.kind, Table(segments, dict(launch.formats), device), launch.replicas)
+            )
         else:
             name = params[segments[0].param_index].info.name
-            raise NotImplementedError(f'{name}: {unknown_pass(backend.name, launch.kind)} Try backend="eager".')
+            raise NotImplementedError(
+                f'{name}: {unknown_pass(backend.name, launch.kind)} Try backend="eager".'
+            )
 
     stacked = (param for param in params if param.info.algorithm.stacked_view)
     direct = (param for param in stacked if not isinstance(param.info.algorithm, MatrixAlgorithm))
-    stacks = stacks_of((m for param in direct for m in all_matrices(param)), None, backend, device, all_reduce)
+    stacks = stacks_of(
+        (m for param in direct for m in all_matrices(param)), None, backend, device, all_reduce
+    )
     return [*tasks, *map(StackUpdate, stacks)]
 
 

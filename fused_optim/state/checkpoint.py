@@ -1,6 +1,5 @@
 """This fits a saved optimizer's groups and entries to a live one. docs/checkpoints.md has the rules."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
@@ -12,15 +11,16 @@ from torch import Tensor
 from fused_optim_kernels.introspection import warn
 
 from ..algorithms.base import Algorithm
-from ..algorithms.selection import Choices, algorithm_of, merge_saved, options_of
+from ..algorithms.selection import Choices, algorithm_of, merge_saved
 from ..algorithms.slots import StateSlot
 from ..common.errors import error_context, first_of
-from ..common.param_groups import Group, group_label, list_params
+from ..common.param_groups import group_label, list_params
 from ..tensors import dtensor
-from .checks import has_master, saved_formats, why_unloadable, why_unsavable
-from .formats import MASTER_KEY, Entry, StateFormat, scales_key
+from ..types import Group
+from .checks import has_master, saved_formats, why_unloadable
+from .formats import MASTER_KEY, Entry, scales_key
 from .matching import group_numbers, is_by_name, match, plain_name, plain_names
-from .metadata import LIST_KEYS, METADATA_KEYS, GroupMetadata, as_json, read_metadata
+from .metadata import LIST_KEYS, GroupMetadata, read_metadata
 from .precision import Precision, optional_formats
 from .store import StateStore, step_count
 
@@ -195,7 +195,9 @@ class Checkpoint:
                 continue
             template, slots = store.template(param, name), algorithms[group].slots
             if index in self._restarted:
-                entry = {key: value for key, value in entry.items() if key not in {"step", *store.moment_keys}}
+                entry = {
+                    key: value for key, value in entry.items() if key not in {"step", *store.moment_keys}
+                }
             live = {"step": step_count(entry, dtensor.local(template).device).clone()}
             kept = saved_formats(entry, template, () if index in self._restarted else slots, store.precision)
             old = entry if owns else store.entries.get(param) or {}

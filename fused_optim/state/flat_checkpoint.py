@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..common.param_groups import Group
+from ..types import Group
 from .matching import NEWLY_TRAINABLE
 from .metadata import LIST_KEYS, with_extras
 
@@ -90,7 +90,10 @@ def _nested(
     for options, members in found:
         names = {"param_names": [own for _, own in members]} if is_named else {}
         groups.append(options | {"params": [next(places) for _ in members]} | names)
-    return {"state": {i: prefixes[key] for i, key in enumerate(keys) if key in prefixes}, "param_groups": groups}
+    return {
+        "state": {i: prefixes[key] for i, key in enumerate(keys) if key in prefixes},
+        "param_groups": groups,
+    }
 
 
 def _are_alike(first: Group, second: Group) -> bool:

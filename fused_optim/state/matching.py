@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ..algorithms.selection import ALGORITHM_KEY, Choices, algorithm_of, naming, uninherited
-from ..common.param_groups import Group, list_params
-from ..common.schedulers import schedulers_of
+from ..common.param_groups import list_params
+from ..common.schedulers import own_schedulers
 from ..common.torch_private import WRAPPED_MODULE_NAMES
+from ..types import Group
 from .metadata import read_metadata
 
 NEWLY_TRAINABLE = "If it was frozen then, load with keep_options=True."
@@ -43,7 +44,9 @@ def is_by_name(saved_groups: Sequence[Group]) -> bool:
     return any(isinstance(key, str) for group in saved_groups for key in group["params"])
 
 
-def pair_up(ours: Sequence[str | None], theirs: Sequence[str | None], *, may_rename: bool) -> list[int | None]:
+def pair_up(
+    ours: Sequence[str | None], theirs: Sequence[str | None], *, may_rename: bool
+) -> list[int | None]:
     """Returns the place of each of our parameters among the saved ones. Every kind of checkpoint comes here.
 
     Names decide. But if `may_rename`, and both lists are as long and no name has moved, the order does, so
@@ -55,9 +58,15 @@ def pair_up(ours: Sequence[str | None], theirs: Sequence[str | None], *, may_ren
     return list(range(len(ours))) if may_rename and is_in_order else found
 
 
-def match(groups: Sequence[Group], saved_groups: Sequence[Group], optional: Collection[str]) -> list[int | None]:
+def match(
+    groups: Sequence[Group], saved_groups: Sequence[Group], optional: Collection[str]
+) -> list[int | None]:
     """Pairs up the parameters of some groups, and raises unless only `optional` ones are left over."""
-    ours, theirs, is_alike = plain_names(groups), plain_names(saved_groups), _sizes(groups) == _sizes(saved_groups)
+    ours, theirs, is_alike = (
+        plain_names(groups),
+        plain_names(saved_groups),
+        _sizes(groups) == _sizes(saved_groups),
+    )
     if not (ours and theirs is not None and (theirs or optional)) or is_by_name(saved_groups):
         if not is_alike:
             raise ValueError(
@@ -112,7 +121,9 @@ def _blank_group(saved: Group, defaults: Group, has_key: bool) -> Group:
     return defaults | own | {"params": [], "param_names": []}
 
 
-def _may_stay(groups: Sequence[Group], saved_groups: Sequence[Group], choices: Choices, only_if_needed: bool) -> bool:
+def _may_stay(
+    groups: Sequence[Group], saved_groups: Sequence[Group], choices: Choices, only_if_needed: bool
+) -> bool:
     """Returns whether a run can go on in these groups, which have the same parameters as the saved ones."""
     ours, theirs = plain_names(groups) or [], plain_names(saved_groups) or []
     now, then = dict(zip(ours, group_numbers(groups))), dict(zip(theirs, group_numbers(saved_groups)))
@@ -124,5 +135,5 @@ def _may_stay(groups: Sequence[Group], saved_groups: Sequence[Group], choices: C
     if any(read_metadata(group).late for group in saved_groups):  # they stand in the order in which they came
         return ours == theirs and now == then
     # The checkpoint of one of torch's schedulers has an item for each of the saved groups, in their order.
-    has_lists = "initial_lr" in saved_groups[0] and not any(schedulers_of(groups))
+    has_lists = "initial_lr" in saved_groups[0] and not own_schedulers(groups)
     return now == then or (only_if_needed and not has_lists)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..common import validate
-from ..common.param_groups import Group
+from ..types import Group
 
 FORMAT_VERSION = 1
 METADATA_KEYS = ("format_version", "fused_optim")

@@ -10,8 +10,9 @@ from ..algorithms.selection import Choices, algorithm_of
 from ..common import clip_scopes
 from ..common.errors import first_of
 from ..common.option import Option
-from ..common.param_groups import Group, list_params
-from ..common.schedulers import schedulers_of
+from ..common.param_groups import list_params
+from ..common.schedulers import own_schedulers
+from ..types import Group
 from .metadata import SCHEDULED, plain, read_metadata
 
 _ALGORITHM = "algorithm"
@@ -32,7 +33,7 @@ class Overwritten(NamedTuple):
 
 def find_overwritten(before: Sequence[Group], after: Sequence[Group], choices: Choices) -> list[Overwritten]:
     found = list(_overwritten(before, after, choices))
-    if found and any(getattr(one, "_keeps_own", False) for one, _, _ in schedulers_of(after)):
+    if found and any(one.override_opt_param_scheduler for one in own_schedulers(after)):
         return [one for one in found if one.key not in ("lr", "weight_decay")]  # which it will set anew
     return found
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from fused_optim_kernels.table import Operand
 
 from ..algorithms.slots import AVERAGE, StateSlot
-from ..common import parse, validate
 from .formats import (
     MASTER_KEY,
     PROMOTED_DTYPES,

@@ -15,9 +15,10 @@ from fused_optim_kernels.introspection import warn
 from ..algorithms.selection import Choices, algorithm_of
 from ..algorithms.slots import AVERAGE, StateSlot
 from ..common.errors import first_of
-from ..common.param_groups import Group, param_name
+from ..common.param_groups import param_name
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
+from ..types import Group
 from . import offload
 from .formats import MASTER_KEY, Entry, scales_key
 from .precision import Precision, optional_formats
@@ -79,7 +80,15 @@ class StateStore:
         undecayed: By name or by parameter, whether the model's mark exempts it from weight decay.
     """
 
-    REMEMBERED: ClassVar = ("entries", "rng_counter", "provisional", "filled", "scalings", "homes", "undecayed")
+    REMEMBERED: ClassVar = (
+        "entries",
+        "rng_counter",
+        "provisional",
+        "filled",
+        "scalings",
+        "homes",
+        "undecayed",
+    )
 
     choices: Choices
     precision: Precision
@@ -134,7 +143,9 @@ class StateStore:
             if _is_blank(self.entries.get(param, {})):
                 self.entries.pop(param, None)
 
-    def _complete_one(self, param: Tensor, name: str, slots: tuple[StateSlot, ...], signature: object) -> None:
+    def _complete_one(
+        self, param: Tensor, name: str, slots: tuple[StateSlot, ...], signature: object
+    ) -> None:
         device, placements = dtensor.local(param).device, getattr(param, "placements", None)
         made_for = param.shape, param.dtype, device, placements, signature
         if entry := self.entries.get(param):

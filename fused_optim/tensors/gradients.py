@@ -1,8 +1,6 @@
 """Finds a parameter's gradient, and checks that it fits the parameter."""
 
-from collections.abc import Iterable, Sequence
-from itertools import repeat
-from operator import attrgetter, is_not
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -14,12 +12,6 @@ def gradient_of(param: Tensor) -> Any:
     """Returns `main_grad`, or else `grad`. A frozen parameter's `main_grad` is stale, and is ignored."""
     main_grad = getattr(param, "main_grad", None)  # a framework sets it, and never resets it to `None`
     return param.grad if main_grad is None or not param.requires_grad else main_grad
-
-
-def gradients_of(params: Sequence[Tensor]) -> list[Any]:
-    """Returns `gradient_of` each parameter, without a Python call for each unless one has a `main_grad`."""
-    has_main = any(map(is_not, map(getattr, params, repeat("main_grad"), repeat(None)), repeat(None)))
-    return list(map(gradient_of if has_main else attrgetter("grad"), params))
 
 
 def zero_main_grads(params: Iterable[Tensor]) -> None:

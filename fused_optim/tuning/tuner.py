@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.interface import Backend, Iteration, Launch, Method, matrix_scale
+from fused_optim_kernels.interface import Backend, Iteration, Launch, Method
 from fused_optim_kernels.introspection import warn
 from fused_optim_kernels.restarts import Polynomial
+from fused_optim_kernels.table import matrix_scale
 
 from .cache import Cache, Choice, ShapeClass
 from .modes import begin_plan, current_mode, first_proposed, ranks_can_agree

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..algorithms.slots import AVERAGE
-from ..groups.model_tree import class_names
 from ..engine.runtime import Runtime
+from ..groups.model_tree import class_names
 from ..tensors import dtensor, frameworks
 
 

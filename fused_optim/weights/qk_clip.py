@@ -131,7 +131,9 @@ def qk_clip(
     process_group: Any,
 ) -> None:
     if not isinstance(max_logits, Mapping):
-        raise ValueError(f"max_logits must map attention modules to vectors, but is a {type(max_logits).__name__}.")
+        raise ValueError(
+            f"max_logits must map attention modules to vectors, but is a {type(max_logits).__name__}."
+        )
     if (alpha := parse.real("alpha", alpha)) > 1:
         raise ValueError(f"alpha must be at most 1, but is {alpha}.")
     threshold = parse.positive("threshold", threshold)

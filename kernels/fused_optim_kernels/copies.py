@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .interface import Backend, Pass, StepScalar, matrix_scale
+from .interface import Backend, Pass, StepScalar
 from .table import (
     Formats,
     Operand,
@@ -14,6 +14,7 @@ from .table import (
     Region,
     Segment,
     Table,
+    matrix_scale,
     sum_dtype,
     upload,
     upload_integers,

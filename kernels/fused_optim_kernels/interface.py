@@ -112,8 +112,6 @@ class Control(NamedTuple):
     opens_step: bool  # false for the second plan that a step runs on one device, which shares `skips`
 
 
-
-
 class Product(NamedTuple):
     """`out = alpha * left @ right + beta * addend`, for batches of matrices.
 

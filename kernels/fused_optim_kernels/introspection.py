@@ -44,7 +44,9 @@ def is_called_from(*packages: str) -> bool:
 
 def callers_variable(package: str, name: str) -> Any:
     """Returns a local variable of the innermost running function of a package, or `None`."""
-    return next((frame.f_locals.get(name) for module, frame in _callers() if module.startswith(package)), None)
+    return next(
+        (frame.f_locals.get(name) for module, frame in _callers() if module.startswith(package)), None
+    )
 
 
 def is_dummy_step() -> bool:

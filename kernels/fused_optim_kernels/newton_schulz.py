@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from . import restarts
-from .interface import Iteration, Launch, Product, matrix_scale
+from .interface import Iteration, Launch, Product
 from .restarts import Polynomial, Run
+from .table import matrix_scale
 
 SMALLEST_RESCALE = 0.01
 """A schedule of degree 9 first divides X by √‖XXᵀ‖, which bounds its spectral norm, or by this if larger."""

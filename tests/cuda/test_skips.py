@@ -21,8 +21,8 @@ def copy_into(tensor, value):
 def test_the_warning_comes_once_the_copies_have_landed():
     optimizer = AdamW(with_gradients(layers()))
     optimizer.step()
-    (plan,) = optimizer._engine.planner.plan.devices
-    counts, _ = optimizer._engine.skips.on(plan.device)
+    (plan,) = optimizer._runtime.planner.plan.devices
+    counts, _ = optimizer._runtime.run.skips.on(plan.device)
     copy_into(counts[Skips.EARLIER], 1)
     copy_into(plan.operands.step_scalars[1, StepScalar.WAS_NONFINITE], 1)
     with warnings.catch_warnings(record=True) as caught:

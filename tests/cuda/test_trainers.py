@@ -40,9 +40,9 @@ def valid_counts():
     """No kernel writes the step counts or the clock here, and a checkpoint must hold numbers there."""
 
     def write_ones(optimizer, *_):
-        if hasattr(optimizer, "_store") and optimizer._store.rng_counter is not None:
+        if hasattr(optimizer, "_runtime") and optimizer._runtime.run.store.rng_counter is not None:
             for count in (
-                optimizer._store.rng_counter,
+                optimizer._runtime.run.store.rng_counter,
                 *(entry["step"] for entry in optimizer.state.values()),
             ):
                 count.copy_(torch.ones((), dtype=count.dtype))

@@ -45,7 +45,7 @@ def test_state_is_foreseen_without_being_made(rule, dtype):
     model = Moe().to(dtype)
     optimizer = build_optimizer(model, optimizer_type=rule)
     before = describe(optimizer)
-    assert not optimizer._store.entries
+    assert not optimizer._runtime.run.store.entries
     train(model, optimizer, [0])
     held = sum(value.nbytes for entry in optimizer.state.values() for value in entry.values())
     assert describe(optimizer) == before

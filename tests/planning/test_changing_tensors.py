@@ -182,11 +182,11 @@ def test_frozen_parameters_get_no_state_until_they_thaw(target, kind):
     grad, frozen.grad = frozen.grad, None
     optimizer.step()
     assert frozen not in optimizer.state
-    for thawed in (True, False, True):
+    for unfrozen in (True, False, True):
         before = frozen.detach().clone()
-        frozen.requires_grad_(thawed).grad = grad if thawed else None
+        frozen.requires_grad_(unfrozen).grad = grad if unfrozen else None
         optimizer.step()
-        assert torch.equal(frozen, before) != thawed
+        assert torch.equal(frozen, before) != unfrozen
     assert [entry["step"] for entry in snapshot(optimizer)] == [2, 4, 4, 4]
 
 

@@ -74,13 +74,13 @@ def test_the_workspace_keeps_to_its_cap_or_to_one_matrix(target, cap, matrices):
     one = newton_schulz.workspace_bytes(16, 32, target.kernels().matrix_dtype)
     optimizer = Muon([target.param(6, 16, 32)], max_workspace_bytes=int(cap * one), backend=target.backend)
     optimizer.step()
-    assert [device.memory.nbytes for device in optimizer._engine.planner.plan.devices] == [matrices * one]
+    assert [device.memory.nbytes for device in optimizer._runtime.planner.plan.devices] == [matrices * one]
 
 
 def test_adamw_needs_no_workspace():
     optimizer = mixed_optimizer(AdamW, CPU)
     optimizer.step()
-    assert [device.memory.nbytes for device in optimizer._engine.planner.plan.devices] == [0]
+    assert [device.memory.nbytes for device in optimizer._runtime.planner.plan.devices] == [0]
 
 
 def test_first_gradients_that_keep_arriving_plan_twice_in_all(kind):

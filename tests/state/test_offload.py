@@ -192,7 +192,7 @@ def test_scratch_goes_with_state_that_a_trainer_moves(by_data):
     for _ in range(3):
         for optimizer in (ours, theirs):
             optimizer.step()
-        scratch = ours._engine.planner.plan.devices[0].memory.untyped_storage()
+        scratch = ours._runtime.planner.plan.devices[0].memory.untyped_storage()
         assert scratch.nbytes()
         for entry in ours.state.values():
             for key, value in entry.items():

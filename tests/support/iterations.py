@@ -4,7 +4,8 @@ import torch
 
 from fused_optim_kernels import newton_schulz
 from fused_optim_kernels.eager import product as blas
-from fused_optim_kernels.interface import Method, matrix_scale
+from fused_optim_kernels.interface import Method
+from fused_optim_kernels.table import matrix_scale
 
 
 def methods_for(backend, shape, dtype, device="cpu"):

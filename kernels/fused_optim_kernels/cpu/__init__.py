@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .. import int8_formats
 from ..eager import EagerBackend
-from ..interface import Control, Pass, matrix_scale, unknown_pass
+from ..interface import Control, Pass, unknown_pass
 from ..line_table import LineOperands, LinePass, LineTable
-from ..table import Operand, Operands, Table
+from ..table import Operand, Operands, Table, matrix_scale
 from . import library
 
 # The ids of `Format` in csrc/launch.h.

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..interface import StepScalar as C
-from ..interface import guard_limit, matrix_scale
+from ..interface import guard_limit
 from ..line_table import LineOperands, LinePass, LineTable
-from ..table import Norm, Operand, Operands
+from ..table import Norm, Operand, Operands, matrix_scale
 from .passes import adam_direction, descend, gradient, muon_direction
 from .walk import Slab, slabs
 

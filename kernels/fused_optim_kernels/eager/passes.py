@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, guard_limit, matrix_scale, unknown_pass
+from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, guard_limit, unknown_pass
 from ..interface import StepScalar as C
-from ..table import Norm, Operand, Operands, Table, Tracking
+from ..table import Norm, Operand, Operands, Table, Tracking, matrix_scale
 from .walk import Slab, slabs, view_of
 
 _, GRAD, STATE0, STATE1, STATE2, MATRIX, _, _ = Operand

@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import newton_schulz, restarts
-from ..interface import Iteration, matrix_scale
+from ..interface import Iteration
 from ..restarts import Polynomial
-from ..table import upload
+from ..table import matrix_scale, upload
 from .launch import bound, launching_on, target_of
 from .tiles import ALIGNMENT, UNIT
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..int8_formats import Int8Format
-from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, guard_limit, matrix_scale
+from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, guard_limit
 from ..line_table import LinePass, operands_of
-from ..table import Format, Operand, Operands, Table, Tracking
+from ..table import Format, Operand, Operands, Table, Tracking, matrix_scale
 from .floats import STORED_AS
 
 
