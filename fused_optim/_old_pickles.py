@@ -81,6 +81,7 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "groups.mup": {"_BaseShapes": _BaseShapes, "_scale_input": tied_logits.scale_input},
     "groups.named_params": _NANOTRONS_GROUPS,
     "groups.nanotron": {name: getattr(nanotron, name) for name in nanotron.__all__},
+    "groups.veomni": {"Children": dict},
     "monitoring.norms": {"Norms": Norms, "ParamNorms": ParamNorms},
     "named_params": _NANOTRONS_GROUPS,
     "schedule": {"Curves": _Fields, "_Multipliers": _Multipliers},

@@ -7,8 +7,8 @@ from typing_extensions import Unpack
 from . import builder
 from .algorithms.options import GROUP_OPTIONS, AdamWGroupOptions
 from .common.option import spelt_out, with_defaults
-from .common.presets import ADAMW
 from .optimizer import FusedOptimizer
+from .presets import ADAMW
 from .types import Model, Scalar
 
 

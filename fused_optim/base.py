@@ -1,8 +1,8 @@
 """This has the methods that `AdamW`, `Muon` and `MultiOptimizer` share. Each works on a list of runtimes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Generic, TypeVar, overload
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Generic, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -27,8 +27,8 @@ class Setting(Generic[T]):
         self._name = name
 
     def __get__(self, optimizer: "BaseOptimizer | None", owner: type) -> T:
-        value: T = self if optimizer is None else optimizer._get_setting(self._name)
-        return value
+        value: Any = self if optimizer is None else optimizer._get_setting(self._name)
+        return cast(T, value)
 
     def __set__(self, optimizer: "BaseOptimizer", value: T) -> None:
         optimizer._set_setting(self._name, value)
@@ -98,13 +98,12 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
             validate.integer("buckets", buckets, least=1),
             self._all_runtimes("step_in_backward()"),
         )
-        with torch_private.stepping(self, is_outermost=True), self._as_childrens_step():
-            with backward.stepping_on_arrival(runtimes, count):
-                yield
+        own_hooks = torch_private.stepping(self, is_outermost=True)
+        with own_hooks, self._as_childrens_step(), backward.stepping_on_arrival(runtimes, count):
+            yield
 
-    @contextmanager
-    def _as_childrens_step(self) -> Iterator[None]:
-        yield
+    def _as_childrens_step(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     # Reading the last step
 

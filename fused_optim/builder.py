@@ -9,15 +9,12 @@ from torch.optim import Optimizer
 
 from fused_optim_kernels.introspection import module_behind
 
-from .algorithms import shape_scale
-from .algorithms.adamw import AdamWAlgorithm
-from .algorithms.normuon import NorMuonAlgorithm
+from .algorithms import AdamWAlgorithm, NorMuonAlgorithm, shape_scale
 from .algorithms.options import GROUP_OPTIONS, SharedGroupOptions
 from .algorithms.selection import ALGORITHMS, BY_NAME, Choices, naming
 from .common import parse, validate
 from .common.clip_scopes import has_scope
 from .common.option import ANY, FLAG, group_defaults, option
-from .common.presets import Preset
 from .common.torch_private import WRAPPED_MODULE_NAMES
 from .distributed.parallelism import ParallelOptions
 from .distributed.plain_shards import GROUP_ARGUMENTS
@@ -27,6 +24,7 @@ from .groups.assign import Assignment
 from .groups.model_tree import ModelTree, is_model
 from .groups.mup import MuP, read_mup
 from .groups.name_rules import NameRule, read_rules
+from .presets import Preset
 from .state.settings import SharedSettings
 from .tensors import dtensor, frameworks
 from .types import Group, Model

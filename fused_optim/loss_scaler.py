@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from .backward import refuse_scaled_loss
 from .base import BaseOptimizer
 from .common import validate
-from .common.errors import error_context
+from .common.param_groups import error_context
 from .planning import cuda_graphs
 
 _FORMAT_VERSION = 1

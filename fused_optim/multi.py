@@ -1,6 +1,6 @@
 """A `MultiOptimizer` has several optimizers act as one."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from .base import BaseOptimizer
 from .common import torch_private
-from .common.param_groups import list_params, params_of
+from .common.param_groups import Group, list_params, params_of
 from .engine import loading, reports
 from .engine.policy import STEP_SETTINGS, LossScale
 from .engine.runtime import Runtime
@@ -20,87 +20,67 @@ from .optimizer import FusedOptimizer
 from .state import flat_checkpoint
 from .state.overwritten import Overwritten, warn_of_overwritten
 from .state.settings import SETTINGS
-from .types import Group, Model
+from .types import Model
+
+_PICKLED = ("model", "optimizers_dict", "key_names", "defaults", "_group_order")
 
 
-class _StateView(MutableMapping[Tensor, Any]):
+class _StateView(ChainMap[Tensor, Any]):
     """This shows the state of several optimizers as one mapping. A look-up's cost does not grow with it."""
 
-    def __init__(self, children: Mapping[str, Optimizer]):
-        self._children = children
-        self._owners: dict[int, Optimizer] = {}
+    def __init__(self, children: Iterable[Any]):
+        self.children, self._owners = list(children), dict[int, Any]()
 
-    def _holder(self, param: Any) -> Optimizer | None:
-        return next((child for child in self._children.values() if param in child.state), None)
+    @property
+    def maps(self) -> list[MutableMapping[Tensor, Any]]:  # type: ignore[override]
+        return [child.state for child in self.children]
 
-    def owner(self, param: Tensor) -> Optimizer:
+    def owner(self, key: object) -> Any:
         """Returns the child that a key belongs to. A user's own key goes to the first."""
-        if (holder := self._holder(param)) is not None:
-            return holder
-        if not isinstance(param, Tensor):
-            return next(iter(self._children.values()))  # type: ignore[unreachable,unused-ignore]
-        if id(param) not in self._owners:
-            self._owners = {id(p): c for c in self._children.values() for p in params_of(c.param_groups)}
-        if id(param) not in self._owners:
+        holder = next((child for child in self.children if key in child.state), None)
+        if holder or not isinstance(key, Tensor):
+            return holder or self.children[0]
+        if id(key) not in self._owners:
+            self._owners = {id(p): child for child in self.children for p in params_of(child.param_groups)}
+        if id(key) not in self._owners:
             raise KeyError("This tensor is in none of the MultiOptimizer's children.")
-        return self._owners[id(param)]
-
-    def __contains__(self, param: object) -> bool:
-        return self._holder(param) is not None
+        return self._owners[id(key)]
 
     def __getitem__(self, param: Tensor) -> Any:
-        """Returns an entry. As in torch, a parameter without one gets an empty one."""
-        return self.owner(param).state[param]
-
-    def get(self, param: Tensor, default: Any = None) -> Any:
-        holder = self._holder(param)
-        return default if holder is None else holder.state[param]
-
-    def pop(self, param: Tensor, *default: Any) -> Any:
-        holder = self._holder(param)
-        return ({} if holder is None else holder.state).pop(param, *default)
-
-    def setdefault(self, param: Tensor, default: Any = None) -> Any:
-        return self.owner(param).state.setdefault(param, default)
+        return self.owner(param).state[param]  # as in torch, one without an entry gets an empty one
 
     def __setitem__(self, param: Tensor, entry: Any) -> None:
         self.owner(param).state[param] = entry
 
     def __delitem__(self, param: Tensor) -> None:
-        self.pop(param)  # a KeyError if it has none
+        self.pop(param)
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter([param for child in self._children.values() for param in child.state])
+        return iter([param for state in self.maps for param in state])
 
     def __len__(self) -> int:
-        return sum(len(child.state) for child in self._children.values())
+        return sum(map(len, self.maps))
 
-    def __bool__(self) -> bool:
-        return any(child.state for child in self._children.values())
+    def pop(self, param: Tensor, *default: Any) -> Any:
+        return (self.owner(param).state if param in self else {}).pop(param, *default)
+
+    def setdefault(self, param: Tensor, default: Any = None) -> Any:
+        return self.owner(param).state.setdefault(param, default)
 
     def clear(self) -> None:
-        for child in self._children.values():
-            child.state.clear()
+        for state in self.maps:
+            state.clear()
 
-    def copy(self) -> dict[Tensor, Any]:
+    def copy(self) -> Any:
         return dict(self)
 
-    def detach(self) -> None:
-        """Keeps the entries, as a dict that has been replaced would, while the children start anew."""
-        children, self._owners = self._children, {}
-        self._children = {key: _holder_of(child) for key, child in children.items()}
-        for child in children.values():
-            child.state = defaultdict(dict)
-
-
-def _holder_of(child: Optimizer) -> Any:
-    return SimpleNamespace(state=child.state, param_groups=child.param_groups)
+    __copy__ = copy
 
 
 class MultiOptimizer(BaseOptimizer):
     """This steps several optimizers together, so that they clip by one norm and skip the same steps.
 
-    The children must agree in the settings for that, such as `max_grad_norm`. Setting one here sets it in all.
+    The children must agree in the settings for that, such as `max_grad_norm`. Setting it here sets theirs.
 
     Its `state_dict` is flat, and keyed by the names in `root_model`. Pass it to `dcp.save` and `dcp.load`
     as it is, since `get_optimizer_state_dict` cannot take it.
@@ -125,21 +105,12 @@ class MultiOptimizer(BaseOptimizer):
                 raise TypeError(f"optimizers[{key!r}] must be one Optimizer, but is {type(child).__name__}.")
         # Loggers show the first group's lr.
         order = sorted(key_names, key=lambda key: optimizers[key].param_groups[0].get("lr_mult", 1) != 1)
-        self.__setstate__(
-            {
-                "model": root_model,
-                "optimizers_dict": {key: optimizers[key] for key in key_names},
-                "key_names": key_names,
-                "defaults": dict(optimizers[order[0]].defaults),
-                "_group_order": order,
-            }
-        )
+        children, defaults = {key: optimizers[key] for key in key_names}, dict(optimizers[order[0]].defaults)
+        self.__setstate__(dict(zip(_PICKLED, (root_model, children, key_names, defaults, order))))
         self._check_alike()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            k: vars(self)[k] for k in ("model", "optimizers_dict", "key_names", "defaults", "_group_order")
-        }
+        return {name: vars(self)[name] for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.model: Model
@@ -147,7 +118,7 @@ class MultiOptimizer(BaseOptimizer):
         self._group_order: list[str]
         super().__setstate__(state | {"defaults": {}})  # to which torch would add a key
         self.defaults = state["defaults"]
-        self._state = _StateView(self.optimizers_dict)
+        self._state = _StateView(self.optimizers_dict.values())
         for number, child in enumerate(self._ours):
             child._runtime.run.sibling = number
 
@@ -182,9 +153,12 @@ class MultiOptimizer(BaseOptimizer):
     @state.setter
     def state(self, entries: Mapping[Tensor, Any]) -> None:
         entries = dict(entries)
-        owners = list(map(self._state.owner, entries))
-        self._state.detach()
-        self._state = _StateView(self.optimizers_dict)
+        old, owners = self._state, list(map(self._state.owner, entries))
+        # As a dict that has been replaced would, the old view keeps its entries.
+        old.__init__(SimpleNamespace(state=c.state, param_groups=c.param_groups) for c in old.children)  # type: ignore[misc]
+        self._state = _StateView(self.optimizers_dict.values())
+        for child in self._state.children:
+            child.state = defaultdict(dict)
         for owner, (param, entry) in zip(owners, entries.items()):
             owner.state[param] = entry
 
@@ -282,7 +256,10 @@ class MultiOptimizer(BaseOptimizer):
             if isinstance(child, FusedOptimizer):
                 own = flat_checkpoint.flatten(child.state_dict(), names)
             else:
-                own = _torch_dcp().get_optimizer_state_dict(self.model, child, options=_flattened())
+                from torch.distributed.checkpoint import state_dict as dcp  # importing it takes a second
+
+                options = dcp.StateDictOptions(flatten_optimizer_state_dict=True)
+                own = dcp.get_optimizer_state_dict(self.model, child, options=options)  # type: ignore[arg-type]
             if clashing := own.keys() & merged.keys():
                 raise KeyError(f"{min(clashing)} is in optimizers[{key!r}] and in another child.")
             merged |= own
@@ -310,25 +287,6 @@ class MultiOptimizer(BaseOptimizer):
             shared = {name: saved[name] for name in (*STEP_SETTINGS, "fused_grad_scaler") if name in saved}
             overwritten: list[Overwritten] = []
             for child, part in parts:
-                overwritten += loading.load(
-                    child,
-                    child._runtime,
-                    part,
-                    keep_options=keep_options,
-                    owns=owns,
-                    is_filtered=True,
-                    shared_settings=shared,
-                )
+                overwritten += loading.load(child, child._runtime, part, keep_options, owns, shared)
             torch_private.run_load_post_hooks(self)
             warn_of_overwritten(overwritten)
-
-
-def _torch_dcp() -> Any:
-    """Imports torch's functions, which make the state of its own optimizers. That takes a second."""
-    from torch.distributed.checkpoint import state_dict
-
-    return state_dict
-
-
-def _flattened() -> Any:
-    return _torch_dcp().StateDictOptions(flatten_optimizer_state_dict=True)

@@ -11,8 +11,8 @@ from . import builder
 from .algorithms.options import GROUP_OPTIONS, MuonGroupOptions
 from .base import Setting
 from .common.option import spelt_out, with_defaults
-from .common.presets import MUON
 from .optimizer import FusedOptimizer
+from .presets import MUON
 from .state.settings import SETTINGS, MuonSettings
 from .types import Coefficients, Model, Scalar, ShapeScaleName
 

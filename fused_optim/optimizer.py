@@ -10,7 +10,7 @@ from typing_extensions import Self
 from . import builder
 from .base import BaseOptimizer, Setting
 from .common import torch_private, validate
-from .common.param_groups import params_of
+from .common.param_groups import Group, params_of
 from .distributed.parallelism import Parallelism
 from .engine import growth, loading, saving
 from .engine.run_state import RunState
@@ -20,7 +20,7 @@ from .state import settings
 from .state.lazy import LazyState
 from .state.overwritten import warn_of_overwritten
 from .tensors.gradients import zero_main_grads
-from .types import BackendName, Group, MasterWeights
+from .types import BackendName, MasterWeights
 
 
 class FusedOptimizer(BaseOptimizer):
@@ -151,13 +151,13 @@ class FusedOptimizer(BaseOptimizer):
 
     @torch_private.never_compiled
     def state_dict(self) -> dict[str, Any]:
-        """Returns torch's state dict, with an entry for every trainable parameter. One that would not load raises."""
+        """Returns an entry for every trainable parameter, as in torch. It raises if that would not load."""
         self._refuse_inside_block("Saving the optimizer")
         return torch_private.run_save_hooks(self, lambda: saving.state_dict(self._runtime))
 
     @torch_private.never_compiled
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Gathers sharded state on one rank's host, as torch's `ZeroRedundancyOptimizer` does. It is a collective.
+        """Gathers sharded state on one rank's host, as `ZeroRedundancyOptimizer` does. It is a collective.
 
         Until the state next changes, `state_dict()` on that rank is a whole checkpoint, which loads under any
         layout. The other ranks still get their own shards. If no state is sharded, it does nothing.
@@ -172,8 +172,8 @@ class FusedOptimizer(BaseOptimizer):
         """Copies in a checkpoint, ours or torch's. If that fails or is interrupted, nothing is changed.
 
         Args:
-            keep_options: It takes only the state, and keeps this optimizer's groups and options. Otherwise the
-                saved groups' options replace ours, with a warning that names any that were set differently,
+            keep_options: It takes only the state, and keeps your groups and options. Otherwise the saved
+                groups' options replace yours, with a warning that names any that were set differently,
                 and the checkpoint supplies each option of the whole optimizer that was left unset.
         """
         self._load(state_dict, keep_options)
@@ -181,6 +181,4 @@ class FusedOptimizer(BaseOptimizer):
     @torch_private.never_compiled
     def _load(self, state_dict: dict[str, Any], keep_options: bool, *, owns: bool = False) -> None:
         with loading.all_or_nothing(self._runtimes):
-            warn_of_overwritten(
-                loading.load(self, self._runtime, state_dict, keep_options=keep_options, owns=owns)
-            )
+            warn_of_overwritten(loading.load(self, self._runtime, state_dict, keep_options, owns))

@@ -6,14 +6,13 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from .common.param_groups import list_params, unwrapped
+from .common.param_groups import Group, list_params, unwrapped
 from .engine import loading
 from .multi import MultiOptimizer
 from .optimizer import FusedOptimizer
 from .state import flat_checkpoint
 from .state.folder import Folder, Owner
 from .state.matching import is_by_name, pair_up, plain_name
-from .types import Group
 
 
 def load_checkpoint(
@@ -40,15 +39,7 @@ def load_checkpoint(
     runtimes = target._all_runtimes("load_checkpoint")
     folder = Folder(checkpoint_id, key)
     is_nested = isinstance(target, FusedOptimizer) and not folder.is_flat
-    if isinstance(target, MultiOptimizer):
-        names = list(target._names().values())
-    elif is_nested or all("param_names" in group for group in target.param_groups if group["params"]):
-        names = [[plain_name(name) for _, name, _ in list_params(target._runtime.run.groups)]]
-    else:
-        raise ValueError(
-            "This checkpoint is flat, so build the optimizer from a model or named_parameters()."
-        )
-
+    names = _names_of(target, is_nested)
     groups = folder.read_groups()
     saved_names = [name for group in groups for name in _names_in(group)]
     candidates: list[tuple[str, Owner]] = []
@@ -69,6 +60,17 @@ def load_checkpoint(
         prefixes = flat_checkpoint.by_prefix(flat_checkpoint.flatten(nested, saved_names))
         nested = loading.own_part(runtimes[0].run, prefixes, names[0], keep_options)
     target._load(nested, keep_options, owns=True)
+
+
+def _names_of(target: FusedOptimizer | MultiOptimizer, is_nested: bool) -> list[list[str]]:
+    """Returns the names by which a checkpoint knows each optimizer's parameters."""
+    if isinstance(target, MultiOptimizer):
+        return list(target._names().values())
+    if not (is_nested or all("param_names" in group for group in target.param_groups if group["params"])):
+        raise ValueError(
+            "This checkpoint is flat, so build the optimizer from a model or named_parameters()."
+        )
+    return [[plain_name(name) for _, name, _ in list_params(target._runtime.run.groups)]]
 
 
 def _names_in(group: Group) -> list[str]:

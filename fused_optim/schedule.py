@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -12,10 +12,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
 from .common import parse
-from .common.errors import error_context
-from .common.param_groups import group_label, unwrapped
+from .common.param_groups import Group, error_context, group_label, unwrapped
 from .common.schedulers import OWN_SCHEDULERS
-from .types import DecayStyle, FinalDecayStyle, Group, IncreaseStyle
+from .types import DecayStyle, FinalDecayStyle, IncreaseStyle
 
 FORMAT_VERSION = 1
 _LIMITS = frozenset({"max_lr", "min_lr", "start_wd", "end_wd"})  # that a group can have
@@ -28,41 +27,27 @@ _FALLS: dict[str, Callable[[float], float]] = {
     "exponential": lambda done: 2 * 0.5**done - 1,
     "minus_sqrt": lambda done: 1 - math.sqrt(done),
 }
-PARSERS: dict[str, parse.Parser] = {
-    "init_lr": parse.real,
-    "max_lr": parse.real,
-    "min_lr": parse.real,
-    "lr_warmup_steps": parse.integer(least=0),
-    "lr_decay_steps": parse.integer(least=1),
-    "lr_decay_style": parse.one_of(*get_args(DecayStyle)),
-    "start_wd": parse.real,
-    "end_wd": parse.real,
-    "wd_incr_steps": parse.optional(parse.integer(least=0)),
-    "wd_incr_style": parse.one_of(*get_args(IncreaseStyle)),
-    "wsd_decay_steps": parse.optional(parse.integer(least=0)),
-    "lr_wsd_decay_style": parse.one_of(None, *_FALLS),
-}
 
 
 @dataclass
 class _Curves:
     """These curves give the learning rate and the weight decay after a number of steps."""
 
-    init_lr: float
-    max_lr: float
-    min_lr: float
-    lr_warmup_steps: int
-    lr_decay_steps: int
-    lr_decay_style: str
-    start_wd: float
-    end_wd: float
-    wd_incr_steps: int | None
-    wd_incr_style: str
-    wsd_decay_steps: int | None
-    lr_wsd_decay_style: str | None
+    init_lr: Annotated[float, parse.real]
+    max_lr: Annotated[float, parse.real]
+    min_lr: Annotated[float, parse.real]
+    lr_warmup_steps: Annotated[int, parse.integer(least=0)]
+    lr_decay_steps: Annotated[int, parse.integer(least=1)]
+    lr_decay_style: Annotated[str, parse.one_of(*get_args(DecayStyle))]
+    start_wd: Annotated[float, parse.real]
+    end_wd: Annotated[float, parse.real]
+    wd_incr_steps: Annotated[int | None, parse.optional(parse.integer(least=0))]
+    wd_incr_style: Annotated[str, parse.one_of(*get_args(IncreaseStyle))]
+    wsd_decay_steps: Annotated[int | None, parse.optional(parse.integer(least=0))]
+    lr_wsd_decay_style: Annotated[str | None, parse.one_of(None, *_FALLS)]
 
     def __post_init__(self) -> None:
-        for name, read in PARSERS.items():
+        for name, read in _PARSERS.items():
             setattr(self, name, read(name, getattr(self, name)))
         self.lr_wsd_decay_style = self.lr_wsd_decay_style or "exponential"
 
@@ -122,6 +107,9 @@ class _Curves:
             return self.end_wd
         risen = _FALLS[self.wd_incr_style](1 - steps / self.wd_incr_steps)
         return self.start_wd + risen * (self.end_wd - self.start_wd)
+
+
+_PARSERS = {name: hint.__metadata__[0] for name, hint in _Curves.__annotations__.items()}
 
 
 class OptimizerParamScheduler(LRScheduler):
@@ -185,14 +173,14 @@ class OptimizerParamScheduler(LRScheduler):
         self._write()
 
     def __getattr__(self, name: str) -> Any:
-        if name in PARSERS:
+        if name in _PARSERS:
             return getattr(self._curves, name)
         if name in _FLAGS:
             return bool(getattr(self, _FLAGS[name]))
         raise AttributeError(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in PARSERS:
+        if name in _PARSERS:
             self._curves = replace(self._curves, **{name: value})
         else:
             super().__setattr__(_FLAGS.get(name, name), value)
@@ -269,7 +257,7 @@ class OptimizerParamScheduler(LRScheduler):
             steps = parse.integer(least=-1)("num_steps", state_dict["num_steps"])
             if not self._keeps_own:
                 saved = replace(
-                    self._curves, **{key: state_dict[key] for key in PARSERS if key in state_dict}
+                    self._curves, **{key: state_dict[key] for key in _PARSERS if key in state_dict}
                 )
                 self._curves = saved if self._takes_saved else self._matching(saved)
         self.last_epoch = steps
@@ -327,7 +315,7 @@ class _GroupFactors(NamedTuple):
         return float(group.get(f"initial_{self.option}") or group.get(self.option) or 0.0)
 
     def _find_unit(self, optimizer: Optimizer, peaks: Sequence[float]) -> float:
-        """Returns the value that stands for a multiplier of 1. The constructor's may be one that no group uses."""
+        """Returns the value that stands for a multiplier of 1. No group may have the constructor's."""
         default = float(optimizer.defaults.get(self.option, 0.0))
         lacking = {
             i: group

@@ -1,15 +1,16 @@
 """These are the aliases in the public signatures. Use them to annotate your own code."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from fused_optim_kernels.restarts import Polynomial
 
-Scalar = float | Tensor
-Group = dict[str, Any]
+from .common.param_groups import Group as Group
+from .common.validate import Scalar as Scalar
+
 Model = nn.Module | Sequence[nn.Module]
 Replicas = Mapping[str | Tensor, int]
 

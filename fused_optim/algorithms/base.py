@@ -70,7 +70,7 @@ class Algorithm:
 
     @classmethod
     def slots_for(cls, group: Group) -> tuple[StateSlot, ...]:
-        """Returns the slots that a group uses. It checks nothing, so state can be read beside a bad option."""
+        """Returns a group's slots. It checks nothing, so that state can be read beside a bad option."""
         slots = []
         for slot in cls.STATE:
             value = group.get(slot.only_with) if slot.only_with else True

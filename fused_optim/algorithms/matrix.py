@@ -11,7 +11,8 @@ from fused_optim_kernels.table import Format, Formats, Operand, Region, Segment
 
 from . import hyperball
 from .base import Algorithm, LaunchKind
-from .matrix_view import Matrix, MatrixView
+from .matrix_view import MatrixView
+from .parts import whole_matrices
 from .shape_scale import ShapeScale
 from .stack import Stack
 from .transforms import BatchKind, MatrixTransform
@@ -54,13 +55,15 @@ class MatrixAlgorithm(Algorithm):
         self, whole: Segment, formats: Formats, backend: Backend
     ) -> Iterator[tuple[LaunchKind, Segment]]:
         dtype, alignment = self.slot_dtype(formats[Operand.PARAM], backend), self.transform.alignment(backend)
-        for number, matrix in enumerate(self.view.matrices(whole)):
-            kind, segment = self.lay_out(matrix, dtype, alignment)
+        for number, (part, matrix) in enumerate(whole_matrices(self.view, whole)):
+            kind, segment = self.lay_out(matrix, part.fans, dtype, alignment)
             yield kind, segment._replace(noise_id=noise_stream(segment.noise_id, number), matrix=number)
 
-    def lay_out(self, matrix: Matrix, dtype: torch.dtype, alignment: int) -> tuple[BatchKind, Segment]:
+    def lay_out(
+        self, segment: Segment, fans: tuple[int, int], dtype: torch.dtype, alignment: int
+    ) -> tuple[BatchKind, Segment]:
         """Gives a matrix its shape scale, and its strides in a slot that is padded to `alignment`."""
-        segment, shape = matrix.segment, matrix.segment.shape
+        shape = segment.shape
         inner_first, out_is_inner = [d for d in range(len(shape)) if shape[d] > 1], False
         if self.transform.is_equivariant:  # the slot follows the weight's memory, so packing is a plain copy
             inner_first.sort(key=segment.regions[Operand.PARAM].strides.__getitem__)
@@ -80,4 +83,4 @@ class MatrixAlgorithm(Algorithm):
             padded.append(unit)
         regions = {**segment.regions, Operand.MATRIX: Region(0, 0, tuple(strides))}
         kind = BatchKind(padded[1], padded[0], dtype, self.transform.in_dtype(dtype))
-        return kind, segment._replace(regions=regions, gain=self.scale(matrix.fan_out, matrix.fan_in))
+        return kind, segment._replace(regions=regions, gain=self.scale(*fans))

@@ -1,38 +1,13 @@
 """A view says how an algorithm sees a weight as matrices."""
 
-import functools
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
-from einops import rearrange
-
-from fused_optim_kernels.table import Operand, Region, Segment
 
 from ..common.option import read_options
 from ..types import Group
 from .options import named
 
 VIEW_OPTIONS = named("batch_dims", "transposed", "split", "interleaved", "per_head")
-
-
-class Matrix(NamedTuple):
-    """This is one matrix of a weight. Its segment has two dimensions of fan-out, and then the fan-in's."""
-
-    segment: Segment
-    fan_out: int
-    fan_in: int
-
-
-class _Part(NamedTuple):
-    """This says where one part of a split lies in its weight."""
-
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -71,20 +46,6 @@ class MatrixView:
         out = sides[self.transposed]
         return out * max(sizes) // sum(sizes), math.prod(sides) // out
 
-    def matrices(self, whole: Segment) -> Iterator[Matrix]:
-        batch_dims = self.count_batch_dims(whole.shape)
-        parts = {op: _parts(self, whole.shape, region.strides) for op, region in whole.regions.items()}
-        for number, first in enumerate(parts[Operand.PARAM]):
-            shape = first.shape[batch_dims:]
-            for index in itertools.product(*map(range, whole.shape[:batch_dims])):
-                regions = {}
-                for operand, region in whole.regions.items():
-                    offset, _, strides = parts[operand][number]
-                    offset += region.offset + sum(i * stride for i, stride in zip(index, strides))
-                    regions[operand] = Region(region.tensor, offset, strides[batch_dims:])
-                segment = whole._replace(shape=shape, regions=regions)
-                yield Matrix(segment, math.prod(shape[:2]), math.prod(shape[2:]))
-
     def matrix_dims(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the weight's out dimension, and then its in dimensions."""
         batch_dims = self.count_batch_dims(shape)
@@ -111,18 +72,3 @@ class MatrixView:
         if out % total if isinstance(split, int) or self.interleaved else out != total:
             raise ValueError(f"split={split} does not divide the {out} outputs of shape {shape}.")
         return (1 if self.interleaved else out // split,) * split if isinstance(split, int) else split
-
-
-@functools.lru_cache(maxsize=256)  # models repeat a few shapes
-def _parts(view: MatrixView, shape: tuple[int, ...], strides: tuple[int, ...]) -> list[_Part]:
-    """Returns each part of the split as (*batch, repeat, size, *in)."""
-    weight = torch.empty_strided(shape, strides, device="meta")
-    out_axis, sizes = view.count_batch_dims(shape), view.part_sizes(shape)
-    if view.transposed:
-        weight = weight.transpose(out_axis, out_axis + 1)
-    batch = " ".join(f"batch{axis}" for axis in range(out_axis))
-    weight = rearrange(weight, f"{batch} (repeat size) ... -> {batch} repeat size ...", size=sum(sizes))
-    return [
-        _Part(int(part.storage_offset()), tuple(part.shape), part.stride())
-        for part in weight.split(list(sizes), out_axis + 1)
-    ]

@@ -98,7 +98,7 @@ class AdamWGroupOptions(TypedDict, total=False):
     """Only `AdamW` takes these."""
 
     foreach: Annotated[bool | None, option(Kind(ANY.check, parse.flag), "It changes nothing.", None)]
-    differentiable: Annotated[bool, option(ANY, "`True` raises, since the kernels run outside autograd.", False)]
+    differentiable: Annotated[bool, option(ANY, "`True` raises: the kernels run outside autograd.", False)]
 
 
 class MuonGroupOptions(TypedDict, total=False):

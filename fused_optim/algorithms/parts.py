@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fused_optim_kernels.table import Region, Segment
 
-from ..tensors.dtensor import Spans
+from ..tensors.dtensor import Span, Spans
 from .matrix_view import MatrixView
 
 
@@ -71,10 +71,22 @@ def _with_local_starts(spans: Spans) -> list[tuple[int, int, int]]:
 
 @functools.lru_cache(maxsize=256)
 def parts_of(view: MatrixView, shape: tuple[int, ...]) -> list[Part]:
-    """Returns the parts in `MatrixView.matrices` order. It takes the global shape, so all ranks agree."""
+    """Returns the parts in `whole_matrices` order. It takes the global shape, so all ranks agree."""
     dims, sizes = view.matrix_dims(shape), view.part_sizes(shape)
     period, fan_in = sum(sizes), math.prod(shape[dim] for dim in dims[1:])
     return [
         Part(dims, first, size, period, (shape[dims[0]] // period * size, fan_in))
         for size, first in zip(sizes, itertools.accumulate(sizes, initial=0))
     ]
+
+
+def whole_matrices(view: MatrixView, whole: Segment) -> Iterator[tuple[Part, Segment]]:
+    """Yields each matrix of an unsharded weight, by part and then by its place in the batch."""
+    spans, batch_shape = (
+        [(Span(0, size),) for size in whole.shape],
+        whole.shape[: view.count_batch_dims(whole.shape)],
+    )
+    for part in parts_of(view, whole.shape):
+        (piece,) = part.pieces(spans)
+        for batch in itertools.product(*map(range, batch_shape)):
+            yield part, part.segment(piece, batch, whole, whole.noise_id)

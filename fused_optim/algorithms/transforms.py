@@ -14,7 +14,7 @@ from fused_optim_kernels.interface import Backend, Iteration
 from fused_optim_kernels.restarts import Polynomial
 from fused_optim_kernels.table import matrix_scale
 
-from ..common.errors import first_of
+from ..common.param_groups import first_of
 from ..tensors.memory import is_plain
 from ..tuning.tuner import Tuner
 from .ns_coefficients import bounded_in

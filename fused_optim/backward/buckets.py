@@ -14,17 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.param_groups import params_of
-from ..distributed.planner import ShardedPlanner
+from ..common.param_groups import Group, params_of
 from ..engine.record import StepRecord
-from ..engine.runtime import Planner, Runtime
-from ..planning.device_plan import BoundPlan, ClipDecision, DevicePlan, Workspace
+from ..engine.runtime import Runtime
+from ..planning.device_plan import ClipDecision, DevicePlan, Workspace
 from ..planning.hyperparameters import Hyperparameters
 from ..planning.norm_sums import StepSums
 from ..planning.planner import PlanKey, Subset
 from ..planning.tasks import MatrixUpdate
 from ..tensors import dtensor
-from ..types import Group
 from . import gradient_memory, stepped
 
 
@@ -42,7 +40,7 @@ class _Survey(Subset):
 
 @dataclass(eq=False)
 class _Unit:
-    """A unit is parameters that must be stepped together: those whose matrices share batches, or one alone."""
+    """A unit is one parameter, or several that are stepped together since their matrices share batches."""
 
     positions: list[int]
     size: int  # in bytes, on all ranks together, so that they all fill their buckets alike
@@ -76,22 +74,15 @@ class _Bucket(Subset):
         return self._workspaces.setdefault(device, Workspace(device))
 
 
-def _plan(planner: Planner, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan]:
-    if isinstance(planner, ShardedPlanner):
-        return planner.prepare(groups, lambda: hyper)[1]
-    devices = planner.reuse(groups, hyper)
-    return planner.replan(groups, hyper) if devices is None else devices
-
-
 def _is_partial_vector(param: Any) -> bool:
     """Finds gradients like a sequence-parallel norm's, which wait to be summed together as in `step()`."""
     return param.ndim < 2 and dtensor.is_dtensor(param.grad) and param.grad.placements != param.placements
 
 
-def key_of(groups: Sequence[Group], hyper: Hyperparameters, count: int) -> object:
+def key_of(runtime: Runtime, hyper: Hyperparameters, count: int) -> object:
     """Returns all that the buckets depend on."""
-    params = params_of(groups)
-    return PlanKey.of(groups, params, hyper), [(p.requires_grad, type(p)) for p in params], count
+    kinds = [(param.requires_grad, type(param)) for param in params_of(runtime.run.groups)]
+    return PlanKey.of(runtime.run.groups, hyper, runtime.run.store), kinds, count
 
 
 class Buckets:
@@ -103,13 +94,13 @@ class Buckets:
     """
 
     def __init__(self, runtime: Runtime, groups: Sequence[Group], hyper: Hyperparameters, count: int):
-        self._runtime, self.key, self.params = runtime, key_of(groups, hyper, count), params_of(groups)
+        self._runtime, self.key, self.params = runtime, key_of(runtime, hyper, count), params_of(groups)
         self._stage = runtime.stage if runtime.stage and runtime.stage.size > 1 else None
         if self._stage and self._stage.differ_in(count):
             raise ValueError(
                 f"All ranks must give step_in_backward() the same buckets. This one has {count}."
             )
-        plans = [device.plan for device in _plan(runtime.new_planner(_Survey()), groups, hyper)]
+        plans = [device.plan for device in runtime.new_planner(_Survey()).prepare(groups, lambda: hyper)[1]]
         self._infos = [plan.operands.infos for plan in plans]
         # On several ranks a plain tensor waits for the end: it may be one rank's own, or be reduced by then.
         early = [i for infos in self._infos for i in infos if not self._stage or dtensor.is_dtensor(i.param)]
@@ -222,7 +213,7 @@ class Buckets:
         for sums in bucket.sums:  # it is running again in one step, for others of its parameters
             if sums in self._sums:
                 sums.keep()
-        devices = _plan(bucket.planner, self._groups, self._hyper)
+        _, devices = bucket.planner.prepare(self._groups, lambda: self._hyper)
         self.stepped.update(bucket.ready)
         for device in devices:
             device.apply(self._hyper, ClipDecision(), *self._runtime.run.skips.on(device.plan.device))

@@ -61,6 +61,6 @@ def check_gradients_are_final(runtime: Runtime) -> None:
         if (others := (runtime.stage.size if runtime.stage else dist.get_world_size() // stages) - 1) > 0:
             raise ValueError(
                 f"step_in_backward() takes these plain tensors to have replicas on {others} more of the "
-                f"job's ranks, as under DistributedDataParallel, {_UNREDUCED} If this rank trains alone, pass a process_group "
-                "of just itself."
+                f"job's ranks, as under DistributedDataParallel, {_UNREDUCED} If this rank trains alone, "
+                "pass a process_group of just itself."
             )

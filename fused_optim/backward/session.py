@@ -30,7 +30,7 @@ def refuse_scaled_loss(_: Tensor) -> None:
 
 @contextmanager
 def stepping_on_arrival(runtimes: Sequence[Runtime], count: int) -> Iterator[None]:
-    """Steps the optimizers in about `count` buckets each, as the block's backward pass gives their gradients."""
+    """Steps each optimizer in about `count` buckets, as the block's backward pass gives the gradients."""
     all_buckets = _prepare_all(runtimes, count)
     skips = shared_skips(runtimes)
     with ExitStack() as stack:
@@ -63,7 +63,7 @@ def _prepare(runtime: Runtime, count: int) -> Buckets:
         hyper = runtime.reader.read(groups)
         if (
             not buckets
-            or buckets.key != key_of(groups, hyper, count)
+            or buckets.key != key_of(runtime, hyper, count)
             or runtime.run.store.rng_counter is None
         ):
             changes.add(True)
@@ -77,7 +77,7 @@ def _prepare(runtime: Runtime, count: int) -> Buckets:
 
 
 class _Turns:
-    """Buckets share a workspace, so this has them take turns: on autograd's threads, and on a GPU's streams."""
+    """Buckets share a workspace, so they take turns, on autograd's threads and on a GPU's streams."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

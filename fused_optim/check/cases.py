@@ -68,8 +68,9 @@ def error_of(case: Case, device: torch.device, backend: str | None) -> tuple[flo
     start, gradients = draw(0.01), [draw(1) for _ in range(_STEPS)]
     params = [nn.Parameter(weight.to(device, copy=True)) for weight in start]
     options: dict[str, Any] = dict(case.options) | ({"momentum": _MOMENTUM} if case.kind is Muon else {})
+    options["backend"] = backend
     group = {"params": params, "per_head": options.pop("per_head", False)}
-    optimizer = case.kind([group], lr=_LR, weight_decay=_DECAY, backend=backend, **options)
+    optimizer = case.kind([group], lr=_LR, weight_decay=_DECAY, **options)
     for step, grads in enumerate(gradients):
         for param, grad in zip(params, grads):
             param.grad = _laid_out(grad, device, awkwardly=step > 0)

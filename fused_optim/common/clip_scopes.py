@@ -5,9 +5,9 @@ from typing import Annotated, Any, NamedTuple
 
 from typing_extensions import TypedDict
 
-from ..types import Group
 from . import parse, validate
 from .option import Kind, declared, option, read_options
+from .param_groups import Group
 
 
 def _check_limit(name: str, value: Any) -> float:

@@ -3,8 +3,8 @@
     class StepOptions(TypedDict, total=False):
         track_norms: Annotated[bool, option(FLAG, "It has the step sum what `norms()` reports.", False)]
 
-A type checker reads the field through `**options: Unpack[StepOptions]`. The constructors, the step, the rules,
-the configs and the reference read it through `declared`.
+A type checker reads the field through `**options: Unpack[StepOptions]`. The constructors, the step, the
+rules, the configs and the reference read it through `declared`.
 """
 
 import inspect
@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
-from ..types import Group
 from . import parse, validate
+from .param_groups import Group
 from .parse import Parser
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class Option(NamedTuple):
 
 def option(kind: Kind, doc: str, default: Any = _REQUIRED, **flags: bool) -> Option:
     """Declares an option. One without a default has it from each entry point's preset."""
-    return Option("", *kind, default, doc, **flags)
+    return Option("", kind.check, kind.parse, default, doc, **flags)
 
 
 @cache
@@ -129,7 +129,7 @@ def spelt_out(fields: type, preset: Any, others: Mapping[str, Option], like: Any
     """
 
     def decorate(target: Any) -> Any:
-        function = target.__init__ if inspect.isclass(target) else target
+        function: Any = target.__init__ if inspect.isclass(target) else target
         signature, types = inspect.signature(function), get_type_hints(fields)
         parameters = list(signature.parameters.values())[:-1] + [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=types[name])

@@ -1,13 +1,14 @@
 """Lists torch's parameter groups, and names them and their parameters for messages."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..types import Group
-from .errors import first_of
+Group = dict[str, Any]
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
@@ -46,3 +47,16 @@ def list_params(groups: Sequence[Group]) -> Iterator[tuple[Tensor, str, int]]:
                 )
             seen[id(param)] = name
             yield param, name, group_index
+
+
+@contextmanager
+def error_context(name: str) -> Iterator[None]:
+    """Says which parameter or group a `ValueError` is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def first_of(names: Sequence[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ..types import Scalar
 from . import validate
+from .validate import Scalar
 
 Parser = Callable[[str, Any], Any]
 

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fused_optim_kernels.introspection import instances_of
 
-from ..types import Group
+from .param_groups import Group
 
 OWN_SCHEDULERS: "weakref.WeakSet[Any]" = weakref.WeakSet()  # these keep nothing for each group
 

@@ -108,7 +108,7 @@ def stepping(optimizer: Optimizer, *, is_outermost: bool = False) -> Iterator[No
 
 
 class TakesGradScale:
-    """This base tells `GradScaler` to leave unscaling and skipping to the step, if `fused_grad_scaler` is on."""
+    """With `fused_grad_scaler`, this base tells `GradScaler` to leave unscaling and skipping to the step."""
 
     fused_grad_scaler: Any
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..types import Scalar
+Scalar = float | Tensor
 
 
 def is_sequence(value: object) -> bool:

@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..diagnostics.figures import new_figure
-from ..diagnostics.plot_norms import plot_norms
+from ..diagnostics.plot_norms import new_figure, plot_norms
 from ..engine.norms import Norms
 from ..muon import Muon
 from .model import GPT

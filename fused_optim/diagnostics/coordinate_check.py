@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ..common import validate
 from ..groups.model_tree import ModelTree
-from .figures import new_figure
+from .plot_norms import new_figure
 
 Loss = Callable[[Any, Any], Tensor]
 

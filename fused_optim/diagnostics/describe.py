@@ -8,16 +8,14 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ..algorithms.adamw import AdamWAlgorithm
-from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms import AdamWAlgorithm, MatrixAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
 from ..algorithms.transforms import UserTransform
 from ..common.clip_scopes import scope_of
-from ..common.param_groups import param_name, unwrapped
+from ..common.param_groups import Group, param_name, unwrapped
 from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
 from ..tensors import dtensor
-from ..types import Group
 
 _COLUMNS = ("group", "rule", "lr", "decay", "tensors", "elements", "state bytes", "parameters")
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")

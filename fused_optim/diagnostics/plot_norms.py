@@ -8,7 +8,6 @@ from typing import Any
 
 from ..common import validate
 from ..engine.norms import SKIPPED_KEY, Norms
-from .figures import new_figure
 
 Record = Norms | Mapping[str, Any]
 
@@ -99,3 +98,11 @@ def _prominence(norms: list[float]) -> float:
     finite = [norm for norm in norms if 0 < norm < math.inf]
     rises = [later - earlier for earlier, later in itertools.pairwise(finite)]
     return max(*rises, 0.0) / statistics.median(finite) if rises else 0.0
+
+
+def new_figure(**options: Any) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ImportError("The plot needs matplotlib: install it, or this package's `plot` extra.") from error
+    return Figure(layout="constrained", **options)

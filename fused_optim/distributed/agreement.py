@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..algorithms.base import Algorithm
-from ..common.errors import error_context
-from ..common.param_groups import list_params
+from ..algorithms import Algorithm
+from ..common.param_groups import Group, error_context, list_params
 from ..planning.operands import ParamInfo
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable, check_writable
 from ..tensors.sharding import Mesh
-from ..types import Group
 from .parallelism import Parallelism
 from .rank_group import RankGroup
 

@@ -13,14 +13,13 @@ from fused_optim_kernels.interface import CLIP_EPS
 from fused_optim_kernels.norms import sum_squares
 from fused_optim_kernels.table import sum_dtype
 
-from ..algorithms.base import Algorithm
+from ..algorithms import Algorithm
 from ..common import torch_private, validate
 from ..common.option import spelt_out, with_defaults
-from ..common.param_groups import list_params
+from ..common.param_groups import Group, list_params
 from ..tensors import dtensor, frameworks
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable
-from ..types import Group
 from .agreement import find_params, grad_placement
 from .parallelism import Parallelism, RankOptions
 from .rank_group import RankGroup

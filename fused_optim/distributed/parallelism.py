@@ -16,14 +16,13 @@ from typing_extensions import TypedDict
 from fused_optim_kernels.introspection import warn
 
 from ..common import parse, torch_private, validate
-from ..common.errors import error_context
 from ..common.option import ANY, FLAG, Kind, option
-from ..common.param_groups import list_params
+from ..common.param_groups import Group, error_context, list_params
 from ..tensors import dtensor, frameworks
 from ..tensors.dtensor import Placement
 from ..tensors.meshes import dim_names, lost_dim, root_size
 from ..tensors.sharding import Mesh, Sharding, zero_slice
-from ..types import Group, Replicas
+from ..types import Replicas
 from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, placement_of, whole_shape
 from .rank_group import RankGroup
 
@@ -41,8 +40,8 @@ class RankOptions(TypedDict, total=False):
     """These say which ranks hold the parameters. A group can also be given as a device mesh."""
 
     process_group: Annotated[Any, option(ANY,
-        "The ranks of this pipeline stage, on all of which a plain tensor is taken to be the same. By default "
-        "they are those of the DTensors' meshes, and without DTensors, this rank alone.", None)]
+        "The ranks of this pipeline stage, on all of which a plain tensor is taken to be the same. By "
+        "default they are those of the DTensors' meshes, and without any, this rank alone.", None)]
     pipeline_group: Annotated[Any, option(ANY,
         "One rank of each stage, over which the norm is summed. By default it is the `pp` dimension of the "
         "mesh that the DTensors' meshes were sliced from.", None)]
@@ -52,8 +51,8 @@ class RankOptions(TypedDict, total=False):
         '`{"experts": 1}` says that each expert is on one rank.', None)]
     tensor_parallel_group: Annotated[Any, option(ANY,
         "The ranks that hold the shards of each plain tensor that has a framework's tensor-parallel "
-        "attributes. Beside it, `process_group` may be just the data-parallel ranks. With it or either of the "
-        "next two, all ranks must build the optimizer together.", None)]
+        "attributes. Beside it, `process_group` may be just the data-parallel ranks. With it or either of "
+        "the next two, all ranks must build the optimizer together.", None)]
     expert_parallel_group: Annotated[Any, option(ANY,
         "The ranks that hold other experts in the place of a plain tensor with `allreduce=False`.", None)]
     expert_tensor_parallel_group: Annotated[Any, option(ANY,

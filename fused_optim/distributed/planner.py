@@ -13,23 +13,21 @@ from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Operand, Region, Segment
 
 from ..algorithms.base import LaunchKind
-from ..common.param_groups import params_of
+from ..common.param_groups import Group, params_of
 from ..planning.device_plan import BoundPlan
 from ..planning.hyperparameters import Hyperparameters
 from ..planning.matrices import LocalMatrix, why_without_radius
 from ..planning.operands import LocalParam
-from ..planning.planner import Plan, PlanKey, Subset
+from ..planning.planner import BoundStep, PlanKey, Planner, Subset
 from ..planning.stacks import stacks_of
 from ..planning.tasks import Task, local_tasks
 from ..state.store import StateStore
 from ..tensors.gradients import check_gradient
 from ..tensors.sharding import Sharding
-from ..types import Group
-from .agreement import Agreement, NoiseSalt
+from .agreement import Agreement
 from .matrices.exchange import Exchange
 from .matrices.ownership import DistributedWeight, MatrixJob, Ownership
 from .matrices.part_state import part_state_sums
-from .parallelism import Parallelism
 from .rank_group import RankGroup
 from .step_sync import StepSync
 from .weight_gather import GatherSlice, WeightGather, zero_slices
@@ -39,39 +37,28 @@ _THRESHOLDS = ("skip_above", "skip_above_median")
 _CPU_BUCKET_BYTES = 2**24  # gloo allocates a copy of each, and takes twice as long over larger ones
 
 
-class ShardedPlanner:
+class ShardedPlanner(Planner):
     """This plans for an optimizer on the ranks of a stage. Each of them plans for itself."""
 
-    def __init__(
-        self,
-        stage: RankGroup,
-        parallelism: Parallelism,
-        store: StateStore,
-        salt: NoiseSalt,
-        subset: Subset,
-    ):
-        self._stage, self._store, self._subset = stage, store, subset
-        self._sync = StepSync(stage, parallelism, salt, subset)
-        self.plan: Plan | None = None
+    def __init__(self, store: StateStore, subset: Subset, sync: StepSync):
+        super().__init__(store, subset)
+        self._stage, self._sync = sync.stage, sync
         self._planned_for: Agreement | None = None
 
-    def forget(self, store: StateStore) -> None:
+    def forget(self) -> None:
         """Has all the ranks check and plan anew in the next step."""
-        self._store = store
         self.plan = self._planned_for = None
         self._sync.forget()
 
-    def prepare(
-        self, groups: Sequence[Group], read_options: Callable[[], Hyperparameters]
-    ) -> tuple[Hyperparameters, list[BoundPlan]]:
-        """Returns the bound plan. It is a collective, in which a bad option on any rank raises on all."""
-        read = functools.cache(read_options)
+    def prepare(self, groups: Sequence[Group], read: Callable[[], Hyperparameters]) -> BoundStep:
+        """Binds a plan. It is a collective, in which a bad option on any rank raises on all."""
+        read = functools.cache(read)
         local_grads = self._sync.gather_gradients(
             groups, lambda: (read().algorithms, self._settings(read()), _thresholds(read()))
         )
         agreement, hyper, params = self._sync.agreement, read(), params_of(groups)
         assert agreement
-        key, grads = PlanKey.of(groups, params, hyper), list(map(local_grads.get, range(len(params))))
+        key, grads = PlanKey.of(groups, hyper, self.store), list(map(local_grads.get, range(len(params))))
 
         def replan() -> list[BoundPlan]:
             self.plan = None
@@ -80,11 +67,10 @@ class ShardedPlanner:
                 if grad is not None and (grad.numel() or own.numel()):  # an empty shard may have any shape
                     check_gradient(info.name, own, grad)
             tasks = functools.partial(sharded_tasks, self._ownership, self._stage, key.workspace_cap)
-            self.plan = Plan(key, groups, agreement.params, grads, self._store, tasks, self._subset)
-            return self.plan.bind(grads)
+            return self._make(key, groups, agreement.params, grads, tasks)
 
         if agreement is self._planned_for:
-            devices = self.plan.reuse(key, grads) if self.plan else None
+            devices = self.plan.reuse(key, grads, self.store) if self.plan else None
             return hyper, replan() if devices is None else devices
 
         with self._stage.failing_together():
@@ -107,7 +93,7 @@ class ShardedPlanner:
         skips = [name for name in _THRESHOLDS if getattr(hyper, name)]
         return (
             f"{backend=}, max_workspace_bytes={hyper.workspace_cap}, {clips=}, "
-            f"{', '.join(skips) or f'skip_nonfinite={hyper.skip_nonfinite}'}, {self._store.precision}"
+            f"{', '.join(skips) or f'skip_nonfinite={hyper.skip_nonfinite}'}, {self.store.precision}"
             + "".join(f", clip_scope={one.name!r} for group {n}" for n, one in hyper.scopes.items())
         )
 

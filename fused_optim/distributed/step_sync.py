@@ -7,13 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..algorithms.base import Algorithm
-from ..common.param_groups import params_of
+from ..algorithms import Algorithm
+from ..common.param_groups import Group, params_of
 from ..planning.planner import EVERYTHING, Subset
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from ..tensors.snapshot import Snapshot
-from ..types import Group
 from .agreement import (
     Agreement,
     GradPlacement,

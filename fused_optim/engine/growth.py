@@ -13,17 +13,13 @@ from torch.optim import Optimizer
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms import shape_scale
-from ..algorithms.adamw import AdamWAlgorithm
-from ..algorithms.muon import MuonAlgorithm
+from ..algorithms import AdamWAlgorithm, MuonAlgorithm, shape_scale
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, options_of, uninherited, with_both_keys
 from ..common import clip_scopes, validate
-from ..common.errors import error_context
-from ..common.param_groups import group_label, list_params, params_of
+from ..common.param_groups import Group, error_context, group_label, list_params, params_of
 from ..groups.stray_keys import warn_of_stray_keys
 from ..state.metadata import LIST_KEYS, METADATA_KEYS, SCHEDULED, GroupMetadata, as_json, read_metadata
 from ..tensors import frameworks
-from ..types import Group
 from .run_state import RunState
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # the last three are torch's schedulers'

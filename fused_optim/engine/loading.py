@@ -10,18 +10,17 @@ from torch.optim import Optimizer
 from fused_optim_kernels.introspection import warn
 
 from ..common import torch_private, validate
-from ..common.param_groups import params_of
+from ..common.param_groups import Group, list_params, params_of
 from ..common.schedulers import rebase_schedulers, resize_schedulers, torch_schedulers
 from ..distributed import whole_state
 from ..distributed.parallelism import devices_of
 from ..state import flat_checkpoint, settings
 from ..state.checkpoint import USE_LOAD_CHECKPOINT, Checkpoint
 from ..state.lazy import DeferredState
-from ..state.matching import is_by_name, plain_name, plain_names, regroup_as_saved
+from ..state.matching import is_by_name, may_keep_groups, plain_name, plain_names, regroup
 from ..state.metadata import read_metadata, with_extras
 from ..state.overwritten import Overwritten, find_overwritten
 from ..tensors import dtensor
-from ..types import Group
 from . import growth
 from .run_state import RunState
 from .runtime import Runtime
@@ -29,7 +28,7 @@ from .runtime import Runtime
 
 @contextmanager
 def all_or_nothing(runtimes: Sequence[Runtime], others: Sequence[Optimizer] = ()) -> Iterator[None]:
-    """Puts back the old runs, and the state of any of torch's optimizers, if the block raises or is stopped."""
+    """Puts back the old runs, and the state of torch's optimizers, if the block raises or is stopped."""
     runs = [runtime.run for runtime in runtimes]
     theirs = [{"state": other.state, "param_groups": other.param_groups} for other in others]
     try:
@@ -49,23 +48,21 @@ def load(
     optimizer: Optimizer,
     runtime: Runtime,
     state_dict: dict[str, Any],
-    *,
     keep_options: bool,
-    owns: bool = False,
-    is_filtered: bool = False,
+    owns: bool,
     shared_settings: Mapping[str, Any] | None = None,
 ) -> list[Overwritten]:
     """Loads a nested state dict, and returns the options of the user's that it has replaced.
 
     Args:
         owns: Its tensors were read for this load, so they need no copy.
-        is_filtered: It may have only the keys that this optimizer has, as `dcp.load` reads them.
-        shared_settings: Those that other children of a `MultiOptimizer` have saved.
+        shared_settings: For a child of a `MultiOptimizer`, the settings that any child has saved.
     """
     runtime.graphs.refuse("a loaded checkpoint")
     runtime.refuse_inside_block("Loading the optimizer")
     keep_options = validate.flag("keep_options", keep_options)
-    is_filtered |= runtime.saved_groups is not None and state_dict.get("param_groups") is runtime.saved_groups
+    # `dcp.load` reads only the keys of a state dict that it is given, which is ours or a `MultiOptimizer`'s.
+    is_filtered = shared_settings is not None or state_dict.get("param_groups", ()) is runtime.saved_groups
     state_dict = torch_private.run_load_pre_hooks(optimizer, dict(state_dict))
     old = runtime.run
 
@@ -82,7 +79,7 @@ def load(
     saved = Checkpoint(state, saved_groups, groups, optional, keep_options)
 
     # Make the new run, beside the old
-    plain = old.to_plain() | {"groups": groups}
+    plain: dict[str, Any] = old.to_plain() | {"groups": groups}
     if not keep_options:
         plain["groups"] = saved.merge_groups(old.store)
         own_settings = {**(shared_settings or {}), **saved_settings(saved_groups)}
@@ -147,17 +144,15 @@ def _groups_to_load_into(
     if run.model_info is None:
         return run.groups
     if not keep_options:
-        is_plain = run.model_info.is_plain
-        regrouped = regroup_as_saved(
-            run.groups,
-            saved,
-            run.absent(),
-            optional,
-            run.defaults,
-            run.algorithms,
-            only_if_needed=not is_plain,
+        known = run.absent() | {name: param for param, name, _ in list_params(run.groups)}
+        may_stay = may_keep_groups(
+            run.groups, saved, run.algorithms, only_if_needed=not run.model_info.is_plain
         )
-        return run.groups if regrouped is None else regrouped
+        return (
+            run.groups
+            if may_stay
+            else regroup(run.groups, saved, known, optional, run.defaults) or run.groups
+        )
     names = set(plain_names(saved) or ())
     if not (joining := [name for name in run.absent() if plain_name(name) in names]):
         return run.groups

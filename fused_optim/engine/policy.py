@@ -1,17 +1,23 @@
 """A step's policy says what it measures, and turns that into a decision to clip, unscale or skip."""
 
-from collections.abc import Sequence
+import math
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fused_optim_kernels.interface import CLIP_EPS
+from fused_optim_kernels.table import upload, upload_integers
+
 from ..planning.device_plan import ClipDecision
 from ..planning.hyperparameters import Hyperparameters
 from ..state.settings import Settings
 from ..tensors import dtensor
-from .scopes import Scopes
 
+WINDOW = 32
+"""The median is taken over this many norms. Spikes count too, or a lasting rise would stop the run."""
 _LIMITS = ("max_grad_norm", "skip_above", "skip_above_median")
 STEP_SETTINGS = (*_LIMITS, "skip_nonfinite", "track_norms")
 """Optimizers that step together must agree in these."""
@@ -55,6 +61,84 @@ class GradNorm(NamedTuple):
         for own, theirs in zip(self, other):
             if isinstance(own, Tensor) and isinstance(theirs, Tensor):
                 own.copy_(theirs)
+
+
+def scope_names(hypers: Sequence[Hyperparameters]) -> list[dict[int, str]]:
+    """Returns the names of the scopes, for each optimizer of a step, by group."""
+    prefixes = [f"optimizers[{number}]." if len(hypers) > 1 else "" for number in range(len(hypers))]
+    return [
+        {index: scope.name or f"{prefix}param_groups[{index}]" for index, scope in hyper.scopes.items()}
+        for prefix, hyper in zip(prefixes, hypers)
+    ]
+
+
+class Scopes:
+    """These are the scopes of one step. Number 0 is that of the groups which have none.
+
+    Attributes:
+        of_groups: For each optimizer, each group's number.
+    """
+
+    def __init__(self, hypers: Sequence[Hyperparameters], of_all_stages: Iterable[str] | None):
+        """Numbers them alike on all pipeline stages, whichever scopes each has itself."""
+        own = scope_names(hypers)
+        self.names = sorted(
+            {n for names in own for n in names.values()} if of_all_stages is None else of_all_stages
+        )
+        numbers = {name: number for number, name in enumerate(self.names, 1)}
+        self.of_groups = [[0] * len(hyper.algorithms) for hyper in hypers]
+        limits: dict[str, float] = {}
+        for hyper, of_groups, names in zip(hypers, self.of_groups, own):
+            for index, name in names.items():
+                limit = hyper.scopes[index].threshold(hyper.max_grad_norm)
+                if limits.setdefault(name, limit) != limit:
+                    raise ValueError(
+                        f"The groups of clip_scope {name!r} must have one max_grad_norm, but "
+                        f"param_groups[{index}] has {limit}, and an earlier one {limits[name]}. A group "
+                        "without one has the optimizer's."
+                    )
+                if name not in numbers:
+                    raise RuntimeError(
+                        f"param_groups[{index}] has the new clipping scope {name!r}, but pipeline stages "
+                        "agree on their scopes in the first step. Give it to the group before that."
+                    )
+                of_groups[index] = numbers[name]
+
+    def clip_factors(self, number: int, hyper: Hyperparameters, by_scope: Tensor) -> Tensor:
+        """Returns the factors for the groups of optimizer `number`, from each scope's sum of squares."""
+        values = array("d", [hyper.max_grad_norm or math.inf]) * len(hyper.algorithms)
+        for index, scope in hyper.scopes.items():
+            values[index] = scope.threshold(hyper.max_grad_norm)
+        limits = upload(values, torch.float64, by_scope.device)
+        norms = by_scope.sqrt()[upload_integers(self.of_groups[number], by_scope.device)]
+        # The C++ kernels rely on a NaN without a payload.
+        factors = (limits / (norms + CLIP_EPS)).clamp(max=1).nan_to_num(nan=math.nan)
+        return torch.where(limits < math.inf, factors, 1)
+
+
+def recent_norms(saved: Sequence[float]) -> Tensor | None:
+    """Returns the window of saved norms, oldest first. A norm that has not been seen yet is infinite."""
+    if not saved:
+        return None
+    return torch.tensor([*[math.inf] * WINDOW, *saved][-WINDOW:], dtype=torch.float64, device="cpu")
+
+
+def saved_norms(recent: Tensor | None) -> Sequence[float]:
+    return () if recent is None else list(filter(math.isfinite, recent.tolist())) or ()
+
+
+def detect_spike(
+    sum_squares: Tensor, limit: float | None, factor: float | None, recent: Tensor | None
+) -> Tensor:
+    """Returns `sum_squares`, or infinity for a spike. With a `factor`, the norm joins `recent`."""
+    norm = sum_squares.sqrt()
+    is_spike = norm > (limit or math.inf)
+    if factor:
+        assert recent is not None
+        is_spike = is_spike | ((recent * factor < norm).sum() > WINDOW // 2)  # a median, without a sort
+        counts = (norm > 0) & (norm < math.inf)
+        recent.copy_(torch.where(counts, torch.cat([recent[1:], norm[None]]), recent))
+    return torch.where(is_spike, math.inf, sum_squares)
 
 
 class Policy(NamedTuple):

@@ -14,8 +14,7 @@ from fused_optim_kernels.eager import masters
 from fused_optim_kernels.norms import sum_squares
 from fused_optim_kernels.table import Norm
 
-from ..algorithms.base import Algorithm
-from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms import Algorithm, MatrixAlgorithm
 from ..common.param_groups import list_params
 from ..distributed.rank_group import RankGroup
 from ..planning.norm_sums import IS_UPDATED

@@ -6,12 +6,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..algorithms.base import Algorithm
-from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms import Algorithm, MatrixAlgorithm
 from ..algorithms.selection import BY_NAME
 from ..common import validate
-from ..common.errors import error_context
-from ..common.param_groups import group_label, param_name, params_of
+from ..common.param_groups import Group, error_context, group_label, param_name, params_of
 from ..distributed.parallelism import Parallelism
 from ..groups.model_info import ModelInfo
 from ..planning.hyperparameters import check_group
@@ -19,10 +17,8 @@ from ..state.metadata import read_metadata
 from ..state.precision import Precision
 from ..state.settings import Settings
 from ..state.store import StateStore
-from ..types import Group
-from . import spikes
-from .policy import GradNorm
-from .skips import SkipCounter
+from .policy import GradNorm, recent_norms, saved_norms
+from .record import SkipCounter
 
 
 class LrLink:
@@ -67,7 +63,7 @@ class RunState:
         )
         self.model_info = ModelInfo.from_plain(plain["model_info"]) if plain.get("model_info") else None
         self.skips = SkipCounter(plain.get("skipped_steps", 0))
-        self.recent_norms = spikes.recent_norms(plain.get("recent_norms", ()))
+        self.recent_norms = recent_norms(plain.get("recent_norms", ()))
         self.grad_norm: GradNorm | Tensor | None = plain.get("grad_norm")
         self.sibling: int = plain.get("sibling", 0)
         self.set_groups(plain.get("groups", []))
@@ -90,7 +86,7 @@ class RunState:
             "store": store,
             "model_info": self.model_info and self.model_info.to_plain(),
             "skipped_steps": self.skips.total(),
-            "recent_norms": spikes.saved_norms(self.recent_norms),
+            "recent_norms": saved_norms(self.recent_norms),
             "grad_norm": self.norm_value(),
             "sibling": self.sibling,
             "groups": self.groups,
@@ -118,7 +114,7 @@ class RunState:
                     self.links.append(LrLink(self.groups[index], self.groups[index + int(distance)], ratio))
 
     def listed_ids(self, *, recount: bool = False) -> set[int]:
-        """Returns the ids of the groups' parameters. Only new groups are read, so adding many takes linear time."""
+        """Returns the parameters' ids. Only new groups are read, so adding many takes linear time."""
         self._ids.update(map(id, params_of(self.groups[0 if recount else self._counted :])))
         self._counted = len(self.groups)
         return self._ids

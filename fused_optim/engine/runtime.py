@@ -1,6 +1,7 @@
 """A runtime is one optimizer's run, with the caches that make its steps fast."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,24 +11,20 @@ from torch.nn.parameter import is_lazy
 from ..algorithms.selection import options_of
 from ..common import torch_private
 from ..common.clip_scopes import has_scope
-from ..common.param_groups import list_params, params_of
+from ..common.param_groups import Group, list_params, params_of
 from ..common.schedulers import resize_schedulers
 from ..distributed.agreement import NoiseSalt
 from ..distributed.planner import ShardedPlanner
 from ..distributed.rank_group import RankGroup
+from ..distributed.step_sync import StepSync
 from ..planning import cuda_graphs
-from ..planning.device_plan import BoundPlan
-from ..planning.hyperparameters import Hyperparameters, OptionReader
-from ..planning.planner import EVERYTHING, LocalPlanner, Subset
+from ..planning.hyperparameters import OptionReader
+from ..planning.planner import EVERYTHING, BoundStep, LocalPlanner, Planner, Subset
 from ..tensors import frameworks
-from ..types import Group
 from . import growth
 from .policy import Policy
-from .record import StepRecord
+from .record import SkipCounter, StepRecord
 from .run_state import RunState
-from .skips import SkipCounter
-
-Planner = LocalPlanner | ShardedPlanner
 
 
 class Runtime:
@@ -59,9 +56,9 @@ class Runtime:
         self.assign(run)
 
     def assign(self, run: RunState) -> None:
-        """Goes on with another run, as after a load, and drops every cache of the old one."""
+        """Goes on with another run, as after a load."""
         self.run, self.reader = run, OptionReader(run.algorithms, run.settings)
-        self.planner.forget(run.store)
+        self.planner.store = run.store  # whose plan checks in each step that it still fits
         self.buckets: Any = None  # of `step_in_backward`
         self.consolidated: dict[Any, Any] | None = None
         self.has_all_state = False
@@ -85,7 +82,7 @@ class Runtime:
 
     @torch_private.never_compiled
     def admit_unfrozen(self, *, with_a_gradient: bool = False) -> None:
-        """Adds the model's parameters that have been unfrozen, and extends torch's schedulers to new groups."""
+        """Adds the parameters that have been unfrozen, and extends torch's schedulers to any new group."""
         info, groups = self.run.model_info, self.run.groups
         if info and info.left_out and (names := info.unfrozen(groups, with_a_gradient=with_a_gradient)):
             self.graphs.refuse(f"the unfrozen {names[0]}")
@@ -138,7 +135,7 @@ class Runtime:
         if self._is_mid_step:  # the last step was cut short, and may have left any cache half written
             self.reader = OptionReader(self.run.algorithms, self.run.settings)
             if not self.graphs.is_captured:  # a graph uses the plan's memory
-                self.planner.forget(store)
+                self.planner.forget()
         self._is_mid_step = True
         if not self.graphs.is_captured:
             self.last = None
@@ -152,7 +149,7 @@ class Runtime:
         )
 
     def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
-        """Chooses the planner. It looks before each new local plan, since a model may be sharded at any time."""
+        """Chooses the planner. It looks before each new local plan, since a model can be sharded later."""
         if isinstance(self.planner, LocalPlanner) and self.planner.plan is None:
             measures = measures or any(map(has_scope, groups))
             self.stage, self.pipeline = self.run.parallelism.find_ranks(params_of(groups), measures)
@@ -164,24 +161,25 @@ class Runtime:
         return (self.run.sibling << 27) + (self.pipeline.rank << 20 if self.pipeline else 0)
 
     def new_planner(self, subset: Subset) -> Planner:
-        if self.stage:
-            salt = NoiseSalt(self._noise_salt(), has_stages=self.pipeline is not None)
-            return ShardedPlanner(self.stage, self.run.parallelism, self.run.store, salt, subset)
-        planner = LocalPlanner(self.run.store, self.graphs, subset)
-        planner.noise_salt = self._noise_salt()
-        return planner
+        if not self.stage:
+            return LocalPlanner(self.run.store, self.graphs, subset, self._noise_salt())
+        salt = NoiseSalt(self._noise_salt(), has_stages=self.pipeline is not None)
+        return ShardedPlanner(
+            self.run.store, subset, StepSync(self.stage, self.run.parallelism, salt, subset)
+        )
 
-    def plan(self, policy: Policy) -> tuple[Hyperparameters, list[BoundPlan]]:
+    def plan(self, policy: Policy) -> BoundStep:
         """Reads the options, and binds the last plan to this step's tensors, or makes a new one."""
-        groups, is_scaled = self.run.groups, policy.loss_scale is not None
-        if isinstance(self.planner, LocalPlanner):
-            hyper = self.reader.read(groups, is_scaled)
+        groups, read = (
+            self.run.groups,
+            partial(self.reader.read, self.run.groups, policy.loss_scale is not None),
+        )
+        if isinstance(self.planner, LocalPlanner) and self.planner.plan:
+            hyper = read()
             if (devices := self.planner.reuse(groups, hyper)) is not None:
                 return hyper, devices
             self.find_ranks(groups, policy.needs_norm or policy.tracks)
-        if isinstance(self.planner, LocalPlanner):
-            return hyper, self.planner.replan(groups, hyper)
-        return self.planner.prepare(groups, lambda: self.reader.read(groups, is_scaled))
+        return self.planner.prepare(groups, read)
 
     def framework_hooks(self, policy: Policy) -> dict[Hashable, Callable[[], None]]:
         """Returns what a framework must do to complete the gradients. It asks once for each plan."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..algorithms.base import Algorithm
+from ..algorithms import Algorithm
 from ..algorithms.selection import options_of
 from ..common import validate
 from ..common.param_groups import list_params, params_of
@@ -29,7 +29,8 @@ def state_dict(runtime: Runtime) -> dict[str, Any]:
     runtime.settle_groups()
     is_deferred, runtime.defers_next_save = runtime.defers_next_save, False
     if is_deferred and not runtime.run.store.entries:
-        saved = _packed(runtime) | {"state": DeferredState(lambda: state_dict(runtime)["state"])}
+        saved = _packed(runtime)
+        saved["state"] = DeferredState(lambda: state_dict(runtime)["state"])
     else:
         runtime.make_state()
         saved = _packed(runtime)

@@ -14,11 +14,9 @@ from ..common import torch_private
 from ..planning import cuda_graphs
 from ..planning.device_plan import BoundPlan, ClipDecision
 from ..planning.hyperparameters import Hyperparameters
-from . import spikes
-from .policy import GradNorm, LossScale, Policy
+from .policy import WINDOW, GradNorm, LossScale, Policy, Scopes, detect_spike, scope_names
 from .record import StepRecord
 from .runtime import Runtime, find_ranks, shared_skips
-from .scopes import Scopes, scope_names
 
 
 class _Planned(NamedTuple):
@@ -31,7 +29,7 @@ class _Planned(NamedTuple):
 
 @torch_private.never_compiled
 def step(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> None:
-    """Steps the optimizers. No weight or moment changes before `_update`, and no phase waits for the device."""
+    """Takes a step. No weight or moment changes before `_update`, and no phase waits for the device."""
     # `torch.distributed.checkpoint` steps an optimizer without state, only to make it. Reading makes ours.
     if not runtimes or (not runtimes[0].run.store.entries and is_dummy_step()):
         return
@@ -146,11 +144,11 @@ def _decide(
     if norm and hyper.skip_above_median:
         recent = next((run.recent_norms for run in runs if run.recent_norms is not None), None)
         total = norm.sum_squares
-        recent = total.new_full([spikes.WINDOW], math.inf) if recent is None else recent.to(total)
+        recent = total.new_full([WINDOW], math.inf) if recent is None else recent.to(total)
     for run in runs:  # without the threshold they are dropped, or they would be stale when it came back
         run.recent_norms = recent
     if norm and (hyper.skip_above or hyper.skip_above_median):
-        spiked = spikes.judge(norm.sum_squares, hyper.skip_above, hyper.skip_above_median, recent)
+        spiked = detect_spike(norm.sum_squares, hyper.skip_above, hyper.skip_above_median, recent)
         norm = norm._replace(spiked=spiked)
     if norm and policy.tracks and policy.loss_scale and policy.loss_scale.grad_scale is not None:
         norm = norm._replace(loss_scale=policy.loss_scale.grad_scale.clone())

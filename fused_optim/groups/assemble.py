@@ -10,10 +10,8 @@ from torch import Tensor
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms.adamw import AdamWAlgorithm
-from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms import AdamWAlgorithm, MatrixAlgorithm, SinkhornAlgorithm
 from ..algorithms.selection import ALGORITHMS, NAME_KEY, algorithm_of, named_by, naming, uninherited
-from ..algorithms.sinkhorn import SinkhornAlgorithm
 from ..common import torch_private, validate
 from ..types import Group, Model, Scalar
 from .assign import Assigner, Assignment, GroupedWeight

@@ -9,17 +9,12 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms.adamw import AdamWAlgorithm
-from ..algorithms.base import Algorithm
-from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms import AdamWAlgorithm, Algorithm, MatrixAlgorithm, MuonAlgorithm, NorMuonAlgorithm
 from ..algorithms.matrix_view import MatrixView
-from ..algorithms.muon import MuonAlgorithm
-from ..algorithms.normuon import NorMuonAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming, spelling
 from ..common import torch_private
-from ..common.errors import error_context, first_of
+from ..common.param_groups import Group, error_context, first_of
 from ..tensors import frameworks
-from ..types import Group
 from .attention import kind_at, projection_at
 from .layers import Role, Use
 from .model_tree import Weight

@@ -7,8 +7,8 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms.matrix import MatrixAlgorithm
-from ..common.errors import first_of
+from ..algorithms import MatrixAlgorithm
+from ..common.param_groups import first_of
 from .assign import Assignment
 from .model_tree import Weight
 

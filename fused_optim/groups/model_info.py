@@ -1,7 +1,7 @@
 """An optimizer remembers its model, so that a parameter which joins later gets the right options."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -9,12 +9,11 @@ from torch import Tensor
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms import AdamWAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
 from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming
-from ..common.errors import first_of
+from ..common.param_groups import Group, first_of
 from ..tensors.gradients import gradient_of
-from ..types import Group
 from .name_rules import FOREIGN_KEYS
 
 
@@ -56,9 +55,8 @@ class ModelInfo:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "ModelInfo":
-        return cls(
-            **plain | {"left_out": {name: ParamSlot(*slot) for name, slot in plain["left_out"].items()}}
-        )
+        left_out = {name: ParamSlot(*slot) for name, slot in plain["left_out"].items()}
+        return replace(cls(**plain), left_out=left_out)
 
     def look_again(self) -> None:
         self._waiting = None
@@ -71,7 +69,7 @@ class ModelInfo:
         return {name: param for name, param in found if param is not None and id(param) not in ids}
 
     def unfrozen(self, groups: Sequence[Group], *, with_a_gradient: bool) -> list[str]:
-        """Returns those that should join now. It runs on each read of the groups, so finding none is quick."""
+        """Returns those that should join now. It runs on each read of the groups, so it must be quick."""
         if self._waiting is not None:
             params = list(map(dict.get, *self._waiting))
             if not any(map(getattr, params, repeat("requires_grad"), repeat(False))):

@@ -15,14 +15,13 @@ from torch import Tensor, nn
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms import shape_scale
-from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms import MatrixAlgorithm, shape_scale
 from ..algorithms.selection import ALGORITHM_KEY
 from ..algorithms.shape_scale import ShapeScale
 from ..common import parse, validate
-from ..common.errors import error_context, first_of
+from ..common.param_groups import Group, error_context, first_of
 from ..tensors import dtensor, frameworks
-from ..types import Group, Model
+from ..types import Model
 from . import tied_logits
 from .assign import Assigner, Assignment, GroupedWeight
 from .layers import MATRIX_ROLES

@@ -8,13 +8,15 @@ from typing import Any
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms import shape_scale
-from ..algorithms.adamw import AdamWAlgorithm
-from ..algorithms.base import Algorithm
-from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms import (
+    AdamWAlgorithm,
+    Algorithm,
+    MatrixAlgorithm,
+    MuonAlgorithm,
+    NorMuonAlgorithm,
+    shape_scale,
+)
 from ..algorithms.matrix_view import VIEW_OPTIONS
-from ..algorithms.muon import MuonAlgorithm
-from ..algorithms.normuon import NorMuonAlgorithm
 from ..algorithms.selection import (
     ALGORITHM_KEY,
     ALGORITHMS,
@@ -25,9 +27,8 @@ from ..algorithms.selection import (
     with_both_keys,
 )
 from ..common import clip_scopes, parse, validate
-from ..common.errors import error_context
 from ..common.option import parsers_of
-from ..types import Group
+from ..common.param_groups import Group, error_context
 from .model_tree import Weight, class_names
 
 PARSERS: dict[str, parse.Parser] = {

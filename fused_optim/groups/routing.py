@@ -65,7 +65,7 @@ class Routing:
             self._uses[site] = self._uses[site]._replace(**changes)  # type: ignore[arg-type]
 
     def _mark_input_layer(self, tree: ModelTree) -> None:
-        """Marks the first layer as reading the data, unless an embedding does or this is a later pipeline stage."""
+        """Marks the first layer as reading the data, unless an embedding or an earlier stage does."""
         for (node, attribute), use in self._uses.items():
             if isinstance(node.module, nn.Embedding | nn.EmbeddingBag):
                 return

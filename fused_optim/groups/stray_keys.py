@@ -7,11 +7,10 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms.matrix import MatrixAlgorithm
+from ..algorithms import MatrixAlgorithm
 from ..algorithms.selection import ALGORITHMS, BY_NAME, NAME_KEY, Choices, algorithm_of, named_by, options_of
 from ..common import validate
-from ..common.param_groups import group_label, param_name
-from ..types import Group
+from ..common.param_groups import Group, group_label, param_name
 
 NEAR_ENOUGH_FOR_A_TYPO = 0.8
 _DIONS = {

@@ -9,9 +9,8 @@ from fused_optim_kernels.introspection import warn
 
 from ..algorithms.selection import NAME_KEY, named_by, with_both_keys
 from ..common import clip_scopes, parse, validate
-from ..common.errors import error_context, first_of
+from ..common.param_groups import Group, error_context, first_of
 from ..tensors import frameworks
-from ..types import Group
 from .assign import GroupedWeight
 from .model_tree import ModelTree, Weight
 from .name_rules import PARSERS, parse_options

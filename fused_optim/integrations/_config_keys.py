@@ -30,13 +30,11 @@ _OFF: dict[str, tuple[parse.Parser, Any, str]] = {
     "decoupled_weight_decay": (parse.flag, True, ""),
     "main_params_dtype": (parse.dtype, torch.float32, " See master_weights."),
     **dict.fromkeys(("fp8_recipe", "config_logger_dir"), (lambda _, value: value or None, None, "")),
+    **dict.fromkeys(("reuse_grad_buf_for_mxfp8_param_ag", "optimizer_cpu_offload"), (parse.flag, False, "")),
     **dict.fromkeys(
-        (
-            *("reuse_grad_buf_for_mxfp8_param_ag", "optimizer_cpu_offload", "log_num_zeros_in_grad"),
-            *("overlap_param_gather", "overlap_param_gather_with_optimizer_step"),
-        ),
-        (parse.flag, False, ""),
+        ("overlap_param_gather", "overlap_param_gather_with_optimizer_step"), (parse.flag, False, "")
     ),
+    "log_num_zeros_in_grad": (parse.flag, False, ""),
 }
 _OFF_UNDER_COSINE: dict[str, tuple[parse.Parser, Any, str]] = {
     "num_cycles": (parse.real, 0.5, ""),
@@ -51,19 +49,22 @@ _OFF_UNDER_MUON: dict[str, tuple[parse.Parser, Any, str]] = {
 # These belong to features that must be off, to timing, or to the trainer's own buffers.
 _INERT = (
     *("optimizer_offload_fraction", "use_torch_optimizer_for_cpu_offload", "overlap_cpu_optimizer_d2h_h2d"),
-    *(
-        "pin_cpu_grads",
-        "pin_cpu_params",
-        "sgd_momentum",
-        "timers",
-        "barrier_with_L1_time",
-        "main_grads_dtype",
-    ),
-    *("_target_", "route"),
+    *("pin_cpu_grads", "pin_cpu_params", "sgd_momentum", "timers", "barrier_with_L1_time"),
+    *("main_grads_dtype", "_target_", "route"),
+)
+_OF_MUONS_SCALE = (
+    "muon_scale_mode",
+    "muon_extra_scale_factor",
+    "muon_match_adamw_update_rms",
+    "muon_coefficient_type",
 )
 _OF_MUON = (
-    *("muon_momentum", "muon_nesterov", "muon_use_nesterov", "muon_num_ns_steps", "muon_coefficient_type"),
-    *("muon_scale_mode", "muon_extra_scale_factor", "muon_match_adamw_update_rms", "muon_fp32_matmul_prec"),
+    *_OF_MUONS_SCALE,
+    "muon_momentum",
+    "muon_nesterov",
+    "muon_use_nesterov",
+    "muon_num_ns_steps",
+    "muon_fp32_matmul_prec",
 )
 KEYS = (
     *(*_RENAMED, *BETA_ALIASES, *_OFF, *_OFF_UNDER_COSINE, *_OFF_UNDER_MUON, *_INERT, *_OF_MUON),
@@ -160,12 +161,7 @@ def muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
             "muon_fp32_matmul_prec", foreign["muon_fp32_matmul_prec"], ("medium", "high", "highest")
         )
         found |= {"ns_dtype": torch.float32} if precision == "highest" else {}
-    if not foreign.keys() & {
-        "muon_scale_mode",
-        "muon_extra_scale_factor",
-        "muon_coefficient_type",
-        "muon_match_adamw_update_rms",
-    }:
+    if foreign.keys().isdisjoint(_OF_MUONS_SCALE):
         return found
 
     kind = parse.one_of(*_COEFFICIENTS)(

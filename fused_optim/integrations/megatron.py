@@ -16,7 +16,7 @@ from typing_extensions import Unpack
 from fused_optim_kernels.introspection import instances_of
 
 from ..common import parse
-from ..common.param_groups import list_params, params_of
+from ..common.param_groups import Group, list_params, params_of
 from ..distributed.rank_group import RankGroup
 from ..groups.model_tree import ModelTree, class_names
 from ..groups.name_rules import read_rules
@@ -25,7 +25,7 @@ from ..state.formats import MASTER_KEY
 from ..state.metadata import read_metadata
 from ..tensors import dtensor
 from ..tensors.frameworks import FRAMEWORKS, Framework, ParallelAttributes, Shard, ShardedLayer, is_alone
-from ..types import Group, Model
+from ..types import Model
 from .veomni import ConfigOptions
 from .verl import OptimizerConfig
 
@@ -128,7 +128,7 @@ class MegatronOptimizer:
             if group.get("wd_mult", 1) is None:
                 group.update(start_wd=group["weight_decay"], end_wd=group["weight_decay"], wd_mult=1.0)
             group["default_config"] = "max_lr" not in group
-        optimizer._runtime.make_state()  # now, since verl frees the weights' storage before it reads the state
+        optimizer._runtime.make_state()  # now, since verl frees the weights before it reads the state
 
     @property
     def param_groups(self) -> list[Group]:

@@ -13,13 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..algorithms import shape_scale
-from ..algorithms.adamw import AdamWAlgorithm
-from ..algorithms.matrix import MatrixAlgorithm
-from ..algorithms.muon import MuonAlgorithm
+from ..algorithms import AdamWAlgorithm, MatrixAlgorithm, MuonAlgorithm, shape_scale
 from ..algorithms.selection import algorithm_of, naming
 from ..common import parse, validate
-from ..common.param_groups import list_params
+from ..common.param_groups import Group, list_params
 from ..groups.assign import SHARDED_BY_HAND, Assigner, GroupedWeight
 from ..groups.layers import MATRIX_ROLES
 from ..groups.model_tree import ModelTree, class_names
@@ -29,7 +26,7 @@ from ..optimizer import FusedOptimizer
 from ..state.metadata import LIST_KEYS, METADATA_KEYS, as_json
 from ..tensors import frameworks
 from ..tensors.frameworks import FRAMEWORKS, Framework, ParallelAttributes, Shard, ShardedLayer
-from ..types import Group, Model
+from ..types import Model
 from .veomni import KEYWORDS, TrainerOptions, build_optimizer, read_optimizer_type
 
 __all__ = ["ParametrizationMethod", "get_custom_lr_for_named_parameters", "use_in_nanotron"]
@@ -133,7 +130,7 @@ def use_in_nanotron(**given: Unpack[TrainerOptions]) -> None:
     by √(fan_out/fan_in), in place of that rule's factor.
 
     Args:
-        given: These are `build_optimizer`'s options, such as `optimizer_type="muon"`, `rules`, `mup` or `state_dtype`.
+        given: These are `build_optimizer`'s options, such as `optimizer_type="muon"`, `rules` or `mup`.
     """
     options: Group = {key: value for key, value in given.items() if not parse.is_none(value)}
     for key in options:

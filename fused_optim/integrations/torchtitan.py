@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torchtitan.components.optim import AdamW, GradientClipper, Optim, OptimizersContainer
 
-from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms import AdamWAlgorithm
 from ..common import parse
-from ..common.errors import first_of
+from ..common.param_groups import first_of
 from ..multi import MultiOptimizer
 from ..state.flat_checkpoint import by_prefix
 from .veomni import build_optimizer

@@ -208,7 +208,7 @@ class _ClippingInTheStep:
 
 
 class _Trainer(Framework):
-    """This finds the model under `optimizer_cls_and_kwargs=(Muon, ...)`, where Trainer passes bare tensors."""
+    """This finds the model under `optimizer_cls_and_kwargs`, where Trainer passes only bare tensors."""
 
     def read_params(self, params: Any, *, route: bool, muon: bool) -> tuple[Model | None, Any] | None:
         if not (isinstance(params, list) and params):

@@ -15,26 +15,23 @@ from fused_optim_kernels.introspection import warn
 
 from .. import builder
 from ..adamw import AdamW
-from ..algorithms import shape_scale
-from ..algorithms.adamw import AdamWAlgorithm
+from ..algorithms import AdamWAlgorithm, MuonAlgorithm, shape_scale
 from ..algorithms.matrix_view import MatrixView
-from ..algorithms.muon import MuonAlgorithm
 from ..algorithms.options import GROUP_OPTIONS, AdamWGroupOptions, MuonGroupOptions, TorchOptions
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming
 from ..common import parse, validate
-from ..common.errors import error_context, first_of
 from ..common.option import ANY, declared, option, spelt_out
-from ..common.param_groups import list_params
-from ..common.presets import BUILDER, MUON_KWARGS
+from ..common.param_groups import Group, error_context, first_of, list_params
 from ..groups.model_tree import ModelTree, class_names
 from ..groups.name_rules import MUON_EPS, VIEW_KEYS, parse_options, read_no_decay, read_plan
 from ..multi import MultiOptimizer
 from ..muon import Muon
 from ..optimizer import FusedOptimizer
+from ..presets import BUILDER, MUON_KWARGS
 from ..state.settings import MuonSettings
 from ..tensors import dtensor
 from ..tensors.meshes import EXPERT_DIMS, is_expert, lost_dim
-from ..types import Group, Model, OptimizerType, Scalar
+from ..types import Model, OptimizerType, Scalar
 
 read_optimizer_type = parse.one_of("adamw", "adam", "muon")
 
@@ -64,7 +61,7 @@ class BuildOptions(
     muon_kwargs: Annotated[Mapping[str, Any] | None, option(ANY,
         "VeOmni's options for Muon's groups, with its defaults: no decay, for one.", None)]
     optimizer_config: Annotated[Any, option(ANY,
-        "VeOmni's config, of which the `muon_*` fields are read as `muon_kwargs`. With it, or on a model that "
+        "VeOmni's config, whose `muon_*` fields are read as `muon_kwargs`. With it, or on a model that "
         "VeOmni has sharded, the result has VeOmni's children, under its names.", None)]
 # fmt: on
 
@@ -214,7 +211,6 @@ def _assemble(
         optimizer = MultiOptimizer(model, children)
         leave_lists(model)
         if has_veomnis_names:
-            optimizer.optimizers_dict = Children(children)
             optimizer.register_load_state_dict_pre_hook(restore_placements)
             optimizer.register_load_state_dict_post_hook(warn_of_unread_state)
     assert whole.found
@@ -225,7 +221,7 @@ def _assemble(
 def _divide(
     whole: builder.Blueprint, child_of: Callable[[Tensor, Group], str], has_veomnis_names: bool
 ) -> dict[str, builder.Blueprint]:
-    """Returns each child's blueprint. The last has the hooks, and the frozen parameters of absent children."""
+    """Returns each child's blueprint. The last gets the hooks, and frozen parameters without a child."""
     assert whole.found
     groups: dict[str, list[Group]] = {}
     for group in whole.params:
@@ -249,15 +245,6 @@ def _divide(
         found = whole.found._replace(model_info=infos[child], frozen=[], hooks=hooks)
         blueprints[child] = whole._replace(params=groups[child], defaults=dict(whole.defaults), found=found)
     return blueprints
-
-
-class Children(dict[str, Optimizer]):
-    """These are a `MultiOptimizer`'s children under VeOmni's names. They still answer to ours."""
-
-    def __missing__(self, key: str) -> Optimizer:
-        if key == "non_ep" and OTHERS in self:
-            return self[OTHERS]
-        raise KeyError(key)
 
 
 def has_cut(model: Model) -> bool:
@@ -295,20 +282,16 @@ def _veomnis_child(param: Tensor, options: Mapping[str, Any], *, is_cut: bool) -
 
 def check_whole_matrices(model: Model, groups: Sequence[Group]) -> None:
     """Raises if VeOmni has sharded a matrix by hand, which a mesh that has lost a dimension cannot show."""
-    for group in groups:
-        if group.get(ALGORITHM_KEY.name) or group.get("hyperball"):
-            for name, param in group["params"]:
-                placement = getattr(
-                    (getattr(model, "_fqn2spec_info", None) or {}).get(name), "placement", None
-                )
-                with error_context(name):
-                    if getattr(placement, "dim", -math.inf) >= MatrixView.of(group).count_batch_dims(
-                        param.shape
-                    ):
-                        raise ValueError(
-                            f"the parallel plan cuts through its matrices, which Muon needs whole. Give it a "
-                            f"rule with {ALGORITHM_KEY.name}=False."
-                        )
+    plan = getattr(model, "_fqn2spec_info", None) or {}
+    for group in (group for group in groups if group.get(ALGORITHM_KEY.name) or group.get("hyperball")):
+        for name, param in group["params"]:
+            dim = getattr(getattr(plan.get(name), "placement", None), "dim", -math.inf)
+            with error_context(name):
+                if dim >= MatrixView.of(group).count_batch_dims(param.shape):
+                    raise ValueError(
+                        "the parallel plan cuts through its matrices, which Muon needs whole. Give it a rule "
+                        f"with {ALGORITHM_KEY.name}=False."
+                    )
 
 
 def shared_adapters(model: Model) -> list[Tensor]:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 import torch
 from torch.optim import Optimizer
@@ -13,11 +13,9 @@ from typing_extensions import Unpack
 
 from fused_optim_kernels.introspection import warn
 
-from .. import schedule
 from ..builder import ddp_group
 from ..common import parse, validate
-from ..common.errors import error_context
-from ..common.presets import CONFIG
+from ..common.param_groups import error_context
 from ..groups.model_tree import ModelTree
 from ..groups.mup import MuP, read_mup
 from ..groups.name_rules import read_rules
@@ -25,33 +23,20 @@ from ..groups.routing import Routing
 from ..loss_scaler import DynamicLossScaler, LossScalerOptions
 from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
+from ..presets import CONFIG
 from ..schedule import OptimizerParamScheduler
 from ..tensors.frameworks import is_alone
 from ..types import DecayStyle, FinalDecayStyle, IncreaseStyle, Model, OptimizerType
 from . import _config_keys as keys
 from . import veomni
 
-_steps = parse.integer(least=-math.inf)  # verl writes -1 for "not set"
-_PARSERS: dict[str, parse.Parser] = {
-    "optimizer": veomni.read_optimizer_type,
-    "betas": parse.betas,
-    "clip_grad": parse.norm_limit,
-    "lr_decay_style": schedule.PARSERS["lr_decay_style"],
-    "lr_wsd_decay_style": schedule.PARSERS["lr_wsd_decay_style"],
-    "weight_decay_incr_style": schedule.PARSERS["wd_incr_style"],
-    **dict.fromkeys(("params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"), parse.dtype),
+# A field is parsed by its type, unless its name is here.
+_PARSERS: dict[Any, parse.Parser] = {
+    **{bool: parse.flag, float: parse.real, torch.dtype: parse.dtype},
+    int: parse.integer(least=-math.inf),  # verl writes -1 for "not set"
+    **{"betas": parse.betas, "clip_grad": parse.norm_limit},
     **dict.fromkeys(("loss_scale_window", "hysteresis"), parse.integer(least=1)),
-    "muon_split_qkv": parse.flag,
-    "muon_tp_mode": parse.one_of("duplicated", "distributed", "blockwise"),
-    **dict.fromkeys(("lr", "min_lr", "eps", "weight_decay", "start_weight_decay"), parse.real),
-    **dict.fromkeys(("lr_warmup_init", "lr_warmup_steps_ratio"), parse.real),
     **dict.fromkeys(("initial_loss_scale", "min_loss_scale", "loss_scale"), parse.positive),
-    **dict.fromkeys(
-        ("total_training_steps", "lr_decay_steps", "lr_warmup_steps", "lr_wsd_decay_steps"), _steps
-    ),
-    **dict.fromkeys(("decay_vectors", "use_checkpoint_opt_param_scheduler"), parse.flag),
-    **dict.fromkeys(("use_distributed_optimizer", "bf16", "fp16"), parse.flag),
-    **dict.fromkeys(("use_precision_aware_optimizer", "store_param_remainders"), parse.flag),
 }
 # The names by which Megatron and `build_optimizer` know the same things.
 _ALIASES = {"adam_eps": "eps", "optimizer_type": "optimizer", "max_grad_norm": "clip_grad"}
@@ -135,8 +120,12 @@ class OptimizerConfig:
             value = overrides.get(field.name, getattr(self, field.name))
             if parse.is_none(value):
                 value = 0.0 if field.name == "clip_grad" else field.default
-            elif field.name in _PARSERS:
-                value = _PARSERS[field.name](field.name, value)
+            elif get_origin(field.type) is Literal:
+                value = parse.one_of(*get_args(field.type))(field.name, value)
+            elif read := next(
+                filter(None, map(_PARSERS.get, (field.name, field.type, *get_args(field.type)))), None
+            ):
+                value = read(field.name, value)
             setattr(self, field.name, value)
         self.betas = parse.betas("betas", list(map(overrides.get, keys.BETA_ALIASES, self.betas)))  # type: ignore[assignment]
         read_rules(self.rules)
@@ -179,11 +168,11 @@ class OptimizerConfig:
     def _check_schedule(self) -> None:
         if self.lr_warmup_steps_ratio >= 1:
             raise ValueError(f"lr_warmup_steps_ratio must be below 1, but is {self.lr_warmup_steps_ratio}.")
-        for name, limit in (
-            ("min_lr", "lr"),
-            ("lr_warmup_init", "lr"),
-            ("start_weight_decay", "weight_decay"),
-        ):
+        for name, limit in {
+            "min_lr": "lr",
+            "lr_warmup_init": "lr",
+            "start_weight_decay": "weight_decay",
+        }.items():
             if (value := getattr(self, name) or 0) > getattr(self, limit):
                 raise ValueError(f"{name}={value} must not be above {limit}={getattr(self, limit)}.")
         if (
@@ -208,21 +197,18 @@ class OptimizerConfig:
         if self.optimizer != "muon" or not (self.muon_split_qkv or self.muon_tp_mode == "blockwise"):
             return []
         routing = Routing(tree := ModelTree(model))
-        if self.muon_tp_mode == "blockwise" and any(
-            routing.use(w).shards != (1, 1) for w in tree.weights.values()
-        ):
+        uses = {weight: routing.use(weight) for weight in tree.weights.values()}
+        if self.muon_tp_mode == "blockwise" and any(use.shards != (1, 1) for use in uses.values()):
             raise ValueError(
                 "muon_tp_mode='blockwise' would orthogonalise each shard alone, which is not implemented. "
                 "Set it to 'duplicated'."
             )
-        fused = (
-            w for w in tree.weights.values() if self.muon_split_qkv and w.name.endswith("linear_qkv.weight")
-        )
-        return [
-            {"pattern": f"^{re.escape(w.name)}$", **split}
-            for w in fused
-            if w.param.requires_grad and (split := routing.use(w).fused)
+        fused = [
+            w
+            for w in uses
+            if w.name.endswith("linear_qkv.weight") and w.param.requires_grad and uses[w].fused
         ]
+        return [{"pattern": f"^{re.escape(w.name)}$", **uses[w].fused} for w in fused if self.muon_split_qkv]
 
     def _settle_precision(self) -> None:
         flags = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -284,13 +270,12 @@ class OptimizerConfig:
     def build_loss_scaler(self, **options: Unpack[LossScalerOptions]) -> DynamicLossScaler:
         """Returns a `DynamicLossScaler`, with these further options. Without `fp16` it changes nothing."""
         config = replace(self)
-        scales = {"initial_scale": config.initial_loss_scale, "min_scale": config.min_loss_scale}
+        scales: dict[str, Any] = {
+            "initial_scale": config.initial_loss_scale,
+            "min_scale": config.min_loss_scale,
+        }
         if config.loss_scale:
-            scales = {
-                "initial_scale": config.loss_scale,
-                "min_scale": config.loss_scale,
-                "growth_factor": 1.0,
-            }
+            scales = dict.fromkeys(scales, config.loss_scale) | {"growth_factor": 1.0}
         scales |= {"growth_interval": config.loss_scale_window, "hysteresis": config.hysteresis}
         own: dict[str, Any] = scales if config.fp16 else {"enabled": False}
         return DynamicLossScaler(**{**own, **options})
@@ -304,15 +289,15 @@ class OptimizerConfig:
         if not (total or decay_steps):
             raise ValueError("A schedule needs total_training_steps, or lr_decay_steps.")
         decay_steps, warmup_steps = decay_steps or total, config.lr_warmup_steps
+        if warmup_steps <= 0:
+            warmup_steps = int(config.lr_warmup_steps_ratio * decay_steps)
         start_wd = config.weight_decay if config.start_weight_decay is None else config.start_weight_decay
         return OptimizerParamScheduler(
             optimizer,
             init_lr=config.lr_warmup_init,
             max_lr=config.lr,
             min_lr=config.min_lr,
-            lr_warmup_steps=warmup_steps
-            if warmup_steps > 0
-            else int(config.lr_warmup_steps_ratio * decay_steps),
+            lr_warmup_steps=warmup_steps,
             lr_decay_steps=decay_steps,
             lr_decay_style=config.lr_decay_style,
             start_wd=start_wd,

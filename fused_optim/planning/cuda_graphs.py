@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ..common import validate
-from ..common.param_groups import group_label, list_params
+from ..common.param_groups import Group, group_label, list_params
 from ..tensors import dtensor
-from ..types import Group
 
 _RELEASE = "If no graph will be replayed again, set capturable=False in a parameter group first."
 
@@ -61,7 +60,7 @@ class GraphGuard:
                 raise refuse_capture(f"{name} is on {found}, but the graph is on {device}.")
 
     def begin_step(self, kind: object) -> None:
-        """Notes what a step measures. Steps of one kind keep their norm and skip count in the same tensors."""
+        """Notes what a step measures. Steps of one kind keep their results in the same tensors."""
         if kind != self._last_kind:
             self.refuse_change("a change in what it measures")
             self._last_kind = kind

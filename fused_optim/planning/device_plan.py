@@ -12,6 +12,7 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend, Control, GroupScalar
 from fused_optim_kernels.table import Operands, Table, Tracking, sum_dtype, upload_integers
 
+from ..state.store import StateStore
 from ..tensors.layout_guard import OutOfDate
 from ..tuning.tuner import Tuner
 from .hyperparameters import Hyperparameters
@@ -64,10 +65,10 @@ class DevicePlan:
         self._workspace, self._tuner = workspace, Tuner(backend, self.device)
         self.memory: Tensor | None = None  # the workspace's, to which the tasks are bound
 
-    def bind(self, grads: Sequence[Tensor | None], is_captured: bool) -> "BoundPlan":
+    def bind(self, grads: Sequence[Tensor | None], store: StateStore, is_captured: bool) -> "BoundPlan":
         if self._tuner._is_tuning is not None and self._tuner.is_out_of_date():
             raise OutOfDate
-        bound = BoundPlan(self, *self.operands.locate(grads, is_captured))
+        bound = BoundPlan(self, *self.operands.locate(grads, store.entries, is_captured))
         if self._workspace:
             if (memory := self._workspace.at_least(self.workspace_bytes)) is not self.memory:
                 self._tuner.forget_buffers()

@@ -18,10 +18,9 @@ from ..algorithms.base import Algorithm, GroupScalars
 from ..algorithms.selection import Choices, check_no_decay, options_of, read_group
 from ..common import validate
 from ..common.clip_scopes import ClipScope, scope_of
-from ..common.errors import error_context
-from ..common.param_groups import group_label
+from ..common.param_groups import Group, error_context, group_label
 from ..state.settings import FUNCTION, SETTINGS, Settings, checked
-from ..types import Group, Scalar
+from ..types import Scalar
 
 _SCHEDULED = {"lr": GroupScalar.LR, "weight_decay": GroupScalar.WEIGHT_DECAY}  # new in every step
 _ABSENT = object()

@@ -34,11 +34,11 @@ class NormSums:
         return torch.where(flags != 0, torch.nan, flags)
 
     def ever_nonfinite(self) -> Tensor:
-        """Returns a value that is not 0 for each parameter whose gradient was not finite in any step of this plan."""
+        """Flags each parameter whose gradient was not finite in any step of this plan."""
         return self._step_scalars[:, StepScalar.IS_NONFINITE : StepScalar.WAS_NONFINITE + 1].sum(1)
 
     def collect(self, present: Sequence[bool]) -> Tensor:
-        """Returns this rank's sums, as (`Norm`s and `IS_UPDATED`) x parameters. The `present` had gradients."""
+        """Returns this rank's sums, as (`Norm`s and `IS_UPDATED`) x parameters."""
         scalars = self._step_scalars
         plain, in_lines = scalars.new_zeros(2, len(Norm), len(self.infos))
         for table in self._of_gradients:

@@ -89,7 +89,7 @@ class DeviceOperands:
     def __init__(self, infos: Sequence[ParamInfo], grads: Sequence[Tensor | None], store: StateStore):
         self.device = device = dtensor.local(infos[0].param).device
         self.params = [info.param for info in infos]
-        self.infos, self._store, self._is_stochastic = infos, store, store.precision.is_stochastic
+        self.infos, self._is_stochastic = infos, store.precision.is_stochastic
         self._positions = [info.position for info in infos]
         self._groups = [info.group for info in infos]
         self._formats = [
@@ -153,11 +153,11 @@ class DeviceOperands:
             )
 
     def locate(
-        self, all_grads: Sequence[Tensor | None], is_captured: bool
+        self, all_grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry], is_captured: bool
     ) -> tuple[Operands, Tensor, list[bool]]:
-        """Returns this step's operands, `Control.groups`, and which gradients exist, or raises `OutOfDate`."""
+        """Returns the operands, `Control.groups`, and which gradients exist, or raises `OutOfDate`."""
         grads, grad_addresses, present = self._bind_gradients([all_grads[i] for i in self._positions])
-        entries = self._entries(self._store.entries)
+        entries = self._entries(state)
         try:
             outputs = self._local(self._stored(entries))
         except (KeyError, TypeError):

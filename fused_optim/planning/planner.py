@@ -1,10 +1,10 @@
 """A planner keeps a plan from step to step, for as long as it fits."""
 
 import contextlib
-import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any, NamedTuple
@@ -15,23 +15,25 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels import select_backend
 
-from ..algorithms.base import Algorithm
-from ..common.errors import error_context
-from ..common.param_groups import list_params, params_of
+from ..algorithms import Algorithm
+from ..common.param_groups import Group, error_context, list_params, params_of
 from ..state.checks import check_live
 from ..state.noise import first_rng_counter
+from ..state.precision import Precision
 from ..state.store import StateStore
 from ..tensors import dtensor, frameworks, memory
 from ..tensors.gradients import check_gradient, gradient_of
 from ..tensors.layout_guard import OutOfDate
 from ..tensors.sharding import Sharding
-from ..types import Group
 from .cuda_graphs import GraphGuard
 from .device_plan import BoundPlan, DevicePlan, MakeTasks, Workspace
 from .hyperparameters import Hyperparameters
 from .matrices import alone, why_without_radius
 from .operands import DeviceOperands, ParamInfo
 from .tasks import local_tasks
+
+BoundStep = tuple[Hyperparameters, list[BoundPlan]]
+"""This is one optimizer's step, checked and ready to run."""
 
 
 class Subset:
@@ -66,115 +68,137 @@ class PlanKey(NamedTuple):
     param_ids: list[int]
     group_sizes: list[int]
     algorithms: list[Algorithm]
+    precision: Precision
     backend: str | None
     workspace_cap: int
 
     @classmethod
-    def of(cls, groups: Sequence[Group], params: Sequence[Tensor], hyper: Hyperparameters) -> "PlanKey":
-        sizes = [len(group["params"]) for group in groups]
-        return cls(list(map(id, params)), sizes, hyper.algorithms, hyper.backend, hyper.workspace_cap)
+    def of(cls, groups: Sequence[Group], hyper: Hyperparameters, store: StateStore) -> "PlanKey":
+        ids, sizes = list(map(id, params_of(groups))), [len(group["params"]) for group in groups]
+        return cls(ids, sizes, hyper.algorithms, store.precision, hyper.backend, hyper.workspace_cap)
 
 
 class Plan:
-    """A plan says which launches update which parameters. Making one makes and checks their state."""
+    """A plan says which launches update which parameters. It keeps no gradient and no state."""
 
-    def __init__(
-        self,
-        key: PlanKey,
-        groups: Sequence[Group],
-        infos: Sequence[ParamInfo],
-        grads: Sequence[Tensor | None],
-        store: StateStore,
-        make_tasks: MakeTasks,
-        subset: Subset,
-    ):
-        store.complete(groups)
-        by_device: dict[torch.device, list[ParamInfo]] = defaultdict(list)
-        for info in infos:
-            entry, template = store.entries[info.param], store.template(info.param, info.name)
-            check_live(info.name, entry, template, info.algorithm.slots, store.precision)
-            by_device[dtensor.local(info.param).device].append(info)
-        self._key = key
-        self._params = params_of(groups)  # held, so that no other tensor can take one of the key's ids
-        self._others = set(range(len(self._params))) - {info.position for info in infos}
-        self.devices = [
-            DevicePlan(
-                DeviceOperands(own, grads, store),
-                select_backend(device, key.backend),
-                key.workspace_cap,
-                make_tasks,
-                subset.workspace(device),
-            )
-            for device, own in by_device.items()
-        ]
-        self._store = store
+    def __init__(self, key: PlanKey, params: list[Tensor], devices: list[DevicePlan]):
+        self._key, self.devices = key, devices
+        self._params = params  # held, so that no other tensor can take one of the key's ids
+        self._others = set(range(len(params))) - {
+            info.position for one in devices for info in one.operands.infos
+        }
         self._rng_counter: object = object()
         self.is_inspected_for: bool | None = None  # a step that measures the norm, or one that does not
-        self.bind(grads)  # which has the last checks
-        store.confirm([(info.name, info.param) for info in infos if grads[info.position] is not None])
 
-    def bind(self, grads: Sequence[Tensor | None], is_captured: bool = False) -> list[BoundPlan]:
-        devices = [plan.bind(grads, is_captured) for plan in self.devices]
-        start = self._store.rng_counter
-        if devices and start is not self._rng_counter:  # the plan is new, or another has counted since
+    def bind(
+        self, grads: Sequence[Tensor | None], store: StateStore, is_captured: bool = False
+    ) -> list[BoundPlan]:
+        devices, start = [plan.bind(grads, store, is_captured) for plan in self.devices], store.rng_counter
+        if devices and start is not self._rng_counter:  # the plan is new, or the run has been loaded
             first = self.devices[0].operands
             if start is None:
-                start = first_rng_counter(first.steps, self._params, self._store.precision)
+                start = first_rng_counter(first.steps, self._params, store.precision)
             for plan in self.devices:
                 plan.operands.rng_counters.copy_(start)
-            self._store.rng_counter = self._rng_counter = first.rng_counters[0]
+            store.rng_counter = self._rng_counter = first.rng_counters[0]
         return devices
 
     def reuse(
-        self, key: PlanKey, grads: Sequence[Tensor | None], is_captured: bool = False
+        self, key: PlanKey, grads: Sequence[Tensor | None], store: StateStore, is_captured: bool = False
     ) -> list[BoundPlan] | None:
         """Binds it to a later step, unless anything differs from what its tables describe."""
         if key != self._key or any(grads[position] is not None for position in self._others):
             return None
         self._key = key  # next time, the same algorithms compare faster than equal ones
         try:
-            return self.bind(grads, is_captured)
+            return self.bind(grads, store, is_captured)
         except OutOfDate:
             return None
 
 
-class LocalPlanner:
+class Planner:
+    """A planner keeps the plan of some parameters, and makes a new one when that no longer fits."""
+
+    def __init__(self, store: StateStore, subset: Subset):
+        self.store, self._subset = store, subset
+        self.plan: Plan | None = None
+
+    def forget(self) -> None:
+        self.plan = None
+
+    def prepare(self, groups: Sequence[Group], read: Callable[[], Hyperparameters]) -> BoundStep:
+        """Reads the options, and binds a plan that fits them to this step's tensors."""
+        raise NotImplementedError
+
+    def _make(
+        self,
+        key: PlanKey,
+        groups: Sequence[Group],
+        infos: Sequence[ParamInfo],
+        grads: list[Any],
+        tasks: MakeTasks,
+    ) -> list[BoundPlan]:
+        """Makes and checks the parameters' state, and then a plan for them, which it binds."""
+        store, by_device = self.store, defaultdict[torch.device, list[ParamInfo]](list)
+        store.complete(groups)
+        for info in infos:
+            entry, template = store.entries[info.param], store.template(info.param, info.name)
+            check_live(info.name, entry, template, info.algorithm.slots, store.precision)
+            by_device[dtensor.local(info.param).device].append(info)
+        plans = []
+        for device, own in by_device.items():
+            operands, backend = DeviceOperands(own, grads, store), select_backend(device, key.backend)
+            plans.append(
+                DevicePlan(operands, backend, key.workspace_cap, tasks, self._subset.workspace(device))
+            )
+        plan = Plan(key, params_of(groups), plans)
+        devices = plan.bind(grads, store)  # which has the last checks
+        store.confirm([(info.name, info.param) for info in infos if grads[info.position] is not None])
+        self.plan = plan
+        return devices
+
+
+class LocalPlanner(Planner):
     """This plans for an optimizer whose parameters are this process's alone."""
 
-    def __init__(self, store: StateStore, graphs: GraphGuard, subset: Subset = EVERYTHING):
-        self._store, self._graphs, self._subset = store, graphs, subset
-        self.plan: Plan | None = None
-        self.noise_salt = 0
+    def __init__(
+        self, store: StateStore, graphs: GraphGuard, subset: Subset = EVERYTHING, noise_salt: int = 0
+    ):
+        super().__init__(store, subset)
+        self._graphs, self.noise_salt = graphs, noise_salt
         self._covered: set[int] = set()  # the ids of the last plan's parameters
 
-    def forget(self, store: StateStore) -> None:
-        self.plan, self._store = None, store
+    def prepare(self, groups: Sequence[Group], read: Callable[[], Hyperparameters]) -> BoundStep:
+        hyper = read()
+        devices = self.reuse(groups, hyper)
+        return hyper, self._replan(groups, hyper) if devices is None else devices
 
     def reuse(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan] | None:
         """Binds the last plan, or drops it, so that its workspace is freed before the next is allocated."""
-        params = params_of(groups)
-        key, grads = PlanKey.of(groups, params, hyper), self._subset.gradients(params)
-        if (devices := self.plan.reuse(key, grads, self._graphs.is_captured) if self.plan else None) is None:
+        key, grads = PlanKey.of(groups, hyper, self.store), self._subset.gradients(params_of(groups))
+        devices = self.plan.reuse(key, grads, self.store, self._graphs.is_captured) if self.plan else None
+        if devices is None:
             self._graphs.refuse_change("a change in its parameters, gradients or state")
             self.plan = None
         return devices
 
-    def replan(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan]:
-        """Makes a new plan, for the parameters with gradients, so that one which never has any costs nothing.
+    def _replan(self, groups: Sequence[Group], hyper: Hyperparameters) -> list[BoundPlan]:
+        """Plans for the parameters with gradients, so that one which never has any costs nothing.
 
         Once a first gradient has come after the first step, as idle experts' do, it covers all that train.
         """
         params = params_of(groups)
-        key, grads = PlanKey.of(groups, params, hyper), self._subset.gradients(params)
+        key, grads = PlanKey.of(groups, hyper, self.store), self._subset.gradients(params)
 
         def plan(covers_all: bool) -> list[BoundPlan]:
             infos = list(self._choose(groups, hyper.algorithms, grads, covers_all))
             if problem := why_without_radius(infos, alone):
                 raise ValueError(problem)
-            tasks = functools.partial(local_tasks, batch_of=self._subset.batch_of)
-            self.plan = Plan(key, groups, infos, grads, self._store, tasks, self._subset)
+            devices = self._make(
+                key, groups, infos, grads, partial(local_tasks, batch_of=self._subset.batch_of)
+            )
             self._covered = {id(info.param) for info in infos}
-            return self.plan.bind(grads)
+            return devices
 
         if self._covered and any(g is not None and id(p) not in self._covered for p, g in zip(params, grads)):
             # An idle parameter that cannot be stepped is an error only when it has a gradient.

@@ -11,8 +11,8 @@ from torch import Tensor
 from fused_optim_kernels.interface import Backend, Pass, unknown_pass
 from fused_optim_kernels.table import Operand, Operands, Segment, Table
 
+from ..algorithms import MatrixAlgorithm
 from ..algorithms.base import LaunchKind
-from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.transforms import BatchKind
 from ..tuning.tuner import Tuner
 from .matrices import AllReduce, LocalMatrix, all_matrices, alone
@@ -36,7 +36,7 @@ class Task:
     workspace_bytes = 0
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
-        """Gives it the workspace, which all the tasks of a device share, so that none may keep anything in it."""
+        """Gives it the workspace. All the tasks of a device share that, so none may keep anything in it."""
 
     def run(self, backend: Backend, operands: Operands) -> None:
         raise NotImplementedError

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms.base import Algorithm
+from ..algorithms import Algorithm
 from ..algorithms.selection import Choices, algorithm_of, merge_saved
 from ..algorithms.slots import StateSlot
-from ..common.errors import error_context, first_of
-from ..common.param_groups import group_label, list_params
+from ..common.param_groups import Group, error_context, first_of, group_label, list_params
 from ..tensors import dtensor
-from ..types import Group
 from .checks import has_master, saved_formats, why_unloadable
 from .formats import MASTER_KEY, Entry, scales_key
 from .matching import group_numbers, is_by_name, match, plain_name, plain_names
@@ -187,7 +185,7 @@ class Checkpoint:
     def make_state(
         self, algorithms: Sequence[Algorithm], store: StateStore, *, owns: bool
     ) -> dict[Any, Entry]:
-        """Returns all the new entries, and leaves the old. `owns` says that the saved tensors need not be copied."""
+        """Returns new entries, and leaves the old. With `owns`, the saved tensors need not be copied."""
         own_keys, state = set(self._keys), defaultdict[Any, Entry](dict)
         state.update({key: _copied(value) for key, value in self._state.items() if key not in own_keys})
         for index, ((param, name, group), entry) in enumerate(zip(list_params(self._groups), self._entries)):

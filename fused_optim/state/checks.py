@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..algorithms.slots import StateSlot
-from ..common.errors import error_context
+from ..common.param_groups import error_context
 from ..tensors import dtensor, memory
 from .formats import MASTER_KEY, Entry, StateFormat
 from .precision import Precision

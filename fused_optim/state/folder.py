@@ -60,7 +60,7 @@ class Folder:
         )
 
     def read_groups(self) -> list[Group]:
-        """Returns the saved groups, whose `"params"` are keys for `read_state`. Flat, each has one parameter."""
+        """Returns the saved groups, whose `"params"` are keys for `read_state`. A flat one has one key."""
         names = [name for name in self._items if name.startswith("param_groups.")]
         values = {n.partition(".")[2]: v for n, v in self._read({n: self._blank(n) for n in names}).items()}
         if self.is_flat:

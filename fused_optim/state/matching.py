@@ -7,10 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from ..algorithms.selection import ALGORITHM_KEY, Choices, algorithm_of, naming, uninherited
-from ..common.param_groups import list_params
+from ..common.param_groups import Group
 from ..common.schedulers import own_schedulers
 from ..common.torch_private import WRAPPED_MODULE_NAMES
-from ..types import Group
 from .metadata import read_metadata
 
 NEWLY_TRAINABLE = "If it was frozen then, load with keep_options=True."
@@ -39,7 +38,7 @@ def group_numbers(groups: Sequence[Group]) -> list[int]:
 def is_by_name(saved_groups: Sequence[Group]) -> bool:
     """Returns whether the parameters' keys are names, as `set_optimizer_state_dict` gives them.
 
-    That function has put the parameters in the live groups and order, but left `param_names` as they were saved.
+    That has put the parameters in the live groups and order, but left `param_names` as they were saved.
     """
     return any(isinstance(key, str) for group in saved_groups for key in group["params"])
 
@@ -84,56 +83,48 @@ def match(
     return places
 
 
-def regroup_as_saved(
-    groups: Sequence[Group],
-    saved_groups: Sequence[Group],
-    absent: Mapping[str, Tensor],
-    optional: Collection[str],
-    defaults: Group,
-    choices: Choices,
-    *,
-    only_if_needed: bool,
-) -> list[Group] | None:
-    """Returns a model's parameters in the groups of a checkpoint of ours, if that has them grouped otherwise.
-
-    It may take in `absent` parameters, and leave out `optional` ones.
-    """
-    ours, theirs, has_key = plain_names(groups), plain_names(saved_groups), len(choices) > 1
-    is_our_kind = all("format_version" in g and (ALGORITHM_KEY.name in g) == has_key for g in saved_groups)
-    if ours is None or theirs is None or not is_our_kind or is_by_name(saved_groups):
-        return None
-    known = [*absent.items(), *((name, param) for param, name, _ in list_params(groups))]
-    places = pair_up(theirs, [plain_name(name) for name, _ in known], may_rename=False)
-    if None in places or not set(ours) <= {*theirs, *optional}:
-        return None
-    if set(ours) == set(theirs) and _may_stay(groups, saved_groups, choices, only_if_needed):
-        return None
-    regrouped = [_blank_group(saved, defaults, has_key) for saved in saved_groups]
-    for number, place in zip(group_numbers(saved_groups), places):
-        for key, value in zip(("param_names", "params"), known[place or 0]):
-            regrouped[number][key].append(value)
-    return regrouped
-
-
-def _blank_group(saved: Group, defaults: Group, has_key: bool) -> Group:
-    algorithm = algorithm_of(saved)
-    own = naming(algorithm) | uninherited(algorithm, defaults) if has_key else {}
-    return defaults | own | {"params": [], "param_names": []}
-
-
-def _may_stay(
-    groups: Sequence[Group], saved_groups: Sequence[Group], choices: Choices, only_if_needed: bool
+def may_keep_groups(
+    groups: Sequence[Group], saved: Sequence[Group], choices: Choices, only_if_needed: bool
 ) -> bool:
-    """Returns whether a run can go on in these groups, which have the same parameters as the saved ones."""
-    ours, theirs = plain_names(groups) or [], plain_names(saved_groups) or []
-    now, then = dict(zip(ours, group_numbers(groups))), dict(zip(theirs, group_numbers(saved_groups)))
-    pairs = {(now[name], then[name]) for name in ours}
-    if len(pairs) != len(set(now.values())):  # a group would have several sets of options
+    """Returns whether a run goes on in its own groups, and need not take on those of the checkpoint."""
+    ours, theirs, has_key = plain_names(groups), plain_names(saved), len(choices) > 1
+    is_our_kind = all(
+        "format_version" in group and (ALGORITHM_KEY.name in group) == has_key for group in saved
+    )
+    if ours is None or theirs is None or not is_our_kind or is_by_name(saved):
+        return True
+    now, then = dict(zip(ours, group_numbers(groups))), dict(zip(theirs, group_numbers(saved)))
+    pairs = {(now[name], then[name]) for name in now.keys() & then.keys()}
+    if now.keys() != then.keys() or len(pairs) != len(set(now.values())):  # or a group has several sources
         return False
-    if any(algorithm_of(groups[i], choices) is not algorithm_of(saved_groups[j], choices) for i, j in pairs):
+    if any(algorithm_of(groups[i], choices) is not algorithm_of(saved[j], choices) for i, j in pairs):
         return False
-    if any(read_metadata(group).late for group in saved_groups):  # they stand in the order in which they came
+    if any(
+        read_metadata(group).late for group in saved
+    ):  # unfrozen ones stand in the order in which they came
         return ours == theirs and now == then
     # The checkpoint of one of torch's schedulers has an item for each of the saved groups, in their order.
-    has_lists = "initial_lr" in saved_groups[0] and not own_schedulers(groups)
+    has_lists = "initial_lr" in saved[0] and not own_schedulers(groups)
     return now == then or (only_if_needed and not has_lists)
+
+
+def regroup(
+    groups: Sequence[Group],
+    saved: Sequence[Group],
+    known: Mapping[str, Tensor],
+    optional: Collection[str],
+    defaults: Group,
+) -> list[Group] | None:
+    """Puts `known` parameters into the checkpoint's groups, if that leaves out only `optional` ones."""
+    theirs, named = plain_names(saved) or [], list(known.items())
+    places = pair_up(theirs, list(map(plain_name, known)), may_rename=False)
+    if None in places or not set(plain_names(groups) or ()) <= {*theirs, *optional}:
+        return None
+    regrouped: list[Group] = []
+    for algorithm in map(algorithm_of, saved):
+        own = naming(algorithm) | uninherited(algorithm, defaults) if ALGORITHM_KEY.name in defaults else {}
+        regrouped.append(defaults | own | {"params": [], "param_names": []})
+    for number, place in zip(group_numbers(saved), places):
+        for key, value in zip(("param_names", "params"), named[place or 0]):
+            regrouped[number][key].append(value)
+    return regrouped

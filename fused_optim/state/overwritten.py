@@ -8,11 +8,9 @@ from fused_optim_kernels.introspection import warn
 
 from ..algorithms.selection import Choices, algorithm_of
 from ..common import clip_scopes
-from ..common.errors import first_of
 from ..common.option import Option
-from ..common.param_groups import list_params
+from ..common.param_groups import Group, first_of, list_params
 from ..common.schedulers import own_schedulers
-from ..types import Group
 from .metadata import SCHEDULED, plain, read_metadata
 
 _ALGORITHM = "algorithm"

@@ -12,8 +12,8 @@ from typing_extensions import TypedDict
 
 from ..algorithms.transforms import UserTransform
 from ..common import parse, validate
-from ..common.errors import error_context
 from ..common.option import BETAS, FLAG, SCALAR, Kind, declared, integer, one_of, option, read_options
+from ..common.param_groups import error_context
 from ..types import BackendName, MasterWeights, Scalar, StateDtype
 
 Settings = dict[str, Any]
@@ -64,7 +64,7 @@ class SharedSettings(TypedDict, total=False):
         "as torch does.", None, is_saved=True)]
     skip_above: Annotated[float | None, option(_limit("it"),
         "It skips a step whose `grad_norm` is above this, or is not finite.", None, is_saved=True)]
-    skip_above_median: Annotated[float | None, option(Kind(validate.optional(_check_factor), parse.norm_limit),
+    skip_above_median: Annotated[float | None, option(Kind(_check_factor, parse.norm_limit).or_none(),
         "It skips a step whose norm is above this many times the median of the last 32. It finds no spike in "
         "the first 17 steps.", None, is_saved=True)]
     track_norms: Annotated[bool | None, option(FLAG,

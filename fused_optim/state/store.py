@@ -14,11 +14,9 @@ from fused_optim_kernels.introspection import warn
 
 from ..algorithms.selection import Choices, algorithm_of
 from ..algorithms.slots import AVERAGE, StateSlot
-from ..common.errors import first_of
-from ..common.param_groups import param_name
+from ..common.param_groups import Group, first_of, param_name
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
-from ..types import Group
 from . import offload
 from .formats import MASTER_KEY, Entry, scales_key
 from .precision import Precision, optional_formats
@@ -74,7 +72,7 @@ class StateStore:
         rng_counter: Rounding noise is drawn by this count of steps. Unlike a step count, it is never reset
             and goes on past 2²⁴. While it is `None`, the next step starts it at `first_rng_counter`.
         provisional: What each provisional entry was made for.
-        filled: The optional slots that we have filled, and for which options. A user's key may have their name.
+        filled: The optional slots that we have filled, and for which options. Other keys are a user's.
         scalings: How often `scale_weight_` has drawn noise for each parameter since the last step.
         homes: While the state is offloaded, the device that each parameter's state was on.
         undecayed: By name or by parameter, whether the model's mark exempts it from weight decay.
@@ -110,7 +108,7 @@ class StateStore:
     def is_undecayed(self, param: Tensor, name: str) -> bool:
         """Returns whether the model's mark exempts a parameter from its group's weight decay.
 
-        Such a parameter gets no group of its own, since `dcp.load` fails on a group that its checkpoint lacks.
+        It gets no group of its own, since `dcp.load` fails on a group that its checkpoint lacks.
         """
         if name in self.undecayed:
             return self.undecayed[name]

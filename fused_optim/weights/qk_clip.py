@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common import parse, validate
-from ..common.errors import error_context
+from ..common.param_groups import error_context
 from ..distributed.parallelism import as_rank_group
 from ..distributed.rank_group import RankGroup
 from ..groups.attention import Kind, projection_at

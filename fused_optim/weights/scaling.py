@@ -11,7 +11,7 @@ from fused_optim_kernels.eager import masters
 from fused_optim_kernels.eager.noise import random_bits, round_stochastically
 
 from ..common import validate
-from ..common.errors import error_context
+from ..common.param_groups import error_context
 from ..engine.runtime import Runtime
 from ..state.formats import MASTER_KEY
 from ..state.noise import fingerprint

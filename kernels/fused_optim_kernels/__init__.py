@@ -10,8 +10,6 @@ from .eager import EagerBackend
 from .interface import Backend
 from .introspection import warn
 
-BACKEND_NAMES = ("triton", "cpu", "eager")
-
 
 def select_backend(device: torch.device, name: str | None = None) -> Backend:
     """Returns the named backend, or the fastest for the device. Raises if the named one cannot run there."""

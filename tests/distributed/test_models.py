@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from fused_optim import MultiOptimizer, MuP, OptimizerConfig, clip_grad_norm_
-from fused_optim.distributed import planner
+from fused_optim.planning import planner
 from tests.support.layouts import LAYOUTS, MAX_NORM, mesh, start
 
 pytestmark = pytest.mark.ranks

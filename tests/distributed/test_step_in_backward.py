@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from fused_optim import AdamW
-from fused_optim.distributed import planner
+from fused_optim.planning import planner
 from tests.support.host_memory import apart_from_the_host
 from tests.support.layouts import mesh, start
 from tests.support.modes import MODES

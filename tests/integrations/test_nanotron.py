@@ -70,7 +70,7 @@ def test_layers_that_shard_by_hand_give_their_global_fans_and_muon_refuses_them(
 def test_a_head_tied_to_another_stages_embedding_keeps_its_lr():
     stage = nn.ModuleDict({"lm_head": nn.Linear(8, 32, bias=False)})
     assert lrs(SPECTRAL_MUP, stage) == {"lm_head.weight": 4}
-    stage.lm_head.weight.is_tied = True
+    vars(stage.lm_head.weight).update(is_tied=True, get_tied_info=lambda: SimpleNamespace(name="embedding"))
     assert lrs(SPECTRAL_MUP, stage) == {"lm_head.weight": 1}
 
 

@@ -55,7 +55,7 @@ class DistributedWeight(NamedTuple):
     sharding: Sharding
     sharded_axes: tuple[int, ...]  # those that divide its matrices
     channel: Channel
-    jobs: list[MatrixJob]  # in the order of `MatrixView.matrices`
+    jobs: list[MatrixJob]  # in the order of `whole_matrices`
 
     def is_in_replica(self, job: MatrixJob, axes: tuple[int, ...] | None = None) -> bool:
         """Returns whether this rank is in the owner's replica, along `axes` or all replicating axes."""

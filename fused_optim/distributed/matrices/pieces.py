@@ -8,8 +8,8 @@ import torch
 
 from fused_optim_kernels.table import Operand, Region, Segment
 
-from ...algorithms.matrix import MatrixAlgorithm
-from ...algorithms.parts import Part, Piece, dot, parts_of
+from ...algorithms import MatrixAlgorithm
+from ...algorithms.parts import Part, Piece, dot, whole_matrices
 from ...algorithms.transforms import BatchKind
 from .balance import Cost
 
@@ -52,9 +52,9 @@ def slotted_parts(
     one = (1,) * batch_dims + shape[batch_dims:]
     whole = Segment(0, one, {Operand.PARAM: Region(0, 0, torch.empty(one, device="meta").stride())}, 0)
     parts = []
-    for matrix, part in zip(view.matrices(whole), parts_of(view, shape)):
-        kind, segment = algorithm.lay_out(matrix, dtype, alignment)
-        message_bytes, transform = matrix.fan_out * matrix.fan_in * dtype.itemsize, kind.transform
+    for part, matrix in whole_matrices(view, whole):
+        kind, segment = algorithm.lay_out(matrix, part.fans, dtype, alignment)
+        message_bytes, transform = math.prod(part.fans) * dtype.itemsize, kind.transform
         cost = Cost(transform.flops(kind), message_bytes, transform.workspace_bytes(kind))
         strides = segment.regions[Operand.MATRIX].strides
         parts.append(

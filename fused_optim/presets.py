@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..types import MasterWeights
+from .types import MasterWeights
 
 
 class Preset(NamedTuple):
@@ -20,11 +20,11 @@ class Preset(NamedTuple):
 
 
 # fmt: off
-#                    lr    decay  betas         eps   vectors  clip  masters    DDP    multipliers
-ADAMW       = Preset(1e-3, 0.01,  (0.9, 0.999), 1e-8, True,    None, None,      False, False)
-MUON        = Preset(1e-3, 0.1,   (0.9, 0.95),  1e-8, True,    None, None,      False, False)
-BUILDER     = Preset(1e-3, 0.01,  (0.9, 0.95),  1e-8, True,    None, None,      True,  True)  # build_optimizer
-CONFIG      = Preset(1e-3, 0.01,  (0.9, 0.999), 1e-8, False,   1.0,  "float32", True,  True)  # OptimizerConfig
+#                lr    decay  betas         eps   vectors  clip  masters    DDP    multipliers
+ADAMW   = Preset(1e-3, 0.01,  (0.9, 0.999), 1e-8, True,    None, None,      False, False)  # AdamW
+MUON    = Preset(1e-3, 0.1,   (0.9, 0.95),  1e-8, True,    None, None,      False, False)  # Muon
+BUILDER = Preset(1e-3, 0.01,  (0.9, 0.95),  1e-8, True,    None, None,      True,  True)   # build_optimizer
+CONFIG  = Preset(1e-3, 0.01,  (0.9, 0.999), 1e-8, False,   1.0,  "float32", True,  True)   # OptimizerConfig
 # fmt: on
 
 MUON_KWARGS = BUILDER._replace(weight_decay=0.0)  # for Muon's matrices, if `muon_kwargs` is given
