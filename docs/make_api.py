@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from docstring_parser import google
+from typing_extensions import is_typeddict
 
 import fused_optim
-from fused_optim.diagnostics.coordinate_check import CoordinateCheck
-from fused_optim.engine.norms import Norms, ParamNorms
 
-_RESULTS = (CoordinateCheck, Norms, ParamNorms)  # which only the library makes
+# Only the library makes these.
+_RESULTS = ("FusedOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms")
 
 _HEADER = """# API reference
 
-The names in `fused_optim.__all__` and [torchtitan's `FusedOptim`](frameworks.md#torchtitan) are the whole
-public interface, and `fused_optim.__version__` is its version. `docs/make_api.py` makes this page from
-the docstrings.
+The public interface is the names in `fused_optim.__all__`, the aliases in `fused_optim.types`, and
+[torchtitan's `FusedOptim`](frameworks.md#torchtitan). `fused_optim.__version__` is its version. An argument
+is described where it first appears. `docs/make_api.py` makes this page from the docstrings.
 """
 
 
@@ -29,40 +29,41 @@ def _signature(name: str, value: Any) -> str:
     return f"{name}{inspect.Signature(bare)}"
 
 
-def _prose(value: Any) -> Iterator[str]:
+def _prose(value: Any, described: set[str]) -> Iterator[str]:
+    """Yields a docstring's paragraphs, and a table of the arguments that have not been `described`."""
     doc = google.parse(inspect.getdoc(value))
     yield from filter(None, (doc.short_description, doc.long_description))
-    if doc.params:
-        rows = (f"| `{one.arg_name}` | {' '.join(str(one.description).split())} |" for one in doc.params)
-        yield "\n".join(["| name | meaning |", "|---|---|", *rows])
+    rows = [f"| `{one.arg_name}` | {' '.join(str(one.description).split())} |" for one in doc.params]
+    if new := [row for row in rows if row not in described]:
+        described.update(new)
+        yield "\n".join(["| name | meaning |", "|---|---|", *new])
 
 
 def _members(kind: type) -> Iterator[str]:
-    """Those with a docstring of ours. `Muon` shares most with `AdamW`, under which they stand."""
-    bases = [base for base in kind.__mro__ if base.__module__.startswith("fused_optim.")]
-    for base in bases[:1] if kind is fused_optim.Muon else bases:
+    """Yields the members with a docstring of ours. The optimizers' shared ones stand under their base."""
+    for base in kind.__mro__[: 2 if kind is fused_optim.FusedOptimizer else 1]:
         for name, member in vars(base).items():
             function = getattr(member, "fget", member)
             # torch puts a wrapper of `step` into each class that it has seen.
-            is_own = isinstance(member, property) or getattr(member, "__qualname__", "").startswith(
-                f"{base.__name__}."
-            )
+            is_own = getattr(function, "__qualname__", "").startswith(f"{base.__name__}.")
             if is_own and not name.startswith("_") and member.__doc__:
                 yield f"### `{_signature(name, getattr(kind, name)) if function is member else name}`"
-                yield from _prose(member)
+                yield from _prose(member, set())
 
 
 def reference() -> str:
-    parts = [_HEADER.rstrip()]
-    for value in (*(getattr(fused_optim, name) for name in fused_optim.__all__), *_RESULTS):
-        parts.append(f"## {value.__name__}")
-        if isinstance(value, enum.EnumMeta):
-            parts += _prose(value)
+    parts, described, options = [_HEADER.rstrip()], set[str](), []
+    for name in fused_optim.__all__:
+        value = getattr(fused_optim, name)
+        if is_typeddict(value):
+            options.append(f"| `{name}` | {inspect.getdoc(value)} |")
             continue
-        if value not in _RESULTS:
-            lines = textwrap.fill(_signature(value.__name__, value), 116, subsequent_indent="    ")
+        parts.append(f"## {name}")
+        if not (name in _RESULTS or isinstance(value, enum.EnumMeta)):
+            lines = textwrap.fill(_signature(name, value), 116, subsequent_indent="    ")
             parts.append(f"```text\n{lines}\n```")
-        parts += [*_prose(value), *(_members(value) if inspect.isclass(value) else ())]
+        parts += [*_prose(value, described), *(_members(value) if inspect.isclass(value) else ())]
+    parts += ["## Types of options", "\n".join(["| `TypedDict` | meaning |", "|---|---|", *options])]
     return "\n\n".join(parts) + "\n"
 
 

@@ -42,7 +42,7 @@ class SharedOptions(SharedGroupOptions, SharedSettings, ParallelOptions, total=F
         "`lr_scale`, `frozen`, `role` and the group options. For each option, the first matching rule that "
         "sets it wins.", None)]
     mup: Annotated[MuP | Mapping[str, Any] | Literal["spectral"] | None, option(ANY,
-        "It scales each matrix's learning rate and decay for its width.", None)]
+        "A `MuP`, or its arguments, which scales each matrix's learning rate and decay for its width.", None)]
     decay_vectors: Annotated[bool, option(FLAG,
         "Whether a model's norms and biases decay. What the model marks as free of decay never does, unless "
         "a rule gives it a `weight_decay`.")]

@@ -128,7 +128,8 @@ def test_a_constructor_that_raises_freezes_nothing(kind):
 )
 def test_each_entry_point_has_its_row_of_the_table(preset, build):
     optimizer = build(Moe())
-    found = {key: by_name(optimizer, key)["out.weight"] for key in ("lr", "weight_decay", "betas", "eps")}
+    (group,) = (group for group in optimizer.param_groups if "out.weight" in group["param_names"])
+    found = {key: group[key] for key in ("lr", "weight_decay", "betas", "eps")}
     found |= {key: getattr(optimizer, key) for key in ("max_grad_norm", "master_weights")}
     found["decay_vectors"] = by_name(optimizer, "weight_decay")["layers.0.mix.bias"] > 0
     found["has_multipliers"] = "lr_mult" in optimizer.param_groups[0]

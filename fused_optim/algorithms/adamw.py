@@ -75,7 +75,7 @@ class AdamWAlgorithm(Algorithm):
 
     def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
         if self.ball_view:
-            advice = "Leave it out of that group or rule. build_optimizer(hyperball=True) does so itself."
+            advice = "Leave it out of that group or rule. AdamW(model, hyperball=True) does so itself."
             check_matrix("Hyperball", param, advice)
             self.ball_view.check(shape)
 

@@ -146,7 +146,9 @@ def spelt_out(fields: type, preset: Any, others: Mapping[str, Option], like: Any
             one.name for one in parameters if one.name in options and f"    {one.name}: " not in doc
         ):
             line = f"{name}: {options[name].doc}"
-            doc += "\n" + textwrap.fill(line, 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
+            doc += "\n" + textwrap.fill(
+                line, 100, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False
+            )
         target.__doc__ = doc
         return target
 

@@ -197,7 +197,7 @@ class Assigner:
                 missed = f"the size of a head in {first_of(self._unsized)}"
             warn(
                 f"per_head=True did not find {missed} among the matrices of Muon or Hyperball. Give "
-                'build_optimizer the rule {"pattern": the name, "per_head": the size}.'
+                'it the rule {"pattern": the name, "per_head": the size}.'
             )
 
     def _check(self, weight: Weight, use: Use, algorithm: type[Algorithm]) -> None:

@@ -55,7 +55,7 @@ def unrouted_hint(assignments: Sequence[Assignment]) -> str:
     share, first = elements / (elements + routed), first_of([weight.name for weight in unknown])
     return (
         f"{share:.0%} of what may be hidden matrices gets AdamW, since routing cannot tell what {first} is "
-        f'for. For Muon, give build_optimizer rules=[{", ".join(rules)}], with "transposed": True if they '
+        f'for. For Muon, pass rules=[{", ".join(rules)}], with "transposed": True if they '
         'are stored (in, out). To keep AdamW, write "use_muon": False in the place of the role.'
     )
 
