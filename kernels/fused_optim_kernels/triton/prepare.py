@@ -50,23 +50,33 @@ def _prepare(
 
     active = is_taken & (group >= 0)
     count = tl.load(steps + param_index, inside, other=0) + active.to(tl.float32)
-    step = tl.maximum(count, 1.0).to(tl.float64)
-
-    lr = tl.load(scalars + c.GROUP_LR)
-    beta1 = tl.load(scalars + c.GROUP_BETA1)
-    beta2 = tl.load(scalars + c.GROUP_BETA2)
-    debias = tl.load(scalars + c.GROUP_DEBIAS)
     out = step_scalars + param_index * c.STEP_SCALARS
     clock = tl.load(out + c.CLOCK, inside, other=0) + is_taken.to(tl.float64)
     was_nonfinite = tl.maximum(
         tl.load(out + c.IS_NONFINITE, inside, other=0), tl.load(out + c.WAS_NONFINITE, inside, other=0)
     )
-    decay = tl.load(scalars + c.GROUP_WEIGHT_DECAY) * (1 - tl.load(out + c.IS_UNDECAYED, inside, other=0))
     # The first parameter's lane counts the step.
     counts, skips = (param_index == 0) & (tl.full((BLOCK,), opens_step, tl.int32) != 0), skips + param_index
     was_skipped = (tl.load(skips + c.LATEST_SKIP, counts, other=0) != 0).to(tl.float64)
     earlier = tl.load(skips + c.EARLIER_SKIPS, counts, other=0) + was_skipped
     streak = (tl.load(skips + c.SKIP_STREAK, counts, other=0) + 1) * was_skipped
+    # The compiler may let several warps load a count. None may find it already advanced.
+    tl.debug_barrier()
+    tl.store(steps + param_index, count, inside)
+    tl.store(out + c.CLOCK, clock, inside)
+    tl.store(out + c.IS_NONFINITE, 0.0, inside)
+    tl.store(out + c.WAS_NONFINITE, was_nonfinite, inside)
+    tl.store(skips + c.EARLIER_SKIPS, earlier, counts)
+    tl.store(skips + c.SKIP_STREAK, streak, counts)
+    tl.store(skips + c.LATEST_SKIP, 1 - is_taken.to(tl.float64), counts)
+
+    # The counts are stored first. Held in registers through the float64 arithmetic below, they would spill.
+    step = tl.maximum(count, 1.0).to(tl.float64)
+    lr = tl.load(scalars + c.GROUP_LR)
+    beta1 = tl.load(scalars + c.GROUP_BETA1)
+    beta2 = tl.load(scalars + c.GROUP_BETA2)
+    debias = tl.load(scalars + c.GROUP_DEBIAS)
+    decay = tl.load(scalars + c.GROUP_WEIGHT_DECAY) * (1 - tl.load(out + c.IS_UNDECAYED, inside, other=0))
     tl.store(out + c.ACTIVE, active.to(tl.float64), inside)
     tl.store(out + c.GRAD_SCALE, grad_scale, inside)
     tl.store(out + c.DECAY, 1 - lr * decay, inside)
@@ -81,15 +91,6 @@ def _prepare(
     tl.store(out + c.CAUTIOUS, tl.load(scalars + c.GROUP_CAUTIOUS), inside)
     tl.store(out + c.LR, lr, inside)
     tl.store(out + c.ONE_MINUS_EMA_DECAY, 1 - tl.load(scalars + c.GROUP_EMA_DECAY), inside)
-    # The compiler may let several warps load a count. None may find it already advanced.
-    tl.debug_barrier()
-    tl.store(steps + param_index, count, inside)
-    tl.store(out + c.CLOCK, clock, inside)
-    tl.store(out + c.IS_NONFINITE, 0.0, inside)
-    tl.store(out + c.WAS_NONFINITE, was_nonfinite, inside)
-    tl.store(skips + c.EARLIER_SKIPS, earlier, counts)
-    tl.store(skips + c.SKIP_STREAK, streak, counts)
-    tl.store(skips + c.LATEST_SKIP, 1 - is_taken.to(tl.float64), counts)
 
 
 def prepare(control: Control, step_scalars: Tensor) -> None:
