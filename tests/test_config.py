@@ -192,15 +192,16 @@ def test_the_precision_fields_choose_the_state(given, dtype, moments, master):
         ({"initial_loss_scale": 8}, [1, 1, 1]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The gradient of weight had a NaN")
 def test_only_float16_gets_a_scaler_that_scales(given, scales):
     config, model = OptimizerConfig(**given), nn.Linear(2, 2)
     optimizer, scaler = config.build_optimizer(model), config.build_loss_scaler(hysteresis=1)
-    for scale in scales:
-        assert scaler.scale(torch.ones(())) == scale
-        model(torch.full((2,), math.inf)).sum().backward()
-        scaler.step(optimizer)
-        scaler.update()
+    # Under loss scaling an overflow is routine, so only the unscaled run warns of it.
+    with contextlib.nullcontext() if config.fp16 else pytest.warns(UserWarning, match="of weight had a NaN"):
+        for scale in scales:
+            assert scaler.scale(torch.ones(())) == scale
+            model(torch.full((2,), math.inf)).sum().backward()
+            scaler.step(optimizer)
+            scaler.update()
     assert optimizer.skipped_steps == 3
 
 

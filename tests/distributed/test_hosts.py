@@ -202,7 +202,7 @@ class HostReads(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("layout", ["zero1", "hsdp", "sequence", "ep+fsdp1", "pp+fsdp+tp"])
-def test_a_steady_step_reads_nothing_but_the_roll_call(layout):
+def test_a_steady_step_reads_nothing_but_the_roll_call_and_a_cpus_skip_count(layout):
     run = start(layout, torch.float32)
     optimizer = run.optimizer("muon", skip_nonfinite=True)
     run.train(optimizer, [0])
@@ -210,4 +210,7 @@ def test_a_steady_step_reads_nothing_but_the_roll_call(layout):
     with HostReads() as host:
         optimizer.step()
     children = len(getattr(optimizer, "optimizers_dict", [optimizer]))
-    assert host.reads == [("tolist", torch.uint8, "cpu")] * children
+    roll_calls = [("tolist", torch.uint8, "cpu")] * children
+    # A GPU's count comes by a copy that nothing waits for, as tests/cuda/test_skips.py shows.
+    skip_count = [("tolist", torch.float64, "cpu")] if device().type == "cpu" else []
+    assert host.reads == roll_calls + skip_count, host.reads

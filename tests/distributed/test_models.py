@@ -9,6 +9,7 @@ import torch.distributed as dist
 from fused_optim import MultiOptimizer, MuP, OptimizerConfig, clip_grad_norm_
 from fused_optim.distributed import planner
 from tests.support.layouts import LAYOUTS, MAX_NORM, mesh, start
+from tests.support.ranks import warning_of_a_nan
 
 pytestmark = pytest.mark.ranks
 
@@ -63,7 +64,11 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(layout, rule):
     if dist.get_rank() == 0:
         grad = next(p.grad for name, p in run.model.named_parameters() if "experts" in name)
         (grad.to_local() if hasattr(grad, "to_local") else grad)[0, 0, 0] = torch.nan
-    optimizer.step()
+    # Every rank skips, and so warns. Only the rank that holds the NaN knows its name.
+    culprit = "The gradient of layers.0.experts.up" if dist.get_rank() == 0 else "A gradient or an update"
+    with warning_of_a_nan(culprit):
+        optimizer.step()
+        assert optimizer.skipped_steps == 1  # on a GPU, this brings the warning
     optimizer.zero_grad()
     run.train(optimizer, [2])
     single.train(single.optimizer(rule), [0, 2])

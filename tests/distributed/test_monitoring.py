@@ -16,7 +16,7 @@ from tests.support.formulas import RULES
 from tests.support.layouts import LAYOUTS, full, mesh, start
 from tests.support.modes import MODES
 from tests.support.norms import assert_norms, exact_weights, true_norms
-from tests.support.ranks import counting_collectives, device
+from tests.support.ranks import counting_collectives, device, warning_of_a_nan
 from tests.support.tensors import assert_identical
 
 pytestmark = pytest.mark.ranks
@@ -75,7 +75,10 @@ def test_every_layout_reports_and_skips_as_one_process(layout):
     if dist.get_rank() == 0:
         grad = next(p for name, p in run.model.named_parameters() if "0.narrow" in name).grad
         (grad.to_local() if hasattr(grad, "to_local") else grad)[0, 0] = math.nan
-    optimizer.step()
+    # Every rank skips. One that does not hold the NaN cannot tell it from a spike, which gives no warning.
+    with warning_of_a_nan("The gradient of layers.0.narrow.weight" if dist.get_rank() == 0 else None):
+        optimizer.step()
+        assert optimizer.skipped_steps == 2  # on a GPU, this brings the warning
     assert optimizer.nonfinite_gradients() == ["layers.0.narrow.weight"]
 
 

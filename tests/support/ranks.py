@@ -108,6 +108,16 @@ class Ranks:
 
 
 @contextlib.contextmanager
+def warning_of_a_nan(culprit):
+    """Expects one warning of a non-finite gradient, which blames `culprit`. With None, it expects none."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    blamed = [str(one.message).partition(" had a NaN")[0] for one in caught if one.category is UserWarning]
+    assert blamed == ([culprit] if culprit else []), blamed
+
+
+@contextlib.contextmanager
 def counting_collectives():
     counts = collections.Counter()
 
