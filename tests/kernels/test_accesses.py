@@ -83,11 +83,11 @@ def only_the_last_program():
 
 
 def test_the_vector_loop_reaches_past_2_to_the_31():
-    def last_chunk(count):
+    def last_chunk(count, rounding):
         # Untouched pages cost nothing.
         param = torch.nn.Parameter(torch.empty(count, dtype=torch.bfloat16))
         param.grad = torch.empty_like(param)
-        optimizer = AdamW([param], lr=0.5, backend="triton")
+        optimizer = AdamW([param], lr=0.5, master_weights=rounding, backend="triton")
         with mock.patch.object(torch, "zeros_like", torch.empty_like):
             entry = optimizer.state[param]
         torch.manual_seed(0)
@@ -97,7 +97,11 @@ def test_the_vector_loop_reaches_past_2_to_the_31():
             optimizer.step()
         return param.detach()[-1030:]
 
-    assert torch.equal(last_chunk(2**31 + 8192 + 1030), last_chunk(1030))
+    count, expected = 2**31 + 8192 + 1030, last_chunk(1030, "nearest")
+    assert torch.equal(last_chunk(count, "nearest"), expected)
+    # The rounding noise depends on an element's position, so it may choose the other neighbour.
+    spacings = last_chunk(count, "stochastic").view(torch.int16).int() - expected.view(torch.int16)
+    assert set(spacings.tolist()) == {-1, 0, 1}
 
 
 @pytest.mark.parametrize("kernel", ["tile64", "tma"])

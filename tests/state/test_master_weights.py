@@ -77,16 +77,16 @@ def test_a_master_half_way_between_two_weights_survives(target, master):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("master", [None, "float32", "stochastic"])
+@pytest.mark.parametrize("master", [None, "float32", "stochastic", "nearest"])
 @pytest.mark.slow
-def test_updates_far_below_the_spacing_add_up(dtype, master):
+def test_updates_far_below_the_spacing_add_up_unless_rounded_to_nearest(dtype, master):
     param = nn.Parameter(torch.full((4096,), 1.5, dtype=dtype))
     param.grad = torch.ones_like(param)
     optimizer = AdamW([param], lr=1e-4, weight_decay=0, master_weights=master)
     for _ in range(1000):
         optimizer.step()
     # Each element's random walk has a deviation of 0.03 at most, and the mean's is 64 times less.
-    assert param.float().mean().item() == pytest.approx(1.4 if master else 1.5, abs=2e-3)
+    assert param.float().mean().item() == pytest.approx(1.5 if master == "nearest" else 1.4, abs=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -238,6 +238,7 @@ def ones(target=CPU):
 
 
 @pytest.mark.parametrize("reset", ["clear", "delete", "past 2²⁴"])
+@pytest.mark.slow
 def test_rounding_noise_never_repeats(reset):
     optimizer = ones()
 
