@@ -9,6 +9,7 @@ import argparse
 import functools
 import hashlib
 import json
+import logging
 import math
 from pathlib import Path
 
@@ -20,6 +21,20 @@ from fused_optim import use_in_trainer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 2e-5
 MOST_HELD_OUT = 32  # sequences
+RUN_SETTINGS = ("model", "optimizer", "lr", "steps", "batch", "length")
+# What Trainer puts in a checkpoint. It writes the first one last, so a save that was cut off lacks that.
+CHECKPOINT_FILES = [
+    "trainer_state.json",
+    "training_args.bin",
+    "config.json",
+    "generation_config.json",
+    "optimizer.pt",
+    "scheduler.pt",
+    "rng_state.pth",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+]
 
 
 def positive(kind):
@@ -69,28 +84,98 @@ def split(tokens: list[int], length: int) -> tuple[list[dict], list[dict]]:
     return sequences[:-held_out], sequences[-held_out:]
 
 
-def last_checkpoint(arguments: argparse.Namespace, text: str) -> str | None:
-    """A checkpoint belongs to one run, so other settings than that run's are refused."""
-    settings = {
-        name: vars(arguments)[name] for name in ("model", "optimizer", "lr", "steps", "batch", "length")
-    }
+def check_model(name: str, output: Path) -> None:
+    folder = Path(name)
+    if not folder.exists():
+        if folder.is_absolute() or name.startswith((".", "~")) or len(folder.parts) > 2:  # no name on the Hub
+            raise SystemExit(f"--model {name} does not exist.")
+        return
+    if not (folder / "config.json").is_file():
+        hint = f" Did you mean {folder / 'model'}?" if (folder / "model/config.json").is_file() else ""
+        raise SystemExit(f"--model {name} is not a model's folder, which would have a config.json.{hint}")
+    for written in (output / "model", *output.glob("checkpoint-*")):
+        if folder.resolve() == written.resolve():
+            raise SystemExit(f"--output {output} would overwrite --model {name}. Give another --output.")
+
+
+def mark_of(checkpoint: Path) -> Path:
+    """Returns the file that shows that this script made a checkpoint. A renamed copy lacks it."""
+    return checkpoint / f"finetune-{checkpoint.name}"
+
+
+def saved_settings(output: Path) -> dict | None:
+    """Returns the settings of the run in this folder, or None if this script has not run there."""
+    try:
+        settings = json.loads((output / "settings.json").read_text())
+    except (OSError, ValueError):
+        return None
+    return settings if isinstance(settings, dict) and settings.keys() == {*RUN_SETTINGS, "text"} else None
+
+
+def check_output(output: Path) -> None:
+    """Exits if the run could overwrite something that this script did not write."""
+    nearest = next(path for path in (output, *output.parents) if path.exists())
+    if not nearest.is_dir():
+        raise SystemExit(f"--output must be a folder, but {nearest} is a file.")
+    in_the_way = sorted(output.glob("checkpoint-*"))
+    if saved_settings(output):
+        in_the_way = [path for path in in_the_way if not mark_of(path).exists()]
+    else:
+        in_the_way += [output / "model", output / "settings.json"]
+    for path in in_the_way:
+        if path.is_file() or any(path.glob("*")):
+            raise SystemExit(f"This script did not write {path}. Move it, or give another --output.")
+
+
+class KeepLastCheckpoint(transformers.TrainerCallback):
+    """Deletes this script's earlier checkpoints. Trainer's `save_total_limit` would delete anyone's."""
+
+    def on_step_end(self, args, state, control, **_):
+        if control.should_save:
+            self.latest = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            self.latest.mkdir(exist_ok=True)
+            mark_of(self.latest).touch()
+
+    def on_save(self, args, state, control, **_):
+        for folder in Path(args.output_dir).glob("checkpoint-*"):
+            if folder == self.latest or not mark_of(folder).exists():
+                continue
+            for pattern in CHECKPOINT_FILES:
+                for file in folder.glob(pattern):
+                    file.unlink()
+            if list(folder.iterdir()) == [mark_of(folder)]:
+                mark_of(folder).unlink()
+                folder.rmdir()
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def last_checkpoint(arguments: argparse.Namespace, text: str) -> Path | None:
+    """A checkpoint belongs to one run, so this exits if the settings are not that run's."""
+    settings = {name: vars(arguments)[name] for name in RUN_SETTINGS}
     settings["text"] = hashlib.sha256(text.encode()).hexdigest()[:12]
-    record = arguments.output / "settings.json"
-    # Trainer writes this file last, so a save that was cut off lacks it.
     complete = [file.parent for file in arguments.output.glob("checkpoint-*/trainer_state.json")]
     if not complete:
         arguments.output.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(settings))
+        (arguments.output / "settings.json").write_text(json.dumps(settings))
         return None
-    if not record.exists():
-        raise SystemExit(f"{arguments.output} holds another program's checkpoints. Give another --output.")
-    for name, saved in json.loads(record.read_text()).items():
+    for name, saved in saved_settings(arguments.output).items():
         if saved != settings[name]:
             raise SystemExit(
                 f"{arguments.output} holds a run with another --{name}: {saved}, and not {settings[name]}. "
                 "Give the same to go on with it, or another --output."
             )
-    return str(max(complete, key=lambda folder: int(folder.name.rpartition("-")[2])))
+    return max(complete, key=step_of)
+
+
+def hide_the_warning_of_tied_weights(model) -> None:
+    """A checkpoint holds a tied weight once, and Trainer would report its other name as missing."""
+    distinct = dict(model.named_parameters())
+    tied = [name for name, _ in model.named_parameters(remove_duplicate=False) if name not in distinct]
+    harmless = f"There were missing keys in the checkpoint model loaded: {tied}."
+    logging.getLogger("transformers.trainer").addFilter(lambda record: record.getMessage() != harmless)
 
 
 def multiply_in_float32(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
@@ -110,7 +195,6 @@ def make_trainer(model, tokens: list[int], arguments: argparse.Namespace) -> tra
         warmup_steps=arguments.steps // 10,
         logging_steps=10,
         save_steps=arguments.save_every,
-        save_total_limit=1,
         use_cpu=not torch.cuda.is_available(),
         disable_tqdm=False,
         report_to=[],
@@ -119,11 +203,15 @@ def make_trainer(model, tokens: list[int], arguments: argparse.Namespace) -> tra
         for layer in model.modules():
             if type(layer) is torch.nn.Linear:
                 layer.forward = functools.partial(multiply_in_float32, layer)
-    return transformers.Trainer(model, settings, train_dataset=training, eval_dataset=held_out)
+    return transformers.Trainer(
+        model, settings, train_dataset=training, eval_dataset=held_out, callbacks=[KeepLastCheckpoint]
+    )
 
 
 def main(words=None) -> None:
     arguments = parse_arguments(words)
+    check_model(arguments.model, arguments.output)
+    check_output(arguments.output)
     text = "\n\n".join(map(read_text, arguments.text))
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
@@ -143,9 +231,16 @@ def main(words=None) -> None:
     checkpoint = last_checkpoint(arguments, text)
     print(f"{model.num_parameters():,} parameters in {model.dtype}, on {trainer.args.device}")
     before = trainer.evaluate()["eval_loss"]
-    if checkpoint:
+    if checkpoint is None:
+        trainer.train()
+    elif step_of(checkpoint) < arguments.steps:
         print(f"Going on from {checkpoint}")
-    trainer.train(resume_from_checkpoint=checkpoint)
+        hide_the_warning_of_tied_weights(model)
+        trainer.train(resume_from_checkpoint=str(checkpoint))
+    else:  # Trainer would take one more step
+        print(f"This run has taken all its {arguments.steps} steps. Its result is that of {checkpoint}.")
+        finished = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, use_kernels=False)
+        model.load_state_dict(finished.state_dict())
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model(arguments.output / "model")
     tokenizer.save_pretrained(arguments.output / "model")

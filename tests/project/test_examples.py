@@ -1,4 +1,5 @@
 import importlib
+import logging
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import Trainer
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer
 
 from tests.support import fine_tuning
 
@@ -125,6 +126,103 @@ def test_a_model_in_a_folder_is_fine_tuned_and_resumes_to_the_same_bits(tmp_path
     assert "checkpoint-4" in capsys.readouterr().out
     results = [(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("unbroken", "run")]
     assert results[0] == results[1]
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("mine")
+
+
+@pytest.mark.parametrize(
+    ("mine", "after_a_run"),
+    [
+        ("checkpoint-500/mine.txt", False),
+        ("checkpoint-500/mine.txt", True),
+        ("checkpoint-best/trainer_state.json", True),
+        ("model/config.json", False),
+        ("settings.json", False),
+    ],
+)
+def test_fine_tuning_refuses_an_output_with_files_that_it_did_not_write(tmp_path, capsys, mine, after_a_run):
+    arguments = [*fine_tuning.tiny_model_and_text(tmp_path), "--steps=2"]
+    if after_a_run:
+        fine_tune(capsys, *arguments)
+    write(tmp_path / "run" / mine)
+    before = files_in(tmp_path)
+    with pytest.raises(SystemExit, match=rf"did not write \S*{Path(mine).parts[0]}\. Move it"):
+        fine_tune(capsys, *arguments)
+    assert files_in(tmp_path) == before
+
+
+def test_fine_tuning_deletes_only_its_own_earlier_checkpoints(tmp_path, capsys):
+    arguments, output = [*fine_tuning.tiny_model_and_text(tmp_path), "--steps=4"], tmp_path / "run"
+
+    def save_while_the_user_adds_files(trainer, folder):
+        SAVE_OPTIMIZER(trainer, folder)
+        if trainer.state.global_step == 2:
+            shutil.copytree(output / "checkpoint-1", output / "checkpoint-100")
+            write(output / "checkpoint-1/mine.txt")
+
+    with mock.patch.object(Trainer, "_save_optimizer_and_scheduler", save_while_the_user_adds_files):
+        fine_tune(capsys, *arguments, "--save-every=1")
+    assert {path.name for path in output.glob("checkpoint-*")} == {f"checkpoint-{n}" for n in (1, 4, 100)}
+    assert {path.parent.name for path in output.glob("*/optimizer.pt")} == {"checkpoint-4", "checkpoint-100"}
+    assert (output / "checkpoint-1/mine.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("source", ["run/model", "run/checkpoint-2", "tiny/../run/model"])
+def test_fine_tuning_refuses_to_overwrite_the_model_that_it_starts_from(tmp_path, capsys, source):
+    arguments = [*fine_tuning.tiny_model_and_text(tmp_path), "--steps=2"]
+    fine_tune(capsys, *arguments)
+    before = files_in(tmp_path)
+    with pytest.raises(SystemExit, match="would overwrite --model"):
+        fine_tune(capsys, *arguments, "--model", tmp_path / source)
+    assert files_in(tmp_path) == before
+
+
+def test_a_finished_run_takes_no_more_steps(tmp_path, capsys):
+    arguments = [*fine_tuning.tiny_model_and_text(tmp_path), "--steps=3", "--lr=0.01"]
+    first, before = fine_tune(capsys, *arguments), files_in(tmp_path)
+    assert fine_tune(capsys, *arguments) == first
+    assert files_in(tmp_path) == before
+    shutil.rmtree(tmp_path / "run/model")  # as if it was interrupted after its last checkpoint
+    assert fine_tune(capsys, *arguments) == first
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--output=text.txt", "must be a folder, but text.txt is a file"),
+        ("--output=text.txt/run", "must be a folder, but text.txt is a file"),
+        ("--model=./nope", "./nope does not exist"),
+        ("--model=notes", "config.json. Did you mean notes/model"),
+    ],
+)
+def test_fine_tuning_names_what_is_wrong_with_a_path(tmp_path, monkeypatch, argument, message):
+    arguments = fine_tuning.tiny_model_and_text(tmp_path)
+    write(tmp_path / "notes/model/config.json")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=message):
+        fine_tuning.example().main([*arguments, argument])
+
+
+def test_a_resume_does_not_report_a_tied_head_as_missing(tmp_path, capsys):
+    arguments = [*fine_tuning.tiny_model_and_text(tmp_path), "--steps=2", "--save-every=1"]
+    config = LlamaConfig.from_pretrained(tmp_path / "tiny", tie_word_embeddings=True)
+    LlamaForCausalLM(config).save_pretrained(tmp_path / "tiny")
+    with mock.patch.object(Trainer, "_save_optimizer_and_scheduler", autospec=True) as save:
+        calls = iter([SAVE_OPTIMIZER, mock.Mock(side_effect=KeyboardInterrupt)])
+        save.side_effect = lambda *given: next(calls)(*given)
+        with pytest.raises(KeyboardInterrupt):
+            fine_tune(capsys, *arguments)
+    with mock.patch.object(logging.getLogger("transformers.trainer"), "callHandlers") as shown:
+        fine_tune(capsys, *arguments)
+    assert not any("missing keys" in call.args[0].getMessage() for call in shown.call_args_list)
 
 
 @pytest.mark.parametrize(
