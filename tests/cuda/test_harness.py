@@ -1,8 +1,13 @@
 """A test on the fake CUDA fails for a violation or an unpaired message, whatever it asserts itself."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
+
+from fused_optim import AdamW
+from tests.cuda.models import layers, with_gradients
 
 pytestmark = pytest.mark.slow
 
@@ -24,3 +29,12 @@ def test_a_violation_fails_a_test(fake_cuda_pools):
 def test_an_unpaired_message_fails_a_test(fake_cuda_pools):
     with pytest.raises(AssertionError, match="rank 0 has the collectives"):
         fake_cuda_pools.run_test(reduce_other_sizes, {}, ranks=2)
+
+
+@pytest.mark.fake_cuda(ranks=2)
+def test_stale_memory_does_not_make_replicas_differ():
+    optimizer = AdamW(with_gradients(layers(1)), process_group=dist.group.WORLD)
+    stale = torch.full((8,), 1.0 + dist.get_rank()).cuda()
+    with mock.patch.object(torch.Tensor, "take", return_value=stale) as take:
+        optimizer.step()
+    assert take.called
