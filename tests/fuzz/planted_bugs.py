@@ -60,8 +60,8 @@ BUGS = {
     ),
     "every chunk uses the first one's 8-bit scales": (
         "csrc/walk.h",
-        "scales_of(op) + position / kBlock",
-        "scales_of(op) + position % kChunk / kBlock",
+        "scales_of(op) + (position + done) / kBlock",
+        "scales_of(op) + (position + done) % kChunk / kBlock",
     ),
 }
 # Quickest first. Only the backend's own tests can fail.
@@ -98,7 +98,7 @@ def first_failure(copy, file, right, wrong):
     if is_cpp := file.startswith("csrc"):
         run("setup.py", "build_ext", "--inplace", "--force").check_returncode()
     for selection in CPP_TESTS if is_cpp else TRITON_TESTS:
-        result = run("-m", "pytest", "-xv", "--hypothesis-profile=unshrunk", *selection)
+        result = run("-m", "pytest", "-xv", "--hypothesis-profile=unshrunk", "-m", "not thorough", *selection)
         if result.returncode == 1 or result.returncode < 0:  # a failure, or a crash
             return re.findall(r"^(tests/\S+::\S+)", result.stdout, re.M)[-1]
         result.check_returncode()
