@@ -1,9 +1,6 @@
-import collections
 import gc
 import inspect
-import math
 import os
-import random
 
 import pytest
 import torch
@@ -22,6 +19,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from fused_optim import AdamW, Muon  # noqa: E402
 from tests.cuda.fake.processes import Pools  # noqa: E402
+from tests.support import tiers  # noqa: E402
 from tests.support.interpreter import patch_the_language_once_a_launch  # noqa: E402
 from tests.support.ranks import Ranks  # noqa: E402
 from tests.support.targets import HAS_GPU, HAS_TRITON, TARGETS  # noqa: E402
@@ -42,25 +40,77 @@ def pytest_addoption(parser):
         "--ranks", type=int, default=4, choices=(4, 8), help="processes for the tests marked ranks"
     )
     parser.addoption("--all-variants", action="store_true", help="compile the rarer kernels for every GPU")
+    parser.addoption(
+        "--sample",
+        action="store_true",
+        help="run every tier, with this commit's share of the slow cases",
+    )
 
 
-_SLOWER = {"interpreter", "compiles", "ranks", "fake_cuda", "e2e", "slow", "huge"}
+def pytest_configure(config):
+    if config.getoption("--sample") and "TEST_TURN" not in os.environ:
+        os.environ["TEST_TURN"] = str(tiers.turn_of(config.rootpath))  # xdist's workers inherit it
+    if not os.environ.get("TEST_TURN", "0").isdecimal():
+        raise pytest.UsageError(f"TEST_TURN must be a whole number, but is {os.environ['TEST_TURN']!r}.")
+
+
+def pytest_report_header(config):
+    if config.getoption("--sample"):
+        return f"sample: TEST_TURN={os.environ['TEST_TURN']} repeats this choice of cases"
+    if _is_plain(config):
+        return "tier: quick. CONTRIBUTING.md has the others."
+    return None
+
+
+def _is_plain(config):
+    """Returns whether the command line chooses no tests, so that only the quick tier runs."""
+    option = config.option
+    chooses = option.file_or_dir or option.keyword or option.sample
+    return not chooses and option.markexpr in ("not sweep", "quick")  # the first is from addopts
+
+
+def pytest_ignore_collect(collection_path, config):
+    if _is_plain(config) and collection_path.match("test_*.py") and tiers.imports_a_trainer(collection_path):
+        return True
+    return None
+
+
+_SLOWER = {"interpreter", "compiles", "ranks", "fake_cuda", "e2e", "slow", "thorough", "huge"}
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
-    """A test is quick unless it has one of the other tiers' markers, or a Triton target or kernel."""
+def pytest_collection_modifyitems(config, items):
+    _mark_tiers(items)
+    left_out = set()
+    if _is_plain(config):
+        left_out.update(item for item in items if not item.get_closest_marker("quick"))
+    if config.getoption("--sample"):
+        sampled = {} if HAS_GPU else tiers.SAMPLED_TIERS
+        left_out.update(tiers.left_out_of_the_sample(items, int(os.environ["TEST_TURN"]), sampled))
+        # A thorough case takes minutes. Started last, it would leave the other workers idle.
+        items.sort(key=lambda item: not item.get_closest_marker("thorough"))
+    if "huge" not in config.option.markexpr:
+        for item in items:
+            if item.get_closest_marker("huge") and not any(item.originalname in name for name in config.args):
+                left_out.add(item)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _mark_tiers(items):
+    """Gives each test that is in no other tier the marker `quick` or `slow`."""
+    unmarked = []
     for item in items:
-        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        values = tiers.parameters_of(item).values()
         if any(getattr(value, "is_triton", False) for value in values):
             item.add_marker("interpreter")
         if _uses_a_gpu(item, values):
             item.add_marker("gpu")
         if not _SLOWER & {marker.name for marker in item.iter_markers()}:
-            item.add_marker("quick")
-    if not HAS_GPU:
-        _sample(items, "interpreter", least=3, one_in=4)
-        _sample(items, "ranks", least=3, one_in=6)
+            unmarked.append(item)
+    surplus = set(tiers.surplus_of_cross_products(unmarked))
+    for item in unmarked:
+        item.add_marker("slow" if item in surplus or tiers.imports_a_trainer(item.path) else "quick")
 
 
 def _uses_a_gpu(item, values):
@@ -71,18 +121,6 @@ def _uses_a_gpu(item, values):
     if targets:
         return any(target.is_triton or getattr(target, "device", None) == "cuda" for target in targets)
     return hasattr(item.module, "HAS_GPU") or item.path.name == "test_check.py"  # which checks every device
-
-
-def _sample(items, marker, least, one_in):
-    """Of a slow test's many cases, the default run takes a fixed sample. The others are `thorough`."""
-    cases = collections.defaultdict(list)
-    for item in items:
-        if item.get_closest_marker(marker):
-            cases[item.nodeid.partition("[")[0]].append(item)
-    for name, some in cases.items():
-        if len(some) >= least:
-            for item in random.Random(name).sample(some, len(some) - math.ceil(len(some) / one_in)):
-                item.add_marker("thorough")
 
 
 def pytest_collection_finish():

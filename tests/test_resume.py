@@ -45,6 +45,7 @@ def test_a_resumed_run_is_the_unbroken_run(flat, dtype, options, tmp_path):
 
 @both_forms
 @pytest.mark.parametrize("rule", [{"lr_scale": 3}, {"use_muon": False}, {"ns_steps": 3}])
+@pytest.mark.slow
 def test_after_a_rule_is_added_the_run_goes_on_as_saved_or_takes_the_rule(flat, rule, tmp_path):
     train(model := Moe(), unbroken := built(model), range(2))
     save(model, unbroken, tmp_path, flat)

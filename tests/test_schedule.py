@@ -6,8 +6,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-import transformers
-from accelerate import Accelerator
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -82,7 +80,10 @@ def test_each_style_of_decay(style, expected):
 
 
 @given(st.integers(0, 20), st.integers(1, 20), st.sampled_from(["linear", "cosine"]))
+@pytest.mark.slow
 def test_it_agrees_with_transformers_schedules(warmup, rest, style):
+    import transformers
+
     total = warmup + rest
     ours = schedule(init_lr=0, min_lr=0, lr_warmup_steps=warmup, lr_decay_steps=total, lr_decay_style=style)
     theirs = transformers.get_scheduler(style, plain(lr=9), warmup, total)
@@ -253,7 +254,10 @@ def test_it_runs_and_resumes_inside_sequential_lr(ours_first, break_at):
     assert before + trace(resumed, 7 - break_at) == expected
 
 
+@pytest.mark.slow
 def test_accelerate_prepares_and_steps_it():
+    from accelerate import Accelerator
+
     scheduler = schedule()
     optimizer, prepared = Accelerator(cpu=True).prepare(scheduler.optimizer, scheduler)
     optimizer.step()

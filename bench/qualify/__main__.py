@@ -17,7 +17,7 @@ from bench.qualify.worker import Worker
 _TEST_SECONDS = 600  # for each run of pytest
 _TIMING_SECONDS = 300  # after which only rows with a target start
 # tests/conftest.py gives out the marker. The fuzzer is left out, since its many variants are slow to compile.
-GPU_TESTS = ["-m", "gpu and not thorough and not huge", "tests", "--ignore=tests/fuzz"]
+GPU_TESTS = ["-m", "gpu and not thorough", "tests", "--ignore=tests/fuzz"]
 
 
 def _pytest(*arguments):
@@ -31,7 +31,7 @@ def _pytest(*arguments):
 
 def run_tests(toy):
     if toy:
-        return _pytest("tests/planning/test_cuda_graphs.py")
+        return _pytest("--sample", "tests/planning/test_cuda_graphs.py")
     # Most of the time is Triton's compiler. The tests on NCCL start processes of their own.
     workers = ["-n", str(min(8, os.cpu_count()))] if importlib.util.find_spec("xdist") else []
     outcomes = _pytest(*GPU_TESTS, *workers), _pytest("tests/distributed/test_nccl.py")

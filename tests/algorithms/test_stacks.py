@@ -52,6 +52,7 @@ def assert_follows(optimizer, runs, limit):
             assert error < limit, (tuple(param.shape), formulas.options, error)
 
 
+@pytest.mark.slow
 def test_any_view_and_layout_follows_the_formulas_in_float64(target):
     for seed in range(1 if target.is_triton else 4):
         rng = random.Random(seed)

@@ -58,6 +58,7 @@ def train(model, optimizer, microbatches, buckets):
 
 
 @pytest.mark.parametrize("seed", range(len(ALL_MODES)))
+@pytest.mark.slow
 def test_it_has_the_bits_of_the_ordinary_step_across_a_resume(target, seed):
     rng, (dtype, options) = random.Random(seed), ALL_MODES[seed]
     is_slow = target == ("triton", "cpu")

@@ -2,7 +2,6 @@ import re
 
 import pytest
 import torch
-from accelerate import Accelerator
 from torch import nn
 
 from fused_optim import AdamW, build_optimizer, describe
@@ -58,7 +57,10 @@ def test_layers_and_experts_are_joined_only_where_they_share_a_group():
     assert [row[-1] for row in cells(optimizer)[:-1]] == ["{0,2}.{0-11}.weight", "1.{0-4,6-11}.weight"]
 
 
+@pytest.mark.slow
 def test_torchs_optimizers_unnamed_parameters_and_accelerates_wrapper():
+    from accelerate import Accelerator
+
     params = [nn.Parameter(torch.ones(shape)) for shape in ((2, 3), (2, 3))]
     assert cells(torch.optim.SGD(params, 0.1))[0] == ["0", "SGD", "0.1", "0", "2", "12", "0", "2 × (2, 3)"]
     assert describe(Accelerator(cpu=True).prepare(AdamW(params))) == describe(AdamW(params))

@@ -8,7 +8,7 @@ from torch import nn
 
 from fused_optim import Muon, MuP, OptimizerConfig, build_optimizer
 from fused_optim.demo.model import GPT
-from tests.support.hugging_face import MLA, tiny
+from tests.support.families import MLA, tiny
 
 QKV, OUT, NORM = "blocks.0.qkv.weight", "blocks.0.attention_out.weight", "norm.weight"
 

@@ -27,6 +27,7 @@ def test_it_passes_on_every_backend_here(capsys):
 
 
 @pytest.mark.parametrize("broken", Pass)
+@pytest.mark.slow
 def test_it_fails_if_any_pass_does_nothing(broken, capsys):
     def update(self, kind, *arguments, run=CpuBackend.update):
         if kind != broken:

@@ -14,7 +14,7 @@ from bench.qualify import cases, contenders, rows
 from bench.qualify.__main__ import GPU_TESTS, is_qualified
 from bench.qualify.cases import Case, Rival
 from bench.qualify.worker import Failure, Worker
-from tests.support import peers
+from tests.support import peers, tiers
 from tests.support.operations import Operations
 from tests.support.reference import JORDAN, newton_schulz, relative_error
 from tests.support.targets import CPU
@@ -67,6 +67,25 @@ def test_the_qualification_selects_the_tests_that_need_a_gpu_and_no_others():
         "tests/groups/test_routing",
     ):
         assert not any(unwanted in test for test in selected), unwanted
+
+
+def test_plain_pytest_collects_the_whole_quick_tier_and_no_trainer():
+    """CI runs plain pytest and then `-m "not quick"`, so a quick test that the first misses never runs."""
+    program = "import pytest, sys; pytest.main(['--collect-only', '-q']); print(*sys.modules)"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True
+    )
+    *lines, modules = printed.splitlines()
+    assert {line for line in lines if "::" in line} == collected("-m", "quick", "tests")
+    assert not {"transformers", "accelerate", "peft", "lightning"} & set(modules.split())
+
+
+@pytest.mark.parametrize("period", [*tiers.SAMPLED_TIERS.values(), tiers.THOROUGH_PERIOD])
+def test_consecutive_commits_run_every_slow_case(period):
+    for count, first in itertools.product(range(1, 40), range(40)):
+        turns = [set(tiers.resting(range(count), first + later, period)) for later in range(period)]
+        assert not set.intersection(*turns)
+        assert all(count - len(left_out) < count / period + 1 for left_out in turns)
 
 
 @pytest.mark.parametrize(("ratio", "verdict"), [(2.1, "met"), (1.9, "missed"), (None, "unmeasured")])

@@ -63,6 +63,7 @@ def assert_goes_on(folder, model, optimizer):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_state_dict_and_a_pickle_open(root, name):
     model, optimizer = restarted(RUNS[name], root / name)
     optimizer.load_state_dict(torch.load(root / name / "saved.pt")["optimizer"])

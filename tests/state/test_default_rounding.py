@@ -40,6 +40,7 @@ BUILDERS = {
 @narrow
 @pytest.mark.parametrize("steps_a_round", [100, 5, 1])
 @pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
+@pytest.mark.slow
 def test_small_updates_add_up_even_if_the_optimizer_is_built_anew(dtype, build, steps_a_round):
     def run(model):
         for step in range(100):

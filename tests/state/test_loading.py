@@ -141,6 +141,7 @@ def multi(model):
 
 
 @pytest.mark.parametrize("build", [Muon, multi])
+@pytest.mark.slow
 def test_a_load_that_is_interrupted_anywhere_changes_nothing(build):
     take_steps(optimizer := build(mlp()), [0])
     state_dict = copy.deepcopy(optimizer.state_dict())
@@ -171,6 +172,7 @@ def test_a_hook_that_fails_after_a_load_undoes_it(kind):
     assert_identical(snapshot(optimizer), snapshot(unbroken))
 
 
+@pytest.mark.slow
 def test_a_step_that_is_interrupted_while_it_plans_leaves_no_stale_cache(kind):
     def changed():
         take_steps(optimizer := mixed_optimizer(kind, CPU), [0])

@@ -86,23 +86,3 @@ def killed_and_resumed(build):
 def assert_follows(ours, theirs):
     """To float32's rounding, over 8 steps."""
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
-
-
-MLA = {
-    "kv_lora_rank": 8,
-    "qk_nope_head_dim": 6,
-    "qk_rope_head_dim": 4,
-    "v_head_dim": 5,
-    "num_key_value_heads": 4,
-}
-
-
-def tiny(family, **changes):
-    import transformers
-
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
-    config = transformers.AutoConfig.for_model(family, vocab_size=16, pad_token_id=0, **sizes | changes)
-    model = transformers.AutoModel.from_config(config).eval()
-    for param in model.parameters():
-        torch.nn.init.normal_(param, std=0.5)
-    return model

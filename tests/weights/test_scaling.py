@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from fused_optim import AdamW, Muon
 from fused_optim.demo.model import Block
-from tests.support.hugging_face import MLA, tiny
+from tests.support.families import MLA, tiny
 from tests.support.modes import every_mode, saved
 from tests.support.targets import CPU
 
