@@ -48,6 +48,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if _is_plain(config):  # its tensors are tiny, and on a busy machine threads would spin for minutes
+        torch.set_num_threads(1)
     if config.getoption("--sample") and "TEST_TURN" not in os.environ:
         os.environ["TEST_TURN"] = str(tiers.turn_of(config.rootpath))  # xdist's workers inherit it
     if not os.environ.get("TEST_TURN", "0").isdecimal():
