@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from fused_optim import Muon
 from tests.frameworks.torchtitan_on_cpu import forward_backward, make_engine, set_up
 from tests.support.checkpoints import shared_folder
+from tests.support.ranks import warning_of_a_nan
 
 pytestmark = pytest.mark.ranks
 
@@ -151,8 +152,12 @@ def test_a_nan_on_one_rank_stops_all_with_no_weight_changed(spoilt):
         if dist.get_rank() == 1:
             expert = engine.model_parts[0].get_parameter("layers.1.feed_forward.routed_experts.w2.weight")
             (engine.loss if spoilt == "loss" else expert.grad.to_local()).fill_(math.nan)
-        with pytest.raises(RuntimeError, match="not finite"):
-            engine.optim_step()
+        culprit = "A gradient or an update"
+        if dist.get_rank() == 1:
+            culprit = "The gradient of layers.1.feed_forward.routed_experts.w2.weight"
+        with warning_of_a_nan(culprit if spoilt == "gradient" else None):
+            with pytest.raises(RuntimeError, match="not finite"):
+                engine.optim_step()
         assert_close(_weights(engine), before, rtol=0, atol=0)
 
 
