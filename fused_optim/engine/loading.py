@@ -30,11 +30,12 @@ from .runtime import Runtime
 def all_or_nothing(runtimes: Sequence[Runtime], others: Sequence[Optimizer] = ()) -> Iterator[None]:
     """Puts back the old runs, and the state of torch's optimizers, if the block raises or is stopped."""
     runs = [runtime.run for runtime in runtimes]
+    counts = [len(run.groups) for run in runs]  # before a hook of the load regroups them
     theirs = [{"state": other.state, "param_groups": other.param_groups} for other in others]
     try:
         yield
-        for runtime, run in zip(runtimes, runs):
-            resize_schedulers(runtime.run.groups, len(run.groups), owner=runtime)
+        for runtime, count in zip(runtimes, counts):
+            resize_schedulers(runtime.run.groups, count, owner=runtime)
     except BaseException:
         for runtime, run in zip(runtimes, runs):
             if runtime.run is not run:
