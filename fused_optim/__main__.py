@@ -19,12 +19,8 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="train a small GPT with AdamW, Muon and torch's fused AdamW")
     demo.add_argument("--steps", type=_step_count, default=300, help="for each optimizer (default: 300)")
-    demo.add_argument(
-        "--plot",
-        type=Path,
-        metavar="FILE",
-        help="train with Muon alone, through a planted spike and NaN, and plot each layer's norms",
-    )
+    plot_help = "train with Muon alone, through a planted spike and NaN, and plot each layer's norms"
+    demo.add_argument("--plot", type=Path, metavar="FILE", help=plot_help)
     commands.add_parser("check", help="check each kernel against float64 on this machine's devices")
     arguments = parser.parse_args()
     if arguments.command == "demo" and arguments.plot:

@@ -14,8 +14,7 @@ from fused_optim_kernels.cpu import CpuBackend
 
 from ..tuning import modes, tuner
 from ..tuning.cache import Cache
-from .cases import CASES, error_of
-from .methods import error_of_method, methods_to_check
+from .cases import CASES, error_of, error_of_method, methods_to_check
 
 
 def run_check() -> bool:

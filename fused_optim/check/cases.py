@@ -1,6 +1,7 @@
 """Defines short runs that together reach every kernel and format, and computes their float64 results.
 
-There are few, since on a GPU each variant of a kernel takes about a second to compile.
+There are few, since on a GPU each variant of a kernel takes about a second to compile. Every product kernel
+that tuning could choose is compared with float64 too.
 """
 
 import math
@@ -10,9 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fused_optim_kernels import select_backend
+from fused_optim_kernels import newton_schulz, select_backend
+from fused_optim_kernels.interface import Backend, Method
+from fused_optim_kernels.table import matrix_scale
 
 from ..adamw import AdamW
+from ..algorithms.ns_coefficients import DEFAULT
 from ..algorithms.slots import AVERAGE
 from ..muon import Muon
 from ..state.formats import MASTER_KEY
@@ -20,7 +24,9 @@ from ..state.formats import MASTER_KEY
 _STEPS, _LR, _DECAY, _MOMENTUM = 2, 0.1, 0.1, 0.9
 _VECTORS = ((9300,), (33, 40), (5,))  # two chunks and a tail; a transposed gradient; a tail alone
 _WIDE, _LARGE = (32, 80), (512, 640)
-FLOAT16_LIMIT = 2e-2  # of Newton-Schulz
+_FLOAT16_LIMIT = 2e-2  # of Newton-Schulz
+_SHAPE = (144, 240)  # for the product kernels: more than one large tile, with ragged edges
+_GRAM_STEPS = 3  # which is one run of the Gram form
 
 
 class Case(NamedTuple):
@@ -36,15 +42,12 @@ class Case(NamedTuple):
 
 _STOCHASTIC, _INT8 = {"master_weights": "stochastic"}, {"state_dtype": torch.int8}
 _CLIPPED, _MASTER = {"max_grad_norm": 1.0}, {"master_weights": "float32"}
-_NORMUON, _BALL = {"algorithm": "normuon", "per_head": 16, "ema_decay": 0.5}, {"hyperball": True}
+_NORMUON, _BALL = {"algorithm": "normuon", "per_head": 16, "ema_decay": 0.5}, _MASTER | {"hyperball": True}
+_REMAINDER, _AMSGRAD = {"master_weights": "remainder"}, {"amsgrad": True}
 CASES = (
     Case("AdamW, float32, clipped", AdamW, torch.float32, _VECTORS, _CLIPPED, 1e-5),
-    Case(
-        "AdamW, bfloat16, remainders", AdamW, torch.bfloat16, _VECTORS, {"master_weights": "remainder"}, 1e-5
-    ),
-    Case(
-        "AdamW, float16, master, AMSGrad", AdamW, torch.float16, _VECTORS, _MASTER | {"amsgrad": True}, 1e-5
-    ),
+    Case("AdamW, bfloat16, remainders", AdamW, torch.bfloat16, _VECTORS, _REMAINDER, 1e-5),
+    Case("AdamW, float16, master, AMSGrad", AdamW, torch.float16, _VECTORS, _MASTER | _AMSGRAD, 1e-5),
     Case("AdamW, bfloat16, stochastic", AdamW, torch.bfloat16, _VECTORS, _STOCHASTIC, 2e-2),
     Case("AdamW, bfloat16, stochastic, 8-bit", AdamW, torch.bfloat16, _VECTORS, _STOCHASTIC | _INT8, 1e-1),
     Case("Muon, float32, clipped", Muon, torch.float32, (_WIDE, (3, 40, 24), (48, 48)), _CLIPPED, 1e-3),
@@ -52,9 +55,7 @@ CASES = (
     Case("Muon, bfloat16, master, 8-bit", Muon, torch.bfloat16, (_WIDE,), _MASTER | _INT8, 5e-2),
     Case("NorMuon, per head, averaged", Muon, torch.float32, (_WIDE, (48, 12)), _NORMUON, 1e-3),
     Case("Sinkhorn, float32", Muon, torch.float32, ((136, 24),), {"algorithm": "sinkhorn"}, 1e-5),
-    Case(
-        "AdamW, Hyperball, bfloat16, master", AdamW, torch.bfloat16, (_WIDE, (33, 40)), _MASTER | _BALL, 1e-5
-    ),
+    Case("AdamW, Hyperball, bfloat16, master", AdamW, torch.bfloat16, (_WIDE, (33, 40)), _BALL, 1e-5),
 )
 
 
@@ -83,7 +84,7 @@ def error_of(case: Case, device: torch.device, backend: str | None) -> tuple[flo
         errors.append((found - expected).abs().max() / (expected - start[index].double()).abs().max())
     iterates = case.kind is Muon and case.options.get("algorithm") != "sinkhorn"
     is_half = iterates and select_backend(device, backend).matrix_dtype == torch.float16
-    return torch.stack(errors).max().item(), max(case.limit, FLOAT16_LIMIT if is_half else 0.0)
+    return torch.stack(errors).max().item(), max(case.limit, _FLOAT16_LIMIT if is_half else 0.0)
 
 
 def _laid_out(grad: Tensor, device: torch.device, awkwardly: bool) -> Tensor:
@@ -94,7 +95,7 @@ def _laid_out(grad: Tensor, device: torch.device, awkwardly: bool) -> Tensor:
     return (memory.view(grad.shape[::-1]).mT if is_transposed else memory.view(grad.shape)).copy_(grad)
 
 
-def iterated(x: Tensor, steps: int) -> Tensor:
+def _iterated(x: Tensor, steps: int) -> Tensor:
     """Runs Newton-Schulz straight from its definition."""
     x = x / x.norm(dim=(-2, -1), keepdim=True)
     for _ in range(steps):
@@ -112,7 +113,7 @@ def _balanced(x: Tensor) -> Tensor:
 
 def _muons(x: Tensor, options: Mapping[str, Any], state: dict[str, Any]) -> Tensor:
     """Returns Muon's or NorMuon's update, given the Nesterov momentum."""
-    heads = iterated(x.unflatten(-2, (-1, options.get("per_head", x.shape[-2]))), options.get("ns_steps", 5))
+    heads = _iterated(x.unflatten(-2, (-1, options.get("per_head", x.shape[-2]))), options.get("ns_steps", 5))
     rows, columns = heads.shape[-2:]
     if options.get("algorithm") == "normuon":
         squares = heads.square().mean(-1 if rows >= columns else -2, keepdim=True)
@@ -148,3 +149,23 @@ def _in_float64(case: Case, start: Sequence[Tensor], gradients: Sequence[Sequenc
                 weight.mul_(1 - _LR * _DECAY).sub_(_LR * _muons(x, options, state))
             average.lerp_(weight, 1 - options.get("ema_decay", 0))
     return averages
+
+
+def methods_to_check(backend: Backend, device: torch.device) -> list[Method]:
+    """Returns one method for each kernel, or none if the backend has no choice."""
+    methods = backend.methods(torch.empty(0, *_SHAPE, dtype=backend.matrix_dtype, device=device))
+    unmixed = [one for one in methods if one.form == "gram" and one.symmetric == one.general]
+    return unmixed if len(methods) > 1 else []
+
+
+def error_of_method(backend: Backend, device: torch.device, method: Method) -> tuple[float, float]:
+    """Returns the largest error divided by the largest entry, and its limit."""
+    dtype, matrix = backend.matrix_dtype, torch.randn(_SHAPE, generator=torch.Generator().manual_seed(0))
+    workspace = torch.empty(newton_schulz.workspace_bytes(*_SHAPE, dtype), dtype=torch.uint8, device=device)
+    buffers = newton_schulz.carve(workspace, 1, *_SHAPE, dtype)
+    iteration = backend.iteration(buffers, (DEFAULT,) * _GRAM_STEPS, method)
+    buffers[0].copy_(matrix * (matrix_scale(dtype) / matrix.norm()))
+    iteration.run()
+    found = iteration.result.cpu().double() / matrix_scale(dtype)
+    expected = _iterated(matrix.double(), _GRAM_STEPS)
+    return ((found - expected).abs().max() / expected.abs().max()).item(), _FLOAT16_LIMIT

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from .model import GPT
 from .text import sample_windows
@@ -18,14 +20,10 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def gradients(
-    model: GPT, optimizer: torch.optim.Optimizer, text: Tensor, steps: int, label: str
-) -> Iterator[int]:
+def gradients(model: GPT, optimizer: Optimizer, text: Tensor, steps: int, label: str) -> Iterator[int]:
     """Yields each step's number once its gradients are there. The caller steps."""
     warm_up, (context, _) = max(1, steps // 10), model.positions.shape
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda t: min((t + 1) / warm_up, 1, 2 - 2 * t / steps)
-    )
+    schedule = LambdaLR(optimizer, lambda t: min((t + 1) / warm_up, 1, 2 - 2 * t / steps))
     batches = torch.Generator().manual_seed(1)
     for step in _with_progress_bar(label, steps):
         model(sample_windows(text, _BATCH, context + 1, batches).to(model.positions.device)).backward()
@@ -47,7 +45,5 @@ def _with_progress_bar(label: str, total: int, width: int = 30) -> Iterator[int]
         # A log gets the finished bar alone.
         if sys.stderr.isatty() or done == total:
             bar = f"[{'#' * (width * done // total):<{width}}] {done}/{total}"
-            end = "\n" if done == total else "\r"
-            print(
-                f"{label:<20}{bar} {time.perf_counter() - start:4.0f} s", end=end, file=sys.stderr, flush=True
-            )
+            line = f"{label:<20}{bar} {time.perf_counter() - start:4.0f} s"
+            print(line, end="\n" if done == total else "\r", file=sys.stderr, flush=True)

@@ -3,7 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..common import validate
+from ..engine.norms import as_table
 from ..groups.model_tree import ModelTree
 from .plot_norms import new_figure
 
@@ -36,8 +39,7 @@ class CoordinateCheck:
     def __str__(self) -> str:
         rows = [("layer", *map(str, self.widths), "spread")]
         rows += [(name, *map("{:.3g}".format, c), f"{_spread(c):.2f}") for name, c in self.changes.items()]
-        indent = max(len(row[0]) for row in rows)
-        return "\n".join(row[0].ljust(indent) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows)
+        return as_table(rows)
 
     def plot(self, axes: Any = None) -> Any:
         """Draws on matplotlib's `axes`, or on new ones, and returns the figure, which has `savefig`."""
@@ -115,28 +117,20 @@ def _changes(model: nn.Module, optimizer: Optimizer, loss: Loss, batches: Sequen
 
 @torch.no_grad()
 def _outputs(model: nn.Module, loss: Loss, batch: Any) -> dict[str, Tensor]:
-    """Of each layer that has parameters of its own."""
+    """Returns the outputs of each layer that has parameters of its own."""
     calls: dict[str, list[Tensor]] = defaultdict(list)
 
-    def recorder(name: str) -> Callable[..., None]:
-        def record(module: nn.Module, inputs: Any, output: Any) -> None:
-            first = output[0] if isinstance(output, tuple | list) and output else output
-            if isinstance(first, Tensor) and first.is_floating_point() and first.ndim:
-                calls[name].append(first.flatten().to("cpu", torch.float64, copy=True))
-
-        return record
+    def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        first = output[0] if isinstance(output, tuple | list) and output else output
+        if isinstance(first, Tensor) and first.is_floating_point() and first.ndim:
+            calls[name].append(first.flatten().to("cpu", torch.float64, copy=True))
 
     # One expert among many sees other tokens after training, so its outputs cannot be compared.
     layers = [n for n in ModelTree(model).nodes if n.params and not (n.parent and "experts" in n.parent.path)]
-    hooks = [
-        node.module.register_forward_hook(recorder(".".join(node.path) or "model"), prepend=True)
-        for node in layers
-    ]
-    try:
-        with torch.random.fork_rng():
-            torch.manual_seed(0)  # the same dropout both times
-            loss(model, batch)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks, torch.random.fork_rng():
+        for node in layers:
+            hook = partial(record, ".".join(node.path) or "model")
+            hooks.enter_context(node.module.register_forward_hook(hook, prepend=True))
+        torch.manual_seed(0)  # the same dropout both times
+        loss(model, batch)
     return {name: torch.cat(outputs) for name, outputs in calls.items()}

@@ -36,44 +36,27 @@ def describe(optimizer: Optimizer) -> str:
         params = [param for param in group["params"] if not is_lazy(param)]
         counts = len(group["params"]), sum(map(Tensor.numel, params)), _state_bytes(child, group, index)
         totals = [total + count for total, count in zip(totals, counts)]
-        numbers = (
-            f"{float(group[key]):.4g}" if group.get(key) is not None else "" for key in ("lr", "weight_decay")
-        )
+        rates = map(group.get, ("lr", "weight_decay"))
+        numbers = ("" if rate is None else f"{float(rate):.4g}" for rate in rates)
         first, *others = _listing(child, group, index) or [""]
-        rows.append(
-            (
-                str(index),
-                _algorithm(child, group) + _scope(child, group),
-                *numbers,
-                *map("{:,}".format, counts),
-                first,
-            )
-        )
+        rule = _algorithm(child, group) + _scope(child, group)
+        rows.append((str(index), rule, *numbers, *map("{:,}".format, counts), first))
         rows += [(*[""] * (len(_COLUMNS) - 1), name) for name in others]
     rows.append(("total", "", "", "", *map("{:,}".format, totals), ""))
 
     widths = [max(map(len, column)) for column in zip(*rows)]
-    lines = (
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>><", widths))
-        for row in rows
-    )
-    return "\n".join(map(str.rstrip, lines))
+    line = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>>>>><", widths))
+    return "\n".join(line.format(*row).rstrip() for row in rows)
 
 
 def _algorithm(optimizer: Optimizer, group: Group) -> str:
+    choices = optimizer._runtime.run.algorithms if isinstance(optimizer, FusedOptimizer) else ALGORITHMS
     if ALGORITHM_KEY.name not in group:
-        is_plain = (
-            not isinstance(optimizer, FusedOptimizer)
-            or optimizer._runtime.run.algorithms[0] is not AdamWAlgorithm
-        )
-        options = "" if is_plain else AdamWAlgorithm.describe(group).removeprefix(AdamWAlgorithm.NAME)
-        return type(optimizer).__name__ + options
-    algorithm = algorithm_of(
-        group, optimizer._runtime.run.algorithms if isinstance(optimizer, FusedOptimizer) else ALGORITHMS
-    )
-    function = (
-        getattr(optimizer, "orthogonalize_fn", None) if issubclass(algorithm, MatrixAlgorithm) else None
-    )
+        options = AdamWAlgorithm.describe(group) if choices[0] is AdamWAlgorithm else ""
+        return type(optimizer).__name__ + options.removeprefix(AdamWAlgorithm.NAME)
+    algorithm = algorithm_of(group, choices)
+    is_matrix = issubclass(algorithm, MatrixAlgorithm)
+    function = getattr(optimizer, "orthogonalize_fn", None) if is_matrix else None
     return algorithm.describe(group) + ("" if function is None else f" by {UserTransform.of(function).name}")
 
 
@@ -87,11 +70,8 @@ def _scope(optimizer: Optimizer, group: Group) -> str:
 def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:
     if isinstance(optimizer, FusedOptimizer):
         named = ((param, param_name(group, index, place)) for place, param in enumerate(group["params"]))
-        entries = [
-            optimizer._runtime.run.store.preview(param, name, group)
-            for param, name in named
-            if not is_lazy(param)
-        ]
+        store = optimizer._runtime.run.store
+        entries = [store.preview(param, name, group) for param, name in named if not is_lazy(param)]
     else:
         entries = [optimizer.state.get(param, {}) for param in group["params"]]
     values = (dtensor.local(value) for entry in entries for value in entry.values())
@@ -102,10 +82,8 @@ def _listing(optimizer: Optimizer, group: Group, index: int) -> list[str]:
     """Returns a group's lines. Parameters that the model exempts from the group's decay come last."""
     if not (isinstance(optimizer, FusedOptimizer) and group["weight_decay"]):
         return _names(group)
-    marked = [
-        optimizer._runtime.run.store.is_undecayed(param, param_name(group, index, place))
-        for place, param in enumerate(group["params"])
-    ]
+    store, params = optimizer._runtime.run.store, enumerate(group["params"])
+    marked = [store.is_undecayed(param, param_name(group, index, place)) for place, param in params]
 
     def part(is_marked: bool) -> Group:
         keys = group.keys() & {"params", "param_names"}
@@ -130,15 +108,12 @@ def _join_numbers(names: Sequence[str], nth: int) -> Iterator[str]:
     for name in names:
         found = list(_NUMBER.finditer(name))
         if nth < len(found):
-            numbers.setdefault((name[: found[nth].start()], name[found[nth].end() :]), []).append(
-                int(found[nth][0])
-            )
+            start, end = found[nth].span()
+            numbers.setdefault((name[:start], name[end:]), []).append(int(name[start:end]))
         else:
             numbers[name, ""] = []
     for (before, after), listed in numbers.items():
-        runs = [
-            [n for _, n in run]
-            for _, run in groupby(enumerate(sorted(listed)), lambda pair: pair[1] - pair[0])
-        ]
+        consecutive = groupby(enumerate(sorted(listed)), lambda pair: pair[1] - pair[0])
+        runs = [[number for _, number in run] for _, run in consecutive]
         text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
         yield f"{before}{{{text}}}{after}" if len(listed) > 1 else f"{before}{text}{after}"

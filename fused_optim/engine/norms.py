@@ -1,16 +1,12 @@
 """Defines the results that `norms()` returns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 SKIPPED_KEY = "skipped"
-FLAT_KEYS = {
-    "gradient_norm": "gradient",
-    "update_norm": "update",
-    "weight_norm": "weight",
-    **{name: name for name in ("update_ratio", "gradient_rms", "update_rms", "weight_rms")},
-}
+_NORMS = {f"{name}_norm": name for name in ("gradient", "update", "weight")}
+FLAT_KEYS = _NORMS | {name: name for name in ("update_ratio", "gradient_rms", "update_rms", "weight_rms")}
 
 
 class ParamNorms(NamedTuple):
@@ -66,16 +62,17 @@ class Norms(dict[str, ParamNorms]):
         The other prefixes are `update_norm`, `weight_norm`, `update_ratio`, `gradient_rms`, `update_rms` and
         `weight_rms`.
         """
-        return {SKIPPED_KEY: float(self.skipped)} | {
-            f"{key}/{name}": getattr(own, field)
-            for key, field in FLAT_KEYS.items()
-            for name, own in self.items()
-        }
+        flat = {SKIPPED_KEY: float(self.skipped)}
+        for key, field in FLAT_KEYS.items():
+            flat |= {f"{key}/{name}": getattr(own, field) for name, own in self.items()}
+        return flat
 
     def __str__(self) -> str:
-        rows: list[tuple[str, ...]] = [
-            ("skipped" if self.skipped else "", "gradient", "update", "weight", "ratio")
-        ]
-        rows += [(name, *map("{:.3g}".format, (*own[:3], own.update_ratio))) for name, own in self.items()]
-        indent = max(len(row[0]) for row in rows)
-        return "\n".join(row[0].ljust(indent) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows)
+        rows = [["skipped" if self.skipped else "", "gradient", "update", "weight", "ratio"]]
+        rows += [[name, *map("{:.3g}".format, (*own[:3], own.update_ratio))] for name, own in self.items()]
+        return as_table(rows)
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    indent = max(len(row[0]) for row in rows)
+    return "\n".join(row[0].ljust(indent) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows)
