@@ -63,11 +63,7 @@ class _RoutedParams(nanotron.RoutedParams):
         self.__class__ = nanotron.RoutedParams  # type: ignore[assignment]
 
 
-_NANOTRONS_GROUPS = {
-    "Route": nanotron.Route,
-    "RoutedParams": _RoutedParams,
-    "StageGroups": nanotron.StageGroups,
-}
+_NANOTRONS = {"Route": nanotron.Route, "RoutedParams": _RoutedParams, "StageGroups": nanotron.StageGroups}
 _OLD_NAMES: dict[str, dict[str, Any]] = {
     "algorithms.slots": {"Side": Axis},
     "build": {"build_optimizer": veomni.build_optimizer},
@@ -79,11 +75,11 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "distributed.team": {"Team": RankGroup},
     "groups.late": {"LateParams": _Fields, "Place": _Place},
     "groups.mup": {"_BaseShapes": _BaseShapes, "_scale_input": tied_logits.scale_input},
-    "groups.named_params": _NANOTRONS_GROUPS,
+    "groups.named_params": _NANOTRONS,
     "groups.nanotron": {name: getattr(nanotron, name) for name in nanotron.__all__},
     "groups.veomni": {"Children": dict},
     "monitoring.norms": {"Norms": Norms, "ParamNorms": ParamNorms},
-    "named_params": _NANOTRONS_GROUPS,
+    "named_params": _NANOTRONS,
     "schedule": {"Curves": _Fields, "_Multipliers": _Multipliers},
     "trainer": {"use_in_trainer": transformers.use_in_trainer},
 }
@@ -99,22 +95,17 @@ def plain_form(old: dict[str, Any]) -> dict[str, Any]:
     own = {name: old.get(name, option.default) for name, option in declared.items()}
     own["skip_nonfinite"] = own["skip_nonfinite"] or None  # False was the default
     in_groups = max((read_metadata(group).skipped_steps for group in old["param_groups"]), default=0)
+    unset = {name for name, option in declared.items() if option.is_saved and own[name] == option.default}
+    store = {"entries": old["state"], "rng_counter": old.get("clock"), "homes": old.get("homes")}
     late = old.get("late")
     return {
         "algorithms": [one.NAME.lower() for one in ALGORITHMS] if is_muon else ["adamw"],
         "defaults": old["defaults"],
         "groups": old["param_groups"],
         "settings": own,
-        "unset": {
-            name for name, option in declared.items() if option.is_saved and own[name] == option.default
-        },
+        "unset": unset,
         "parallelism": _parallelism(vars(old["_parallelism"])) if old.get("_parallelism") else {},
-        "store": {
-            "entries": old["state"],
-            "rng_counter": old.get("clock"),
-            "provisional": dict.fromkeys(old.get("provisional", ()), ()),
-            "homes": old.get("homes"),
-        },
+        "store": store | {"provisional": dict.fromkeys(old.get("provisional", ()), ())},
         "model_info": late
         and {"left_out": late["places"]} | {key: late[key] for key in ("options", "problems", "is_plain")},
         "skipped_steps": old.get("skipped_steps", in_groups),

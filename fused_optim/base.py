@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import backward
+from .backward.session import stepping_on_arrival
 from .common import torch_private, validate
 from .engine import reports
 from .engine.norms import Norms
@@ -94,12 +94,10 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
         Args:
             buckets: About how many parts the parameters are stepped in. More of them take less memory.
         """
-        count, runtimes = (
-            validate.integer("buckets", buckets, least=1),
-            self._all_runtimes("step_in_backward()"),
-        )
+        count = validate.integer("buckets", buckets, least=1)
+        runtimes = self._all_runtimes("step_in_backward()")
         own_hooks = torch_private.stepping(self, is_outermost=True)
-        with own_hooks, self._as_childrens_step(), backward.stepping_on_arrival(runtimes, count):
+        with own_hooks, self._as_childrens_step(), stepping_on_arrival(runtimes, count):
             yield
 
     def _as_childrens_step(self) -> AbstractContextManager[None]:
@@ -226,6 +224,5 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
                 for a framework's plain shards, those that hold the same heads.
         """
         self._refuse_inside_block("qk_clip_")
-        qk_clip.qk_clip(
-            scaling.Targets(self._runtimes), max_logits, threshold, alpha, interleaved, process_group
-        )
+        targets = scaling.Targets(self._runtimes)
+        qk_clip.qk_clip(targets, max_logits, threshold, alpha, interleaved, process_group)

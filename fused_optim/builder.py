@@ -11,7 +11,7 @@ from fused_optim_kernels.introspection import module_behind
 
 from .algorithms import AdamWAlgorithm, NorMuonAlgorithm, shape_scale
 from .algorithms.options import GROUP_OPTIONS, SharedGroupOptions
-from .algorithms.selection import ALGORITHMS, BY_NAME, Choices, naming
+from .algorithms.selection import BY_NAME, naming
 from .common import parse, validate
 from .common.clip_scopes import has_scope
 from .common.option import ANY, FLAG, group_defaults, option
@@ -21,7 +21,7 @@ from .distributed.plain_shards import GROUP_ARGUMENTS
 from .engine.policy import STEP_SETTINGS
 from .groups.assemble import GroupingOptions, ModelGroups, for_hidden, make_groups
 from .groups.assign import Assignment
-from .groups.model_tree import ModelTree, is_model
+from .groups.model_tree import ModelTree, chunks_of, is_model
 from .groups.mup import MuP, read_mup
 from .groups.name_rules import NameRule, read_rules
 from .presets import Preset
@@ -54,18 +54,19 @@ class SharedOptions(SharedGroupOptions, SharedSettings, ParallelOptions, total=F
 class Blueprint(NamedTuple):
     """This is all that an optimizer is made from. Making one changes nothing."""
 
-    algorithms: Choices
+    muon: bool  # whether its groups choose their algorithms, or all have AdamW
     params: Any  # as torch's constructor takes them
     defaults: Group
     arguments: Arguments
-    found: ModelGroups | None = None  # if there was a model
+    found: ModelGroups | None = None  # what grouping has found, if there was a model
 
 
 def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) -> Blueprint:
-    """Serves a constructor, whose `params` may be a model, lead to one, or be tensors and groups."""
+    """Returns a constructor's blueprint. `params` is a model, leads to one, or is tensors and groups."""
     route, groups = validate.flag("route", arguments["route"]), None
     if answer := frameworks.ask(lambda framework: framework.read_params(params, route=route, muon=muon)):
-        params, groups = answer if answer[0] is not None else (answer[1], None)
+        model, given = answer
+        params, groups = (given, None) if model is None else (model, given)
     elif route and not is_model(params):
         if (model := module_behind(params)) is None:
             raise ValueError(
@@ -83,7 +84,7 @@ def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) 
                 f"{type(params).__name__}. For model.parameters(), route=True finds it."
             )
     GROUP_OPTIONS["per_head"].check("per_head", validate.flag("per_head", arguments["per_head"]))
-    return Blueprint(_algorithms(muon), params, _defaults(arguments, muon), arguments)
+    return Blueprint(muon, params, _defaults(arguments, muon), arguments)
 
 
 def from_model(
@@ -98,11 +99,10 @@ def from_model(
 ) -> Blueprint:
     """Routes a model's parameters, applies the rules and μP, and finds the model's process groups."""
     rules, mup = [*read_rules(arguments["rules"]), *more_rules], read_mup("mup", arguments["mup"])
-    flags = {
-        name: validate.flag(name, arguments[name]) for name in ("decay_vectors", "split_fused", "per_head")
-    }
+    for name in ("decay_vectors", "split_fused", "per_head"):
+        validate.flag(name, arguments[name])
     hidden = for_hidden(arguments)
-    if flags["per_head"] and not (muon or hidden["hyperball"] or rules):
+    if hidden["per_head"] and not (muon or hidden["hyperball"] or rules):
         raise ValueError('per_head needs optimizer_type="muon" or Muon, or hyperball=True.')
     arguments = arguments | _process_groups(model, arguments, preset, muon, rules)
     # Under AdamW, Hyperball is for the hidden matrices alone, so it is no default.
@@ -111,7 +111,7 @@ def from_model(
         validate.scalar(name, arguments[name])
     defaults = _defaults(arguments, muon)
     adamw = {"betas": arguments.get("adamw_betas"), "eps": arguments.get("adamw_eps"), "amsgrad": False}
-    is_scaled = rules or mup or given_groups is not None or not flags["decay_vectors"]
+    is_scaled = rules or mup or given_groups is not None or not arguments["decay_vectors"]
     grouping = GroupingOptions(
         muon=muon,
         defaults=defaults,
@@ -120,17 +120,12 @@ def from_model(
         for_hidden=hidden,
         given_groups=given_groups,
         rules=rules,
-        decay_vectors=flags["decay_vectors"],
-        split_fused=flags["split_fused"],
+        decay_vectors=bool(arguments["decay_vectors"]),
         mup=mup,
         writes_multipliers=preset.has_multipliers or bool(is_scaled),
     )
     found = make_groups(model, grouping)
-    return Blueprint(_algorithms(muon), found.groups, defaults, arguments, found)
-
-
-def _algorithms(muon: bool) -> Choices:
-    return ALGORITHMS if muon else (AdamWAlgorithm,)
+    return Blueprint(muon, found.groups, defaults, arguments, found)
 
 
 def _defaults(arguments: Arguments, muon: bool) -> Group:
@@ -168,24 +163,19 @@ def _process_groups(
     measures = any(map(arguments.get, STEP_SETTINGS)) or any(has_scope(rule.options) for rule in rules)
     needs_ranks = muon or is_zero or arguments["hyperball"] or measures
     is_told = any(arguments[name] is not None for name in ("replicas", *GROUP_ARGUMENTS))
-    if needs_ranks and not is_told:
-        found = _framework_groups(model)
+    if needs_ranks and not is_told and not frameworks.is_alone():
+        has_dtensors = any(dtensor.is_dtensor(weight.param) for weight in ModelTree(model).weights.values())
+        found = {} if has_dtensors else frameworks.ask(lambda one: one.process_groups(model)) or {}
     if is_zero or (muon and preset.splits_over_ddp):
         found.setdefault("process_group", ddp_group(model))
     return {name: group for name, group in found.items() if arguments[name] is None}
-
-
-def _framework_groups(model: Model) -> dict[str, Any]:
-    if frameworks.is_alone() or any(dtensor.is_dtensor(w.param) for w in ModelTree(model).weights.values()):
-        return {}
-    return frameworks.ask(lambda framework: framework.process_groups(model)) or {}
 
 
 def ddp_group(model: Model) -> Any:
     """Returns the process group of torch's DDP, if it wraps the model, or each chunk with the same one."""
     groups = set()
     module: Any
-    for module in model if isinstance(model, list | tuple) else [model]:
+    for module in chunks_of(model):
         while isinstance(module, nn.Module) and not isinstance(module, DistributedDataParallel):
             module = next((c for label, c in module.named_children() if label in WRAPPED_MODULE_NAMES), None)
         groups.add(module.process_group if isinstance(module, DistributedDataParallel) else None)

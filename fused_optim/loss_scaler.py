@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
-from .backward import refuse_scaled_loss
+from .backward.session import refuse_scaled_loss
 from .base import BaseOptimizer
 from .common import validate
 from .common.param_groups import error_context

@@ -166,14 +166,9 @@ class MultiOptimizer(BaseOptimizer):
         raise ValueError("Add the group to one of this MultiOptimizer's optimizers_dict.")
 
     def _get_setting(self, name: str) -> Any:
-        values = {
-            key: getattr(child, name, SETTINGS[name].default) for key, child in self.optimizers_dict.items()
-        }
-        ours = {
-            key: values[key]
-            for key, child in self.optimizers_dict.items()
-            if isinstance(child, FusedOptimizer)
-        }
+        children = self.optimizers_dict.items()
+        values = {key: getattr(child, name, SETTINGS[name].default) for key, child in children}
+        ours = {key: values[key] for key, child in children if isinstance(child, FusedOptimizer)}
         if ours and not any(values.values()):  # torch's neither clip nor skip, whatever ours do about a NaN
             values = ours
         if len(set(values.values())) > 1:
@@ -200,9 +195,9 @@ class MultiOptimizer(BaseOptimizer):
     @contextmanager
     def _as_childrens_step(self) -> Iterator[None]:
         """Runs our children's step hooks around the block."""
-        groups = self.param_groups
-        if len({id(p) for group in groups for p in group["params"]}) < sum(len(g["params"]) for g in groups):
-            list(list_params(groups))  # which names the one that comes twice
+        params = params_of(self.param_groups)
+        if len(set(map(id, params))) < len(params):
+            list(list_params(self.param_groups))  # which names the one that comes twice
         with ExitStack() as stack:
             for child in self._ours:
                 stack.enter_context(torch_private.stepping(child))
@@ -270,7 +265,7 @@ class MultiOptimizer(BaseOptimizer):
         self._load(state_dict, keep_options)
 
     @torch_private.never_compiled
-    def _load(self, state_dict: dict[str, Any], keep_options: bool, *, owns: bool = False) -> None:
+    def _load(self, state_dict: dict[str, Any], keep_options: bool, *, may_alias: bool = False) -> None:
         if keep_options:
             self._all_runtimes("keep_options")
         others = [child for child in self.optimizers_dict.values() if not isinstance(child, FusedOptimizer)]
@@ -287,6 +282,6 @@ class MultiOptimizer(BaseOptimizer):
             shared = {name: saved[name] for name in (*STEP_SETTINGS, "fused_grad_scaler") if name in saved}
             overwritten: list[Overwritten] = []
             for child, part in parts:
-                overwritten += loading.load(child, child._runtime, part, keep_options, owns, shared)
+                overwritten += loading.load(child, child._runtime, part, keep_options, may_alias, shared)
             torch_private.run_load_post_hooks(self)
             warn_of_overwritten(overwritten)

@@ -71,8 +71,6 @@ class Muon(FusedOptimizer):
     ):
         arguments = with_defaults("Muon", options, MuonOptions, MUON)
         arguments.update(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov, eps=eps)
-        arguments.update(
-            ns_coefficients=ns_coefficients, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn, route=route
-        )
+        arguments.update(ns_coefficients=ns_coefficients, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
         arguments.update(matched_adamw_rms=matched_adamw_rms, adamw_betas=adamw_betas, adamw_eps=adamw_eps)
-        self._build(builder.blueprint(params, arguments, MUON, muon=True))
+        self._build(builder.blueprint(params, arguments | {"route": route}, MUON, muon=True))

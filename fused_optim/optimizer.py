@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from . import builder
+from .algorithms.selection import BY_NAME
 from .base import BaseOptimizer, Setting
 from .common import torch_private, validate
 from .common.param_groups import Group, params_of
@@ -42,15 +43,13 @@ class FusedOptimizer(BaseOptimizer):
         return optimizer
 
     def _build(self, blueprint: builder.Blueprint) -> None:
-        plain = {
-            "algorithms": [one.NAME.lower() for one in blueprint.algorithms],
-            "defaults": blueprint.defaults,
-        }
+        algorithms = list(BY_NAME) if blueprint.muon else ["adamw"]
+        plain = {"algorithms": algorithms, "defaults": blueprint.defaults}
         plain["parallelism"] = Parallelism.of(blueprint.arguments).to_plain()
         plain["settings"], plain["unset"] = settings.from_arguments(blueprint.arguments)
         self._start(RunState(plain))
         super().__init__(blueprint.params, blueprint.defaults)  # which calls `add_param_group` for each
-        if len(blueprint.algorithms) > 1:
+        if blueprint.muon:
             warn_of_idle_options(self.param_groups, self.defaults)
         if blueprint.found:
             self._runtime.run.set_model_info(blueprint.found.model_info)
@@ -137,9 +136,8 @@ class FusedOptimizer(BaseOptimizer):
                 runtime.make_state()
 
         # For a false state, `torch.distributed.checkpoint` assigns gradients, which fails on a `grad_dtype`.
-        if not entries and all(
-            p.grad_dtype in (None, p.dtype) for p in params_of(runtime.run.groups) if p.is_leaf
-        ):
+        params = () if entries else params_of(runtime.run.groups)
+        if not entries and all(p.grad_dtype in (None, p.dtype) for p in params if p.is_leaf):
             return LazyState(entries, make)
         make()
         return entries
@@ -179,6 +177,6 @@ class FusedOptimizer(BaseOptimizer):
         self._load(state_dict, keep_options)
 
     @torch_private.never_compiled
-    def _load(self, state_dict: dict[str, Any], keep_options: bool, *, owns: bool = False) -> None:
+    def _load(self, state_dict: dict[str, Any], keep_options: bool, *, may_alias: bool = False) -> None:
         with loading.all_or_nothing(self._runtimes):
-            warn_of_overwritten(loading.load(self, self._runtime, state_dict, keep_options, owns))
+            warn_of_overwritten(loading.load(self, self._runtime, state_dict, keep_options, may_alias))

@@ -49,17 +49,16 @@ def load_checkpoint(
         absent = run.absent()
         candidates += [(name, (run.store, absent[name], name)) for name in saved_names if name in absent]
     places = pair_up([name for name, _ in candidates], saved_names, may_rename=is_nested)
-    nested = _read(
-        folder, groups, {place: one[1] for place, one in zip(places, candidates) if place is not None}
-    )
+    owners = {place: owner for place, (_, owner) in zip(places, candidates) if place is not None}
+    nested = _read(folder, groups, owners)
 
     if isinstance(target, MultiOptimizer):
-        target._load(flat_checkpoint.flatten(nested, saved_names), keep_options, owns=True)
+        target._load(flat_checkpoint.flatten(nested, saved_names), keep_options, may_alias=True)
         return
     if folder.is_flat:
         prefixes = flat_checkpoint.by_prefix(flat_checkpoint.flatten(nested, saved_names))
         nested = loading.own_part(runtimes[0].run, prefixes, names[0], keep_options)
-    target._load(nested, keep_options, owns=True)
+    target._load(nested, keep_options, may_alias=True)
 
 
 def _names_of(target: FusedOptimizer | MultiOptimizer, is_nested: bool) -> list[list[str]]:

@@ -61,12 +61,14 @@ class _Curves:
             )
         if self.lr_decay_style == "WSD" and not self.wsd_decay_steps:
             raise ValueError(f"WSD needs wsd_decay_steps above 0, but it is {self.wsd_decay_steps}.")
-        if self.wd_incr_style == "constant" and self.start_wd != self.end_wd:
-            raise ValueError(
-                f"wd_incr_style='constant' contradicts {self._show('start_wd')} and {self._show('end_wd')}."
-            )
+        self._check_constant_decay()
         if self.wd_incr_style != "constant" and not self.wd_incr_steps:
             raise ValueError(f"{self._show('wd_incr_style')} needs wd_incr_steps above 0.")
+
+    def _check_constant_decay(self) -> None:
+        if self.wd_incr_style == "constant" and self.start_wd != self.end_wd:
+            limits = f"{self._show('start_wd')} and {self._show('end_wd')}"
+            raise ValueError(f"wd_incr_style='constant' contradicts {limits}.")
 
     def _show(self, name: str) -> str:
         return f"{name}={getattr(self, name)!r}"
@@ -77,10 +79,7 @@ class _Curves:
         scaled = {key: getattr(self, key) * scale for key in ("init_lr", "max_lr", "min_lr")}
         own = copy.copy(self)
         vars(own).update(scaled, **{key: parse.real(key, group[key]) for key in _LIMITS if key in group})
-        if own.wd_incr_style == "constant" and own.start_wd != own.end_wd:
-            raise ValueError(
-                f"wd_incr_style='constant' contradicts {own._show('start_wd')} and {own._show('end_wd')}."
-            )
+        own._check_constant_decay()
         return own
 
     def lr(self, steps: int) -> float:
@@ -256,9 +255,8 @@ class OptimizerParamScheduler(LRScheduler):
         with error_context("The scheduler's checkpoint"):
             steps = parse.integer(least=-1)("num_steps", state_dict["num_steps"])
             if not self._keeps_own:
-                saved = replace(
-                    self._curves, **{key: state_dict[key] for key in _PARSERS if key in state_dict}
-                )
+                fields = {key: state_dict[key] for key in _PARSERS if key in state_dict}
+                saved = replace(self._curves, **fields)
                 self._curves = saved if self._takes_saved else self._matching(saved)
         self.last_epoch = steps
         self._stop_rewriting()
@@ -266,9 +264,8 @@ class OptimizerParamScheduler(LRScheduler):
             self._write()
             # The optimizer's checkpoint, if it comes second, has the old schedule's lr.
             if self._keeps_own and isinstance(self.optimizer, Optimizer):
-                self._rewrite = unwrapped(self.optimizer).register_load_state_dict_post_hook(
-                    lambda _: self._write()
-                )
+                inner = unwrapped(self.optimizer)
+                self._rewrite = inner.register_load_state_dict_post_hook(lambda _: self._write())
 
     def _stop_rewriting(self) -> None:
         if self._rewrite:
@@ -317,11 +314,8 @@ class _GroupFactors(NamedTuple):
     def _find_unit(self, optimizer: Optimizer, peaks: Sequence[float]) -> float:
         """Returns the value that stands for a multiplier of 1. No group may have the constructor's."""
         default = float(optimizer.defaults.get(self.option, 0.0))
-        lacking = {
-            i: group
-            for i, group in enumerate(optimizer.param_groups)
-            if self.key not in group and not self._has_own_peak(group)
-        }
+        groups = enumerate(optimizer.param_groups)
+        lacking = {i: group for i, group in groups if self.key not in group and not self._has_own_peak(group)}
         values = set(map(self._value, lacking.values())) - {0.0}
         if not values or (default and (default == peaks[0] or len(lacking) < len(optimizer.param_groups))):
             return default

@@ -1,17 +1,8 @@
 """Defines the update rules. Nothing here knows of ranks or checkpoints."""
 
-from .adamw import AdamWAlgorithm
-from .base import Algorithm
-from .matrix import MatrixAlgorithm
-from .muon import MuonAlgorithm
-from .normuon import NorMuonAlgorithm
-from .sinkhorn import SinkhornAlgorithm
-
-__all__ = [
-    "AdamWAlgorithm",
-    "Algorithm",
-    "MatrixAlgorithm",
-    "MuonAlgorithm",
-    "NorMuonAlgorithm",
-    "SinkhornAlgorithm",
-]
+from .adamw import AdamWAlgorithm as AdamWAlgorithm
+from .base import Algorithm as Algorithm
+from .matrix import MatrixAlgorithm as MatrixAlgorithm
+from .muon import MuonAlgorithm as MuonAlgorithm
+from .normuon import NorMuonAlgorithm as NorMuonAlgorithm
+from .sinkhorn import SinkhornAlgorithm as SinkhornAlgorithm

@@ -7,7 +7,6 @@ p ← (1 − lr·wd)p − lr/(1 − β₁ᵗ) · m / (√(v/(1 − β₂ᵗ)) + 
 AMSGrad divides by the largest v so far. Under Hyperball the pass only updates the moments.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -18,7 +17,7 @@ from fused_optim_kernels.table import Formats, Operand, Segment
 
 from ..types import Group
 from . import hyperball
-from .base import SHARED_OPTIONS, Algorithm, GroupScalars, LaunchKind, check_matrix
+from .base import SHARED_OPTIONS, Algorithm, GroupScalars, Launches, check_matrix
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .options import named
 from .slots import AVERAGE, StateSlot
@@ -64,9 +63,7 @@ class AdamWAlgorithm(Algorithm):
             merged["decoupled_weight_decay"] = True  # as in torch, when AdamW loads Adam's checkpoint
         return merged
 
-    def divide(
-        self, whole: Segment, formats: Formats, backend: Backend
-    ) -> Iterable[tuple[LaunchKind, Segment]]:
+    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Launches:
         if self.ball_view is None:
             return [(Pass.ADAMW, whole)]
         regions = dict(whole.regions)

@@ -15,7 +15,7 @@ from ..tensors import frameworks
 from ..types import Group, Scalar
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .options import named
-from .slots import AVERAGE, StateSlot
+from .slots import AVERAGE, Slots
 from .stack import Stack
 from .transforms import BatchKind
 
@@ -47,6 +47,7 @@ class GroupScalars(NamedTuple):
 
 LaunchKind = Pass | BatchKind
 """Segments with equal kinds and formats share their launches, whichever groups they come from."""
+Launches = Iterable[tuple[LaunchKind, Segment]]
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,10 @@ class Algorithm:
 
     NAME: ClassVar[str]
     OPTIONS: ClassVar[tuple[Option, ...]]
-    STATE: ClassVar[tuple[StateSlot, ...]]
+    STATE: ClassVar[Slots]
     SAVED_MARK: ClassVar[str]  # an option by which its saved groups are known, as torch's name no algorithm
 
-    slots: tuple[StateSlot, ...] = field(default=(), repr=False, kw_only=True)  # those of `STATE` in use
+    slots: Slots = field(default=(), repr=False, kw_only=True)  # those of `STATE` in use
 
     @classmethod
     def from_options(cls, given: Group) -> "tuple[Algorithm, GroupScalars]":
@@ -69,7 +70,7 @@ class Algorithm:
         raise NotImplementedError
 
     @classmethod
-    def slots_for(cls, group: Group) -> tuple[StateSlot, ...]:
+    def slots_for(cls, group: Group) -> Slots:
         """Returns a group's slots. It checks nothing, so that state can be read beside a bad option."""
         slots = []
         for slot in cls.STATE:
@@ -103,9 +104,7 @@ class Algorithm:
         """Returns a pass over all of a parameter, if one must run before those over its segments."""
         return None
 
-    def divide(
-        self, whole: Segment, formats: Formats, backend: Backend
-    ) -> Iterable[tuple[LaunchKind, Segment]]:
+    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Launches:
         """Divides a parameter into segments, which between them have each element once."""
         return ()
 

@@ -1,6 +1,5 @@
 """Defines what Muon and its relatives share: a momentum is packed into batches, transformed and applied."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ from fused_optim_kernels.interface import Backend, Pass, StepScalar
 from fused_optim_kernels.table import Format, Formats, Operand, Region, Segment
 
 from . import hyperball
-from .base import Algorithm, LaunchKind
+from .base import Algorithm, Launches
 from .matrix_view import MatrixView
 from .parts import whole_matrices
 from .shape_scale import ShapeScale
@@ -51,9 +50,7 @@ class MatrixAlgorithm(Algorithm):
     def prelude(self, formats: Formats) -> Pass | None:
         return Pass.MOMENTUM if isinstance(formats[Operand.STATE0], Int8Format) else None
 
-    def divide(
-        self, whole: Segment, formats: Formats, backend: Backend
-    ) -> Iterator[tuple[LaunchKind, Segment]]:
+    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Launches:
         dtype, alignment = self.slot_dtype(formats[Operand.PARAM], backend), self.transform.alignment(backend)
         for number, (part, matrix) in enumerate(whole_matrices(self.view, whole)):
             kind, segment = self.lay_out(matrix, part.fans, dtype, alignment)

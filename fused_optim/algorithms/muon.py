@@ -23,10 +23,14 @@ from .matrix import MatrixAlgorithm
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .options import GROUP_OPTIONS, named
 from .shape_scale import ShapeScale
-from .slots import AVERAGE, StateSlot
+from .slots import AVERAGE, Slots, StateSlot
 from .transforms import MatrixTransform, NewtonSchulz, UserTransform
 
 MOMENTUM = StateSlot("momentum_buffer", Operand.STATE0, int8_formats.MOMENTUM)
+_USE_ADAMW = (
+    "Put it in a group with use_muon=False, or pass the whole model, as Muon(model), to have it routed to "
+    "AdamW. route=True does that for model.parameters()."
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class MuonAlgorithm(MatrixAlgorithm):
         *VIEW_OPTIONS,
         *named("hyperball"),
     )
-    STATE: ClassVar[tuple[StateSlot, ...]] = (MOMENTUM, hyperball.RADIUS, AVERAGE)
+    STATE: ClassVar[Slots] = (MOMENTUM, hyperball.RADIUS, AVERAGE)
     SAVED_MARK = "ns_steps"
 
     @classmethod
@@ -56,14 +60,8 @@ class MuonAlgorithm(MatrixAlgorithm):
             transform = UserTransform.of(function)
         if given["ns_dtype"]:
             transform.in_dtype(given["ns_dtype"])  # refuses a schedule now, and not at the first step
-        algorithm = cls(
-            MatrixView.of(given),
-            transform,
-            given["ns_dtype"],
-            ShapeScale.of(given),
-            given["hyperball"],
-            slots=cls.slots_for(given),
-        )
+        view, scale, slots = MatrixView.of(given), ShapeScale.of(given), cls.slots_for(given)
+        algorithm = cls(view, transform, given["ns_dtype"], scale, given["hyperball"], slots=slots)
         return algorithm, GroupScalars.of(given, given["momentum"], nesterov=given["nesterov"])
 
     @classmethod
@@ -77,10 +75,5 @@ class MuonAlgorithm(MatrixAlgorithm):
         return " ".join([name, *scale, *options])
 
     def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
-        check_matrix(
-            self.NAME,
-            param,
-            "Put it in a group with use_muon=False, or pass the whole model, as Muon(model), to have it "
-            "routed to AdamW. route=True does that for model.parameters().",
-        )
+        check_matrix(self.NAME, param, _USE_ADAMW)
         self.view.check(shape)

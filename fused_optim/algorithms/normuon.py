@@ -17,7 +17,7 @@ from .base import Algorithm, GroupScalars
 from .matrix_view import MatrixView
 from .muon import MuonAlgorithm
 from .options import named
-from .slots import Axis, StateSlot, long_side
+from .slots import Axis, Slots, StateSlot, long_side
 from .stack import Stack
 
 _FLOOR = 1e-10
@@ -56,12 +56,11 @@ class NorMuonAlgorithm(MuonAlgorithm):
     def from_options(cls, given: Group) -> tuple[Algorithm, GroupScalars]:
         algorithm, scalars = super().from_options(given)
         assert isinstance(algorithm, cls)
-        return replace(algorithm, by_rows=given["normuon_rows"]), scalars._replace(
-            beta2=given["normuon_beta2"]
-        )
+        scalars = scalars._replace(beta2=given["normuon_beta2"])
+        return replace(algorithm, by_rows=given["normuon_rows"]), scalars
 
     @classmethod
-    def slots_for(cls, group: Group) -> tuple[StateSlot, ...]:
+    def slots_for(cls, group: Group) -> Slots:
         slots = super().slots_for(group)
         if not group.get("normuon_rows"):
             return slots

@@ -7,20 +7,7 @@ import torch
 from typing_extensions import TypedDict
 
 from ..common import parse, validate
-from ..common.option import (
-    ANY,
-    BETAS,
-    FLAG,
-    FRACTION,
-    POSITIVE,
-    SCALAR,
-    Kind,
-    Option,
-    declared,
-    integer,
-    one_of,
-    option,
-)
+from ..common.option import ANY, BETAS, FLAG, SCALAR, Kind, Option, declared, integer, one_of, option
 from ..types import Coefficients, FloatDtype, MuonVariant, Scalar, ShapeScaleName
 from . import ns_coefficients
 
@@ -42,6 +29,8 @@ def _parse_heads(name: str, value: Any) -> int | tuple[int, ...]:
     return parse.flag(name, value) if is_flag else parse.sizes(name, value)
 
 
+FRACTION = Kind(partial(validate.scalar, below=1), parse.fraction)
+POSITIVE = Kind(validate.positive, parse.positive)
 _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 

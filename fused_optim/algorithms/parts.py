@@ -82,10 +82,8 @@ def parts_of(view: MatrixView, shape: tuple[int, ...]) -> list[Part]:
 
 def whole_matrices(view: MatrixView, whole: Segment) -> Iterator[tuple[Part, Segment]]:
     """Yields each matrix of an unsharded weight, by part and then by its place in the batch."""
-    spans, batch_shape = (
-        [(Span(0, size),) for size in whole.shape],
-        whole.shape[: view.count_batch_dims(whole.shape)],
-    )
+    spans = [(Span(0, size),) for size in whole.shape]
+    batch_shape = whole.shape[: view.count_batch_dims(whole.shape)]
     for part in parts_of(view, whole.shape):
         (piece,) = part.pieces(spans)
         for batch in itertools.product(*map(range, batch_shape)):

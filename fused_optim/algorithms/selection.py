@@ -115,6 +115,5 @@ def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
             "To keep it, load with keep_options=True."
         )
     is_complete = "format_version" in saved or (algorithm.without_decay(group) and saved.get("weight_decay"))
-    return algorithm.merge_saved(
-        group | {key: False for key in _OF_THE_RULE if is_complete and key in group}, saved
-    )
+    turned_off = {key: False for key in _OF_THE_RULE if is_complete and key in group}
+    return algorithm.merge_saved(group | turned_off, saved)

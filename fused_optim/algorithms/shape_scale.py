@@ -9,8 +9,6 @@ from .options import named
 
 MATCH_RMS, SPECTRAL = "match_rms_adamw", "spectral_unclamped"
 ADAMW_RMS = 0.2  # the typical size of an AdamW update (Liu et al., arXiv 2502.16982)
-
-
 OPTIONS = named("adjust_lr_fn", "matched_adamw_rms")
 
 

@@ -8,7 +8,6 @@ U is never written: the divisions add up to one factor for each row and one for 
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +18,7 @@ from fused_optim_kernels.interface import Backend, Pass, StepScalar
 from fused_optim_kernels.table import Formats, Operand, Segment
 
 from ..types import Group
-from .base import SHARED_OPTIONS, Algorithm, GroupScalars, LaunchKind, check_matrix
+from .base import SHARED_OPTIONS, Algorithm, GroupScalars, Launches, check_matrix
 from .matrix_view import VIEW_OPTIONS, MatrixView
 from .muon import MOMENTUM
 from .options import named
@@ -82,8 +81,6 @@ class SinkhornAlgorithm(Algorithm):
         check_matrix(self.NAME, param, "Leave it out of that group or rule.")
         self.view.check(shape)
 
-    def divide(
-        self, whole: Segment, formats: Formats, backend: Backend
-    ) -> Iterable[tuple[LaunchKind, Segment]]:
+    def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Launches:
         is_int8 = isinstance(formats[Operand.STATE0], Int8Format)
         return [(Pass.MOMENTUM if is_int8 else Pass.MOMENTUM_AND_NORM, whole)]

@@ -39,4 +39,5 @@ class StateSlot(NamedTuple):
         return self.int8_format is None
 
 
+Slots = tuple[StateSlot, ...]
 AVERAGE = StateSlot("ema", Operand.AVERAGE, only_with="ema_decay")

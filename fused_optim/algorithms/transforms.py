@@ -19,6 +19,8 @@ from ..tensors.memory import is_plain
 from ..tuning.tuner import Tuner
 from .ns_coefficients import bounded_in
 
+BoundBatch = tuple[Tensor, Iteration]
+
 
 class BatchKind(NamedTuple):
     """A BatchKind is what matrices must share to be in one batch. The sizes include a slot's padding."""
@@ -58,9 +60,7 @@ class MatrixTransform:
         """Returns the cost of one matrix, up to a factor. Ranks share out the matrices by it."""
         return kind.rows * kind.columns * min(kind.rows, kind.columns)
 
-    def bind(
-        self, kind: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
-    ) -> tuple[Tensor, Iteration]:
+    def bind(self, kind: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner) -> BoundBatch:
         """Returns a slot for each of `names`, and their iteration. It runs before anything is changed."""
         raise NotImplementedError
 
@@ -88,9 +88,7 @@ class NewtonSchulz(MatrixTransform):
     def flops(self, kind: BatchKind) -> int:
         return newton_schulz.flops(*kind[:3], self.steps)
 
-    def bind(
-        self, kind: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
-    ) -> tuple[Tensor, Iteration]:
+    def bind(self, kind: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner) -> BoundBatch:
         buffers = newton_schulz.carve(workspace, len(names), *kind[:3])
         return buffers[0], tuner.iteration(buffers, self.steps)
 
@@ -111,9 +109,7 @@ class UserTransform(MatrixTransform):
         named = function.func if isinstance(function, partial) else function
         return cls(getattr(named, "__name__", type(named).__name__), function, id(function))
 
-    def bind(
-        self, kind: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner
-    ) -> tuple[Tensor, Iteration]:
+    def bind(self, kind: BatchKind, names: Sequence[str], workspace: Tensor, tuner: Tuner) -> BoundBatch:
         memory = workspace[: len(names) * self.workspace_bytes(kind)].view(kind.dtype)
         slots, results = memory.view(2, len(names), kind.rows, kind.columns)
         scale, label = matrix_scale(kind.dtype), first_of(list(dict.fromkeys(names)))

@@ -107,7 +107,7 @@ class Buckets:
         self.names = {info.position: info.name for info in early}
         self._numbers = {position: number for number, position in enumerate(self.names)}  # alike on all ranks
         self._units = {
-            info.position: _Unit([info.position], info.param.numel() * info.param.itemsize) for info in early
+            one.position: _Unit([one.position], one.param.numel() * one.param.itemsize) for one in early
         }
         self._limit = sum(unit.size for unit in self._units.values()) / count
         self._batches: dict[tuple[int, int], int] = {}
@@ -128,9 +128,8 @@ class Buckets:
             self._unite([position for position, _ in matrices])
 
     def _unite(self, positions: Sequence[int]) -> None:
-        first, *others = sorted(
-            {self._units[p]: None for p in positions}, key=lambda unit: -len(unit.positions)
-        )
+        units = dict.fromkeys(self._units[position] for position in positions)
+        first, *others = sorted(units, key=lambda unit: -len(unit.positions))
         for unit in others:
             first.positions += unit.positions
             first.size += unit.size
@@ -175,11 +174,8 @@ class Buckets:
         bucket.arrived += len(unit.positions)
         bucket.ready_bytes += unit.size
         self._waiting_bytes += unit.size
-        if (
-            bucket.ready_bytes >= self._limit
-            if bucket is self._open
-            else bucket.arrived == len(bucket.positions)
-        ):
+        is_complete = bucket.arrived == len(bucket.positions)
+        if bucket.ready_bytes >= self._limit if bucket is self._open else is_complete:
             self._step_early(bucket)
         while self._waiting_bytes > 2 * self._limit:  # as when buckets wait for experts that are idle now
             self._step_early(max((*self._closed, self._open), key=lambda one: one.ready_bytes))
@@ -240,15 +236,13 @@ class Buckets:
             self._close()
         if self._rest is None:
             self._rest = self._new_bucket()
-            self._rest.positions = set(range(len(self.params))).difference(
-                *(b.positions for b in self._closed)
-            )
-        for bucket in (*self._closed, self._rest):
+            taken = (bucket.positions for bucket in self._closed)
+            self._rest.positions = set(range(len(self.params))).difference(*taken)
+        buckets = [*self._closed, self._rest]
+        for bucket in buckets:
             bucket.ready = [p for p in bucket.positions - self.stepped if self.params[p].grad is not None]
-        needed = [bool(bucket.ready) for bucket in (*self._closed, self._rest)]
-        for bucket, is_needed in zip(
-            (*self._closed, self._rest), self._stage.any_of(needed) if self._stage else needed
-        ):
+        needed = [bool(bucket.ready) for bucket in buckets]
+        for bucket, is_needed in zip(buckets, self._stage.any_of(needed) if self._stage else needed):
             if is_needed:
                 self._step(bucket)
         runtime = self._runtime
@@ -260,6 +254,5 @@ class Buckets:
         runtime.end_step(record, is_scaled=False)
 
     def set_rng_counter(self, is_taken: bool) -> None:
-        self._runtime.run.store.rng_counter = (
-            None if self._rng_counter is None else self._rng_counter + is_taken
-        )
+        start = self._rng_counter
+        self._runtime.run.store.rng_counter = None if start is None else start + is_taken

@@ -5,16 +5,10 @@ import torch.distributed as dist
 from ..common.clip_scopes import has_scope
 from ..common.param_groups import group_label, list_params, params_of
 from ..engine.runtime import Runtime
-from ..tensors import dtensor
+from ..tensors import dtensor, frameworks
 
 _NO_CLIPPING = "track_norms=True still gives each gradient's norm"
 _NO_SKIPPING = "the kernels still keep a NaN or an infinity from the weights"
-_NEED_ALL_GRADIENTS = {
-    "max_grad_norm": ("None", _NO_CLIPPING),
-    "skip_nonfinite": ("None", _NO_SKIPPING),
-    "skip_above": ("None", _NO_SKIPPING),
-    "skip_above_median": ("None", _NO_SKIPPING),
-}
 LOSS_SCALING = (
     "step_in_backward() cannot take a scaled loss, since an overflow in any gradient must skip the whole "
     "step. Train in bfloat16 without a scaler, or use scaler.step(optimizer)."
@@ -24,11 +18,12 @@ _UNREDUCED = "whose gradients are not yet reduced when they come. Use FSDP2's fu
 
 def check_options(runtime: Runtime) -> None:
     groups, settings = runtime.run.groups, runtime.run.settings
-    for name, (off, advice) in _NEED_ALL_GRADIENTS.items():
+    for name in ("max_grad_norm", "skip_nonfinite", "skip_above", "skip_above_median"):
         if settings[name]:
+            advice = _NO_CLIPPING if name == "max_grad_norm" else _NO_SKIPPING
             raise ValueError(
                 f"step_in_backward() cannot have {name}={settings[name]}, which needs all the gradients "
-                f"before any update. Use step(), or set it to {off}: {advice}."
+                f"before any update. Use step(), or set it to None: {advice}."
             )
     for index, group in enumerate(groups):
         if has_scope(group):
@@ -53,7 +48,7 @@ def check_gradients_are_final(runtime: Runtime) -> None:
             raise ValueError(
                 f"{name}: step_in_backward() cannot take a main_grad, which the trainer reduces. Use step()."
             )
-    if not (dist.is_available() and dist.is_initialized()):
+    if not frameworks.is_distributed():
         return
     params = params_of(groups)
     if params and not any(map(dtensor.is_dtensor, params)):

@@ -61,11 +61,8 @@ def _prepare(runtime: Runtime, count: int) -> Buckets:
     with stage.failing_together(changes) if stage else nullcontext():
         refusals.check_options(runtime)
         hyper = runtime.reader.read(groups)
-        if (
-            not buckets
-            or buckets.key != key_of(runtime, hyper, count)
-            or runtime.run.store.rng_counter is None
-        ):
+        is_current = buckets and buckets.key == key_of(runtime, hyper, count)
+        if not is_current or runtime.run.store.rng_counter is None:
             changes.add(True)
     runtime.planner.plan = None  # an ordinary step's, with a workspace of its own
     if buckets is None or changes:

@@ -4,7 +4,7 @@ Autograd notices that for a tensor that it has saved, but not for one that a che
 without a gradient. Every gradient before that region would then be wrong.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, cast
@@ -22,9 +22,7 @@ class SteppedParameter(nn.Parameter):
     """A plain parameter has this class from its update until the block ends. Its metadata can be read."""
 
     @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = nn.Parameter.__torch_function__(function, types, args, kwargs or {})
         is_harmless = _is_allowed.get() or function == _GET_GRAD
         if not is_harmless and torch_private.is_in_backward():

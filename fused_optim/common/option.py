@@ -9,9 +9,9 @@ rules, the configs and the reference read it through `declared`.
 
 import inspect
 import math
-import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
+from textwrap import TextWrapper
 from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
 from . import parse, validate
@@ -21,6 +21,9 @@ from .parse import Parser
 T = TypeVar("T")
 
 _REQUIRED: Any = inspect.Parameter.empty
+_ARGUMENT_WRAPPER = TextWrapper(
+    100, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False
+)
 
 
 class Kind(NamedTuple):
@@ -46,8 +49,6 @@ def one_of(literal: Any) -> Kind:
 ANY = Kind(lambda name, value: value, None)
 FLAG = Kind(validate.flag, parse.flag)
 SCALAR = Kind(validate.scalar, parse.scalar)
-FRACTION = Kind(partial(validate.scalar, below=1), parse.fraction)
-POSITIVE = Kind(validate.positive, parse.positive)
 BETAS = Kind(validate.betas, parse.betas)
 
 
@@ -136,19 +137,14 @@ def spelt_out(fields: type, preset: Any, others: Mapping[str, Option], like: Any
             for name, default in keyword_defaults(fields, preset).items()
         ]
         places = {name: place for place, name in enumerate(inspect.signature(like or function).parameters)}
-        parameters.sort(
-            key=lambda one: (one.kind, places.get(one.name, math.inf) if one.kind == one.KEYWORD_ONLY else 0)
-        )
+        keywords = [one for one in parameters if one.kind == one.KEYWORD_ONLY]
+        parameters[-len(keywords) :] = sorted(keywords, key=lambda one: places.get(one.name, math.inf))
         function.__signature__ = signature.replace(parameters=parameters)
 
         doc, options = inspect.cleandoc(target.__doc__ or ""), {**others, **declared(fields)}
-        for name in (
-            one.name for one in parameters if one.name in options and f"    {one.name}: " not in doc
-        ):
-            line = f"{name}: {options[name].doc}"
-            doc += "\n" + textwrap.fill(
-                line, 100, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False
-            )
+        for name in [one.name for one in parameters if one.name in options]:
+            if f"    {name}: " not in doc:
+                doc += "\n" + _ARGUMENT_WRAPPER.fill(f"{name}: {options[name].doc}")
         target.__doc__ = doc
         return target
 

@@ -18,16 +18,7 @@ from .validate import Scalar
 
 Parser = Callable[[str, Any], Any]
 
-_FLAGS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _DTYPES = {
     torch.bfloat16: ("bfloat16", "bf16"),
     torch.float16: ("float16", "fp16", "half"),

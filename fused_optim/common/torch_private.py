@@ -1,7 +1,7 @@
 """Every use of a private torch API."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
@@ -72,11 +72,15 @@ def _tensor_guards() -> Any:
     return TensorGuards
 
 
-def run_load_pre_hooks(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
+def _through(hooks: Iterable[Any], optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    for hook in hooks:
         result = hook(optimizer, state_dict)
         state_dict = state_dict if result is None else result
     return state_dict
+
+
+def run_load_pre_hooks(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    return _through(optimizer._optimizer_load_state_dict_pre_hooks.values(), optimizer, state_dict)
 
 
 def run_load_post_hooks(optimizer: Optimizer) -> None:
@@ -87,11 +91,7 @@ def run_load_post_hooks(optimizer: Optimizer) -> None:
 def run_save_hooks(optimizer: Optimizer, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     for pre_hook in optimizer._optimizer_state_dict_pre_hooks.values():
         pre_hook(optimizer)
-    state_dict = make()
-    for hook in optimizer._optimizer_state_dict_post_hooks.values():
-        result = hook(optimizer, state_dict)
-        state_dict = state_dict if result is None else result
-    return state_dict
+    return _through(optimizer._optimizer_state_dict_post_hooks.values(), optimizer, make())
 
 
 @contextmanager
@@ -125,9 +125,8 @@ def local_tensor(dtensor: Any) -> Tensor:
 
 def with_local_tensor(dtensor: Any, local: Tensor) -> Tensor:
     """`from_local` would move it to the mesh's device. And `deepcopy` fails on a wrapper with an offset."""
-    found = type(dtensor)(
-        local.as_strided(local.shape, local.stride(), 0), dtensor._spec, requires_grad=False
-    )
+    without_offset = local.as_strided(local.shape, local.stride(), 0)
+    found = type(dtensor)(without_offset, dtensor._spec, requires_grad=False)
     found._local_tensor = local
     return cast(Tensor, found)
 

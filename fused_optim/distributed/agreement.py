@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from ..algorithms import Algorithm
 from ..common.param_groups import Group, error_context, list_params
 from ..planning.operands import ParamInfo
 from ..tensors import dtensor
-from ..tensors.gradients import gradient_of
+from ..tensors.gradients import gradient_of, is_covered
 from ..tensors.memory import check_addressable, check_writable
 from ..tensors.sharding import Mesh
 from .parallelism import Parallelism
@@ -35,12 +34,6 @@ class NoiseSalt(NamedTuple):
 
     value: int = 0
     has_stages: bool = False
-
-
-def is_covered(param: Any) -> bool:
-    if is_lazy(param) or (dtensor.is_dtensor(param) and param.device_mesh.get_coordinate() is None):
-        return False
-    return bool(param.requires_grad or gradient_of(param) is not None)
 
 
 def grad_placement(param: Any) -> GradPlacement | None:
@@ -67,11 +60,7 @@ def check_global_gradient(param: Any, name: str) -> None:
 
 
 def find_params(
-    groups: Sequence[Group],
-    algorithms: Sequence[Algorithm],
-    how: Parallelism,
-    stage: RankGroup,
-    salt: NoiseSalt = NoiseSalt(),  # noqa: B008
+    groups: Sequence[Group], algorithms: list[Algorithm], how: Parallelism, stage: RankGroup, salt: NoiseSalt
 ) -> list[ParamInfo]:
     """Checks and returns the parameters that the step covers on this rank."""
     infos, meshes, common, alike = [], dict[Any, Mesh](), 0, Counter[Any]()
@@ -118,20 +107,12 @@ class Agreement:
         self.own = [one for one in params if not one.sharding.is_common]
         meshes = list(dict.fromkeys(one.sharding.mesh for one in self.common))
         lines = self._describe(settings, meshes)
-        seen = {
-            number: grad_placement(one.param)
-            for number, one in enumerate(self.common)
-            if gradient_of(one.param) is not None
-        }
-        news = {
-            number: placed
-            for number, placed in seen.items()
-            if placed or id(self.common[number].param) in earlier
-        }
+        given = [(n, one.param) for n, one in enumerate(self.common) if gradient_of(one.param) is not None]
+        seen = {number: grad_placement(param) for number, param in given}
+        news = {number: seen[number] for number, param in given if seen[number] or id(param) in earlier}
         digest = hashlib.sha256("\n".join(lines).encode()).digest()
-        digests, leaders, reports = zip(
-            *stage.all_gather_objects((digest, [min(g.coordinate_of) for g in meshes], news))
-        )
+        report = digest, [min(mesh.coordinate_of) for mesh in meshes], news
+        digests, leaders, reports = zip(*stage.all_gather_objects(report))
         if len(set(digests)) > 1:
             raise self._disagreement(lines, digests)
 
@@ -167,10 +148,7 @@ class Agreement:
         return starts, total
 
     def _describe(self, settings: str, meshes: list[Mesh]) -> list[str]:
-        orders = {
-            mesh: hash(tuple(mesh.coordinate_of)) if len(mesh) == self._stage.size else None
-            for mesh in meshes
-        }
+        orders = {mesh: hash(tuple(mesh.coordinate_of)) for mesh in meshes if len(mesh) == self._stage.size}
         devices = list(dict.fromkeys(dtensor.local(one.param).device for one in self.common))
         lines = [settings]
         for one in self.common:
@@ -181,16 +159,15 @@ class Agreement:
                 f"{name}: {sharding.shape}, {one.param.dtype}, on {device.type}, {placements}, "
                 f"mesh {sharding.mesh.sizes}, {sharding.copies} copies | {sharding.placements}, "
                 f"{one.algorithm}, {len(one.algorithm.slots)} moments, "
-                f"device {devices.index(device)}, order {orders[sharding.mesh]}"
+                f"device {devices.index(device)}, order {orders.get(sharding.mesh)}"
             )
         return lines
 
     def _disagreement(self, lines: list[str], digests: Sequence[bytes]) -> RuntimeError:
         stage, other = self._stage, next(rank for rank, digest in enumerate(digests) if digest != digests[0])
         everyones = stage.all_gather_objects(lines if stage.rank in (0, other) else None)
-        pairs = itertools.zip_longest(
-            everyones[0], everyones[other], fillvalue="no more trainable parameters"
-        )
+        nothing = "no more trainable parameters"
+        pairs = itertools.zip_longest(everyones[0], everyones[other], fillvalue=nothing)
         first, second = next(pair for pair in pairs if pair[0] != pair[1])
         hint, short = "", (first.partition(" | ")[0], second.partition(" | ")[0])
         if short[0] != short[1]:
@@ -209,12 +186,8 @@ class Agreement:
 
         Only its values can show that a plain tensor, such as an expert's, belongs to one rank.
         """
-        presumed = [
-            one
-            for one in self.common
-            if not (one.sharding.is_marked or one.name in checked)
-            and (one.sharding.copies > 1 or not dtensor.is_dtensor(one.param))
-        ]
+        unknown = (one for one in self.common if not (one.sharding.is_marked or one.name in checked))
+        presumed = [one for one in unknown if one.sharding.copies > 1 or not dtensor.is_dtensor(one.param)]
         if not presumed or self._stage.size == 1:
             return set()
         tables = []

@@ -20,7 +20,7 @@ from ..common.param_groups import Group, list_params
 from ..tensors import dtensor, frameworks
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable
-from .agreement import find_params, grad_placement
+from .agreement import NoiseSalt, find_params, grad_placement
 from .parallelism import Parallelism, RankOptions
 from .rank_group import RankGroup
 from .step_sync import StepSync
@@ -102,10 +102,10 @@ def _local_gradients(group: Group, parallelism: Parallelism, stage: RankGroup) -
     """Returns each local gradient with its number of replicas. Ranks compare only if one must be moved."""
     algorithms = [Algorithm()]
     with stage.failing_together():
-        infos = find_params([group], algorithms, parallelism, stage)
+        infos = find_params([group], algorithms, parallelism, stage, NoiseSalt())
     given = {one.position: one for one in infos if gradient_of(one.param) is not None}
     grads = {position: dtensor.local(gradient_of(one.param)) for position, one in given.items()}
     if stage.any_of([any(grad_placement(one.param) for one in given.values())])[0]:
-        sync = StepSync(stage, parallelism)
+        sync = StepSync(stage, parallelism, NoiseSalt())
         grads = sync.gather_gradients([group], lambda: (algorithms, "clip_grad_norm_", ""))
     return [(grads[one.position], one.sharding.replicas) for one in infos if one.position in grads]

@@ -1,7 +1,7 @@
 """Gives each rank the gradient of the elements that it updates."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,7 @@ from ..tensors.snapshot import locals_of
 from .agreement import Agreement, GradPlacement
 
 
-def local_gradients(
-    agreement: Agreement, given: Sequence[Any], anywhere: Sequence[bool]
-) -> dict[int, Tensor]:
+def local_gradients(agreement: Agreement, given: Sequence[Any], anywhere: list[bool]) -> dict[int, Tensor]:
     """Returns the local gradients by position, with zeros for those that exist only on other ranks."""
     # `given` is indexed by position, and `anywhere` by the number of a common parameter.
     moved = {number: found for number, found in agreement.grad_placements.items() if anywhere[number]}
@@ -24,7 +22,8 @@ def local_gradients(
     for number, one in enumerate(agreement.common):
         if anywhere[number] and number not in moved:
             if (grad := values[one.position]) is None:
-                grad = _zeros(one)
+                dtype = one.param.grad_dtype or one.param.dtype
+                grad = torch.zeros_like(one.sharding.local(one.param), dtype=dtype)
             elif one.sharding.is_zero:
                 grad = one.sharding.local(grad)
             grads[one.position] = grad
@@ -34,13 +33,7 @@ def local_gradients(
     return grads
 
 
-def _zeros(one: ParamInfo) -> Tensor:
-    return torch.zeros_like(one.sharding.local(one.param), dtype=one.param.grad_dtype or one.param.dtype)
-
-
-def _redistribute(
-    common: Sequence[ParamInfo], grad_placements: Mapping[int, GradPlacement]
-) -> dict[int, Tensor]:
+def _redistribute(common: list[ParamInfo], grad_placements: dict[int, GradPlacement]) -> dict[int, Tensor]:
     """Redistributes gradients. Partial ones, as of sequence-parallel norms, are all-reduced together."""
     from torch.distributed.tensor import DTensor, Replicate, zeros
 
@@ -51,9 +44,8 @@ def _redistribute(
         grad: Any = gradient_of(param)
         if grad is None:
             grad = zeros(param.shape, dtype=dtype, device_mesh=mesh, placements=placements)
-        if all(
-            had == want or (had.is_partial() and want.is_replicate()) for had, want in zip(placements, wanted)
-        ):
+        pairs = zip(placements, wanted)
+        if all(had == want or (had.is_partial() and want.is_replicate()) for had, want in pairs):
             partial = tuple(placement if placement.is_partial() else Replicate() for placement in placements)
             buckets[mesh, partial, dtype].append((position, dtensor.local(grad)))
         else:

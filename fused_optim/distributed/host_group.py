@@ -38,9 +38,8 @@ def host_group(group: Any) -> Any:
 
 def _make(group: Any) -> tuple[Any, str | None]:
     rank, size, patience = group.rank(), group.size(), torch_private.timeout_of(group)
-    store = _fresh_folder(
-        _folder("fused_optim", group.get_group_store()), rank, size, patience + _CONNECT_TIMEOUT
-    )
+    timeout = patience + _CONNECT_TIMEOUT
+    store = _fresh_folder(_folder("fused_optim", group.get_group_store()), rank, size, timeout)
 
     def on_all_ranks(name: str, attempt: Callable[[], Any]) -> tuple[Any, str | None]:
         result, ballot = None, _folder(name, store)
@@ -49,18 +48,14 @@ def _make(group: Any) -> tuple[Any, str | None]:
         except Exception as error:  # the first is kept, since later ones may only be waits for that rank
             ballot.compare_set("problem", "", f"Rank {dist.get_rank()} met {type(error).__name__}: {error}")
         if ballot.add("votes", 1) == size:
-            ballot.set(
-                "verdict", ballot.get("problem").decode() if ballot.check(["problem"]) else _NO_PROBLEM
-            )
-        ballot.wait(["verdict"], patience + _CONNECT_TIMEOUT)
+            first = ballot.get("problem").decode() if ballot.check(["problem"]) else _NO_PROBLEM
+            ballot.set("verdict", first)
+        ballot.wait(["verdict"], timeout)
         verdict = ballot.get("verdict").decode()
         return (result, None) if verdict == _NO_PROBLEM else (None, verdict)
 
-    def connect_alone() -> Any:
-        return _connect(dist.HashStore(), 0, 1, patience)  # type: ignore[attr-defined]
-
     # A rank that cannot even open a socket would leave the others waiting for its address.
-    _, problem = on_all_ranks("alone", connect_alone)
+    _, problem = on_all_ranks("alone", lambda: _connect(dist.HashStore(), 0, 1, patience))  # type: ignore[attr-defined]
     if problem:
         return None, problem
     return on_all_ranks("together", lambda: _connect(_folder("gloo", store), rank, size, patience))

@@ -95,14 +95,11 @@ class Parallelism:
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Parallelism":
         """Reads the options. With a group for tensor or expert parallelism, it is a collective."""
-        stage, pipeline, *others = (
-            as_rank_group(name, options.get(name))
-            for name in ("process_group", "pipeline_group", *GROUP_ARGUMENTS)
-        )
+        names = "process_group", "pipeline_group", *GROUP_ARGUMENTS
+        stage, pipeline, *others = (as_rank_group(name, options.get(name)) for name in names)
         self = cls(stage, pipeline, has_process_group=stage is not None)
-        self.shards_state = validate.flag(
-            "use_distributed_optimizer", options.get("use_distributed_optimizer", False)
-        )
+        is_zero = options.get("use_distributed_optimizer", False)
+        self.shards_state = validate.flag("use_distributed_optimizer", is_zero)
         if self.shards_state and not stage:
             raise ValueError("use_distributed_optimizer=True needs a process_group, such as DDP's.")
         if any(others):
@@ -227,12 +224,9 @@ class Parallelism:
         zero = Placement(found[0]) if (found := self._zero_placement(param, name)) else None
         if self.shards and not (mark or dtensor.is_dtensor(param)):
             (mesh, _), cut = self.shards.place(param)
-            copies = (
-                frameworks.attributes_of(param).stages_sharing(set(stage.global_ranks))
-                if self.pipeline
-                else 1
-            )
-            is_marked = copies > 1 or frameworks.is_own_expert(param)
+            attributes = frameworks.attributes_of(param)
+            copies = attributes.stages_sharing(set(stage.global_ranks)) if self.pipeline else 1
+            is_marked = copies > 1 or attributes.is_own_expert
             return Sharding(whole_shape(param, cut), mesh, (cut, zero), copies, is_marked, zero is not None)
         key = param.device_mesh if dtensor.is_dtensor(param) else "alone" if mark else "plain"
         if key not in meshes:
@@ -251,9 +245,8 @@ class Parallelism:
         others = stage.size // len(mesh)
         if mark is None and (lost := lost_dim(key)):
             mark = max(1, others // (root_size(key, lost) or others))
-        sharding = Sharding(
-            shape, mesh, dtensor.placements_of(param), mark or others, is_marked=mark is not None
-        )
+        placements = dtensor.placements_of(param)
+        sharding = Sharding(shape, mesh, placements, mark or others, is_marked=mark is not None)
         expected = sharding.local_shape
         if (held := tuple(dtensor.local(param).shape)) != expected and math.prod(held) + math.prod(expected):
             raise ValueError(

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels import select_backend
-from fused_optim_kernels.interface import Backend, Pass
+from fused_optim_kernels.interface import Pass
 from fused_optim_kernels.table import Operand, Region, Segment
 
-from ..algorithms.base import LaunchKind
+from ..algorithms.base import Algorithm, LaunchKind
 from ..common.param_groups import Group, params_of
 from ..planning.device_plan import BoundPlan
 from ..planning.hyperparameters import Hyperparameters
@@ -53,9 +53,7 @@ class ShardedPlanner(Planner):
     def prepare(self, groups: Sequence[Group], read: Callable[[], Hyperparameters]) -> BoundStep:
         """Binds a plan. It is a collective, in which a bad option on any rank raises on all."""
         read = functools.cache(read)
-        local_grads = self._sync.gather_gradients(
-            groups, lambda: (read().algorithms, self._settings(read()), _thresholds(read()))
-        )
+        local_grads = self._sync.gather_gradients(groups, lambda: self._to_agree_on(read()))
         agreement, hyper, params = self._sync.agreement, read(), params_of(groups)
         assert agreement
         key, grads = PlanKey.of(groups, hyper, self.store), list(map(local_grads.get, range(len(params))))
@@ -87,19 +85,16 @@ class ShardedPlanner(Planner):
         self._planned_for = agreement
         return hyper, devices
 
-    def _settings(self, hyper: Hyperparameters) -> str:
+    def _to_agree_on(self, hyper: Hyperparameters) -> tuple[list[Algorithm], str, str]:
         # The limit itself is left out, so that a trainer can adapt it without a new plan in each step.
         backend, clips = hyper.backend, hyper.max_grad_norm is not None
         skips = [name for name in _THRESHOLDS if getattr(hyper, name)]
-        return (
+        settings = (
             f"{backend=}, max_workspace_bytes={hyper.workspace_cap}, {clips=}, "
             f"{', '.join(skips) or f'skip_nonfinite={hyper.skip_nonfinite}'}, {self.store.precision}"
             + "".join(f", clip_scope={one.name!r} for group {n}" for n, one in hyper.scopes.items())
         )
-
-
-def _thresholds(hyper: Hyperparameters) -> str:
-    return ", ".join(f"{name}={getattr(hyper, name)}" for name in _THRESHOLDS)
+        return hyper.algorithms, settings, ", ".join(f"{name}={getattr(hyper, name)}" for name in _THRESHOLDS)
 
 
 class _ShardSums:
@@ -115,31 +110,25 @@ class _ShardSums:
 
 
 def sharded_tasks(
-    ownership: Ownership,
-    stage: RankGroup,
-    workspace_cap: int,
-    params: Sequence[LocalParam],
-    backend: Backend,
-    device: torch.device,
-    batch_cap: int,
+    ownership: Ownership, stage: RankGroup, workspace_cap: int, params: Sequence[LocalParam], batch_cap: int
 ) -> list[Task]:
     """Returns the local tasks, then the exchanges of sharded matrices, and then the replicas' gathers."""
-    weights, all_reduce = ownership.weights, _ShardSums(stage)
+    weights, all_reduce, device = ownership.weights, _ShardSums(stage), params[0].device
 
-    def divide(param: LocalParam, backend: Backend) -> Iterator[tuple[LaunchKind, Segment]]:
+    def divide(param: LocalParam) -> Iterator[tuple[LaunchKind, Segment]]:
         if param.info.position not in weights:
-            yield from param.divide(backend)
+            yield from param.divide()
         for weight in weights.get(param.info.position, ()):
-            for job, kind, segment in () if weight.sharded_axes else _whole_matrices(weight, param, backend):
+            for job, kind, segment in () if weight.sharded_axes else _whole_matrices(weight, param):
                 if weight.is_in_replica(job):
                     yield kind, segment
                 else:  # another replica owns the matrix, and this one only keeps the momentum
                     regions = {operand: segment.regions[operand] for operand in param.formats}
                     yield Pass.MOMENTUM_AND_NORM, segment._replace(regions=regions)
 
-    tasks = local_tasks(params, backend, device, batch_cap, divide, all_reduce)
+    tasks = local_tasks(params, batch_cap, divide, all_reduce)
     cut = [(w, p) for p in params for w in weights.get(p.info.position, ()) if w.sharded_axes]
-    make_stacks = functools.partial(stacks_of, backend=backend, device=device, all_reduce=all_reduce)
+    make_stacks = functools.partial(stacks_of, all_reduce=all_reduce)
     for channel, rounds in ownership.rounds.items():
         if channel.device == device:
             own = [(weight, param) for weight, param in cut if weight.channel == channel]
@@ -149,19 +138,18 @@ def sharded_tasks(
     bucket_bytes = workspace_cap // _GATHER_BUCKETS_IN_THE_WORKSPACE
     if device.type == "cpu":
         bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
-    for (_, group, dtype), slices in sorted(
-        _to_gather(params, weights, stage).items(), key=lambda item: item[0][0]
-    ):
+    by_axis = sorted(_to_gather(params, weights, stage).items(), key=lambda item: item[0][0])
+    for (_, group, dtype), slices in by_axis:
         if slices:
             tasks.append(WeightGather(slices, RankGroup(group, stage.devices), dtype, bucket_bytes))
-    return tasks + part_state_sums(params, ownership.answers_for, device, all_reduce)
+    return tasks + part_state_sums(params, ownership.answers_for, all_reduce)
 
 
 def _whole_matrices(
-    weight: DistributedWeight, param: LocalParam, backend: Backend
+    weight: DistributedWeight, param: LocalParam
 ) -> Iterator[tuple[MatrixJob, LaunchKind, Segment]]:
     if not weight.sharding.axes(weight.jobs[0].part.dims):
-        yield from ((job, *pair) for job, pair in zip(weight.jobs, param.divide(backend)))
+        yield from ((job, *pair) for job, pair in zip(weight.jobs, param.divide()))
         return
     for job, _, segment in weight.segments(param.whole):
         slot = {Operand.MATRIX: Region(0, 0, job.part.slot_strides)}

@@ -129,7 +129,6 @@ class RankGroup:
         work = dist.all_to_all_single(
             carried, self._carried(sent), received_sizes, sent_sizes, self.group, async_op=True
         )
-
         assert work
 
         def wait() -> None:

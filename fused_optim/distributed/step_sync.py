@@ -11,17 +11,9 @@ from ..algorithms import Algorithm
 from ..common.param_groups import Group, params_of
 from ..planning.planner import EVERYTHING, Subset
 from ..tensors import dtensor
-from ..tensors.gradients import gradient_of
+from ..tensors.gradients import gradient_of, is_covered
 from ..tensors.snapshot import Snapshot
-from .agreement import (
-    Agreement,
-    GradPlacement,
-    NoiseSalt,
-    check_global_gradient,
-    find_params,
-    grad_placement,
-    is_covered,
-)
+from .agreement import Agreement, GradPlacement, NoiseSalt, check_global_gradient, find_params, grad_placement
 from .gradients import local_gradients
 from .parallelism import Parallelism, devices_of
 from .rank_group import RankGroup
@@ -48,14 +40,8 @@ class StepSync:
     do the ranks compare their parameters again.
     """
 
-    def __init__(
-        self,
-        stage: RankGroup,
-        parallelism: Parallelism,
-        salt: NoiseSalt = NoiseSalt(),  # noqa: B008
-        subset: Subset = EVERYTHING,
-    ):
-        self.stage, self._parallelism, self._salt, self._subset = stage, parallelism, salt, subset
+    def __init__(self, stage: RankGroup, how: Parallelism, salt: NoiseSalt, subset: Subset = EVERYTHING):
+        self.stage, self._parallelism, self._salt, self._subset = stage, how, salt, subset
         self.agreement: Agreement | None = None
         self._signature: object = None
         self._grad_placements: dict[int, GradPlacement] = {}
@@ -67,7 +53,7 @@ class StepSync:
         self._signature = self._steady = None
 
     def gather_gradients(
-        self, groups: Sequence[Group], read: Callable[[], tuple[Sequence[Algorithm], str, str]]
+        self, groups: Sequence[Group], read: Callable[[], tuple[list[Algorithm], str, str]]
     ) -> dict[int, Tensor]:
         """Returns local gradients by position. If `read` or a check raises on any rank, all ranks raise.
 
@@ -93,11 +79,8 @@ class StepSync:
         except Exception as error:
             failure, is_changed = error, True
 
-        anywhere = (
-            None
-            if self.agreement is None
-            else self._all_reduce_flags(self.agreement, grads, numbers, is_changed)
-        )
+        last = self.agreement
+        anywhere = self._all_reduce_flags(last, grads, numbers, is_changed) if last else None
         if anywhere is None:
             self.agreement, self._passed, self._steady = None, {}, None
             with self.stage.failing_together():
@@ -109,9 +92,8 @@ class StepSync:
             self.stage.start_over()
             agreement = Agreement(self.stage, infos, settings, self._grad_placements)
             self._checked_replicas |= agreement.check_replicas(self._checked_replicas)
-            self._grad_placements = {
-                id(agreement.common[n].param): placed for n, placed in agreement.grad_placements.items()
-            }
+            placed = agreement.grad_placements
+            self._grad_placements = {id(agreement.common[number].param): placed[number] for number in placed}
             self.agreement, self._signature = agreement, signature
             anywhere = self._all_reduce_flags(agreement, grads, numbers, is_changed=False)
         assert self.agreement

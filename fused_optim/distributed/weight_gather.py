@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -64,9 +64,7 @@ def zero_slices(param: Tensor, dim: int, rank_count: int) -> Iterator[GatherSlic
 class WeightGather(Task):
     """A WeightGather all-gathers slices of one dtype among the ranks of one group."""
 
-    def __init__(
-        self, slices: Sequence[GatherSlice], ranks: RankGroup, dtype: torch.dtype, bucket_bytes: int
-    ):
+    def __init__(self, slices: list[GatherSlice], ranks: RankGroup, dtype: torch.dtype, bucket_bytes: int):
         self._ranks, self._dtype = ranks, dtype
         limit = max(1024, bucket_bytes // ((ranks.size + 1) * dtype.itemsize))
         ends = [0] * ranks.size  # of each rank's stream, which is sent `limit` elements at a time

@@ -8,19 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..common import torch_private
+from ..state.formats import State
 from ..tensors import dtensor
 from .rank_group import RankGroup
-
-State = Mapping[Any, Any]
-"""This is the `"state"` of a state dict."""
 
 
 def shards_in(state: State) -> list[tuple[Any, str, Any]]:
     """Returns each DTensor in the state, as (parameter's key, state key, DTensor)."""
     entries = ((index, entry) for index, entry in state.items() if isinstance(entry, Mapping))
-    return [
-        (i, key, value) for i, entry in entries for key, value in entry.items() if dtensor.is_dtensor(value)
-    ]
+    return [(i, key, one) for i, entry in entries for key, one in entry.items() if dtensor.is_dtensor(one)]
 
 
 def _replaced(state: State, found: Mapping[tuple[Any, str], Tensor]) -> dict[Any, Any]:

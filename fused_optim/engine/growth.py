@@ -32,12 +32,12 @@ def add_group(run: RunState, given: Group) -> None:
         group = frameworks.torch_group(with_both_keys(given) if muon else given, muon=muon)
     if "params" not in group:
         raise ValueError(f"{label} has no 'params'.")
-    is_torchs = "params" in given
+    is_torchs = "params" in given  # and not a framework's, which is left as it is
     group = _read_by_torch(dict(group), {})
     parts, routed = _routed(run, group, muon)
     with error_context(label):
         parts = [_completed(run, part) for part in parts]
-    shrunk = _given_up(run, parts)
+    shrunk = _shrunk_groups(run, parts)
     for index, part in enumerate(parts):
         warn_of_stray_keys(part, start + index, run.algorithms)
         run.check_group(part, start + index)
@@ -60,11 +60,8 @@ def _routed(run: RunState, group: Group, muon: bool) -> tuple[list[Group], list[
     """Names and routes a group by what is known of the model. Returns its parts, and what was routed."""
     if not (run.model_info and group["params"]):
         return [group], []
-    start, names, known = (
-        len(run.groups),
-        group.get("param_names"),
-        list(map(run.model_info.name_of, group["params"])),
-    )
+    start, names = len(run.groups), group.get("param_names")
+    known = list(map(run.model_info.name_of, group["params"]))
     if names and not (muon and ALGORITHM_KEY.name not in group and any(known)):
         return [group], []
     names = names or [name or f"param_groups.{start}.{index}" for index, name in enumerate(known)]
@@ -101,8 +98,8 @@ def _option_keys(run: RunState) -> list[str]:
     return [option.name for option in options_of(run.algorithms)]
 
 
-def _given_up(run: RunState, parts: list[Group]) -> list[tuple[Group, Group]]:
-    """Returns the groups that give up unfrozen parameters to `parts`. Any other that comes twice raises."""
+def _shrunk_groups(run: RunState, parts: list[Group]) -> list[tuple[Group, Group]]:
+    """Returns each group that loses unfrozen parameters to `parts`, with its new lists. Duplicates raise."""
     first = next((group for group in run.groups if group["params"]), None)
     if len({"param_names" in group for group in (first, *parts) if group and group["params"]}) > 1:
         raise ValueError("Either all parameter groups must have names, or none.")

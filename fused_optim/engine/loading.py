@@ -49,20 +49,20 @@ def load(
     runtime: Runtime,
     state_dict: dict[str, Any],
     keep_options: bool,
-    owns: bool,
+    may_alias: bool,
     shared_settings: Mapping[str, Any] | None = None,
 ) -> list[Overwritten]:
     """Loads a nested state dict, and returns the options of the user's that it has replaced.
 
     Args:
-        owns: Its tensors were read for this load, so they need no copy.
+        may_alias: Its tensors were read just for this load, so the state may keep them without a copy.
         shared_settings: For a child of a `MultiOptimizer`, the settings that any child has saved.
     """
     runtime.graphs.refuse("a loaded checkpoint")
     runtime.refuse_inside_block("Loading the optimizer")
     keep_options = validate.flag("keep_options", keep_options)
     # `dcp.load` reads only the keys of a state dict that it is given, which is ours or a `MultiOptimizer`'s.
-    is_filtered = shared_settings is not None or state_dict.get("param_groups", ()) is runtime.saved_groups
+    may_lack_keys = shared_settings is not None or state_dict.get("param_groups", ()) is runtime.saved_groups
     state_dict = torch_private.run_load_pre_hooks(optimizer, dict(state_dict))
     old = runtime.run
 
@@ -70,11 +70,12 @@ def load(
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"This is not an optimizer's state dict: it has no {' or '.join(sorted(missing))}.")
     saved_groups, state = list(state_dict["param_groups"]), _whole_if_needed(old, state_dict["state"])
-    if is_filtered := is_filtered or is_by_name(saved_groups):
+    may_lack_keys |= is_by_name(saved_groups)
+    if may_lack_keys:
         saved_groups = list(map(with_extras, saved_groups))
 
     # Match
-    optional = set(map(plain_name, old.joined()))
+    optional = set(map(plain_name, old.joined()))  # unfrozen late, so the checkpoint need not have them
     groups = _groups_to_load_into(old, saved_groups, optional, keep_options)
     saved = Checkpoint(state, saved_groups, groups, optional, keep_options)
 
@@ -84,19 +85,19 @@ def load(
         plain["groups"] = saved.merge_groups(old.store)
         own_settings = {**(shared_settings or {}), **saved_settings(saved_groups)}
         plain["settings"] = settings.restored(old.settings, old.unset, own_settings)
-    plain.update(skipped_steps=saved.most("skipped_steps"), recent_norms=saved.recent_norms())
-    counter = saved.most("clock")
+    plain.update(skipped_steps=saved.largest("skipped_steps"), recent_norms=saved.recent_norms())
+    counter = saved.largest("clock")
     plain["store"]["rng_counter"] = torch.tensor(counter, device="cpu") if counter else None
     new = RunState(plain)
     algorithms = [new.check_group(group, index) for index, group in enumerate(new.groups)]
-    may_lack_masters = is_filtered and not old.store.precision.has_masters
+    may_lack_masters = may_lack_keys and not old.store.precision.has_masters
     saved.check_state(algorithms, new.store, may_restart=keep_options, may_lack_masters=may_lack_masters)
-    if is_filtered and new.absent() and saved.most("late") > len(new.joined(new.groups)):
+    if may_lack_keys and new.absent() and saved.largest("late") > len(new.joined(new.groups)):
         warn(
             "The checkpoint has the state of parameters that joined the optimizer late, which was not "
             f"read. Unfreeze or add them before loading. {USE_LOAD_CHECKPOINT}"
         )
-    new.store.entries = saved.make_state(algorithms, new.store, owns=owns)
+    new.store.entries = saved.make_state(algorithms, new.store, may_alias=may_alias)
     new.store.note_loaded(new.groups)
 
     # Assign
@@ -145,14 +146,9 @@ def _groups_to_load_into(
         return run.groups
     if not keep_options:
         known = run.absent() | {name: param for param, name, _ in list_params(run.groups)}
-        may_stay = may_keep_groups(
-            run.groups, saved, run.algorithms, only_if_needed=not run.model_info.is_plain
-        )
-        return (
-            run.groups
-            if may_stay
-            else regroup(run.groups, saved, known, optional, run.defaults) or run.groups
-        )
+        if may_keep_groups(run.groups, saved, run.algorithms, only_if_needed=not run.model_info.is_plain):
+            return run.groups
+        return regroup(run.groups, saved, known, optional, run.defaults) or run.groups
     names = set(plain_names(saved) or ())
     if not (joining := [name for name in run.absent() if plain_name(name) in names]):
         return run.groups

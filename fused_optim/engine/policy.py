@@ -82,9 +82,8 @@ class Scopes:
     def __init__(self, hypers: Sequence[Hyperparameters], of_all_stages: Iterable[str] | None):
         """Numbers them alike on all pipeline stages, whichever scopes each has itself."""
         own = scope_names(hypers)
-        self.names = sorted(
-            {n for names in own for n in names.values()} if of_all_stages is None else of_all_stages
-        )
+        own_names = {name for names in own for name in names.values()}
+        self.names = sorted(own_names if of_all_stages is None else of_all_stages)
         numbers = {name: number for number, name in enumerate(self.names, 1)}
         self.of_groups = [[0] * len(hyper.algorithms) for hyper in hypers]
         limits: dict[str, float] = {}

@@ -19,6 +19,7 @@ from fused_optim_kernels.table import Norm, upload
 from ..distributed.rank_group import RankGroup
 from ..planning.norm_sums import StepSums
 from ..planning.operands import ParamInfo
+from ..tensors.frameworks import is_distributed
 from .policy import GradNorm
 
 _STREAK, _STREAK_UNDER_LOSS_SCALING = 10, 50  # a scaler skips while it looks for its scale
@@ -32,7 +33,7 @@ class StepRecord(NamedTuple):
     sums: Sequence[StepSums]
     infos: Sequence[Sequence[ParamInfo]]  # all that it could have updated, by device
     norm: GradNorm | None
-    may_skip: bool  # and, where it has no norm to skip by, guards
+    may_skip: bool  # for a non-finite gradient: the whole step if there is a norm, or else its elements
     is_tracked: bool
     stage: RankGroup | None
     pipeline: RankGroup | None
@@ -180,7 +181,7 @@ def _listed(names: Sequence[str]) -> str:
 
 def _warn_of_streak(length: int, squares: dict[str, float], totals: list[float]) -> None:
     """Warns without a collective, so it knows only this rank's shards."""
-    where = " on this rank" if torch.distributed.is_available() and torch.distributed.is_initialized() else ""
+    where = " on this rank" if is_distributed() else ""
     total, deciding = totals or (0.0, 0.0)
     blame = ""  # by now the streak may have ended, and these gradients be sound
     if names := [name for name, value in squares.items() if not math.isfinite(value)]:

@@ -1,6 +1,7 @@
 """One object holds all that a run remembers. Everything else in the engine is a cache."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +23,7 @@ from .record import SkipCounter
 
 
 class LrLink:
-    """This has the lr of a group that the optimizer made itself follow another's, unless someone sets it."""
+    """This keeps the lr of a group that we added at a ratio to another group's, unless someone sets it."""
 
     def __init__(self, follower: Group, leader: Group, ratio: float):
         self._follower, self._leader, self._ratio = follower, leader, ratio
@@ -58,9 +59,8 @@ class RunState:
         self.unset: set[str] = set(plain.get("unset", ()))
         self.parallelism = Parallelism(**plain.get("parallelism", {}))
         precision = Precision(self.settings["master_weights"], self.settings["state_dtype"])
-        self.store = StateStore(
-            self.algorithms, precision, self.parallelism.state_template, **plain.get("store", {})
-        )
+        template = self.parallelism.state_template
+        self.store = StateStore(self.algorithms, precision, template, **plain.get("store", {}))
         self.model_info = ModelInfo.from_plain(plain["model_info"]) if plain.get("model_info") else None
         self.skips = SkipCounter(plain.get("skipped_steps", 0))
         self.recent_norms = recent_norms(plain.get("recent_norms", ()))
@@ -72,7 +72,7 @@ class RunState:
         """Returns the plain form, which shares the run's groups and entries. It waits for the device."""
         for link in self.links:
             link.follow()
-        store = {name: getattr(self.store, name) for name in StateStore.REMEMBERED}
+        store = {one.name: getattr(self.store, one.name) for one in fields(self.store) if one.kw_only}
         # A plan's tensor has the live counter, and copying a parameter drops its attributes.
         store["rng_counter"] = None if self.store.rng_counter is None else self.store.rng_counter.clone()
         marked = [param for param in params_of(self.groups) if getattr(param, "_no_weight_decay", False)]
@@ -108,7 +108,7 @@ class RunState:
     def link_groups(self, start: int) -> None:
         """Links each group from `start` on to the one whose lr its metadata says that it follows."""
         for index in range(start, len(self.groups)):
-            if "follows" in str(self.groups[index].get("fused_optim")):
+            if "follows" in str(self.groups[index].get("fused_optim")):  # only then is the JSON parsed
                 distance, ratio = read_metadata(self.groups[index]).follows or (0, 1)
                 if distance and 0 <= index + distance < len(self.groups):
                     self.links.append(LrLink(self.groups[index], self.groups[index + int(distance)], ratio))
@@ -120,7 +120,7 @@ class RunState:
         return self._ids
 
     def joined(self, groups: list[Group] | None = None) -> set[str]:
-        """Returns the names in some groups that were not there at first: by default, the unfrozen ones."""
+        """Returns the left-out parameters that are in `groups` now. By default added groups do not count."""
         if not (self.model_info and self.model_info.left_out):
             return set()
         if groups is None:
@@ -140,9 +140,8 @@ class RunState:
         for place, param in enumerate(group["params"]):
             if not is_lazy(param):
                 with error_context(param_name(group, index, place)):
-                    algorithm.check(
-                        param, self.parallelism.whole_shape(param) if needs_whole else tuple(param.shape)
-                    )
+                    shape = self.parallelism.whole_shape(param) if needs_whole else tuple(param.shape)
+                    algorithm.check(param, shape)
                     if param.requires_grad:
                         self.store.precision.check(param)
         return algorithm

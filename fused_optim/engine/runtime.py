@@ -53,6 +53,7 @@ class Runtime:
         self.after_load: list[Callable[[RunState, object], None]] = []
         self.defers_next_save = False
         self._is_mid_step = False
+        self._hooks: dict[Hashable, Callable[[], None]] = {}  # of `framework_hooks`
         self.assign(run)
 
     def assign(self, run: RunState) -> None:
@@ -141,12 +142,8 @@ class Runtime:
             self.last = None
 
     def end_step(self, record: StepRecord, *, is_scaled: bool) -> None:
-        self.run.grad_norm, self.last, self.was_scaled, self._is_mid_step = (
-            record.norm,
-            record,
-            is_scaled,
-            False,
-        )
+        self.last, self.run.grad_norm = record, record.norm
+        self.was_scaled, self._is_mid_step = is_scaled, False
 
     def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
         """Chooses the planner. It looks before each new local plan, since a model can be sharded later."""
@@ -164,32 +161,29 @@ class Runtime:
         if not self.stage:
             return LocalPlanner(self.run.store, self.graphs, subset, self._noise_salt())
         salt = NoiseSalt(self._noise_salt(), has_stages=self.pipeline is not None)
-        return ShardedPlanner(
-            self.run.store, subset, StepSync(self.stage, self.run.parallelism, salt, subset)
-        )
+        sync = StepSync(self.stage, self.run.parallelism, salt, subset)
+        return ShardedPlanner(self.run.store, subset, sync)
 
     def plan(self, policy: Policy) -> BoundStep:
         """Reads the options, and binds the last plan to this step's tensors, or makes a new one."""
-        groups, read = (
-            self.run.groups,
-            partial(self.reader.read, self.run.groups, policy.loss_scale is not None),
-        )
+        groups = self.run.groups
+        read = partial(self.reader.read, groups, policy.loss_scale is not None)
         if isinstance(self.planner, LocalPlanner) and self.planner.plan:
             hyper = read()
             if (devices := self.planner.reuse(groups, hyper)) is not None:
                 return hyper, devices
-            self.find_ranks(groups, policy.needs_norm or policy.tracks)
+            self.find_ranks(groups, policy.needs_norm or policy.tracks)  # since `reuse` has dropped the plan
         return self.planner.prepare(groups, read)
 
     def framework_hooks(self, policy: Policy) -> dict[Hashable, Callable[[], None]]:
         """Returns what a framework must do to complete the gradients. It asks once for each plan."""
         plan, measures = self.planner.plan, policy.measures or policy.tracks
         assert plan
-        if plan.is_inspected_for not in (True, measures):
+        if plan.was_checked_to_measure is None or (measures and not plan.was_checked_to_measure):
             if measures:
                 self.run.parallelism.check_norm(self.run.groups, self.pipeline is not None)
             self._hooks = frameworks.before_step(params_of(self.run.groups))
-            plan.is_inspected_for = measures
+            plan.was_checked_to_measure = measures
         return self._hooks
 
 

@@ -47,9 +47,8 @@ def consolidate(runtime: Runtime, to: int) -> None:
     if stage is None or not (run.parallelism.divides_state or any(map(dtensor.is_dtensor, params))):
         return
     to = validate.integer("to", to, least=0, below=stage.size)
-    run.skips.raise_to(
-        max(stage.all_gather_objects(run.skips.total()))
-    )  # a guarded step counts where it was met
+    counts = stage.all_gather_objects(run.skips.total())  # a guarded step counts where it was met
+    run.skips.raise_to(max(counts))
     runtime.make_state()
     runtime.consolidated = None
     devices = {index: dtensor.local(param).device for index, param in enumerate(params)}
@@ -73,12 +72,8 @@ def _packed(runtime: Runtime) -> dict[str, Any]:
     totals = {key: plain[key] for key in ("skipped_steps", "recent_norms")}
     totals["clock"] = None if counter is None else int(counter)
     totals.update(late=len(run.joined(run.groups)), options=settings.as_saved(plain["settings"]))
-    always_there = {
-        "lr",
-        *LIST_KEYS,
-        *METADATA_KEYS,
-        *(o.name for o in options_of(run.algorithms) if not o.is_omitted),
-    }
+    never_omitted = [option.name for option in options_of(run.algorithms) if not option.is_omitted]
+    always_there = {"lr", *LIST_KEYS, *METADATA_KEYS, *never_omitted}
     groups = [group | {"params": [next(numbers) for _ in group["params"]]} for group in plain["groups"]]
     for group in groups:
         entries, masters = count_entries(list(map(state.get, group["params"])))

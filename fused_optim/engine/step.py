@@ -58,7 +58,7 @@ def _plan(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> tuple[Po
         first.scopes_of_stages = names
     else:
         parts = [_Planned(runtime, *runtime.plan(policy)) for runtime in runtimes]
-    policy = _with_scopes(policy, parts)
+    policy = _with_scopes(policy, parts, _in_a_pipeline(runtimes))
 
     hooks = {key: hook for runtime in runtimes for key, hook in runtime.framework_hooks(policy).items()}
     for complete_gradients in hooks.values():
@@ -74,8 +74,8 @@ def _in_a_pipeline(runtimes: Sequence[Runtime]) -> Runtime | None:
     return next((runtime for runtime in runtimes if runtime.pipeline), None)
 
 
-def _with_scopes(policy: Policy, parts: Sequence[_Planned]) -> Policy:
-    first = _in_a_pipeline([part.runtime for part in parts])
+def _with_scopes(policy: Policy, parts: Sequence[_Planned], first: Runtime | None) -> Policy:
+    """Adds the clipping scopes, if there are any. `first` is the first optimizer that is in a pipeline."""
     of_stages = first.scopes_of_stages if first and policy.needs_norm else None
     if not (of_stages or any(part.hyper.scopes for part in parts)):
         return policy
@@ -91,7 +91,7 @@ def _measure(parts: Sequence[_Planned], policy: Policy) -> GradNorm:
     """Sums the gradients' squares over the devices, the ranks of the stage, and the pipeline."""
     plans = [device.plan for part in parts for device in part.devices]
     home = plans[0].device if plans else torch.device("cpu")
-    size = [len(policy.scopes.names) + 1] if policy.scopes else []
+    size = [len(policy.scopes.names) + 1] if policy.scopes else []  # a sum for each scope, or a scalar
     total = _sum(_sums_of_stages(parts, policy, size, home), size, home)
     if (first := _in_a_pipeline([part.runtime for part in parts])) and first.pipeline:
         total = first.pipeline.sum(total)
@@ -174,10 +174,8 @@ def _record(parts: Sequence[_Planned], policy: Policy, norm: GradNorm | None) ->
             last.copy_(norm)  # a graph's replays and the steps between them must write to the same tensors
             kept = last
         sums = [device.sums(hyper.track_norms or policy.measures) for device in devices]
-        ranks = runtime.stage, runtime.pipeline
-        records.append(
-            StepRecord(sums, [one.infos for one in sums], kept, hyper.guards, hyper.track_norms, *ranks)
-        )
+        infos, ranks = [one.infos for one in sums], (runtime.stage, runtime.pipeline)
+        records.append(StepRecord(sums, infos, kept, hyper.guards, hyper.track_norms, *ranks))
         runtime.end_step(records[-1], is_scaled=policy.loss_scale is not None)
     skips = parts[0].runtime.run.skips
     skips.end_step(records, policy.loss_scale is not None)

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -33,16 +33,15 @@ class GroupingOptions:
 
     muon: bool
     defaults: Group  # the optimizer's
-    adamw_defaults: Group = field(default_factory=dict)  # where Muon's AdamW groups have others
-    matrix_options: Group = field(default_factory=dict)  # for Muon's groups, beneath the rules
-    for_hidden: Group = field(default_factory=dict)  # as `Assigner` takes it
-    given_groups: Any = None
-    rules: Sequence[NameRule] = ()
-    decay_vectors: bool = True
-    split_fused: bool = False
-    mup: MuP | None = None
+    adamw_defaults: Group  # where Muon's AdamW groups have others
+    matrix_options: Group  # for Muon's groups, beneath the rules
+    for_hidden: Group  # as `Assigner` takes it
+    given_groups: Any
+    rules: Sequence[NameRule]
+    decay_vectors: bool
+    mup: MuP | None
     # A plain `Muon(model)` goes without, since `dcp.load` fails on a key that a checkpoint lacks.
-    writes_multipliers: bool = True
+    writes_multipliers: bool
 
 
 def for_hidden(arguments: Group) -> Group:
@@ -52,7 +51,7 @@ def for_hidden(arguments: Group) -> Group:
             'algorithm="sinkhorn" is for embeddings and heads, not for a whole model. Give those '
             'a rule such as {"pattern": "embed|lm_head", "algorithm": "sinkhorn"}.'
         )
-    return {key: arguments.get(key) for key in (NAME_KEY.name, *_OFF_IF_ABSENT)}
+    return {key: arguments.get(key) for key in (NAME_KEY.name, "split_fused", *_OFF_IF_ABSENT)}
 
 
 class ModelGroups(NamedTuple):
@@ -85,26 +84,16 @@ def _collection_paused() -> Iterator[None]:
             gc.enable()
 
 
+@_collection_paused()
 def make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     """Returns the groups, in an order that is the same on every rank and run. It changes nothing."""
-    with _collection_paused():
-        return _make_groups(model, grouping)
-
-
-def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     tree = ModelTree(model)
     tree.check_sharded()
     routing, weights = Routing(tree), list(tree.weights.values())
     members = list(map(GroupedWeight, weights))
     if grouping.given_groups is not None:
         members = read_groups(grouping.given_groups, tree, muon=grouping.muon, mup=grouping.mup is not None)
-    assigner = Assigner(
-        routing,
-        grouping.rules,
-        muon=grouping.muon,
-        split_fused=grouping.split_fused,
-        for_hidden=grouping.for_hidden,
-    )
+    assigner = Assigner(routing, grouping.rules, grouping.for_hidden, muon=grouping.muon)
     assignments = assigner.assign(members)
     trained = [assignment for assignment in assignments if not assignment.frozen]
 
@@ -119,7 +108,7 @@ def _make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     if weights and not trained:
         warn("Every parameter of this model is frozen, so the optimizer has nothing to update.")
     elif grouping.muon:
-        _warn_of_routing(trained, grouping.split_fused)
+        _warn_of_routing(trained, grouping.for_hidden["split_fused"])
     listed = {id(member.weight): member for member in members}
     for weight in weights:
         is_numeric = weight.param.is_floating_point() or weight.param.is_complex()
@@ -156,9 +145,8 @@ class _Drafts:
         return draft
 
     def groups(self) -> list[Group]:
-        ordered = sorted(
-            self._drafts.values(), key=lambda d: (d.source, ALGORITHMS.index(algorithm_of(d.group)))
-        )
+        drafts = self._drafts.values()
+        ordered = sorted(drafts, key=lambda one: (one.source, ALGORITHMS.index(algorithm_of(one.group))))
         # The first group has the unscaled lr, because most loggers report only that one.
         first = next((draft for draft in ordered if draft.is_unscaled), None)
         ordered.sort(key=lambda draft: draft is not first)
@@ -170,9 +158,8 @@ class _Drafts:
         node, attribute = weight.sites[0]
         # A frozen rule leaves it trainable under DDP, so there nothing shows that it should join.
         joins = member is not None and not (node.under_ddp and weight.param.requires_grad)
-        self.info.left_out[weight.name] = ParamSlot(
-            torch_private.parameter_table(node.module), attribute, joins
-        )
+        table = torch_private.parameter_table(node.module)
+        self.info.left_out[weight.name] = ParamSlot(table, attribute, joins)
         try:
             self.settle(assigner.assign_one(member or GroupedWeight(weight), unfrozen=True))
         except ValueError as error:

@@ -74,19 +74,10 @@ class Assignment(NamedTuple):
 class Assigner:
     """An Assigner makes `Assignment`s, and remembers which rules had an effect."""
 
-    def __init__(
-        self,
-        routing: Routing,
-        rules: Sequence[NameRule],
-        *,
-        muon: bool,
-        split_fused: bool = False,
-        for_hidden: Group | None = None,
-    ):
-        """Takes `for_hidden`, hidden matrices' default `algorithm`, `hyperball` and `per_head`."""
-        self._routing, self._rules = routing, rules
-        self._muon, self._split_fused = muon, split_fused
-        self._for_hidden = {key: value for key, value in (for_hidden or {}).items() if value}
+    def __init__(self, routing: Routing, rules: Sequence[NameRule], for_hidden: Group, *, muon: bool):
+        """`for_hidden` has the hidden matrices' `algorithm`, `hyperball`, `per_head` and `split_fused`."""
+        self._routing, self._rules, self._muon = routing, rules, muon
+        self._for_hidden = {key: value for key, value in for_hidden.items() if value}
         self._has_heads, self._unsized = False, list[str]()
         self._matched: set[NameRule] = set()
         self._won: set[tuple[NameRule, str, type[Algorithm]]] = set()  # with the option, and what it met
@@ -131,7 +122,7 @@ class Assigner:
         )
 
         view = {key: options.pop(key) for key in VIEW_KEYS if key in options}
-        view = self._complete_view(weight, use, view, has_matrices, frozen)
+        view = self._full_view(weight, use, view, has_matrices, frozen)
         skipped = _UNUSED[algorithm]
         options = {"eps" if k == MUON_EPS else k: value for k, value in options.items() if k not in skipped}
         return Assignment(
@@ -160,9 +151,7 @@ class Assigner:
             options.setdefault("hyperball", True)
         return algorithm
 
-    def _complete_view(
-        self, weight: Weight, use: Use, view: Group, has_matrices: bool, frozen: bool
-    ) -> Group:
+    def _full_view(self, weight: Weight, use: Use, view: Group, has_matrices: bool, frozen: bool) -> Group:
         """Returns the user's `view` options, with the head sizes and the layout that routing has found."""
         heads = has_matrices and not frozen and self._head_sizes(weight, use, view)
         if heads:
@@ -170,7 +159,7 @@ class Assigner:
         elif view.get("per_head") is True or not has_matrices:
             view.pop("per_head", None)
         # A rule that asks for a fused weight's own split need not say how the parts are stored.
-        split = view.get("split", use.fused.get("split") if self._split_fused else None)
+        split = view.get("split", use.fused.get("split") if "split_fused" in self._for_hidden else None)
         return use.view | (use.fused if split == use.fused.get("split") else {}) | view
 
     def _head_sizes(self, weight: Weight, use: Use, view: Group) -> Any:

@@ -12,14 +12,12 @@ Kind = Literal["q", "k", "v", "qkv", "kv"]  # the last is MLA's up-projection
 
 _FORMS = ("{0}", "{1}", "w{0}", "c_{0}", "to_{0}", "{0}_proj", "{0}_lin", "{0}_proj_weight")
 _WORDS: dict[Kind, str] = {"q": "query", "k": "key", "v": "value"}
+_FUSED = ("qkv", "wqkv", "to_qkv", "qkv_proj", "linear_qkv", "c_attn", "query_key_value", "in_proj_weight")
 _KINDS: dict[str, Kind] = {
     **{form.format(kind, word): kind for kind, word in _WORDS.items() for form in _FORMS},
     **dict.fromkeys(("q_b_proj", "wq_b", "linear_q_proj", "linear_q_up_proj"), "q"),
     **dict.fromkeys(("kv_b_proj", "wkv_b", "linear_kv_up_proj"), "kv"),
-    **dict.fromkeys(
-        ("qkv", "wqkv", "to_qkv", "qkv_proj", "linear_qkv", "c_attn", "query_key_value", "in_proj_weight"),
-        "qkv",
-    ),
+    **dict.fromkeys(_FUSED, "qkv"),
 }
 _SIZES = (
     *("head_dim", "head_size", "attention_head_size", "hidden_size_per_attention_head"),

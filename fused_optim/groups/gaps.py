@@ -42,11 +42,8 @@ def _suggested_rule(unknown: Sequence[Weight], ndim: int) -> str:
 def unrouted_hint(assignments: Sequence[Assignment]) -> str:
     """Returns a warning's text if a large share of the matrices gets AdamW only because it is unknown."""
     sized = [one for one in assignments if not is_lazy(one.weight.param)]
-    unknown = [
-        one.weight
-        for one in sized
-        if one.is_unrouted and sum(size >= _SMALLEST_SIZE for size in one.weight.param.shape) >= 2
-    ]
+    unrouted = (one.weight for one in sized if one.is_unrouted)
+    unknown = [one for one in unrouted if sum(size >= _SMALLEST_SIZE for size in one.param.shape) >= 2]
     elements = sum(weight.param.numel() for weight in unknown)
     routed = sum(one.weight.param.numel() for one in sized if issubclass(one.algorithm, MatrixAlgorithm))
     if not unknown or elements < _LARGE_SHARE * (elements + routed):

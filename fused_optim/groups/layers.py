@@ -65,7 +65,8 @@ def _bare_parameter(node: Node, attribute: str, param: Tensor) -> Use:
     if sum(size > 1 for size in param.shape) < 2:
         return Use("vector")
     is_factor = isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS, ParametrizationList))
-    if param.ndim == 3 and not is_factor and (_may_be_stack(*param.shape) or _holds_experts(node)):
+    holds_experts = expert_counts(module) or "expert" in node.label
+    if param.ndim == 3 and not is_factor and (_may_be_stack(*param.shape) or holds_experts):
         is_head = attribute.rpartition("_")[2] in ("head", "heads") and not node.in_numbered_block
         return Use("output") if is_head else _expert_stack(node, attribute)
     is_router = param.ndim == 2 and (param.shape[0] in expert_counts(module) or _ROUTER.search(words))
@@ -84,9 +85,8 @@ def _layer_weight(node: Node, attribute: str, param: Tensor) -> Use | None:
     if isinstance(module, (*_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS)):
         if 1 < module.groups == module.in_channels:
             return Use("filter")  # each channel has its own, so no matrix mixes them
-        return _matrix(
-            {"batch_dims": 0} | ({} if isinstance(module, _CONVOLUTIONS) else {"transposed": True})
-        )
+        is_plain = isinstance(module, _CONVOLUTIONS)
+        return _matrix({"batch_dims": 0} if is_plain else {"batch_dims": 0, "transposed": True})
     return _linear_weight(node, param)
 
 
@@ -129,10 +129,6 @@ def _may_be_stack(count: int, rows: int, columns: int) -> bool:
     """Rules out a convolution's (out, in, taps), and attention's (width, heads, head size)."""
     is_kernel = columns < 16 and count >= 4 * columns
     return min(count, rows, columns) > 1 and not is_kernel and count != rows * columns
-
-
-def _holds_experts(node: Node) -> bool:
-    return bool(expert_counts(node.module)) or "expert" in node.label
 
 
 def _expert_stack(node: Node, attribute: str) -> Use:

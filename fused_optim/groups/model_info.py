@@ -12,9 +12,9 @@ from fused_optim_kernels.introspection import warn
 from ..algorithms import AdamWAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
 from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming
-from ..common.param_groups import Group, first_of
+from ..common.param_groups import Group, first_of, params_of
 from ..tensors.gradients import gradient_of
-from .name_rules import FOREIGN_KEYS
+from .name_rules import FOREIGN_KEYS, VIEW_KEYS
 
 
 class ParamSlot(NamedTuple):
@@ -59,11 +59,12 @@ class ModelInfo:
         return replace(cls(**plain), left_out=left_out)
 
     def look_again(self) -> None:
+        """Has `unfrozen` find the waiting parameters anew, since the groups have been replaced."""
         self._waiting = None
 
     def absent(self, groups: Sequence[Group]) -> dict[str, Tensor]:
         """Returns the left-out parameters that are still not in the groups, under any name."""
-        ids = {id(param) for group in groups for param in group["params"]}
+        ids = set(map(id, params_of(groups)))
         names = {name for group in groups for name in group.get("param_names", ())}
         found = ((name, slot.param) for name, slot in self.left_out.items() if name not in names)
         return {name: param for name, param in found if param is not None and id(param) not in ids}
@@ -77,10 +78,8 @@ class ModelInfo:
             if with_a_gradient and all(param is None or gradient_of(param) is None for param in params):
                 return []
         waiting = {n: p for n, p in self.absent(groups).items() if self.left_out[n].joins_when_trainable}
-        self._waiting = (
-            [self.left_out[n].table for n in waiting],
-            [self.left_out[n].attribute for n in waiting],
-        )
+        slots = [self.left_out[name] for name in waiting]
+        self._waiting = [slot.table for slot in slots], [slot.attribute for slot in slots]
         found = [name for name, param in waiting.items() if param.requires_grad]
         return [] if with_a_gradient and all(gradient_of(waiting[n]) is None for n in found) else found
 
@@ -106,9 +105,8 @@ class ModelInfo:
         """Returns the group that such parameters would have been in, unless a load has rerouted it."""
         keys = [(option.name, option.default) for option in VIEW_OPTIONS]
         for group in groups:
-            is_routed_alike = algorithm_of(group) is algorithm_of(options) and all(
-                group.get(*key) == options.get(*key) for key in keys
-            )
+            has_same_view = all(group.get(*key) == options.get(*key) for key in keys)
+            is_routed_alike = algorithm_of(group) is algorithm_of(options) and has_same_view
             if is_routed_alike and any(self.options.get(n) is options for n in group.get("param_names", ())):
                 return group
         return None
@@ -151,13 +149,8 @@ def _beneath(own: Group, options: Group) -> Group:
         own[ALGORITHM_KEY.name] != options.get(ALGORITHM_KEY.name, True)
         or named_by(own) not in (None, algorithm_of(options))
     ):
-        unused = {
-            *FOREIGN_KEYS[algorithm_of(own)],
-            "eps",
-            "hyperball",
-            *(o.name for o in VIEW_OPTIONS if algorithm_of(own) is AdamWAlgorithm),
-        }
-        unused = (unused | {NAME_KEY.name}) - own.keys()
+        views = VIEW_KEYS if algorithm_of(own) is AdamWAlgorithm else ()
+        unused = {*FOREIGN_KEYS[algorithm_of(own)], *views, "eps", "hyperball", NAME_KEY.name} - own.keys()
         return {key: value for key, value in part.items() if key not in unused}
     return part
 

@@ -1,8 +1,8 @@
 """Walks a model's modules and parameters, and names them as if no wrapper were there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -66,8 +66,12 @@ class Weight:
         return self.names[0]
 
 
+def chunks_of(model: Any) -> Sequence[Any]:
+    return model if isinstance(model, list | tuple) else [model]
+
+
 def is_model(value: object) -> bool:
-    chunks = value if isinstance(value, list | tuple) else [value]
+    chunks = chunks_of(value)
     return bool(chunks) and all(isinstance(chunk, nn.Module) for chunk in chunks)
 
 
@@ -91,8 +95,7 @@ class ModelTree:
         if not is_model(model):
             raise TypeError(f"model must be an nn.Module or a list of them, but is {type(model).__name__}.")
         self.nodes: list[Node] = []
-        chunks = [model] if isinstance(model, nn.Module) else model
-        for index, chunk in enumerate(chunks):
+        for index, chunk in enumerate(chunks_of(model)):
             self._visit(chunk, (), None, index)
 
         self.weights: dict[int, Weight] = {}  # by the parameter's id

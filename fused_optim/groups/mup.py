@@ -81,7 +81,7 @@ class MuP:
         tree.check_sharded()
         for rule in name_rules:
             rule.options.pop(ALGORITHM_KEY.name, None)  # both optimizers start from the same weights
-        assigner = Assigner(Routing(tree), name_rules, muon=False)
+        assigner = Assigner(Routing(tree), name_rules, {}, muon=False)
         assignments = [a for a in assigner.assign(map(GroupedWeight, tree.weights.values())) if not a.frozen]
         draws = [(a.weight, self._std(a, std)) for a in assignments if a.role in ("embedding", *MATRIX_ROLES)]
         _warn_of_unknown(assignments)

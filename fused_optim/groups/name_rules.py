@@ -8,24 +8,10 @@ from typing import Any
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms import (
-    AdamWAlgorithm,
-    Algorithm,
-    MatrixAlgorithm,
-    MuonAlgorithm,
-    NorMuonAlgorithm,
-    shape_scale,
-)
+from ..algorithms import AdamWAlgorithm, Algorithm, MuonAlgorithm, NorMuonAlgorithm, selection, shape_scale
+from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
-from ..algorithms.selection import (
-    ALGORITHM_KEY,
-    ALGORITHMS,
-    algorithm_of,
-    check_no_decay,
-    options_of,
-    spelling,
-    with_both_keys,
-)
+from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
 from ..common import clip_scopes, parse, validate
 from ..common.option import parsers_of
 from ..common.param_groups import Group, error_context
@@ -36,15 +22,13 @@ PARSERS: dict[str, parse.Parser] = {
     "lr_scale": parse.real,
     "frozen": parse.flag,
     "role": parse.one_of("embedding", "input", "hidden", "output", "vector", "filter"),
-    **parsers_of(options_of(ALGORITHMS)),
+    **parsers_of(selection.options_of(ALGORITHMS)),
 }
 VIEW_KEYS = [option.name for option in VIEW_OPTIONS]
 MUON_EPS, PLAN_SCALE = "Muon's eps", "the plan's scale"  # keys that no user can write
 _NULLABLE = ("batch_dims", "split", "ns_dtype", "ema_decay")
 _OF_SOME_ALGORITHM = {key for algorithm in ALGORITHMS for key in parsers_of(algorithm.OPTIONS)}
-FOREIGN_KEYS = {
-    algorithm: _OF_SOME_ALGORITHM - parsers_of(algorithm.OPTIONS).keys() for algorithm in ALGORITHMS
-}
+FOREIGN_KEYS = {one: _OF_SOME_ALGORITHM - parsers_of(one.OPTIONS).keys() for one in ALGORITHMS}
 """These are, for each algorithm, the options that only other algorithms have."""
 
 
@@ -61,13 +45,9 @@ class NameRule:
 
 def parse_options(given: Mapping[str, Any]) -> Group:
     """Parses the options of one rule or group. `None` leaves an option unset, unless it is a valid value."""
-    found = {
-        key: PARSERS[key](key, value)
-        for key, value in given.items()
-        if key in _NULLABLE or not parse.is_none(value)
-    }
-    found = with_both_keys(found)
-    check_no_decay(found, algorithm_of(found))
+    keys = [key for key, value in given.items() if key in _NULLABLE or not parse.is_none(value)]
+    found = selection.with_both_keys({key: PARSERS[key](key, given[key]) for key in keys})
+    selection.check_no_decay(found, algorithm_of(found))
     algorithm = algorithm_of(found) if ALGORITHM_KEY.name in found else None
     _check_contradictions(found, algorithm)
     shape_scale.select(found)
@@ -86,7 +66,7 @@ def _check_contradictions(options: Group, algorithm: type[Algorithm] | None) -> 
         is_idle_view = key in VIEW_KEYS and algorithm is AdamWAlgorithm and not options.get("hyperball")
         is_open = may_be_normuon and key not in FOREIGN_KEYS[NorMuonAlgorithm]
         if algorithm and ((key in FOREIGN_KEYS[algorithm] and not is_open) or is_idle_view) and value:
-            raise ValueError(f"{key} contradicts {spelling(algorithm)}.")
+            raise ValueError(f"{key} contradicts {selection.spelling(algorithm)}.")
         if options.get("frozen") and key != "frozen":
             raise ValueError(f"{key} contradicts frozen=True.")
 
@@ -124,10 +104,9 @@ def read_plan(plan: Any) -> list[NameRule]:
         with error_context(label):
             if isinstance(item, Mapping):
                 validate.known_keys("a key of a plan", item, ["match", "scale"])
-            match, scale = (
-                item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
-                for key in ("match", "scale")
-            )
+                match, scale = item.get("match"), item.get("scale")
+            else:
+                match, scale = getattr(item, "match", None), getattr(item, "scale", None)
             if match is None or scale is None:
                 raise ValueError(f"it needs a 'match' and a 'scale', but is {item!r}.")
             pattern, settings = validate.pattern(match), {PLAN_SCALE: parse.real("scale", scale)}

@@ -23,9 +23,7 @@ class Routing:
     """
 
     def __init__(self, tree: ModelTree):
-        self._uses = {
-            site: classify(site, weight.param) for weight in tree.weights.values() for site in weight.sites
-        }
+        self._uses = {site: classify(site, one.param) for one in tree.weights.values() for site in one.sites}
         heads = Heads(tree, self._uses)
         for node in heads.inner:
             self._change(node, suits_muon=False)
@@ -107,12 +105,11 @@ def tied_weight(head: Node) -> Tensor:
 
 def _declared_no_decay(module: nn.Module) -> Iterator[Tensor]:
     """Yields what timm's methods exempt. They give names, globs, modules' names and parts of names."""
-    names, keywords = (
-        list(method())
-        if callable(method := getattr(type(module), name, None) and getattr(module, name))
-        else []
+    methods = (
+        getattr(type(module), name, None) and getattr(module, name)
         for name in ("no_weight_decay", "no_weight_decay_keywords")
     )
+    names, keywords = (list(method()) if callable(method) else [] for method in methods)
     if names or keywords:
         for weight in ModelTree(module).weights.values():
             is_named = any(fnmatchcase(f"{n}.", f"{glob}.*") for n in weight.names for glob in names)

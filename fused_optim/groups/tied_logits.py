@@ -51,15 +51,13 @@ def scale_logits(tree: ModelTree, head: Node, factor: float, at: str | None, *, 
 
 def _final_norm(tree: ModelTree, head: Node) -> Node | None:
     """Returns the norm between the blocks and the head, if nothing else there has weights."""
-    before = [
-        node for node in tree.nodes[: tree.nodes.index(head)] if node.params and node.chunk == head.chunk
-    ]
+    earlier = tree.nodes[: tree.nodes.index(head)]
+    before = [node for node in earlier if node.params and node.chunk == head.chunk]
     if len(before) < 2 or not any(map(str.isdigit, before[-2].path)):
         return None
     norm = before[-1]
-    is_named = _FINAL_NORM.fullmatch(norm.label) and not re.search(
-        "emb|in|pre", norm.label.replace("final", "")
-    )
+    is_early = re.search("emb|in|pre", norm.label.replace("final", ""))
+    is_named = _FINAL_NORM.fullmatch(norm.label) and not is_early
     is_norm = all(param.ndim == 1 for _, param in norm.params)
     return norm if is_named and is_norm and not norm.in_numbered_block else None
 

@@ -26,9 +26,8 @@ def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[
         with error_context(f"param_groups[{index}]"):
             if not isinstance(given, Mapping):
                 raise ValueError(f"it must be a dict with 'params', but is {type(given).__name__}.")
-            group = frameworks.torch_group(
-                with_both_keys(dict(given)) if muon else dict(given), muon=muon, mup=mup
-            )
+            group = with_both_keys(dict(given)) if muon else dict(given)
+            group = frameworks.torch_group(group, muon=muon, mup=mup)
             own = clip_scopes.named(_read_own_options(group), f"group {index}")
             for place, (name, param) in enumerate(_named(group)):
                 outsider = Weight(param, [name or f"param_groups.{index}.{place}"], [])

@@ -14,7 +14,7 @@ from ..common import parse, validate
 
 BETA_ALIASES = ("adam_beta1", "adam_beta2")
 MUON_KEYS = "_muon_keys"  # they are read when the config builds, since `optimizer` can be set later
-_OVERRIDES = "override_optimizer_config"
+OVERRIDES = "override_optimizer_config"
 _RENAMED = {
     "adam_eps": "eps",
     "grad_clip": "clip_grad",
@@ -24,7 +24,8 @@ _RENAMED = {
     "warmup_style": "lr_decay_style",
 }
 # Each with its reader, its one harmless value, and what to do in its place.
-_OFF: dict[str, tuple[parse.Parser, Any, str]] = {
+_Harmless = dict[str, tuple[parse.Parser, Any, str]]
+_OFF: _Harmless = {
     **dict.fromkeys(("decoupled_lr", "decoupled_min_lr"), (parse.real, None, " Write a rule.")),
     "apply_wd_to_qk_layernorm": (parse.flag, False, " Write a rule."),
     "decoupled_weight_decay": (parse.flag, True, ""),
@@ -36,12 +37,12 @@ _OFF: dict[str, tuple[parse.Parser, Any, str]] = {
     ),
     "log_num_zeros_in_grad": (parse.flag, False, ""),
 }
-_OFF_UNDER_COSINE: dict[str, tuple[parse.Parser, Any, str]] = {
+_OFF_UNDER_COSINE: _Harmless = {
     "num_cycles": (parse.real, 0.5, ""),
     "zero_indexed_step": (parse.flag, True, ""),
     "lr_decay_ratio": (parse.real, 1.0, " Set lr_decay_steps."),
 }
-_OFF_UNDER_MUON: dict[str, tuple[parse.Parser, Any, str]] = {
+_OFF_UNDER_MUON: _Harmless = {
     "muon_scalar_optimizer": (parse.one_of("adam", "adamw", "lion"), "adam", ""),
     "use_layer_wise_distributed_optimizer": (parse.flag, False, " Muon's work is divided anyway."),
     "use_layer_wise_param_layout": (parse.flag, False, ""),
@@ -58,14 +59,9 @@ _OF_MUONS_SCALE = (
     "muon_match_adamw_update_rms",
     "muon_coefficient_type",
 )
-_OF_MUON = (
-    *_OF_MUONS_SCALE,
-    "muon_momentum",
-    "muon_nesterov",
-    "muon_use_nesterov",
-    "muon_num_ns_steps",
-    "muon_fp32_matmul_prec",
-)
+_MUONS_RENAMED = {"muon_momentum": "muon_momentum", "muon_nesterov": "nesterov"}
+_MUONS_RENAMED |= {"muon_use_nesterov": "nesterov", "muon_num_ns_steps": "ns_steps"}
+_OF_MUON = (*_OF_MUONS_SCALE, *_MUONS_RENAMED, "muon_fp32_matmul_prec")
 KEYS = (
     *(*_RENAMED, *BETA_ALIASES, *_OFF, *_OFF_UNDER_COSINE, *_OFF_UNDER_MUON, *_INERT, *_OF_MUON),
     *("min_lr_ratio", "optimizer_impl"),
@@ -94,7 +90,7 @@ def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) 
     """Returns the same config in our fields."""
     own = {key: value for key, value in config.items() if key not in KEYS}
     foreign = {key: value for key, value in config.items() if key in KEYS and not parse.is_none(value)}
-    overrides = {} if parse.is_none(own.get(_OVERRIDES)) else parse.fields(_OVERRIDES, own[_OVERRIDES])
+    overrides = {} if parse.is_none(own.get(OVERRIDES)) else parse.fields(OVERRIDES, own[OVERRIDES])
     for key in (overrides.keys() & KEYS) - {"muon_momentum", "adam_eps", *BETA_ALIASES}:
         foreign[key] = overrides.pop(key)
 
@@ -116,7 +112,7 @@ def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) 
     _check_off(foreign, _OFF | (_OFF_UNDER_COSINE if is_cosine else {}))
     if of_muon := {key: value for key, value in foreign.items() if key in (*_OF_MUON, *_OFF_UNDER_MUON)}:
         own[MUON_KEYS] = of_muon
-    return own | ({_OVERRIDES: overrides} if overrides or own.get(_OVERRIDES) else {})
+    return own | ({OVERRIDES: overrides} if overrides or own.get(OVERRIDES) else {})
 
 
 def _renamed(own: Mapping[str, Any], foreign: Mapping[str, Any], default_betas: Any) -> dict[str, Any]:
@@ -138,7 +134,7 @@ def _check_source(source: Any, optimizer: Any) -> None:
         raise ValueError(f"optimizer_impl={source!r} with optimizer={optimizer!r} is not one of ours.")
 
 
-def _check_off(foreign: Mapping[str, Any], table: Mapping[str, tuple[parse.Parser, Any, str]]) -> None:
+def _check_off(foreign: Mapping[str, Any], table: _Harmless) -> None:
     for key, (read, harmless, advice) in table.items():
         if not parse.is_none(foreign.get(key)) and read(key, foreign[key]) != harmless:
             raise ValueError(f"{key}={foreign[key]!r} is not implemented. Leave it at {harmless}.{advice}")
@@ -153,23 +149,21 @@ def _megatrons_precision(own: Mapping[str, Any]) -> dict[str, Any]:
 
 def muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
     _check_off(foreign, _OFF_UNDER_MUON)
-    names = {"muon_momentum": "muon_momentum", "muon_num_ns_steps": "ns_steps"}
-    names |= dict.fromkeys(("muon_nesterov", "muon_use_nesterov"), "nesterov")
-    found = {name: foreign[key] for key, name in names.items() if key in foreign}
+    found = {name: foreign[key] for key, name in _MUONS_RENAMED.items() if key in foreign}
     if "muon_fp32_matmul_prec" in foreign:
-        precision = validate.choice(
-            "muon_fp32_matmul_prec", foreign["muon_fp32_matmul_prec"], ("medium", "high", "highest")
-        )
+        precision = foreign["muon_fp32_matmul_prec"]
+        validate.choice("muon_fp32_matmul_prec", precision, ("medium", "high", "highest"))
         found |= {"ns_dtype": torch.float32} if precision == "highest" else {}
     if foreign.keys().isdisjoint(_OF_MUONS_SCALE):
         return found
 
-    kind = parse.one_of(*_COEFFICIENTS)(
-        "muon_coefficient_type", foreign.get("muon_coefficient_type", "quintic")
-    )
-    mode = parse.one_of(*_SCALES)("muon_scale_mode", foreign.get("muon_scale_mode", "spectral"))
-    factor = parse.positive("muon_extra_scale_factor", foreign.get("muon_extra_scale_factor", 1.0))
-    if parse.flag("muon_match_adamw_update_rms", foreign.get("muon_match_adamw_update_rms", False)):
+    def read(parser: parse.Parser, key: str, default: Any) -> Any:
+        return parser(key, foreign.get(key, default))
+
+    kind = read(parse.one_of(*_COEFFICIENTS), "muon_coefficient_type", "quintic")
+    mode = read(parse.one_of(*_SCALES), "muon_scale_mode", "spectral")
+    factor = read(parse.positive, "muon_extra_scale_factor", 1.0)
+    if read(parse.flag, "muon_match_adamw_update_rms", False):
         if factor != 1:
             raise ValueError("muon_match_adamw_update_rms contradicts muon_extra_scale_factor.")
         beta = float(parse.betas("betas", betas)[0])
@@ -179,6 +173,6 @@ def muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
     scale = {"matched_adamw_rms": factor} if mode == "spectral" else {"adjust_lr_fn": _SCALES[mode]}
     coefficients: Any = _COEFFICIENTS[kind]
     if kind == "quintic":  # which Megatron repeats from its start
-        steps = parse.integer(least=1)("muon_num_ns_steps", foreign.get("muon_num_ns_steps", 5))
+        steps = read(parse.integer(least=1), "muon_num_ns_steps", 5)
         coefficients = tuple(coefficients[step % len(coefficients)] for step in range(min(steps, 100)))
     return found | scale | {"ns_coefficients": coefficients}

@@ -7,11 +7,9 @@ from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
 
 
-def _before_prepare(optimizer: BaseOptimizer) -> bool:
+def _before_prepare(optimizer: FusedOptimizer | MultiOptimizer) -> bool:
     """Accelerate reads `_is_accelerate_prepared` just before it wraps an optimizer."""
-    children = optimizer._ours if isinstance(optimizer, MultiOptimizer) else [optimizer]
-    for child in children:
-        assert isinstance(child, FusedOptimizer)
+    for child in optimizer._ours if isinstance(optimizer, MultiOptimizer) else [optimizer]:
         child.register_state_dict_pre_hook(_check_that_all_is_saved)
         # `prepare` would otherwise make all the state, in its larger saved form, before the first step.
         child._runtime.defers_next_save = True

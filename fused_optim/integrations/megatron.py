@@ -18,7 +18,7 @@ from fused_optim_kernels.introspection import instances_of
 from ..common import parse
 from ..common.param_groups import Group, list_params, params_of
 from ..distributed.rank_group import RankGroup
-from ..groups.model_tree import ModelTree, class_names
+from ..groups.model_tree import ModelTree, chunks_of, class_names
 from ..groups.name_rules import read_rules
 from ..optimizer import FusedOptimizer
 from ..state.formats import MASTER_KEY
@@ -74,9 +74,7 @@ def get_megatron_optimizer(
     if not isinstance(config, OptimizerConfig):
         fields = parse.fields("config", config)
         fields["optimizer"] = arguments.get("optimizer_type") or fields.get("optimizer")
-        ours = OptimizerConfig.from_dict(
-            {key: value for key, value in fields.items() if key not in _OF_OVERRIDES}
-        )
+        ours = OptimizerConfig.from_dict({key: fields[key] for key in fields if key not in _OF_OVERRIDES})
         if config_overrides is None:
             from megatron.core.optimizer import get_standard_config_overrides
 
@@ -89,14 +87,10 @@ def get_megatron_optimizer(
                 config_overrides = {key: own for key, own in config_overrides.items() if "wd_mult" not in own}
                 arguments.setdefault("decay_vectors", False)
     if config_overrides is not None:
-        arguments = {
-            "param_groups": _groups(model_chunks, config_overrides),
-            "decay_vectors": True,
-        } | arguments
-    limit = {"max_grad_norm": ours.clip_grad or math.inf}
-    optimizer = ours.build_optimizer(
-        model_chunks, **limit | _process_groups(model_chunks, pg_collection) | arguments
-    )
+        groups = _groups(model_chunks, config_overrides)
+        arguments = {"param_groups": groups, "decay_vectors": True} | arguments
+    defaults = {"max_grad_norm": ours.clip_grad or math.inf} | _process_groups(model_chunks, pg_collection)
+    optimizer = ours.build_optimizer(model_chunks, **defaults | arguments)
     if not isinstance(optimizer, FusedOptimizer):
         raise ValueError("Megatron's FSDP is not supported. Use its DistributedDataParallel.")
     return MegatronOptimizer(optimizer, ours, config)
@@ -191,14 +185,13 @@ class MegatronOptimizer:
                         "of its shape. Save each rank's state_dict()."
                     )
         like = sharding.get_param_id_to_sharded_param_map(model_sharded_state_dict, self.get_parameters())
+
+        def sharded(index: int, key: str, value: Tensor) -> Any:
+            whole = _whole(value, is_loading)
+            return sharding.make_sharded_optimizer_tensor(like[index], whole, f"optimizer.state.{key}")
+
         moments = {
-            index: {
-                key: sharding.make_sharded_optimizer_tensor(
-                    like[index], _whole(value, is_loading), f"optimizer.state.{key}"
-                )
-                for key, value in entry.items()
-                if key != "step"
-            }
+            index: {key: sharded(index, key, value) for key, value in entry.items() if key != "step"}
             for index, entry in saved["state"].items()
         }
         counts = read_metadata(saved["param_groups"][0])
@@ -271,8 +264,7 @@ def _process_groups(model: Model, collection: Any = None) -> dict[str, Any]:
     params = [weight.param for weight in tree.weights.values()]
     if is_alone() or any(map(dtensor.is_dtensor, params)):
         return {}
-    chunks = [model] if isinstance(model, nn.Module) else model
-    _wrappers.update(module for chunk in chunks for module in chunk.modules() if _is_ddp(module))
+    _wrappers.update(module for chunk in chunks_of(model) for module in chunk.modules() if _is_ddp(module))
     collections = (vars(node.module).get("pg_collection") for node in tree.nodes)
     collection = collection or next((one for one in collections if hasattr(one, "tp")), None)
     if not (collection or any(map(_is_megatrons, params))):
@@ -338,9 +330,8 @@ class _Attributes(ParallelAttributes):
         if stride < 1 or shape[dim] % stride:
             raise ValueError(f"partition_stride={stride} does not divide dimension {dim} of {shape}.")
         ranks: tuple[int, ...] | None = (0,) if is_alone() else None
-        if group := _global_group(
-            "expert_tensor_parallel" if self.is_own_expert else "tensor_model_parallel"
-        ):
+        name = "expert_tensor_parallel" if self.is_own_expert else "tensor_model_parallel"
+        if group := _global_group(name):
             ranks = tuple(dist.get_process_group_ranks(group))
         return Shard(dim, (shape[dim] // stride,) * stride, ranks)
 
@@ -371,9 +362,8 @@ class _Megatron(Framework):
         return _process_groups(model) or None
 
     def sharded_layer(self, layer: Any, label: str, weight: Tensor) -> ShardedLayer | None:
-        if class_names(layer) & {"ColumnParallelLinear", "RowParallelLinear"} and hasattr(
-            layer, "output_size"
-        ):
+        is_parallel = class_names(layer) & {"ColumnParallelLinear", "RowParallelLinear"}
+        if is_parallel and hasattr(layer, "output_size"):
             shards = layer.output_size // weight.shape[0], layer.input_size // weight.shape[1]
         elif label == "linear_qkv" and (shard := _Attributes(weight).shard()) and shard.ranks:
             shards = len(shard.ranks), 1  # Transformer Engine's
@@ -383,9 +373,7 @@ class _Megatron(Framework):
         if label == "linear_qkv" and hasattr(config, "num_query_groups"):  # stored by query group
             size = config.kv_channels
             queries = config.num_attention_heads // config.num_query_groups * size
-            if weight.shape[0] * shards[0] == config.num_query_groups * (
-                queries + 2 * size
-            ):  # it has no gate
+            if weight.shape[0] * shards[0] == config.num_query_groups * (queries + 2 * size):  # no gate
                 return ShardedLayer(shards, {"split": (queries, size, size), "interleaved": True})
         return ShardedLayer(shards)
 

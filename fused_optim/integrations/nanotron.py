@@ -96,7 +96,7 @@ def get_custom_lr_for_named_parameters(
     method = parse.one_of(*ParametrizationMethod.__members__)("parametrization_method", given)
     is_spectral, lr = method == ParametrizationMethod.SPECTRAL_MUP.name, parse.real("lr", lr)
     tree = ModelTree(model)
-    assigner = Assigner(routing := Routing(tree), (), muon=False)
+    assigner = Assigner(routing := Routing(tree), (), {}, muon=False)
 
     groups, seen = StageGroups(), set()
     for name, param in named_parameters:
@@ -167,26 +167,16 @@ def _init_optimizer(
         if "mup" in options:
             raise ValueError("init_method.use_mup gives nanotron's μP lr, which mup= would scale again.")
         options = ({"adjust_lr_fn": shape_scale.SPECTRAL} if is_muon else {}) | options
-    built = build_optimizer(
-        model,
-        lr=optimizer_args.learning_rate_scheduler.learning_rate,
-        betas=(factory.adam_beta1, factory.adam_beta2),
-        eps=factory.adam_eps,
-        weight_decay=optimizer_args.weight_decay,
-        **options,
-    )
+    lr, betas = optimizer_args.learning_rate_scheduler.learning_rate, (factory.adam_beta1, factory.adam_beta2)
+    built = build_optimizer(model, lr, betas, factory.adam_eps, optimizer_args.weight_decay, **options)
     ours = cast(FusedOptimizer, built)  # only DTensors make a MultiOptimizer
     if optimizer_args.zero_stage:
         for param, name, _ in list_params(ours.param_groups):
             is_16_bit = param.itemsize == 2 and not optimizer_args.accumulate_grad_in_fp32
-            if (
-                (
-                    ours.state_dtype in (torch.bfloat16, torch.int8)
-                    or (is_16_bit and ours._runtime.run.store.precision.is_stochastic)
-                )
-                and frameworks.attributes_of(param).tie()
-                and len(cast(Any, param).get_tied_info().global_ranks) > parallel_context.tp_pg.size()
-            ):
+            has_noisy_weight = is_16_bit and ours._runtime.run.store.precision.is_stochastic
+            is_noisy = has_noisy_weight or ours.state_dtype in (torch.bfloat16, torch.int8)
+            tie = is_noisy and frameworks.attributes_of(param).tie() and cast(Any, param).get_tied_info()
+            if tie and len(tie.global_ranks) > parallel_context.tp_pg.size():
                 raise ValueError(
                     f"{name} is tied across stages, whose ZeRO-1 slices would round it differently. Set "
                     "zero_stage=0, or leave state_dtype out and set accumulate_grad_in_fp32=True."
@@ -242,9 +232,8 @@ def _check_tied(groups: list[Group], pipeline: Any) -> None:
     """A rule may match a tied weight under one stage's name for it alone, and then the copies would drift."""
     if pipeline.size() == 1:
         return
-    own = {
-        name: as_json(groups[i], groups[i].keys() - set(_NOT_INHERITED)) for _, name, i in list_params(groups)
-    }
+    listed = ((name, groups[index]) for _, name, index in list_params(groups))
+    own = {name: as_json(group, group.keys() - set(_NOT_INHERITED)) for name, group in listed}
     stages: list[Any] = [None] * pipeline.size()
     dist.all_gather_object(stages, own, group=pipeline)
     first: dict[str, Group] = {}
@@ -340,18 +329,15 @@ class _Nanotron(Framework):
     def process_groups(self, model: Model) -> dict[str, Any] | None:
         for node in ModelTree(model).nodes:
             if hasattr(context := vars(node.module).get("parallel_context"), "tp_pg"):
-                groups = {
-                    argument: getattr(context, name, None) for argument, name in _PROCESS_GROUPS.items()
-                }
+                groups = {key: getattr(context, name, None) for key, name in _PROCESS_GROUPS.items()}
                 return {argument: group for argument, group in groups.items() if group}
         return None
 
     def sharded_layer(self, layer: Any, label: str, weight: Tensor) -> ShardedLayer | None:
         if "TensorParallelColumnLinear" in class_names(layer):
             return ShardedLayer((layer.world_size, 1))
-        return (
-            ShardedLayer((1, layer.world_size)) if "TensorParallelRowLinear" in class_names(layer) else None
-        )
+        is_row = "TensorParallelRowLinear" in class_names(layer)
+        return ShardedLayer((1, layer.world_size)) if is_row else None
 
     def read_params(self, params: Any, *, route: bool, muon: bool) -> tuple[Model | None, Any] | None:
         return (None, [{"params": []}]) if isinstance(params, StageGroups) and not params else None

@@ -11,7 +11,7 @@ from torchtitan.components.optim import AdamW, GradientClipper, Optim, Optimizer
 
 from ..algorithms import AdamWAlgorithm
 from ..common import parse
-from ..common.param_groups import first_of
+from ..common.param_groups import first_of, params_of
 from ..multi import MultiOptimizer
 from ..state.flat_checkpoint import by_prefix
 from .veomni import build_optimizer
@@ -49,16 +49,10 @@ class FusedOptim(Optim):
         _check(config)  # here, since recipes change a config after they have made it
         _check_covered(config.optimizer.optimizers, model_parts)
         arguments = _arguments(config) | {"pipeline_group": parallelism_context.get_optional_mesh("pp")}
-        parts: dict[str, Any] = {
-            "optimizer": _Container.Config(arguments=arguments),
-            "gradient_clipper": _LeftToTheStep.Config(),
-        }
-        super().__init__(
-            replace(config, **parts),
-            model_parts=model_parts,
-            parallelism_context=parallelism_context,
-            **others,
-        )
+        container, clipper = _Container.Config(arguments=arguments), _LeftToTheStep.Config()
+        parts: dict[str, Any] = {"optimizer": container, "gradient_clipper": clipper}
+        config = replace(config, **parts)
+        super().__init__(config, model_parts=model_parts, parallelism_context=parallelism_context, **others)
 
     def _update(self, loss: Tensor) -> Tensor:
         super()._update(loss)
@@ -90,7 +84,7 @@ class _Container(OptimizersContainer):
         optimizer = build_optimizer(model_parts, expert_mesh_dims=(), **config.arguments)
         self.model_parts, self.optimizers = model_parts, [optimizer]
         self._by_name = MultiOptimizer(model_parts, {"all": optimizer})
-        self._post_init([{"params": [p for group in optimizer.param_groups for p in group["params"]]}])
+        self._post_init([{"params": params_of(optimizer.param_groups)}])
 
     def step(self, closure: None = None) -> None:
         """The check comes before the model's hooks, some of which change weights."""
@@ -150,9 +144,6 @@ def _arguments(config: FusedOptim.Config) -> dict[str, Any]:
             raise ValueError('options cannot have state_dtype beside moment_dtype="bfloat16". Leave one out.')
         options["state_dtype"] = torch.bfloat16
     rules = [{key: getattr(one, key) for key in ("pattern", *_OF_A_PATTERN)} for one in earlier]
-    return options | {
-        **{key: getattr(last, key) for key in _OF_A_PATTERN},
-        "rules": [*parse.items("rules", options.get("rules")), *rules],
-        "max_grad_norm": config.max_norm,
-        "skip_nonfinite": True,
-    }
+    options |= {key: getattr(last, key) for key in _OF_A_PATTERN}
+    options["rules"] = [*parse.items("rules", options.get("rules")), *rules]
+    return options | {"max_grad_norm": config.max_norm, "skip_nonfinite": True}

@@ -56,10 +56,8 @@ def use_in_trainer(trainer: Any, **given: Unpack[TrainerOptions]) -> None:
     if parse.optional(parse.flag)("use_distributed_optimizer", options.get("use_distributed_optimizer")):
         raise ValueError("use_distributed_optimizer shards the state, of which Trainer saves only rank 0's.")
     clipping = _ClippingInTheStep(trainer.accelerator)
-    trainer.optimizer_cls_and_kwargs = (
-        _Factory,
-        {"trainer": trainer, "options": options, "clipping": clipping},
-    )
+    keywords = {"trainer": trainer, "options": options, "clipping": clipping}
+    trainer.optimizer_cls_and_kwargs = _Factory, keywords
     has_own_resume = type(trainer)._load_optimizer_and_scheduler.__module__ != "transformers.trainer"
     if not has_own_resume:
         trainer._load_optimizer_and_scheduler = partial(_resume_through_the_host, trainer)
@@ -86,13 +84,11 @@ def _by_position(saved: dict[str, Any]) -> dict[str, Any]:
     if not is_by_name(saved["param_groups"]):
         return saved
     places = {name: place for place, name in enumerate(params_of(saved["param_groups"]))}
-    return {
-        "state": {places[name]: entry for name, entry in saved["state"].items()},
-        "param_groups": [
-            {"param_names": group["params"]} | group | {"params": [places[name] for name in group["params"]]}
-            for group in saved["param_groups"]
-        ],
-    }
+    groups = [
+        {"param_names": group["params"]} | group | {"params": [places[name] for name in group["params"]]}
+        for group in saved["param_groups"]
+    ]
+    return {"state": {places[name]: entry for name, entry in saved["state"].items()}, "param_groups": groups}
 
 
 def _is_fsdp1(accelerator: Any) -> bool:
@@ -106,9 +102,8 @@ def _with_optim_args(options: dict[str, Any], optim_args: str | None) -> dict[st
         if not equals:
             raise ValueError(f"optim_args must be written as key=value,key=value, but has {item!r}.")
         validate.known_keys("an argument of build_optimizer, but is in optim_args", [key], KEYWORDS)
-        if key in ("rules", "param_groups", "lr_scaling_plan") or (
-            key.startswith("no_decay") and "," in value
-        ):
+        has_several = key.startswith("no_decay") and "," in value
+        if has_several or key in ("rules", "param_groups", "lr_scaling_plan"):
             raise ValueError(f"{key} is a list, which optim_args cannot hold. Pass it to use_in_trainer.")
         if str(found.setdefault(key, value)) != value:
             raise ValueError(f"{key}={value} in optim_args contradicts {key}={found[key]!r}.")
@@ -130,10 +125,8 @@ class _Factory:
         is_muon = read_optimizer_type("optimizer_type", options.get("optimizer_type", "adamw")) == "muon"
         if is_muon and _will_be_replicated(model, trainer.accelerator):
             options.setdefault("process_group", torch.distributed.group.WORLD)  # which splits Muon's work
-        betas = args.adam_beta1, args.adam_beta2
-        optimizer = build_optimizer(
-            model, args.learning_rate, betas, args.adam_epsilon, args.weight_decay, **options
-        )
+        lr, betas = args.learning_rate, (args.adam_beta1, args.adam_beta2)
+        optimizer = build_optimizer(model, lr, betas, args.adam_epsilon, args.weight_decay, **options)
         clipping.serve(optimizer)
         decayed = set(trainer.get_decay_parameter_names(model))
         ids = {id(param) for name, param in model.named_parameters() if name in decayed}
@@ -156,17 +149,14 @@ def _group_as_the_trainer_does(decayed: set[int], optimizer: Optimizer, state_di
 
 def _no_decay_rules(model: nn.Module, decayed_names: Iterable[str]) -> list[dict[str, Any]]:
     decayed, weights = set(decayed_names), ModelTree(model).weights
-    exempt = [
-        weights[id(p)].name for n, p in model.named_parameters() if p.requires_grad and n not in decayed
-    ]
+    trained = ((name, param) for name, param in model.named_parameters() if param.requires_grad)
+    exempt = [weights[id(param)].name for name, param in trained if name not in decayed]
     return [{"pattern": f"^({'|'.join(map(re.escape, exempt))})$", "weight_decay": 0.0}] if exempt else []
 
 
 def _will_be_replicated(model: nn.Module, accelerator: Any) -> bool:
-    is_data_parallel = (
-        accelerator.distributed_type.name.startswith("MULTI_") and accelerator.num_processes > 1
-    )
-    return is_data_parallel and not any(map(dtensor.is_dtensor, model.parameters()))
+    is_multi = accelerator.distributed_type.name.startswith("MULTI_") and accelerator.num_processes > 1
+    return is_multi and not any(map(dtensor.is_dtensor, model.parameters()))
 
 
 class _ClippingInTheStep:
@@ -191,7 +181,7 @@ class _ClippingInTheStep:
 
     def __call__(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
         parameters = list(parameters)
-        updated = {id(param) for group in self._optimizer.param_groups for param in group["params"]}
+        updated = set(map(id, params_of(self._optimizer.param_groups)))
         if norm_type != 2 or not updated.issubset(map(id, parameters)):
             return self._clip_now(parameters, max_norm, norm_type)  # a subclass's own clipping
         if self._norm is None:
@@ -213,9 +203,7 @@ class _Trainer(Framework):
     def read_params(self, params: Any, *, route: bool, muon: bool) -> tuple[Model | None, Any] | None:
         if not (isinstance(params, list) and params):
             return None
-        if not all(
-            isinstance(group, dict) and group.keys() == {"params", "weight_decay"} for group in params
-        ):
+        if not all(isinstance(one, dict) and one.keys() == {"params", "weight_decay"} for one in params):
             return None
         model = callers_variable("transformers.trainer", "opt_model") if route or muon else None
         if model is None or not (route or any(param.ndim < 2 for param in params_of(params))):

@@ -36,16 +36,7 @@ from ..types import Model, OptimizerType, Scalar
 read_optimizer_type = parse.one_of("adamw", "adam", "muon")
 
 OTHERS = "non_extra_parallel"
-_OPTIONS = (
-    "lr",
-    "momentum",
-    "nesterov",
-    "weight_decay",
-    "ns_steps",
-    "ns_coefficients",
-    "eps",
-    "adjust_lr_fn",
-)
+_KEYS = ("lr", "momentum", "nesterov", "weight_decay", "ns_steps", "ns_coefficients", "eps", "adjust_lr_fn")
 _OF_ITS_KERNELS = ("ns_implementation", "gram_ns_reset_iterations", "expert_zero_comm", "head_split_modules")
 _ORIGINAL_LR_FACTOR = 25  # VeOmni's, from AdamW's lr to that of Muon with its original scale
 
@@ -148,7 +139,7 @@ def build_optimizer(
     check_whole_matrices(model, blueprint.params)
     dims = parse.items("expert_mesh_dims", values["expert_mesh_dims"])
     has_veomnis_names = bool(dims) and (has_cut(model) or (is_muon and config is not None))
-    return _assemble(model, blueprint, Muon if is_muon else AdamW, dims, has_veomnis_names)
+    return _assemble(model, blueprint, dims, has_veomnis_names)
 
 
 def _defaults_of(function: Callable[..., Any]) -> Group:
@@ -181,20 +172,14 @@ def _arguments(values: Group, keywords: set[str], is_muon: bool) -> builder.Argu
         return arguments | adamw
     rms = parse.positive("matched_adamw_rms", values["matched_adamw_rms"])
     is_default = rms == shape_scale.ADAMW_RMS and arguments["adjust_lr_fn"] != shape_scale.MATCH_RMS
-    return arguments | {
-        **{f"adamw_{key}": value for key, value in adamw.items()},
-        "momentum": parse.fraction("muon_momentum", values["muon_momentum"]),
-        "ns_steps": parse.integer(least=0)("ns_steps", values["ns_steps"]),
-        "matched_adamw_rms": None if is_default else rms,
-    }
+    arguments.update(adamw_betas=adamw["betas"], adamw_eps=adamw["eps"])
+    arguments["momentum"] = parse.fraction("muon_momentum", values["muon_momentum"])
+    arguments["ns_steps"] = parse.integer(least=0)("ns_steps", values["ns_steps"])
+    return arguments | {"matched_adamw_rms": None if is_default else rms}
 
 
 def _assemble(
-    model: Model,
-    whole: builder.Blueprint,
-    kind: type[FusedOptimizer],
-    dims: list[str],
-    has_veomnis_names: bool,
+    model: Model, whole: builder.Blueprint, dims: list[str], has_veomnis_names: bool
 ) -> FusedOptimizer | MultiOptimizer:
     """Makes one optimizer, or a `MultiOptimizer` with a child for the experts."""
 
@@ -203,6 +188,7 @@ def _assemble(
             return _veomnis_child(param, options, is_cut=has_cut(model))
         return "ep" if is_expert(param, dims) else "non_ep"
 
+    kind = Muon if whole.muon else AdamW
     children = {name: kind._from(part) for name, part in _divide(whole, child_of, has_veomnis_names).items()}
     optimizer: FusedOptimizer | MultiOptimizer
     if list(children) == ["non_ep"]:
@@ -258,11 +244,11 @@ def muon_options(optimizer_config: Any, muon_kwargs: Any, lr: Scalar) -> Group:
     fields = {} if optimizer_config is None else parse.fields("optimizer_config", optimizer_config)
     given = {key.removeprefix("muon_"): value for key, value in fields.items() if key.startswith("muon_")}
     given |= {} if muon_kwargs is None else parse.fields("muon_kwargs", muon_kwargs)
-    validate.known_keys("an option of VeOmni's Muon", given, [*_OPTIONS, *_OF_ITS_KERNELS, "head_group_size"])
+    validate.known_keys("an option of VeOmni's Muon", given, [*_KEYS, *_OF_ITS_KERNELS, "head_group_size"])
     if given.get("head_group_size"):
         raise ValueError("muon_head_group_size is not read. Give those weights a rule with a split.")
     defaults = {"weight_decay": MUON_KWARGS.weight_decay, "adjust_lr_fn": shape_scale.MATCH_RMS}
-    options = parse_options(naming(MuonAlgorithm) | defaults | {k: given[k] for k in _OPTIONS if k in given})
+    options = parse_options(naming(MuonAlgorithm) | defaults | {k: given[k] for k in _KEYS if k in given})
     if options.get("adjust_lr_fn") != shape_scale.MATCH_RMS:
         options.setdefault("lr", _ORIGINAL_LR_FACTOR * lr)
     return {"eps" if k == MUON_EPS else k: value for k, value in options.items() if k != ALGORITHM_KEY.name}
@@ -340,9 +326,8 @@ def restore_placements(optimizer: Optimizer, flat: dict[str, Any]) -> None:
             if dtensor.is_dtensor(saved) and dtensor.is_dtensor(live) and live.shape != param.shape:
                 own, sizes = dtensor.local(saved), {"shape": live.shape, "stride": live.stride()}
                 if own.shape == dtensor.local(live).shape:
-                    flat[f"state.{name}.{key}"] = type(live).from_local(
-                        own, live.device_mesh, live.placements, **sizes
-                    )
+                    placed = type(live).from_local(own, live.device_mesh, live.placements, **sizes)
+                    flat[f"state.{name}.{key}"] = placed
 
 
 # VeOmni knows a `MultiOptimizer` by the first of these, and saves it by the second.

@@ -15,8 +15,8 @@ from fused_optim_kernels.introspection import warn
 
 from ..builder import ddp_group
 from ..common import parse, validate
-from ..common.param_groups import error_context
-from ..groups.model_tree import ModelTree
+from ..common.param_groups import error_context, params_of
+from ..groups.model_tree import ModelTree, chunks_of
 from ..groups.mup import MuP, read_mup
 from ..groups.name_rules import read_rules
 from ..groups.routing import Routing
@@ -104,9 +104,7 @@ class OptimizerConfig:
         names = [field.name for field in fields(cls)]
         for key in given:
             if key not in names and key in (*veomni.KEYWORDS, *_ALIASES):
-                place = (
-                    f"Call it {_ALIASES[key]}" if key in _ALIASES else "Put it in override_optimizer_config"
-                )
+                place = f"Call it {_ALIASES[key]}" if key in _ALIASES else f"Put it in {keys.OVERRIDES}"
                 raise ValueError(f"{key!r} is not a config key. {place}.")
         validate.known_keys("a config key", given.keys() - {keys.MUON_KEYS}, [*names, *keys.KEYS])
         return cls(**given)
@@ -118,13 +116,12 @@ class OptimizerConfig:
             overrides = self._overrides()
         for field in fields(self):
             value = overrides.get(field.name, getattr(self, field.name))
+            parsers = map(_PARSERS.get, (field.name, field.type, *get_args(field.type)))
             if parse.is_none(value):
                 value = 0.0 if field.name == "clip_grad" else field.default
             elif get_origin(field.type) is Literal:
                 value = parse.one_of(*get_args(field.type))(field.name, value)
-            elif read := next(
-                filter(None, map(_PARSERS.get, (field.name, field.type, *get_args(field.type)))), None
-            ):
+            elif read := next(filter(None, parsers), None):
                 value = read(field.name, value)
             setattr(self, field.name, value)
         self.betas = parse.betas("betas", list(map(overrides.get, keys.BETA_ALIASES, self.betas)))  # type: ignore[assignment]
@@ -168,17 +165,11 @@ class OptimizerConfig:
     def _check_schedule(self) -> None:
         if self.lr_warmup_steps_ratio >= 1:
             raise ValueError(f"lr_warmup_steps_ratio must be below 1, but is {self.lr_warmup_steps_ratio}.")
-        for name, limit in {
-            "min_lr": "lr",
-            "lr_warmup_init": "lr",
-            "start_weight_decay": "weight_decay",
-        }.items():
+        for name, limit in ("min_lr", "lr"), ("lr_warmup_init", "lr"), ("start_weight_decay", "weight_decay"):
             if (value := getattr(self, name) or 0) > getattr(self, limit):
                 raise ValueError(f"{name}={value} must not be above {limit}={getattr(self, limit)}.")
-        if (
-            self.start_weight_decay not in (None, self.weight_decay)
-            and self.weight_decay_incr_style == "constant"
-        ):
+        decay_changes = self.start_weight_decay not in (None, self.weight_decay)
+        if decay_changes and self.weight_decay_incr_style == "constant":
             raise ValueError("start_weight_decay contradicts weight_decay_incr_style='constant'.")
         if self.lr_decay_style == "WSD" and (self.lr_wsd_decay_steps or 0) <= 0:
             raise ValueError("lr_decay_style='WSD' needs lr_wsd_decay_steps.")
@@ -203,11 +194,8 @@ class OptimizerConfig:
                 "muon_tp_mode='blockwise' would orthogonalise each shard alone, which is not implemented. "
                 "Set it to 'duplicated'."
             )
-        fused = [
-            w
-            for w in uses
-            if w.name.endswith("linear_qkv.weight") and w.param.requires_grad and uses[w].fused
-        ]
+        trained = (weight for weight in uses if weight.param.requires_grad)
+        fused = [one for one in trained if one.name.endswith("linear_qkv.weight") and uses[one].fused]
         return [{"pattern": f"^{re.escape(w.name)}$", **uses[w].fused} for w in fused if self.muon_split_qkv]
 
     def _settle_precision(self) -> None:
@@ -248,9 +236,7 @@ class OptimizerConfig:
         own["state_dtype"] = config._state_dtype()
         for key in arguments.keys() & {"lr", "weight_decay"}:
             raise ValueError(f"Set {key} in the config, which the scheduler also reads.")
-        extra = {
-            k: v for k, v in config._overrides().items() if k not in names and k not in keys.BETA_ALIASES
-        }
+        extra = {k: v for k, v in config._overrides().items() if k not in {*names, *keys.BETA_ALIASES}}
         if config.use_distributed_optimizer is None:
             own["use_distributed_optimizer"] = _scatters_gradients(model)
         elif (extra | arguments).get("process_group") is None and not (
@@ -262,7 +248,7 @@ class OptimizerConfig:
         optimizer = veomni.build_optimizer(model, **own)
         if optimizer.max_grad_norm is None:
             optimizer.max_grad_norm = None  # once it is set, no checkpoint turns clipping back on
-        dtypes = {param.dtype for group in optimizer.param_groups for param in group["params"]}
+        dtypes = {param.dtype for param in params_of(optimizer.param_groups)}
         if torch.float16 in dtypes and not config.fp16:
             warn("The model has float16 weights, but without fp16=True the config's scaler scales no loss.")
         return optimizer
@@ -270,10 +256,7 @@ class OptimizerConfig:
     def build_loss_scaler(self, **options: Unpack[LossScalerOptions]) -> DynamicLossScaler:
         """Returns a `DynamicLossScaler`, with these further options. Without `fp16` it changes nothing."""
         config = replace(self)
-        scales: dict[str, Any] = {
-            "initial_scale": config.initial_loss_scale,
-            "min_scale": config.min_loss_scale,
-        }
+        scales = dict[str, Any](initial_scale=config.initial_loss_scale, min_scale=config.min_loss_scale)
         if config.loss_scale:
             scales = dict.fromkeys(scales, config.loss_scale) | {"growth_factor": 1.0}
         scales |= {"growth_interval": config.loss_scale_window, "hysteresis": config.hysteresis}
@@ -283,9 +266,7 @@ class OptimizerConfig:
     def build_scheduler(self, optimizer: Optimizer) -> OptimizerParamScheduler:
         """Returns the scheduler, which needs `total_training_steps` or `lr_decay_steps`."""
         config = replace(self)
-        total, decay_steps = (
-            max(0, steps or 0) for steps in (config.total_training_steps, config.lr_decay_steps)
-        )
+        total, decay_steps = max(0, config.total_training_steps or 0), max(0, config.lr_decay_steps or 0)
         if not (total or decay_steps):
             raise ValueError("A schedule needs total_training_steps, or lr_decay_steps.")
         decay_steps, warmup_steps = decay_steps or total, config.lr_warmup_steps
@@ -313,6 +294,5 @@ class OptimizerConfig:
 
 def _scatters_gradients(model: Model) -> bool:
     """Returns whether Megatron's DDP wraps the model, and expects a distributed optimizer."""
-    chunks = model if isinstance(model, list | tuple) else [model]
-    configs = (getattr(chunk, "ddp_config", None) for chunk in chunks)
+    configs = (getattr(chunk, "ddp_config", None) for chunk in chunks_of(model))
     return not is_alone() and any(getattr(one, "use_distributed_optimizer", False) for one in configs)

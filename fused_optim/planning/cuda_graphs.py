@@ -72,9 +72,7 @@ class GraphGuard:
 
     def freeze(self, groups: list[Group]) -> None:
         self.is_captured = True
-        groups[:] = [
-            group if isinstance(group, _GuardedGroup) else _GuardedGroup(group, self) for group in groups
-        ]
+        groups[:] = [one if isinstance(one, _GuardedGroup) else _GuardedGroup(one, self) for one in groups]
 
     def refuse(self, change: str) -> None:
         if self.is_captured:

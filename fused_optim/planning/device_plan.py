@@ -20,7 +20,7 @@ from .norm_sums import NormSums, StepSums
 from .operands import DeviceOperands, LocalParam
 from .tasks import Task
 
-MakeTasks = Callable[[Sequence[LocalParam], Backend, torch.device, int], list[Task]]
+MakeTasks = Callable[[Sequence[LocalParam], int], list[Task]]
 """This makes a device's tasks. Its last argument is the most workspace that a batch should take."""
 
 
@@ -56,10 +56,9 @@ class DevicePlan:
         workspace: Workspace | None,
     ):
         self.operands, self.backend, self.device = operands, backend, operands.device
-        params = list(operands.local_params())
+        params = list(operands.local_params(backend))
         self.is_double = any(torch.float64 in param.formats.values() for param in params)
-        batch_cap = int(min(workspace_cap, backend.largest_batch(self.device)))
-        self.tasks = make_tasks(params, backend, self.device, batch_cap)
+        self.tasks = make_tasks(params, int(min(workspace_cap, backend.largest_batch(self.device))))
         self.norm_sums = NormSums(operands, self.tasks)
         self.workspace_bytes = max((task.workspace_bytes for task in self.tasks), default=0)
         self._workspace, self._tuner = workspace, Tuner(backend, self.device)
@@ -114,9 +113,8 @@ class BoundPlan(NamedTuple):
     def measure_scopes(self, scope_of_group: Sequence[int], count: int) -> Iterator[Tensor]:
         """Measures as `measure` does, but yields a vector with a sum for each of `count` scopes."""
         if measured := list(self._measured()):
-            parts = [
-                self.plan.backend.segment_squares(t, self.operands) / replicas for t, replicas in measured
-            ]
+            squares = self.plan.backend.segment_squares
+            parts = [squares(table, self.operands) / replicas for table, replicas in measured]
             groups = self.groups[torch.cat([table.param_indices for table, _ in measured])]
             # A segment without a gradient has the group -1, and adds 0 to whichever scope that gives.
             scopes = upload_integers(scope_of_group, self.plan.device)[groups]

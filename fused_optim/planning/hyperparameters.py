@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 from numbers import Real
 from operator import is_, itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -24,13 +24,14 @@ from ..types import Scalar
 
 _SCHEDULED = {"lr": GroupScalar.LR, "weight_decay": GroupScalar.WEIGHT_DECAY}  # new in every step
 _ABSENT = object()
+_Values: TypeAlias = "array[float]"
 
 
 class Hyperparameters(NamedTuple):
     """This is all that an optimizer's options say of one step."""
 
     algorithms: list[Algorithm]  # one for each group
-    values: "array[float]"  # groups x GroupScalar
+    values: _Values  # groups x GroupScalar
     on_device: dict[int, Tensor]  # values that the host must not read, by position
     backend: str | None
     workspace_cap: int
@@ -97,9 +98,7 @@ class OptionReader:
             self._scopes,
         )
 
-    def read_groups(
-        self, groups: Sequence[Group]
-    ) -> tuple[list[Algorithm], "array[float]", dict[int, Tensor]]:
+    def read_groups(self, groups: Sequence[Group]) -> tuple[list[Algorithm], _Values, dict[int, Tensor]]:
         if not self._is_unchanged(groups):
             self._parse_all(groups)
         for index in self._undecayed:
@@ -146,7 +145,7 @@ class OptionReader:
             self._group_keys = list(map(list, groups))
 
 
-def _read_column(groups: Sequence[Group], key: str, on_device: dict[int, Tensor]) -> "array[float]":
+def _read_column(groups: Sequence[Group], key: str, on_device: dict[int, Tensor]) -> _Values:
     values: list[Any] = [group.get(key) for group in groups]
     if set(map(type, values)) <= {float, int} and min(values, default=0) >= 0 and math.isfinite(sum(values)):
         return array("d", values)
@@ -158,5 +157,5 @@ def _read_column(groups: Sequence[Group], key: str, on_device: dict[int, Tensor]
     return _on_host(values)
 
 
-def _on_host(scalars: Sequence[Scalar]) -> "array[float]":
+def _on_host(scalars: Sequence[Scalar]) -> _Values:
     return array("d", [math.nan if isinstance(number, Tensor) else number for number in scalars])

@@ -9,15 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, StepScalar
-from fused_optim_kernels.table import (
-    Formats,
-    Operand,
-    Operands,
-    Region,
-    Segment,
-    sum_dtype,
-    upload_integers,
-)
+from fused_optim_kernels.table import Formats, Operand, Operands, Region, Segment, sum_dtype, upload_integers
 
 from ..algorithms.base import Algorithm, LaunchKind
 from ..state.checks import unfit, why_no_count
@@ -50,13 +42,15 @@ class LocalParam(NamedTuple):
     whole: Segment
     formats: Formats
     lines: dict[str, tuple[Region, torch.dtype]]  # its state for rows, columns or matrices, by key
+    device: torch.device
+    backend: Backend
 
     @property
     def is_empty(self) -> bool:
         return 0 in self.whole.shape
 
-    def divide(self, backend: Backend) -> Iterable[tuple[LaunchKind, Segment]]:
-        return () if self.is_empty else self.info.algorithm.divide(self.whole, self.formats, backend)
+    def divide(self) -> Iterable[tuple[LaunchKind, Segment]]:
+        return () if self.is_empty else self.info.algorithm.divide(self.whole, self.formats, self.backend)
 
 
 class _DeviceIntegers:
@@ -83,7 +77,7 @@ class DeviceOperands:
 
     Attributes:
         steps: The step counts, once `locate` has run.
-        clocks: A copy of the store's RNG counter for each parameter, which the kernels advance.
+        rng_counters: A copy of the store's RNG counter for each parameter, which the kernels advance.
     """
 
     def __init__(self, infos: Sequence[ParamInfo], grads: Sequence[Tensor | None], store: StateStore):
@@ -130,7 +124,7 @@ class DeviceOperands:
             outputs[index] = self.infos[index].sharding.local(outputs[index])
         return outputs
 
-    def local_params(self) -> Iterator[LocalParam]:
+    def local_params(self, backend: Backend) -> Iterator[LocalParam]:
         count = len(self.infos)
         layouts = [layout.as_real() for layout in (*self._grad_guard.layouts, *self._output_guard.layouts)]
         next_index = 2 * count
@@ -145,12 +139,9 @@ class DeviceOperands:
                     indices[format.operand] = next_index
                     formats[format.operand] = format.kernel_format(layouts[next_index].dtype)
                 next_index += len(format.keys)
-            regions = {
-                operand: Region(index, 0, layouts[index].strides) for operand, index in indices.items()
-            }
-            yield LocalParam(
-                info, Segment(number, layouts[count + number].shape, regions, info.noise_id), formats, lines
-            )
+            regions = {operand: Region(at, 0, layouts[at].strides) for operand, at in indices.items()}
+            whole = Segment(number, layouts[count + number].shape, regions, info.noise_id)
+            yield LocalParam(info, whole, formats, lines, self.device, backend)
 
     def locate(
         self, all_grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry], is_captured: bool
@@ -200,11 +191,8 @@ class DeviceOperands:
     def _adopt_steps(self, entries: Sequence[Entry], is_captured: bool) -> None:
         """Keeps the step counts in one vector, of which each `state["step"]` is a view."""
         counts = [entry.get("step") for entry in entries]
-        if (
-            self._step_views
-            and all(map(is_, counts, self._step_views))
-            and list(map(Tensor.data_ptr, self._step_views)) == self._step_addresses
-        ):
+        are_views = self._step_views and all(map(is_, counts, self._step_views))
+        if are_views and list(map(Tensor.data_ptr, self._step_views)) == self._step_addresses:
             return
         if is_captured or cuda_graphs.capturing_device():
             raise OutOfDate  # a replay would count in the old vector, or start the new one again

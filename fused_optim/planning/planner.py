@@ -32,6 +32,7 @@ from .matrices import alone, why_without_radius
 from .operands import DeviceOperands, ParamInfo
 from .tasks import local_tasks
 
+Gradients = Sequence[Tensor | None]  # by the parameter's position
 BoundStep = tuple[Hyperparameters, list[BoundPlan]]
 """This is one optimizer's step, checked and ready to run."""
 
@@ -84,15 +85,12 @@ class Plan:
     def __init__(self, key: PlanKey, params: list[Tensor], devices: list[DevicePlan]):
         self._key, self.devices = key, devices
         self._params = params  # held, so that no other tensor can take one of the key's ids
-        self._others = set(range(len(params))) - {
-            info.position for one in devices for info in one.operands.infos
-        }
+        covered = {info.position for one in devices for info in one.operands.infos}
+        self._others = set(range(len(params))) - covered
         self._rng_counter: object = object()
-        self.is_inspected_for: bool | None = None  # a step that measures the norm, or one that does not
+        self.was_checked_to_measure: bool | None = None  # `None` until `Runtime.framework_hooks` has seen it
 
-    def bind(
-        self, grads: Sequence[Tensor | None], store: StateStore, is_captured: bool = False
-    ) -> list[BoundPlan]:
+    def bind(self, grads: Gradients, store: StateStore, is_captured: bool = False) -> list[BoundPlan]:
         devices, start = [plan.bind(grads, store, is_captured) for plan in self.devices], store.rng_counter
         if devices and start is not self._rng_counter:  # the plan is new, or the run has been loaded
             first = self.devices[0].operands
@@ -104,7 +102,7 @@ class Plan:
         return devices
 
     def reuse(
-        self, key: PlanKey, grads: Sequence[Tensor | None], store: StateStore, is_captured: bool = False
+        self, key: PlanKey, grads: Gradients, store: StateStore, is_captured: bool = False
     ) -> list[BoundPlan] | None:
         """Binds it to a later step, unless anything differs from what its tables describe."""
         if key != self._key or any(grads[position] is not None for position in self._others):
@@ -134,8 +132,8 @@ class Planner:
         self,
         key: PlanKey,
         groups: Sequence[Group],
-        infos: Sequence[ParamInfo],
-        grads: list[Any],
+        infos: list[ParamInfo],
+        grads: Gradients,
         tasks: MakeTasks,
     ) -> list[BoundPlan]:
         """Makes and checks the parameters' state, and then a plan for them, which it binds."""
@@ -148,9 +146,8 @@ class Planner:
         plans = []
         for device, own in by_device.items():
             operands, backend = DeviceOperands(own, grads, store), select_backend(device, key.backend)
-            plans.append(
-                DevicePlan(operands, backend, key.workspace_cap, tasks, self._subset.workspace(device))
-            )
+            workspace = self._subset.workspace(device)
+            plans.append(DevicePlan(operands, backend, key.workspace_cap, tasks, workspace))
         plan = Plan(key, params_of(groups), plans)
         devices = plan.bind(grads, store)  # which has the last checks
         store.confirm([(info.name, info.param) for info in infos if grads[info.position] is not None])
@@ -161,11 +158,9 @@ class Planner:
 class LocalPlanner(Planner):
     """This plans for an optimizer whose parameters are this process's alone."""
 
-    def __init__(
-        self, store: StateStore, graphs: GraphGuard, subset: Subset = EVERYTHING, noise_salt: int = 0
-    ):
+    def __init__(self, store: StateStore, graphs: GraphGuard, subset: Subset = EVERYTHING, salt: int = 0):
         super().__init__(store, subset)
-        self._graphs, self.noise_salt = graphs, noise_salt
+        self._graphs, self.noise_salt = graphs, salt
         self._covered: set[int] = set()  # the ids of the last plan's parameters
 
     def prepare(self, groups: Sequence[Group], read: Callable[[], Hyperparameters]) -> BoundStep:
@@ -194,9 +189,8 @@ class LocalPlanner(Planner):
             infos = list(self._choose(groups, hyper.algorithms, grads, covers_all))
             if problem := why_without_radius(infos, alone):
                 raise ValueError(problem)
-            devices = self._make(
-                key, groups, infos, grads, partial(local_tasks, batch_of=self._subset.batch_of)
-            )
+            tasks = partial(local_tasks, batch_of=self._subset.batch_of)
+            devices = self._make(key, groups, infos, grads, tasks)
             self._covered = {id(info.param) for info in infos}
             return devices
 
@@ -207,11 +201,7 @@ class LocalPlanner(Planner):
         return plan(covers_all=self._subset.expects_gradients)
 
     def _choose(
-        self,
-        groups: Sequence[Group],
-        algorithms: Sequence[Algorithm],
-        grads: Sequence[Tensor | None],
-        covers_all: bool,
+        self, groups: Sequence[Group], algorithms: Sequence[Algorithm], grads: Gradients, covers_all: bool
     ) -> Iterator[ParamInfo]:
         """Checks the parameters and gradients that the next plan will cover.
 
@@ -226,9 +216,8 @@ class LocalPlanner(Planner):
                 continue
             label = f"{name}: the parameter"
             is_sharded = dtensor.is_dtensor(param)  # without a process group
-            memory.check_writable(
-                label, param if is_sharded else dtensor.checked_local(label, param), param.device
-            )
+            values = param if is_sharded else dtensor.checked_local(label, param)
+            memory.check_writable(label, values, param.device)
             with error_context(name):
                 algorithms[group].check(param, tuple(param.shape))
             check_gradient(name, param, grad)

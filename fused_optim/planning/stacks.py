@@ -7,17 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_optim_kernels import line_table
 from fused_optim_kernels.copies import Packed
-from fused_optim_kernels.interface import Backend, StepScalar
-from fused_optim_kernels.line_table import (
-    PRODUCTS,
-    Box,
-    Layers,
-    LineOperands,
-    LinePass,
-    LineTable,
-    runs_along_rows,
-)
+from fused_optim_kernels.interface import StepScalar
+from fused_optim_kernels.line_table import Box, Layers, LineOperands, LinePass, LineTable
 from fused_optim_kernels.table import Operand, Operands, sum_dtype, upload_integers
 
 from ..algorithms.slots import Axis, StateSlot
@@ -27,16 +20,10 @@ from .matrices import AllReduce, LocalMatrix
 class MatrixStack:
     """This is the `Stack` of matrices that share an algorithm, a shape and a sharding of rows and columns."""
 
-    def __init__(
-        self,
-        matrices: Sequence[LocalMatrix],
-        slot_dtype: torch.dtype | None,
-        backend: Backend,
-        device: torch.device,
-        all_reduce: AllReduce,
-    ):
+    def __init__(self, matrices: list[LocalMatrix], slot_dtype: torch.dtype | None, all_reduce: AllReduce):
         """Builds the tables. With `slot_dtype`, the directions are in a `MATRIX` operand of that dtype."""
-        info, part = matrices[0].param.info, matrices[0].part
+        first, part = matrices[0].param, matrices[0].part
+        info, backend, device = first.info, first.backend, first.device
         self._algorithm, self._sharding, self.fans = info.algorithm, info.sharding, part.fans
         self._dims = part.dims[:1], part.dims[1:], part.dims  # by `Axis`
         self._backend, self._device, self._all_reduce = backend, device, all_reduce
@@ -48,7 +35,7 @@ class MatrixStack:
         for index, matrix in enumerate(matrices):
             formats = matrix.param.formats | ({Operand.MATRIX: slot_dtype} if slot_dtype else {})
             for box in matrix.boxes(index):
-                alike[tuple(formats.items()), runs_along_rows(box)].append(box)
+                alike[tuple(formats.items()), line_table.runs_along_rows(box)].append(box)
         self._partial_sums = Layers(), Layers(), Layers()
         sizes = rows, columns
         self.tables = [
@@ -56,15 +43,12 @@ class MatrixStack:
             for (items, _), boxes in alike.items()
         ]
         self._ones = {
-            table.compute_dtype: [
-                torch.ones(shape, dtype=table.compute_dtype, device=device) for shape in self._shapes[:2]
-            ]
-            for table in self.tables
+            dtype: [torch.ones(shape, dtype=dtype, device=device) for shape in self._shapes[:2]]
+            for dtype in {table.compute_dtype for table in self.tables}
         }
+        slots = info.algorithm.slots
         self._state = {
-            slot.key: self._pack(matrices, slot, slot.along)
-            for slot in info.algorithm.slots
-            if slot.along is not None
+            one.key: self._pack(matrices, one, one.along) for one in slots if one.along is not None
         }
 
     def _pack(self, matrices: Sequence[LocalMatrix], slot: StateSlot, axis: Axis) -> list[Packed]:
@@ -92,9 +76,8 @@ class MatrixStack:
         """Runs a pass on each table. `kinds` has the pass for an outer axis of rows, and of columns."""
         for table in self.tables:
             real = table.compute_dtype
-            factors = [
-                ones if own is None else own.to(real) for own, ones in zip(self.factors, self._ones[real])
-            ]
+            pairs = zip(self.factors, self._ones[real])
+            factors = [ones if own is None else own.to(real) for own, ones in pairs]
             lines = LineOperands(factors[table.outer_side], factors[1 - table.outer_side], numbers)
             self._backend.update_lines(kinds[table.outer_side], table, self._operands, lines, self._slots)
         return numbers
@@ -113,7 +96,7 @@ class MatrixStack:
         return self._all_reduce(values.sum(-1, keepdim=True), self._sharding, self._dims[axis])
 
     def products(self) -> Tensor:
-        partial = self._zeros(self._partial_sums[Axis.WHOLE].count, len(self._params), PRODUCTS)
+        partial = self._zeros(self._partial_sums[Axis.WHOLE].count, len(self._params), line_table.PRODUCTS)
         sums = self._launch([LinePass.SUM_PRODUCTS] * 2, partial).sum(0)
         return self._all_reduce(sums, self._sharding, self._dims[Axis.WHOLE]).T[..., None]
 
@@ -136,11 +119,7 @@ class MatrixStack:
 
 
 def stacks_of(
-    matrices: Iterable[LocalMatrix],
-    slot_dtype: torch.dtype | None,
-    backend: Backend,
-    device: torch.device,
-    all_reduce: AllReduce,
+    matrices: Iterable[LocalMatrix], slot_dtype: torch.dtype | None, all_reduce: AllReduce
 ) -> list[MatrixStack]:
     """Batches the matrices by global facts only, so that the ranks that share one run its batch together."""
     alike: dict[Hashable, list[LocalMatrix]] = defaultdict(list)
@@ -149,4 +128,4 @@ def stacks_of(
         axes = info.sharding.axes(dims[:1]), info.sharding.axes(dims[1:])
         ranks = (info.sharding.mesh, axes, info.sharding.axes(None)) if any(axes) else None
         alike[info.algorithm, matrix.part.fans, dims, ranks].append(matrix)
-    return [MatrixStack(some, slot_dtype, backend, device, all_reduce) for some in alike.values()]
+    return [MatrixStack(some, slot_dtype, all_reduce) for some in alike.values()]

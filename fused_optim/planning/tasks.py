@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, Pass, unknown_pass
@@ -138,10 +137,8 @@ class _Launch(NamedTuple):
 
 def local_tasks(
     params: Sequence[LocalParam],
-    backend: Backend,
-    device: torch.device,
     batch_cap: int,
-    divide: Callable[[LocalParam, Backend], Iterable[tuple[LaunchKind, Segment]]] = LocalParam.divide,
+    divide: Callable[[LocalParam], Iterable[tuple[LaunchKind, Segment]]] = LocalParam.divide,
     all_reduce: AllReduce = alone,
     batch_of: Callable[[int, int], int] = lambda position, matrix: 0,
 ) -> list[Task]:
@@ -151,52 +148,41 @@ def local_tasks(
         info, items = param.info, tuple(param.formats.items())
         if not param.is_empty and (prelude := info.algorithm.prelude(param.formats)):
             preludes[_Launch(prelude, items)].append(param.whole)
-        for kind, segment in divide(param, backend):
+        for kind, segment in divide(param):
             formats = tuple(item for item in items if item[0] in segment.regions)
-            is_stacked, batch = (
-                info.algorithm.stacked_view is not None,
-                batch_of(info.position, segment.matrix),
-            )
+            is_stacked = info.algorithm.stacked_view is not None
+            batch = batch_of(info.position, segment.matrix)
             launches[_Launch(kind, formats, info.sharding.replicas, is_stacked, batch)].append(segment)
 
-    tasks: list[Task] = []
+    tasks, backend, device = list[Task](), params[0].backend, params[0].device
     for launch, segments in (preludes | launches).items():
         if not isinstance(launch.kind, Pass):
             for some in in_batches(segments, launch.kind, batch_cap):
-                tasks.append(_matrix_update(launch, launch.kind, some, params, backend, device))
+                tasks.append(_matrix_update(launch, launch.kind, some, params))
         elif launch.kind in backend.passes:
-            tasks.append(
-                SinglePass(launch.kind, Table(segments, dict(launch.formats), device), launch.replicas)
-            )
+            table = Table(segments, dict(launch.formats), device)
+            tasks.append(SinglePass(launch.kind, table, launch.replicas))
         else:
             name = params[segments[0].param_index].info.name
-            raise NotImplementedError(
-                f'{name}: {unknown_pass(backend.name, launch.kind)} Try backend="eager".'
-            )
+            problem = unknown_pass(backend.name, launch.kind)
+            raise NotImplementedError(f'{name}: {problem} Try backend="eager".')
 
     stacked = (param for param in params if param.info.algorithm.stacked_view)
     direct = (param for param in stacked if not isinstance(param.info.algorithm, MatrixAlgorithm))
-    stacks = stacks_of(
-        (m for param in direct for m in all_matrices(param)), None, backend, device, all_reduce
-    )
+    stacks = stacks_of((matrix for param in direct for matrix in all_matrices(param)), None, all_reduce)
     return [*tasks, *map(StackUpdate, stacks)]
 
 
 def _matrix_update(
-    launch: _Launch,
-    kind: BatchKind,
-    segments: Sequence[Segment],
-    params: Sequence[LocalParam],
-    backend: Backend,
-    device: torch.device,
+    launch: _Launch, kind: BatchKind, segments: Sequence[Segment], params: Sequence[LocalParam]
 ) -> MatrixUpdate:
     size, formats = kind.rows * kind.columns, {**dict(launch.formats), Operand.MATRIX: kind.dtype}
     batch = MatrixBatch(kind, [params[segment.param_index].info.name for segment in segments])
     placed = [_in_slot(segment, slot * size) for slot, segment in enumerate(segments)]
     is_padded = any(math.prod(segment.shape) < size for segment in segments)
     matrices = (LocalMatrix.of(params[s.param_index], s.matrix, [s]) for s in placed if launch.is_stacked)
-    stacks = stacks_of(matrices, kind.dtype, backend, device, alone)
-    return MatrixUpdate(batch, Table(placed, formats, device), launch.replicas, is_padded, stacks)
+    stacks, table = stacks_of(matrices, kind.dtype, alone), Table(placed, formats, params[0].device)
+    return MatrixUpdate(batch, table, launch.replicas, is_padded, stacks)
 
 
 def _in_slot(segment: Segment, offset: int) -> Segment:

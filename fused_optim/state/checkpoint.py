@@ -1,7 +1,7 @@
 """This fits a saved optimizer's groups and entries to a live one. docs/checkpoints.md has the rules."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -16,9 +16,9 @@ from ..algorithms.slots import StateSlot
 from ..common.param_groups import Group, error_context, first_of, group_label, list_params
 from ..tensors import dtensor
 from .checks import has_master, saved_formats, why_unloadable
-from .formats import MASTER_KEY, Entry, scales_key
+from .formats import MASTER_KEY, Entry, State, scales_key
 from .matching import group_numbers, is_by_name, match, plain_name, plain_names
-from .metadata import LIST_KEYS, GroupMetadata, read_metadata
+from .metadata import GroupMetadata, read_metadata, without_lists
 from .precision import Precision, optional_formats
 from .store import StateStore, step_count
 
@@ -54,25 +54,22 @@ class Checkpoint:
     """This is a state dict that has been matched to a run's groups. Nothing here changes the run."""
 
     def __init__(
-        self,
-        state: Mapping[Any, Any],
-        saved_groups: list[Group],
-        groups: list[Group],
-        optional: Collection[str],
-        is_any_optional: bool,
+        self, state: State, saved: list[Group], groups: list[Group], optional: set[str], may_lack_any: bool
     ):
-        """`optional` names the parameters that it need not hold. Lacking another gives a warning, at best."""
-        self._state, self._saved_groups, self._groups = state, saved_groups, groups
-        self._metadata = list(map(read_metadata, saved_groups))
+        """It may lack the `optional` parameters. Lacking another raises, or with `may_lack_any`, warns."""
+        self._state, self._saved_groups, self._groups = state, saved, groups
+        self._metadata, self._saved_in = list(map(read_metadata, saved)), group_numbers(saved)
         names = plain_names(groups) or []
-        self._places = match(groups, saved_groups, set(names) if is_any_optional else optional)
+        self._places = match(
+            groups, saved, set(names) if may_lack_any else optional
+        )  # of ours, among the saved
         if lacking := [n for n, place in zip(names, self._places) if place is None and n not in optional]:
             warn(f"{first_of(lacking)} is not in the checkpoint, and starts without state.")
-        self._keys = [key for group in saved_groups for key in group["params"]]
+        self._keys = [key for group in saved for key in group["params"]]
         self._entries = [None if place is None else state.get(self._keys[place]) for place in self._places]
         self._restarted: set[int] = set()
 
-    def most(self, field: str) -> int:
+    def largest(self, field: str) -> int:
         """Returns the largest value that any group's metadata has for a count."""
         return max((getattr(metadata, field) or 0 for metadata in self._metadata), default=0)
 
@@ -81,7 +78,7 @@ class Checkpoint:
 
     def merge_groups(self, store: StateStore) -> list[Group]:
         """Returns new groups, with our parameters and names and the saved options."""
-        saved_in, sources = group_numbers(self._saved_groups), defaultdict[int, set[int]](set)
+        saved_in, sources = self._saved_in, defaultdict[int, set[int]](set)
         for index, place in zip(group_numbers(self._groups), self._places):
             if place is not None:
                 sources[index].add(saved_in[place])
@@ -101,7 +98,7 @@ class Checkpoint:
                 unmatched.append(label)
                 saved = saved if "lr" in saved else group
             with error_context(label):
-                merged = merge_saved(group, _copied(_options(saved)), store.choices)
+                merged = merge_saved(group, _copied(without_lists(saved)), store.choices)
             # A link to another group counts places, so it is the checkpoint's only in the checkpoint's order.
             links = read_metadata(saved if is_positional else group)
             GroupMetadata(read_metadata(saved).given, links.is_added, links.follows).stamp(merged)
@@ -115,9 +112,8 @@ class Checkpoint:
 
     def advance_rates(self) -> None:
         """Moves each group's own lr as far along its schedule as the saved one was."""
-        saved_in = group_numbers(self._saved_groups)
         pairs = zip(group_numbers(self._groups), self._places)
-        sources = {index: saved_in[place] for index, place in pairs if place is not None}
+        sources = {index: self._saved_in[place] for index, place in pairs if place is not None}
         for index, group in enumerate(self._groups):
             saved = self._saved_groups[sources.get(index, 0)]
             if saved.get("initial_lr") and "initial_lr" in group:
@@ -133,8 +129,7 @@ class Checkpoint:
             may_restart: Another algorithm's moments are dropped, where they would raise.
             may_lack_masters: Masters may be missing because a distributed load has not asked for them.
         """
-        notes = defaultdict[str, list[str]](list)
-        saved_in = group_numbers(self._saved_groups)
+        notes, saved_in = defaultdict[str, list[str]](list), self._saved_in
         for index, (param, name, group) in enumerate(list_params(self._groups)):
             entry, place, slots = self._entries[index], self._places[index], algorithms[group].slots
             if entry and _is_placeholder(entry, param, slots):
@@ -183,9 +178,9 @@ class Checkpoint:
 
     @torch.inference_mode(False)
     def make_state(
-        self, algorithms: Sequence[Algorithm], store: StateStore, *, owns: bool
+        self, algorithms: Sequence[Algorithm], store: StateStore, *, may_alias: bool
     ) -> dict[Any, Entry]:
-        """Returns new entries, and leaves the old. With `owns`, the saved tensors need not be copied."""
+        """Returns new entries, and leaves the old. With `may_alias`, saved tensors need not be copied."""
         own_keys, state = set(self._keys), defaultdict[Any, Entry](dict)
         state.update({key: _copied(value) for key, value in self._state.items() if key not in own_keys})
         for index, ((param, name, group), entry) in enumerate(zip(list_params(self._groups), self._entries)):
@@ -193,12 +188,11 @@ class Checkpoint:
                 continue
             template, slots = store.template(param, name), algorithms[group].slots
             if index in self._restarted:
-                entry = {
-                    key: value for key, value in entry.items() if key not in {"step", *store.moment_keys}
-                }
+                dropped = {"step", *store.moment_keys}
+                entry = {key: value for key, value in entry.items() if key not in dropped}
             live = {"step": step_count(entry, dtensor.local(template).device).clone()}
             kept = saved_formats(entry, template, () if index in self._restarted else slots, store.precision)
-            old = entry if owns else store.entries.get(param) or {}
+            old = entry if may_alias else store.entries.get(param) or {}
             for format in store.precision.formats(slots, template):
                 if format in kept:
                     live |= format.restore(entry[format.key], old, template)
@@ -228,10 +222,6 @@ def _note_on_master(entry: Entry, param: Tensor, counts: GroupMetadata, precisio
     return _MASTERS_MISSING if counts.entries and not counts.masters else None
 
 
-def _options(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in LIST_KEYS}
-
-
 def _is_same_group(group: Group, saved: Group) -> bool:
     """Returns whether `set_optimizer_state_dict` has given a live group the options of its own saved one."""
     ours, theirs = (set(map(plain_name, g.get("param_names", ()))) for g in (group, saved))
@@ -242,9 +232,5 @@ def _is_same_group(group: Group, saved: Group) -> bool:
 def _is_placeholder(entry: Entry, param: Tensor, slots: Sequence[StateSlot]) -> bool:
     """Returns whether it was made, and saved, while an empty tensor stood in for the weight."""
     moment = entry.get(slots[0].key)
-    return (
-        isinstance(moment, Tensor)
-        and not moment.numel()
-        and moment.shape != param.shape
-        and not entry.get("step", 1)
-    )
+    is_empty = isinstance(moment, Tensor) and not moment.numel() and moment.shape != param.shape
+    return is_empty and not entry.get("step", 1)

@@ -6,7 +6,7 @@ from numbers import Real
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..algorithms.slots import StateSlot
+from ..algorithms.slots import Slots, StateSlot
 from ..common.param_groups import error_context
 from ..tensors import dtensor, memory
 from .formats import MASTER_KEY, Entry, StateFormat
@@ -17,9 +17,7 @@ def has_master(entry: Entry) -> bool:
     return isinstance(entry.get(MASTER_KEY), Tensor)  # unflattening puts {} for a key that is missing
 
 
-def check_live(
-    name: str, entry: Entry, template: Tensor, slots: tuple[StateSlot, ...], precision: Precision
-) -> None:
+def check_live(name: str, entry: Entry, template: Tensor, slots: Slots, precision: Precision) -> None:
     with error_context(name):
         precision.check(template)
     formats = precision.formats(slots, template)
@@ -32,7 +30,7 @@ def check_live(
             raise unfit(name, problem)
         for key in format.keys:
             values, device = dtensor.local(entry[key]), dtensor.local(template).device
-            memory.check_writable(f"{name}: {key}", values, device, [values.dtype])
+            memory.check_writable(f"{name}: {key}", values, device, {values.dtype})
 
 
 def unfit(name: str, problem: str) -> RuntimeError:
@@ -42,19 +40,13 @@ def unfit(name: str, problem: str) -> RuntimeError:
     )
 
 
-def saved_formats(
-    entry: Entry, template: Tensor, slots: tuple[StateSlot, ...], precision: Precision
-) -> list[StateFormat]:
+def saved_formats(entry: Entry, template: Tensor, slots: Slots, precision: Precision) -> list[StateFormat]:
     """Returns the formats that a saved entry fills. It may lack the master, and the optional slots."""
     formats = precision.formats(slots, template)
-    return [
-        format for format in formats if not format.is_optional or isinstance(entry.get(format.key), Tensor)
-    ]
+    return [one for one in formats if not one.is_optional or isinstance(entry.get(one.key), Tensor)]
 
 
-def why_unloadable(
-    entry: Entry, template: Tensor, slots: tuple[StateSlot, ...], precision: Precision
-) -> str | None:
+def why_unloadable(entry: Entry, template: Tensor, slots: Slots, precision: Precision) -> str | None:
     if is_lazy(template):
         return "state cannot be given to a parameter that is not initialised yet."
     formats = saved_formats(entry, template, slots, precision)
@@ -74,13 +66,12 @@ def why_unloadable(
     return None
 
 
-def why_unsavable(entry: Entry, template: Tensor, slots: tuple[StateSlot, ...]) -> str | None:
+def why_unsavable(entry: Entry, template: Tensor, slots: Slots) -> str | None:
     """Says why an entry cannot be saved. Shapes are not compared, since an offloaded weight may be empty."""
     if missing := [s.key for s in slots if not (s.is_optional or isinstance(entry.get(s.key), Tensor))]:
         return f"state has no tensor {missing[0]}, which its group's options need."
-    needed = {
-        key: value for key, value in entry.items() if key in (MASTER_KEY, *(slot.key for slot in slots))
-    }
+    keys = {MASTER_KEY, *(slot.key for slot in slots)}
+    needed = {key: value for key, value in entry.items() if key in keys}
     if has_master(entry) and not entry[MASTER_KEY].is_floating_point():
         remainder = entry[MASTER_KEY]
         if (remainder.shape, remainder.is_meta) != (template.shape, template.is_meta):

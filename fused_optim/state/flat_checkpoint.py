@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..types import Group
 from .matching import NEWLY_TRAINABLE
-from .metadata import LIST_KEYS, with_extras
+from .metadata import with_extras, without_lists
 
 
 def flatten(state_dict: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -17,10 +17,8 @@ def flatten(state_dict: Mapping[str, Any], names: Sequence[str]) -> dict[str, An
     flat: dict[str, Any] = {}
     for group in state_dict["param_groups"]:
         for index in group["params"]:
-            name = names[index]
-            flat |= {
-                f"state.{name}.{key}": value for key, value in state_dict["state"].get(index, {}).items()
-            }
+            name, entry = names[index], state_dict["state"].get(index, {})
+            flat |= {f"state.{name}.{key}": value for key, value in entry.items()}
             # torch repeats the group's whole list of names for each member, which takes quadratic space.
             options = group | ({"param_names": [name]} if "param_names" in group else {})
             flat |= {f"param_groups.{name}.{key}": value for key, value in options.items() if key != "params"}
@@ -50,7 +48,7 @@ def unflatten(
     found: list[tuple[Group, list[tuple[str, str]]]] = []  # with each parameter's saved name and its own
 
     def place(name: str, own_name: str, among: int) -> None:
-        options = with_extras(_options(prefixes[f"param_groups.{name}"]))
+        options = with_extras(without_lists(prefixes[f"param_groups.{name}"]))
         members = next((some for other, some in found[among:] if _are_alike(options, other)), None)
         if members is None:
             found.append((options, members := []))
@@ -60,7 +58,7 @@ def unflatten(
     for group in groups:
         start = len(found)
         if not group["params"]:
-            found.append((_options(group), []))
+            found.append((without_lists(group), []))
         for param, own_name, name in zip(group["params"], group.get("param_names") or repeat(""), remaining):
             if _holds(prefixes, name, param, is_optional=own_name in optional):
                 place(name, own_name, start)
@@ -70,7 +68,13 @@ def unflatten(
     for name in absent:
         if f"param_groups.{name}" in prefixes:
             place(name, name, 0)
-    return _nested(prefixes, found, is_named)
+
+    keys, places, nested = [f"state.{name}" for _, members in found for name, _ in members], count(), []
+    for options, members in found:
+        own_names = {"param_names": [own for _, own in members]} if is_named else {}
+        nested.append(options | {"params": [next(places) for _ in members]} | own_names)
+    state = {place: prefixes[key] for place, key in enumerate(keys) if key in prefixes}
+    return {"state": state, "param_groups": nested}
 
 
 def _holds(prefixes: Mapping[str, Group], name: str, param: Tensor, *, is_optional: bool) -> bool:
@@ -83,25 +87,8 @@ def _holds(prefixes: Mapping[str, Group], name: str, param: Tensor, *, is_option
     raise ValueError(f"{name} is not in the checkpoint{hint}")
 
 
-def _nested(
-    prefixes: Mapping[str, Group], found: Sequence[tuple[Group, list[tuple[str, str]]]], is_named: bool
-) -> dict[str, Any]:
-    keys, places, groups = [f"state.{name}" for _, members in found for name, _ in members], count(), []
-    for options, members in found:
-        names = {"param_names": [own for _, own in members]} if is_named else {}
-        groups.append(options | {"params": [next(places) for _ in members]} | names)
-    return {
-        "state": {i: prefixes[key] for i, key in enumerate(keys) if key in prefixes},
-        "param_groups": groups,
-    }
-
-
 def _are_alike(first: Group, second: Group) -> bool:
     return all(key == "fused_optim" or _same(first.get(key), second.get(key)) for key in first | second)
-
-
-def _options(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in LIST_KEYS}
 
 
 def _same(first: Any, second: Any) -> bool:

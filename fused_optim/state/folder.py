@@ -35,11 +35,8 @@ class Folder:
             raise ValueError(f"{checkpoint_id} holds no optimizer.")
         key = keys[0] if key is None and len(keys) == 1 else validate.choice("key", key, keys)
         self._prefix = key and f"{key}."
-        self._items: dict[str, Any] = {
-            name.removeprefix(self._prefix): item
-            for name, item in items.items()
-            if name.startswith(self._prefix)
-        }
+        own = [name for name in items if name.startswith(self._prefix)]
+        self._items: dict[str, Any] = {name.removeprefix(self._prefix): items[name] for name in own}
         self.is_flat = "param_groups.0.params" not in self._items
 
     def _read(self, templates: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,11 +50,8 @@ class Folder:
 
     def _blank(self, name: str) -> Tensor | None:
         item = self._items[name]
-        return (
-            torch.empty(item.size, dtype=item.properties.dtype, device="cpu")
-            if hasattr(item, "size")
-            else None
-        )
+        is_tensor = hasattr(item, "size")
+        return torch.empty(item.size, dtype=item.properties.dtype, device="cpu") if is_tensor else None
 
     def read_groups(self) -> list[Group]:
         """Returns the saved groups, whose `"params"` are keys for `read_state`. A flat one has one key."""

@@ -7,6 +7,7 @@ kept for each row, column or matrix has the parameter's dimensions too, and is s
 A `template` is a tensor with the weight's values, which lies on the ranks as its state must.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -24,6 +25,9 @@ from ..tensors.memory import Layout
 
 Entry = dict[str, Any]
 """An Entry is one parameter's state."""
+
+State = Mapping[Any, Any]
+"""This is the `"state"` of a state dict."""
 
 MASTER_KEY = "master_param"
 PROMOTED_DTYPES = {torch.float16: torch.float32, torch.complex32: torch.complex64}

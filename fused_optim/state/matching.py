@@ -1,7 +1,7 @@
 """This finds a live optimizer's parameters and groups in a saved one, by name or by position."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -43,29 +43,22 @@ def is_by_name(saved_groups: Sequence[Group]) -> bool:
     return any(isinstance(key, str) for group in saved_groups for key in group["params"])
 
 
-def pair_up(
-    ours: Sequence[str | None], theirs: Sequence[str | None], *, may_rename: bool
-) -> list[int | None]:
+def pair_up(ours: Sequence[str], theirs: Sequence[str], *, may_rename: bool) -> list[int | None]:
     """Returns the place of each of our parameters among the saved ones. Every kind of checkpoint comes here.
 
     Names decide. But if `may_rename`, and both lists are as long and no name has moved, the order does, so
     that parameters without names or with new ones are found too.
     """
-    places = {name: place for place, name in enumerate(theirs) if name is not None}
-    found = [None if name is None else places.get(name) for name in ours]
+    places = {name: place for place, name in enumerate(theirs)}
+    found = list(map(places.get, ours))
     is_in_order = len(ours) == len(theirs) and all(place in (None, own) for own, place in enumerate(found))
     return list(range(len(ours))) if may_rename and is_in_order else found
 
 
-def match(
-    groups: Sequence[Group], saved_groups: Sequence[Group], optional: Collection[str]
-) -> list[int | None]:
+def match(groups: list[Group], saved_groups: list[Group], optional: set[str]) -> list[int | None]:
     """Pairs up the parameters of some groups, and raises unless only `optional` ones are left over."""
-    ours, theirs, is_alike = (
-        plain_names(groups),
-        plain_names(saved_groups),
-        _sizes(groups) == _sizes(saved_groups),
-    )
+    ours, theirs = plain_names(groups), plain_names(saved_groups)
+    is_alike = _sizes(groups) == _sizes(saved_groups)
     if not (ours and theirs is not None and (theirs or optional)) or is_by_name(saved_groups):
         if not is_alike:
             raise ValueError(
@@ -83,14 +76,10 @@ def match(
     return places
 
 
-def may_keep_groups(
-    groups: Sequence[Group], saved: Sequence[Group], choices: Choices, only_if_needed: bool
-) -> bool:
-    """Returns whether a run goes on in its own groups, and need not take on those of the checkpoint."""
+def may_keep_groups(groups: list[Group], saved: list[Group], choices: Choices, only_if_needed: bool) -> bool:
+    """Returns whether a run keeps its groups. Without `only_if_needed`, they must be the checkpoint's too."""
     ours, theirs, has_key = plain_names(groups), plain_names(saved), len(choices) > 1
-    is_our_kind = all(
-        "format_version" in group and (ALGORITHM_KEY.name in group) == has_key for group in saved
-    )
+    is_our_kind = all("format_version" in one and (ALGORITHM_KEY.name in one) == has_key for one in saved)
     if ours is None or theirs is None or not is_our_kind or is_by_name(saved):
         return True
     now, then = dict(zip(ours, group_numbers(groups))), dict(zip(theirs, group_numbers(saved)))
@@ -99,9 +88,7 @@ def may_keep_groups(
         return False
     if any(algorithm_of(groups[i], choices) is not algorithm_of(saved[j], choices) for i, j in pairs):
         return False
-    if any(
-        read_metadata(group).late for group in saved
-    ):  # unfrozen ones stand in the order in which they came
+    if any(read_metadata(group).late for group in saved):  # which stand in the order of their unfreezing
         return ours == theirs and now == then
     # The checkpoint of one of torch's schedulers has an item for each of the saved groups, in their order.
     has_lists = "initial_lr" in saved[0] and not own_schedulers(groups)
@@ -109,11 +96,7 @@ def may_keep_groups(
 
 
 def regroup(
-    groups: Sequence[Group],
-    saved: Sequence[Group],
-    known: Mapping[str, Tensor],
-    optional: Collection[str],
-    defaults: Group,
+    groups: list[Group], saved: list[Group], known: dict[str, Tensor], optional: set[str], defaults: Group
 ) -> list[Group] | None:
     """Puts `known` parameters into the checkpoint's groups, if that leaves out only `optional` ones."""
     theirs, named = plain_names(saved) or [], list(known.items())

@@ -39,18 +39,10 @@ class GroupMetadata(NamedTuple):
         fields = {key: value for key, value in self._asdict().items() if value != self._field_defaults[key]}
         group.update(format_version=FORMAT_VERSION, fused_optim=json.dumps(fields))
 
-    def live(self) -> "GroupMetadata":
-        return GroupMetadata(self.given, self.is_added, self.follows)
 
-
-_KINDS = {
-    "given": dict,
-    "extras": dict,
-    "options": dict,
-    "follows": list,
-    "recent_norms": list,
-    "clock": int | None,
-}
+# The type of each field in JSON, unless it is `int`.
+_KINDS: dict[str, Any] = dict.fromkeys(("given", "extras", "options"), dict)
+_KINDS |= {"follows": list, "recent_norms": list, "clock": int | None}
 
 
 def read_metadata(group: Mapping[str, Any]) -> GroupMetadata:
@@ -86,6 +78,10 @@ def _fits_json(value: Any) -> bool:
     if isinstance(value, tuple):
         return all(map(_fits_json, value))
     return isinstance(value, str | int | float | None)
+
+
+def without_lists(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key not in LIST_KEYS}
 
 
 def with_extras(saved: Group) -> Group:

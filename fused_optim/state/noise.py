@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.eager.noise import random_bits
 
-from ..tensors import dtensor
+from ..tensors import dtensor, frameworks
 from .precision import HALF_DTYPES, Precision
 
 _SAMPLES = 2**16
@@ -30,13 +30,11 @@ def first_rng_counter(steps: Tensor, params: Sequence[Tensor], precision: Precis
     does that: ranks with different weights may still share some, which they must round alike.
     """
     taken = steps.max()
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not precision.is_stochastic or is_distributed:
+    if not precision.is_stochastic or frameworks.is_distributed():
         return taken
     trained = (dtensor.local(param) for param in params if param.requires_grad and not is_lazy(param))
-    weights = [
-        w for w in trained if w.dtype in HALF_DTYPES and not w.is_meta and w.untyped_storage().nbytes()
-    ]
+    halves = (weight for weight in trained if weight.dtype in HALF_DTYPES and not weight.is_meta)
+    weights = [weight for weight in halves if weight.untyped_storage().nbytes()]
     if not weights:
         return taken
     start = fingerprint([weight for weight in weights if weight.device == weights[0].device])

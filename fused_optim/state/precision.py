@@ -7,23 +7,15 @@ from torch import Tensor
 
 from fused_optim_kernels.table import Operand
 
-from ..algorithms.slots import AVERAGE, StateSlot
-from .formats import (
-    MASTER_KEY,
-    PROMOTED_DTYPES,
-    FloatMoment,
-    Int8Moment,
-    LineState,
-    RemainderMaster,
-    StateFormat,
-    WeightCopy,
-)
+from ..algorithms.slots import AVERAGE, Slots
+from . import formats
+from .formats import MASTER_KEY, PROMOTED_DTYPES, FloatMoment, Int8Moment, StateFormat, WeightCopy
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 _MASTERS: dict[str | None, StateFormat] = {
     "float32": WeightCopy(MASTER_KEY, Operand.MASTER, torch.float32),
-    "remainder": RemainderMaster(MASTER_KEY, Operand.MASTER, torch.int16),
+    "remainder": formats.RemainderMaster(MASTER_KEY, Operand.MASTER, torch.int16),
 }
 
 
@@ -60,15 +52,12 @@ class Precision:
         """Returns the master's format for a parameter of this dtype, if it has a master."""
         return _MASTERS.get(self.master_weights) if dtype in HALF_DTYPES else None
 
-    def formats(self, slots: tuple[StateSlot, ...], template: Tensor) -> list[StateFormat]:
+    def formats(self, slots: Slots, template: Tensor) -> list[StateFormat]:
         """Returns all the formats of an entry: those of the moments, any master, and the optional slots."""
-        return [
-            *self.moments(slots, template.dtype),
-            *filter(None, [self.master(template.dtype)]),
-            *optional_formats(slots, template),
-        ]
+        masters = filter(None, [self.master(template.dtype)])
+        return [*self.moments(slots, template.dtype), *masters, *optional_formats(slots, template)]
 
-    def moments(self, slots: tuple[StateSlot, ...], dtype: torch.dtype) -> list[StateFormat]:
+    def moments(self, slots: Slots, dtype: torch.dtype) -> list[StateFormat]:
         if self.state_dtype == torch.int8:
             return [Int8Moment(s.key, s.operand, torch.int8, s.int8_format) for s in slots if s.int8_format]
         if self.state_dtype:
@@ -78,11 +67,10 @@ class Precision:
         return [FloatMoment(s.key, s.operand, dtype, bool(self.state_dtype)) for s in slots if s.int8_format]
 
 
-def optional_formats(slots: tuple[StateSlot, ...], template: Tensor) -> list[StateFormat]:
+def optional_formats(slots: Slots, template: Tensor) -> list[StateFormat]:
     """Returns the optional slots' formats, in float32 or more: they are small, or move by tiny steps."""
-    found: list[StateFormat | None] = [LineState.of(slot, template) for slot in slots if slot.view]
+    found: list[StateFormat | None] = [formats.LineState.of(slot, template) for slot in slots if slot.view]
     if AVERAGE in slots:
-        found.append(
-            WeightCopy(AVERAGE.key, AVERAGE.operand, torch.promote_types(template.dtype, torch.float32))
-        )
+        dtype = torch.promote_types(template.dtype, torch.float32)
+        found.append(WeightCopy(AVERAGE.key, AVERAGE.operand, dtype))
     return list(filter(None, found))

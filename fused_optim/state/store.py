@@ -3,8 +3,8 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import astuple, dataclass, field
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, astuple, dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from fused_optim_kernels.introspection import warn
 
 from ..algorithms.selection import Choices, algorithm_of
-from ..algorithms.slots import AVERAGE, StateSlot
+from ..algorithms.slots import AVERAGE, Slots
 from ..common.param_groups import Group, first_of, param_name
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
@@ -29,7 +29,7 @@ def step_count(entry: Mapping[str, Any], device: torch.device) -> Tensor:
     return torch.full((), float(step or 0), dtype=torch.float32, device=device)
 
 
-def _blank_entry(template: Tensor, slots: tuple[StateSlot, ...], precision: Precision) -> Entry:
+def _blank_entry(template: Tensor, slots: Slots, precision: Precision) -> Entry:
     entry = {"step": step_count({}, dtensor.local(template).device)}
     for format in precision.formats(slots, template):
         entry |= format.allocate(template)
@@ -37,7 +37,7 @@ def _blank_entry(template: Tensor, slots: tuple[StateSlot, ...], precision: Prec
 
 
 @functools.lru_cache(maxsize=256)
-def _signatures(slots: tuple[StateSlot, ...], only_optional: bool = False) -> dict[str, str]:
+def _signatures(slots: Slots, only_optional: bool = False) -> dict[str, str]:
     """Returns, as plain data, what each slot's shape and meaning depend on."""
     chosen = (slot for slot in slots if slot.is_optional or not only_optional)
     return {slot.key: repr((slot.is_for_long_side, slot.view and astuple(slot.view))) for slot in chosen}
@@ -78,19 +78,10 @@ class StateStore:
         undecayed: By name or by parameter, whether the model's mark exempts it from weight decay.
     """
 
-    REMEMBERED: ClassVar = (
-        "entries",
-        "rng_counter",
-        "provisional",
-        "filled",
-        "scalings",
-        "homes",
-        "undecayed",
-    )
-
     choices: Choices
     precision: Precision
     template: Callable[[Tensor, str], Tensor]
+    _: KW_ONLY  # the rest are what a run remembers, and go into its plain form
     entries: MutableMapping[Tensor, Entry] = field(default_factory=lambda: defaultdict(dict))
     rng_counter: Tensor | None = None
     provisional: dict[Tensor, tuple[Any, ...]] = field(default_factory=dict)
@@ -114,7 +105,7 @@ class StateStore:
             return self.undecayed[name]
         return bool(getattr(param, "_no_weight_decay", False) or (self.undecayed and param in self.undecayed))
 
-    def _slots_for(self, group: Group) -> tuple[StateSlot, ...]:
+    def _slots_for(self, group: Group) -> Slots:
         return algorithm_of(group, self.choices).slots_for(group)
 
     def complete(self, groups: Iterable[Group]) -> None:
@@ -141,9 +132,7 @@ class StateStore:
             if _is_blank(self.entries.get(param, {})):
                 self.entries.pop(param, None)
 
-    def _complete_one(
-        self, param: Tensor, name: str, slots: tuple[StateSlot, ...], signature: object
-    ) -> None:
+    def _complete_one(self, param: Tensor, name: str, slots: Slots, signature: object) -> None:
         device, placements = dtensor.local(param).device, getattr(param, "placements", None)
         made_for = param.shape, param.dtype, device, placements, signature
         if entry := self.entries.get(param):
@@ -166,7 +155,7 @@ class StateStore:
         return True
 
     @torch.inference_mode(False)
-    def _add_optional(self, param: Tensor, name: str, slots: tuple[StateSlot, ...]) -> None:
+    def _add_optional(self, param: Tensor, name: str, slots: Slots) -> None:
         """Fills the optional slots. An average starts as the weight that the first update finds."""
         if not (entry := self.entries.get(param)):
             return
@@ -179,12 +168,8 @@ class StateStore:
             if format.key not in entry or filled.get(format.key, wanted[format.key]) != wanted[format.key]:
                 entry |= format.allocate(template)
         is_there = isinstance(average, Tensor) and average.shape == weight.shape and not weight.is_meta
-        if (
-            is_there
-            and param in self.provisional
-            and weight.untyped_storage().nbytes()
-            and not entry.get("step")
-        ):
+        has_values = is_there and weight.untyped_storage().nbytes()
+        if has_values and param in self.provisional and not entry.get("step"):
             average.copy_(weight)
 
     def note_loaded(self, groups: Sequence[Group]) -> None:
@@ -212,9 +197,9 @@ class StateStore:
         if self.precision.has_masters:
             wide = ((name, self.entries[p]) for name, p in params if not self.precision.master(p.dtype))
             if stale := [(name, entry) for name, entry in wide if MASTER_KEY in entry]:
-                names = [name for name, _ in stale]
+                names, entries = zip(*stale)
                 warn(f"{first_of(names)} is no longer in 16 bits, so its master is dropped.")
-                for _, entry in stale:
+                for entry in entries:
                     del entry[MASTER_KEY]
 
     def _places(self, param: Tensor, entry: Entry) -> Iterator[offload.StateTensor]:

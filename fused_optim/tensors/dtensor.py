@@ -77,13 +77,10 @@ def placements_of(tensor: Any) -> tuple[Placement | None, ...]:
 
 
 def spans_at(
-    shape: Sequence[int],
-    placements: Sequence[Placement | None],
-    sizes: Sequence[int],
-    coordinate: Sequence[int],
+    shape: Sequence[int], placements: Sequence[Placement | None], sizes: Sequence[int], at: Sequence[int]
 ) -> tuple[Spans, ...]:
-    """Returns, for each dimension, the spans that the rank at `coordinate` in a mesh of `sizes` holds."""
-    axes = [(placed, size, index) for placed, size, index in zip(placements, sizes, coordinate) if placed]
+    """Returns, for each dimension, the spans that the rank `at` a place in a mesh of `sizes` holds."""
+    axes = [(placed, size, index) for placed, size, index in zip(placements, sizes, at) if placed]
     spans = []
     for dim, length in enumerate(shape):
         own = tuple((one.blocks or one.stripes, size, index) for one, size, index in axes if one.dim == dim)
@@ -166,9 +163,8 @@ def part_for(template: Tensor, source: Tensor) -> Tensor:
 
 def resized(template: Any, sizes: dict[int, int]) -> Tensor:
     """Returns an empty tensor that is sharded like `template`, but is whole and resized in `sizes`' dims."""
-    held = [
-        sizes.get(dim, sum(span.length for span in spans)) for dim, spans in enumerate(held_spans(template))
-    ]
+    lengths = (sum(span.length for span in spans) for spans in held_spans(template))
+    held = [sizes.get(dim, length) for dim, length in enumerate(lengths)]
     values: Tensor = local(template).new_empty(held)
     if not is_dtensor(template):
         return values
@@ -177,6 +173,5 @@ def resized(template: Any, sizes: dict[int, int]) -> Tensor:
     pairs = zip(placements_of(template), template.placements)
     placements = [Replicate() if own and own.dim in sizes else placement for own, placement in pairs]
     whole = torch.empty([sizes.get(dim, size) for dim, size in enumerate(template.shape)], device="meta")
-    return DTensor.from_local(
-        values, template.device_mesh, placements, shape=whole.shape, stride=whole.stride()
-    )
+    mesh = template.device_mesh
+    return DTensor.from_local(values, mesh, placements, shape=whole.shape, stride=whole.stride())

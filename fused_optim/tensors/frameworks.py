@@ -1,6 +1,6 @@
 """This is all that the core asks of training frameworks. Each has a file in `integrations/`."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -104,12 +104,15 @@ _NO_ATTRIBUTES = ParallelAttributes()
 
 def ask(question: Callable[[Framework], T | None]) -> T | None:
     """Returns the first answer that any framework gives."""
-    answers: Iterable[T | None] = map(question, FRAMEWORKS)
-    return next((answer for answer in answers if answer is not None), None)
+    return next((answer for answer in map(question, FRAMEWORKS) if answer is not None), None)
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def is_alone() -> bool:
-    return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
+    return not is_distributed() or dist.get_world_size() == 1
 
 
 def attributes_of(param: Tensor) -> ParallelAttributes:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from . import dtensor, memory
 
@@ -12,6 +13,13 @@ def gradient_of(param: Tensor) -> Any:
     """Returns `main_grad`, or else `grad`. A frozen parameter's `main_grad` is stale, and is ignored."""
     main_grad = getattr(param, "main_grad", None)  # a framework sets it, and never resets it to `None`
     return param.grad if main_grad is None or not param.requires_grad else main_grad
+
+
+def is_covered(param: Any) -> bool:
+    """Returns whether a step on several ranks covers the parameter on this one."""
+    if is_lazy(param) or (dtensor.is_dtensor(param) and param.device_mesh.get_coordinate() is None):
+        return False
+    return bool(param.requires_grad or gradient_of(param) is not None)
 
 
 def zero_main_grads(params: Iterable[Tensor]) -> None:

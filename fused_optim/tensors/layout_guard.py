@@ -11,6 +11,7 @@ from torch import Tensor
 from ..common.torch_private import metadata_guard
 from .memory import Layout, fits_storage, is_lazy_view, is_plain
 
+_Check = Callable[[Sequence[Tensor]], None]
 _BLOCK = 128  # tensors looked at together, so that each is fetched into the cache only once
 
 
@@ -36,10 +37,7 @@ class LayoutGuard:
         self._unchecked: set[int] = set()  # storages
 
     def locate(
-        self,
-        tensors: Sequence[Any],
-        present: list[bool] | None = None,
-        on_change: Callable[[Sequence[Tensor]], None] | None = None,
+        self, tensors: Sequence[Any], present: list[bool] | None = None, on_change: _Check | None = None
     ) -> list[int]:
         """Returns the addresses of `tensors`, with 0 for each that is not `present`.
 
@@ -54,10 +52,8 @@ class LayoutGuard:
                     self._block_guards[start] = metadata_guard(block)
                 addresses += map(Tensor.data_ptr, block)
             else:
-                for index, (tensor, guard) in enumerate(
-                    zip(block, self._guards[start : start + _BLOCK]), start
-                ):
-                    if tensor is not None and not guard(tensor):
+                for index, tensor in enumerate(block, start):
+                    if tensor is not None and not self._guards[index](tensor):
                         self._check_layouts([tensor], index)
                         self._guards[index] = metadata_guard([tensor])
                 addresses += [0 if tensor is None else tensor.data_ptr() for tensor in block]
@@ -82,9 +78,5 @@ class LayoutGuard:
         self._unchecked.update(range(start, start + len(tensors)))
 
     def _has_layout(self, tensor: Any, layout: Layout) -> bool:
-        return (
-            is_plain(tensor)
-            and not is_lazy_view(tensor)
-            and tensor.device == self._device
-            and Layout.of(tensor) == layout
-        )
+        is_addressable = is_plain(tensor) and not is_lazy_view(tensor) and tensor.device == self._device
+        return is_addressable and Layout.of(tensor) == layout

@@ -1,9 +1,9 @@
 """Checks that tensors are plain memory, which a kernel can address without leaving it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from math import gcd
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,12 +50,9 @@ class Layout(NamedTuple):
 
 
 def is_plain(value: object) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and value.layout == torch.strided
-        and not value.is_nested
-        and not has_own_dispatch(type(value))
-    )
+    if not isinstance(value, Tensor):
+        return False
+    return value.layout == torch.strided and not value.is_nested and not has_own_dispatch(type(value))
 
 
 def is_lazy_view(tensor: Tensor) -> bool:
@@ -68,22 +65,18 @@ def fits_storage(tensor: Tensor, span: int) -> bool:
     return span == 0 or (end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0)
 
 
-def check_addressable(
-    name: str, tensor: Tensor, device: torch.device, dtypes: Container[object] = DTYPES
-) -> None:
+def check_addressable(name: str, tensor: Tensor, device: torch.device, dtypes: set[Any] = DTYPES) -> None:
     if problem := _why_not_addressable(tensor, device, dtypes):
         raise RuntimeError(f"{name} {problem}")
 
 
-def check_writable(
-    name: str, tensor: Tensor, device: torch.device, dtypes: Container[object] = DTYPES
-) -> None:
+def check_writable(name: str, tensor: Tensor, device: torch.device, dtypes: set[Any] = DTYPES) -> None:
     check_addressable(name, tensor, device, dtypes)
     if is_lazy_view(tensor):
         raise RuntimeError(f"{name} is a lazily conjugated or negated view. Clone it first.")
 
 
-def _why_not_addressable(tensor: Tensor, device: torch.device, dtypes: Container[object]) -> str | None:
+def _why_not_addressable(tensor: Tensor, device: torch.device, dtypes: set[Any]) -> str | None:
     if is_lazy(tensor):
         return "is not initialised yet. Run a forward pass first."
     if tensor.layout != torch.strided:

@@ -75,9 +75,8 @@ class Sharding(NamedTuple):
         return bool(self.placements)
 
     def spans(self, coordinate: Coordinate | None = None) -> tuple[Spans, ...]:
-        return dtensor.spans_at(
-            self.shape, self.placements, self.mesh.sizes, coordinate or self.mesh.coordinate
-        )
+        at = coordinate or self.mesh.coordinate
+        return dtensor.spans_at(self.shape, self.placements, self.mesh.sizes, at)
 
     @property
     def local_shape(self) -> tuple[int, ...]:

@@ -42,8 +42,5 @@ class Snapshot:
             return False
         dtensors = list(compress(tensors, self._are_dtensors))
         meshes, placements = torch_private.meshes_and_placements(dtensors)
-        return (
-            all(map(is_, meshes, self._meshes))
-            and placements == self._placements
-            and self._guard(*tensors, *torch_private.local_tensors(dtensors))
-        )
+        is_placed_alike = all(map(is_, meshes, self._meshes)) and placements == self._placements
+        return is_placed_alike and self._guard(*tensors, *torch_private.local_tensors(dtensors))

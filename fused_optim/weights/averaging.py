@@ -37,10 +37,8 @@ def averaged(runtimes: Sequence[Runtime]) -> Iterator[None]:
             undo.callback(setattr, runtime, "averaged", runtime.averaged)
             runtime.averaged = runtime.averaged or name
             is_zero = dtensor.is_dtensor(average) and not dtensor.is_dtensor(param)
-            _write(
-                param,
-                average.to(dtensor.local(param).device).full_tensor() if is_zero else dtensor.local(average),
-            )
+            whole = average.to(dtensor.local(param).device).full_tensor() if is_zero else average
+            _write(param, dtensor.local(whole))
         yield
 
 

@@ -51,10 +51,8 @@ def _projections(layer: nn.Module, targets: Targets) -> dict[Kind, _Projection]:
             continue
         if projection.kind in found:
             raise ValueError("it has several attention layers. Give each by itself.")
-        dim, bias = (
-            int(use.view.get("transposed", False)),
-            dict(site.node.params).get(site.attribute.replace("weight", "bias")),
-        )
+        dim = int(use.view.get("transposed", False))
+        bias = dict(site.node.params).get(site.attribute.replace("weight", "bias"))
         scaled = [(targets.find(weight.param, weight.name), dim)]
         scaled += [] if bias is None else [(targets.find(bias, f"the bias of {weight.name}"), 0)]
         is_known = use.fused or use.view.get("split")
@@ -93,11 +91,8 @@ def _factors(
     found: Mapping[Kind, _Projection], gamma: Tensor, k_heads: int, alpha: float, is_interleaved: bool | None
 ) -> Iterator[tuple[_Projection, Tensor]]:
     shared = gamma.view(k_heads, -1).amin(1, keepdim=True)
-    query, key, value = (
-        shared.expand(-1, len(gamma) // k_heads) ** alpha,
-        shared ** (1 - alpha),
-        torch.ones_like(shared),
-    )
+    query = shared.expand(-1, len(gamma) // k_heads) ** alpha
+    key, value = shared ** (1 - alpha), torch.ones_like(shared)
     for kind, one in found.items():
         if kind == "qkv":
             by_group = one.is_interleaved if is_interleaved is None else is_interleaved
@@ -109,9 +104,8 @@ def _factors(
 
 
 def _ranks(target: Target, process_group: Any) -> RankGroup | None:
-    ranks = as_rank_group("process_group", process_group) or target.runtime.run.parallelism.replicas_of(
-        target.param
-    )
+    ranks = as_rank_group("process_group", process_group)
+    ranks = ranks or target.runtime.run.parallelism.replicas_of(target.param)
     if ranks is None and not frameworks.is_alone():
         raise ValueError(
             "QK-clip needs the maxima of every rank with these layers. Pass them as process_group."
@@ -153,9 +147,8 @@ def qk_clip(
     first = next(iter(layers[0][0].values())).targets[0][0]
     ranks, device = _ranks(first, process_group), dtensor.local(first.param).device
     vectors: list[Any] = list(max_logits.values())
-    largest = torch.cat(
-        [(v.full_tensor() if dtensor.is_dtensor(v) else v).to(device, torch.float32) for v in vectors]
-    )
+    wholes = (vector.full_tensor() if dtensor.is_dtensor(vector) else vector for vector in vectors)
+    largest = torch.cat([whole.to(device, torch.float32) for whole in wholes])
     largest = largest.nan_to_num(0, 0, 0)  # from a step that overflowed, which says nothing of the weights
     gammas = threshold / (ranks.all_reduce(largest, "MAX") if ranks else largest).clamp(min=threshold)
     for (found, k_heads), gamma in zip(layers, gammas.split(list(map(len, vectors)))):

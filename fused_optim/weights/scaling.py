@@ -30,9 +30,7 @@ class Targets:
     """This finds the parameters of some optimizers."""
 
     def __init__(self, runtimes: Sequence[Runtime]):
-        self._found = {
-            id(p): (Target(p, name, one), group) for one in runtimes for p, name, group in one.params()
-        }
+        self._found = {id(p): (Target(p, name, one), g) for one in runtimes for p, name, g in one.params()}
 
     def find(self, param: Tensor, label: str) -> Target:
         if id(param) not in self._found:
@@ -53,11 +51,8 @@ def read_factor(target: Target, factor: float | Tensor) -> Tensor:
             raise ValueError("factor must be real and finite.")
         shape, given = tuple(target.param.shape), tuple(values.shape)
         padded = given + (1,) * (len(shape) - len(given))
-        if (
-            1 < len(given) != len(shape)
-            or len(padded) != len(shape)
-            or any(n not in (1, size) for n, size in zip(padded, shape))
-        ):
+        has_its_dimensions = len(given) == len(shape) or len(given) < min(2, len(shape))
+        if not has_its_dimensions or any(n not in (1, size) for n, size in zip(padded, shape)):
             raise ValueError(
                 f"factor has shape {given}, but must be a number, have one value for each row of {shape}, or "
                 "broadcast to that shape with as many dimensions."
@@ -69,13 +64,10 @@ def read_factor(target: Target, factor: float | Tensor) -> Tensor:
 def scale(target: Target, factor: Tensor) -> None:
     (param, name, runtime), store = target, target.runtime.run.store
     runtime.consolidated = None
-    if store.precision.master(param.dtype) and MASTER_KEY not in store.entries.get(param, {}):
+    has_master = store.precision.master(param.dtype)
+    if has_master and MASTER_KEY not in store.entries.get(param, {}):
         store.complete(runtime.run.groups)
-    stored = (
-        dtensor.local(store.entries.get(param, {}).get(MASTER_KEY))
-        if store.precision.master(param.dtype)
-        else None
-    )
+    stored = dtensor.local(store.entries.get(param, {}).get(MASTER_KEY)) if has_master else None
     # Under ZeRO-1, each rank has one slice of the master.
     template: Any = dtensor.unwrapped(param) if stored is None else runtime.run.store.template(param, name)
     weight = dtensor.local(template).detach()
@@ -91,10 +83,8 @@ def scale(target: Target, factor: Tensor) -> None:
         count = store.scalings[param] = store.scalings.get(param, 0) + 1
         stream = zlib.crc32(repr((dtensor.held_spans(template), count)).encode())  # the same on replicas
         # The weight's own hash gives other noise to an optimizer that is built anew.
-        rng_counter = fingerprint([weight]) + (
-            0 if store.rng_counter is None else store.rng_counter.to(weight.device)
-        )
-        noise = random_bits(stream, rng_counter, 0, weight.shape)
+        steps = 0 if store.rng_counter is None else store.rng_counter.to(weight.device)
+        noise = random_bits(stream, fingerprint([weight]) + steps, 0, weight.shape)
         weight.copy_(round_stochastically(weight * factor, noise ^ noise >> 16, weight.dtype))
     else:
         weight.copy_(weight * factor)

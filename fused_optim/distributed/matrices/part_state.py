@@ -36,10 +36,7 @@ class PartStateSum(Task):
 
 
 def part_state_sums(
-    params: Sequence[LocalParam],
-    answers_for: Mapping[int, list[bool]],
-    device: torch.device,
-    all_reduce: AllReduce,
+    params: Sequence[LocalParam], answers_for: Mapping[int, list[bool]], all_reduce: AllReduce
 ) -> list[Task]:
     masks: dict[object, dict[int, Tensor]] = defaultdict(dict)
     examples = {}
@@ -50,7 +47,7 @@ def part_state_sums(
                 shape, (region, dtype) = info.sharding.shape, param.lines[slot.key]
                 out = view.matrix_dims(shape)[0]
                 key = info.sharding.mesh, info.sharding.axes([out]), dtype
-                mask = torch.tensor(answers_for[info.position], device=device)
+                mask = torch.tensor(answers_for[info.position], device=param.device)
                 masks[key][region.tensor] = mask.view(-1, *[1] * (len(shape) - out - 1))
                 examples[key] = info.sharding, out
     return [PartStateSum(masks[key], *example, all_reduce) for key, example in examples.items()]
