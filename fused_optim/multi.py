@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from .base import BaseOptimizer
 from .common import torch_private
 from .common.param_groups import Group, list_params, params_of
-from .engine import loading, reports
+from .engine import late_params, loading, reports
 from .engine.policy import STEP_SETTINGS, LossScale
 from .engine.runtime import Runtime
 from .groups.model_tree import ModelTree
@@ -272,9 +272,11 @@ class MultiOptimizer(BaseOptimizer):
         with loading.all_or_nothing(self._runtimes, others):
             prefixes = flat_checkpoint.by_prefix(torch_private.run_load_pre_hooks(self, dict(state_dict)))
             parts: list[tuple[FusedOptimizer, dict[str, Any]]] = []
+            absent = late_params.divide_absent([runtime.run for runtime in self._runtimes], others)
             for key, names in self._names().items():
                 if isinstance(child := self.optimizers_dict[key], FusedOptimizer):
-                    parts.append((child, loading.own_part(child._runtime.run, prefixes, names, keep_options)))
+                    run = child._runtime.run
+                    parts.append((child, loading.own_part(run, prefixes, names, keep_options, absent[run])))
                 else:
                     child.load_state_dict(flat_checkpoint.unflatten(prefixes, child.param_groups, names))
             # A child without parameters finds no settings in a flat checkpoint.

@@ -21,7 +21,10 @@ _SMALLEST_NORM = 1e-10
 def descend(stack: Stack) -> None:
     weights, product, directions = stack.products()
     radius = stack.load(RADIUS)
-    radius = torch.where(radius > 0, radius, weights.sqrt())
+    # Each step leaves the norm at the radius, so a matrix that is far from it has been given other values.
+    norm = weights.sqrt()
+    is_other = (norm - radius).abs() > stack.rounding * radius
+    radius = torch.where(is_other & (norm > 0), norm, radius)
     step = stack.scalar(StepScalar.LR) * radius / directions.sqrt().clamp(min=_SMALLEST_NORM)
     moved = weights - 2 * step * product + step * step * directions
     keep = radius / moved.clamp(min=_SMALLEST_NORM**2).sqrt()

@@ -17,6 +17,7 @@ class Stack(Protocol):
     """
 
     fans: tuple[int, int]
+    rounding: Tensor  # the most by which a step's rounding can change each matrix's norm, relatively
     factors: list[Tensor | None]  # for the rows and for the columns. `None`, as at the start, means ones.
 
     def scalar(self, column: StepScalar) -> Tensor: ...

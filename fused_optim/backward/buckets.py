@@ -117,7 +117,6 @@ class Buckets:
         self._closed: list[_Bucket] = []
         self._open = self._new_bucket()
         self._rest: _Bucket | None = None  # all that is in no other
-        self._has_stepped = False
         self.stepped: set[int] = set()
 
     def _keep_batches(self, plan: DevicePlan) -> None:
@@ -246,9 +245,7 @@ class Buckets:
             if is_needed:
                 self._step(bucket)
         runtime = self._runtime
-        # As in an ordinary step, the RNG counter starts with the first gradient.
-        self._has_stepped |= bool(self.stepped or runtime.stage)
-        self.set_rng_counter(self._has_stepped)
+        self.set_rng_counter(is_taken=bool(self.stepped or runtime.stage))  # as in an ordinary step
         hyper, ranks = self._hyper, (runtime.stage, runtime.pipeline)
         record = StepRecord(self._sums, self._infos, None, hyper.guards, hyper.track_norms, *ranks)
         runtime.end_step(record, is_scaled=False)

@@ -215,12 +215,39 @@ def _fsdp2_groups_of(module: Any) -> list[Any]:
     return [group for group in groups if group]
 
 
-def fsdp2_groups_by_parameter_id() -> dict[int, Any]:
-    """Maps each parameter that `fully_shard` has made to the group with which its gradient is reduced."""
+def _all_fsdp2_groups() -> list[Any]:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
     from torch.distributed._composable_state import _module_state_mapping
 
     modules = [module for module in _module_state_mapping if hasattr(type(module), "_get_fsdp_state")]
-    groups = [group for module in modules for group in _fsdp2_groups_of(module)]
+    return [group for module in modules for group in _fsdp2_groups_of(module)]
+
+
+def fsdp2_shards_by_gathered_id() -> dict[int, Tensor]:
+    """Maps each temporary weight that FSDP2 puts into a module to the real, sharded parameter."""
+    params = [param for group in _all_fsdp2_groups() for param in group.fsdp_params]
+    kinds = "_unsharded_param", "_sharded_post_forward_param"
+    found = ((getattr(param, kind, None), param.sharded_param) for param in params for kind in kinds)
+    return {id(gathered): shard for gathered, shard in found if gathered is not None}
+
+
+def fsdp2_divisors() -> dict[int, float]:
+    """Maps each parameter that `fully_shard` has made to what the sum of its gradients is divided by."""
+    found = {}
+    for group in _all_fsdp2_groups():
+        mesh, factor = group.mesh_info.mesh, group.gradient_divide_factor
+        for param in group.fsdp_params:
+            dtype = group.mp_policy.reduce_dtype or group.mp_policy.param_dtype or param.sharded_param.dtype
+            sums = group.force_sum_reduction_for_comms or dtype not in (torch.float32, torch.bfloat16)
+            is_twice = sums and getattr(group.mesh_info, "shard_mesh_size", 1) == 1
+            found[id(param.sharded_param)] = mesh.size() if factor is None else factor ** (1 + is_twice)
+    return found
+
+
+def fsdp2_groups_by_parameter_id() -> dict[int, Any]:
+    """Maps each parameter that `fully_shard` has made to the group with which its gradient is reduced."""
+    groups = _all_fsdp2_groups()
     if not all(hasattr(group, "_all_reduce_state") for group in groups):
         raise AttributeError("FSDP2 keeps its all-reduce buffers in an unknown place.")
     return {id(param.sharded_param): group for group in groups for param in group.fsdp_params}
@@ -243,6 +270,10 @@ def release_all_reduce_buffer(group: Any) -> None:
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own parameters by attribute, which follows any that is replaced."""
     return module._parameters
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:

@@ -4,7 +4,7 @@ Whatever fails to join them changes nothing.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -116,17 +116,24 @@ def _shrunk_groups(run: RunState, parts: list[Group]) -> list[tuple[Group, Group
     return [(run.groups[index], lists) for index, lists in changes.items()]
 
 
-def admit(run: RunState, names: Sequence[str]) -> None:
+def admit(run: RunState, params: Mapping[str, Tensor]) -> None:
     """Puts each left-out parameter into the group that it would have been in, which may be a new one."""
     info, start = run.model_info, len(run.groups)
     assert info
     own = [group for group in run.groups if not read_metadata(group).is_added]
-    grown, new = [], list[Group]()
-    for options, some in info.by_options(names):
-        lists = {"params": [info.left_out[name].param for name in some], "param_names": some}
+    grown, new, ranks = (
+        list[tuple[Group, Group]](),
+        list[Group](),
+        {name: rank for rank, name in enumerate(info.left_out)},
+    )
+    for options, some in info.by_options(params):
+        lists: Group = {"params": [params[name] for name in some], "param_names": some}
         if home := info.home_of(options, own):
             run.check_group(home | lists, start)
-            grown.append((home, {key: [*home[key], *lists[key]] for key in lists}))
+            # In the model's order, whenever each has joined, since a flat checkpoint keeps no order.
+            named = [*zip(home["param_names"], home["params"]), *zip(some, lists["params"])]
+            named.sort(key=lambda pair: ranks.get(pair[0], -1))
+            grown.append((home, {"params": [p for _, p in named], "param_names": [n for n, _ in named]}))
         else:
             group = _completed(run, options | lists)
             _catch_up(run, group, start + len(new), own)

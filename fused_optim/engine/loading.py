@@ -1,6 +1,7 @@
 """A load makes a new `RunState` from a state dict, and assigns it. So a load that fails changes nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..state.matching import is_by_name, may_keep_groups, plain_name, plain_name
 from ..state.metadata import read_metadata, with_extras
 from ..state.overwritten import Overwritten, find_overwritten
 from ..tensors import dtensor
-from . import growth
+from . import growth, held_groups
 from .run_state import RunState
 from .runtime import Runtime
 
@@ -29,17 +30,19 @@ from .runtime import Runtime
 @contextmanager
 def all_or_nothing(runtimes: Sequence[Runtime], others: Sequence[Optimizer] = ()) -> Iterator[None]:
     """Puts back the old runs, and the state of torch's optimizers, if the block raises or is stopped."""
-    runs = [runtime.run for runtime in runtimes]
-    counts = [len(run.groups) for run in runs]  # before a hook of the load regroups them
+    backups = [held_groups.Backup(runtime.run) for runtime in runtimes]
+    checks = [runtime.after_load for runtime in runtimes]
     theirs = [{"state": other.state, "param_groups": other.param_groups} for other in others]
     try:
         yield
-        for runtime, count in zip(runtimes, counts):
-            resize_schedulers(runtime.run.groups, count, owner=runtime)
+        for runtime, backup in zip(runtimes, backups):
+            resize_schedulers(runtime.run.groups, len(backup.contents), owner=runtime)
     except BaseException:
-        for runtime, run in zip(runtimes, runs):
-            if runtime.run is not run:
-                runtime.assign(run)
+        for runtime, backup, after_load in zip(runtimes, backups, checks):
+            backup.restore()
+            runtime.after_load = after_load
+            if runtime.run is not backup.run:
+                runtime.assign(backup.run)
         for other, before in zip(others, theirs):
             vars(other).update(before)
         raise
@@ -89,6 +92,7 @@ def load(
     plain.update(skipped_steps=saved.largest("skipped_steps"), recent_norms=saved.recent_norms())
     counter = saved.largest("clock")
     plain["store"]["rng_counter"] = torch.tensor(counter, device="cpu") if counter else None
+    plain["store"]["homes"] = copy.copy(old.store.homes)
     new = RunState(plain)
     algorithms = [new.check_group(group, index) for index, group in enumerate(new.groups)]
     may_lack_masters = may_lack_keys and not old.store.precision.has_masters
@@ -99,19 +103,21 @@ def load(
             f"read. Unfreeze or add them before loading. {USE_LOAD_CHECKPOINT}"
         )
     new.store.entries = saved.make_state(algorithms, new.store, may_alias=may_alias)
-    new.store.note_loaded(new.groups)
+    new.store.note_loaded(new.groups, saved.unstepped())
+    overwritten = [] if keep_options else find_overwritten(old.groups, new.groups, old.algorithms)
+    is_scheduled = keep_options and "initial_lr" in groups[0] and torch_schedulers(old.groups, owner=runtime)
+    if is_scheduled:
+        saved.advance_rates()
 
     # Assign
+    held_groups.write_into(old.groups, new.groups)
+    new.set_groups(old.groups)
     runtime.assign(new)
-    torch_private.run_load_post_hooks(optimizer)
     runtime.after_load = [lambda run, _: growth.warn_of_frozen_additions(run.groups)]
-    if not keep_options:
-        return find_overwritten(old.groups, new.groups, old.algorithms)
-    if "initial_lr" in groups[0] and torch_schedulers(groups, owner=runtime):
-        saved.advance_rates()
-        # The scheduler's own load may yet bring back the old rates.
+    if is_scheduled:  # the scheduler's own load may yet bring back the old rates
         runtime.after_load.append(lambda run, owner: rebase_schedulers(run.groups, owner))
-    return []
+    torch_private.run_load_post_hooks(optimizer)
+    return overwritten
 
 
 def saved_settings(saved_groups: Sequence[Group]) -> Mapping[str, Any]:
@@ -120,13 +126,23 @@ def saved_settings(saved_groups: Sequence[Group]) -> Mapping[str, Any]:
 
 
 def own_part(
-    run: RunState, prefixes: Mapping[str, Group], names: Sequence[str], keep_options: bool
+    run: RunState,
+    prefixes: Mapping[str, Group],
+    names: Sequence[str],
+    keep_options: bool,
+    absent: Iterable[str] | None = None,
 ) -> dict[str, Any]:
-    """Returns a run's part of a flat state dict, whose keys have these `names` for its parameters."""
+    """Returns a run's part of a flat state dict, whose keys have these `names` for its parameters.
+
+    Args:
+        absent: The parameters that join the run if they were saved. By default all of its model's can.
+    """
+    absent = run.absent() if absent is None else absent
     optional = run.joined()
     if keep_options and any(prefix.startswith("param_groups.") for prefix in prefixes):
         optional = {name for group in run.groups for name in group.get("param_names", ())}
-    return flat_checkpoint.unflatten(prefixes, run.groups, names, run.absent(), optional)
+    late = run.model_info.left_out if run.model_info else ()
+    return flat_checkpoint.unflatten(prefixes, run.groups, names, absent, optional, late)
 
 
 def _whole_if_needed(run: RunState, state: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -151,7 +167,7 @@ def _groups_to_load_into(
             return run.groups
         return regroup(run.groups, saved, known, optional, run.defaults) or run.groups
     names = set(plain_names(saved) or ())
-    if not (joining := [name for name in run.absent() if plain_name(name) in names]):
+    if not (joining := {name: param for name, param in run.absent().items() if plain_name(name) in names}):
         return run.groups
     grown = RunState(run.to_plain() | {"groups": list(map(dict, run.groups))})
     growth.admit(grown, joining)

@@ -49,6 +49,7 @@ class RunState:
         model_info: What is known of the model, if the optimizer was built from one.
         recent_norms: The norms that `skip_above_median` goes by.
         sibling: The optimizer's number in a `MultiOptimizer`, which sets its rounding noise apart.
+        newcomers: The parameters that have been unfrozen, but have had no gradient yet.
     """
 
     def __init__(self, plain: Mapping[str, Any]):
@@ -62,10 +63,12 @@ class RunState:
         template = self.parallelism.state_template
         self.store = StateStore(self.algorithms, precision, template, **plain.get("store", {}))
         self.model_info = ModelInfo.from_plain(plain["model_info"]) if plain.get("model_info") else None
+        self.store.late = self.model_info.left_out if self.model_info else ()
         self.skips = SkipCounter(plain.get("skipped_steps", 0))
         self.recent_norms = recent_norms(plain.get("recent_norms", ()))
         self.grad_norm: GradNorm | Tensor | None = plain.get("grad_norm")
         self.sibling: int = plain.get("sibling", 0)
+        self.newcomers: dict[str, Tensor] = dict(plain.get("newcomers", {}))
         self.set_groups(plain.get("groups", []))
 
     def to_plain(self) -> dict[str, Any]:
@@ -89,6 +92,7 @@ class RunState:
             "recent_norms": saved_norms(self.recent_norms),
             "grad_norm": self.norm_value(),
             "sibling": self.sibling,
+            "newcomers": self.newcomers,
             "groups": self.groups,
         }
 
@@ -97,6 +101,7 @@ class RunState:
 
     def set_model_info(self, info: ModelInfo | None) -> None:
         self.model_info, self.store.undecayed = info, dict(info.undecayed) if info else {}
+        self.store.late = info.left_out if info else ()
 
     def set_groups(self, groups: list[Group]) -> None:
         self.groups, self.links = groups, list[LrLink]()
@@ -115,7 +120,9 @@ class RunState:
 
     def listed_ids(self, *, recount: bool = False) -> set[int]:
         """Returns the parameters' ids. Only new groups are read, so adding many takes linear time."""
-        self._ids.update(map(id, params_of(self.groups[0 if recount else self._counted :])))
+        if recount:
+            self._ids, self._counted = set(), 0
+        self._ids.update(map(id, params_of(self.groups[self._counted :])))
         self._counted = len(self.groups)
         return self._ids
 

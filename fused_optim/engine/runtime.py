@@ -21,7 +21,7 @@ from ..planning import cuda_graphs
 from ..planning.hyperparameters import OptionReader
 from ..planning.planner import EVERYTHING, BoundStep, LocalPlanner, Planner, Subset
 from ..tensors import frameworks
-from . import growth
+from . import growth, late_params
 from .policy import Policy
 from .record import SkipCounter, StepRecord
 from .run_state import RunState
@@ -54,10 +54,13 @@ class Runtime:
         self.defers_next_save = False
         self._is_mid_step = False
         self._hooks: dict[Hashable, Callable[[], None]] = {}  # of `framework_hooks`
+        self.run = run
         self.assign(run)
 
     def assign(self, run: RunState) -> None:
         """Goes on with another run, as after a load."""
+        late_params.LIVE_RUNS.discard(self.run)
+        late_params.LIVE_RUNS.add(run)
         self.run, self.reader = run, OptionReader(run.algorithms, run.settings)
         self.planner.store = run.store  # whose plan checks in each step that it still fits
         self.buckets: Any = None  # of `step_in_backward`
@@ -85,11 +88,16 @@ class Runtime:
     def admit_unfrozen(self, *, with_a_gradient: bool = False) -> None:
         """Adds the parameters that have been unfrozen, and extends torch's schedulers to any new group."""
         info, groups = self.run.model_info, self.run.groups
-        if info and info.left_out and (names := info.unfrozen(groups, with_a_gradient=with_a_gradient)):
-            self.graphs.refuse(f"the unfrozen {names[0]}")
-            count, self.has_all_state = len(groups), False
-            growth.admit(self.run, names)
-            resize_schedulers(groups, count, owner=self)
+        if info and info.left_out and (found := info.unfrozen(groups, with_a_gradient=with_a_gradient)):
+            taken = late_params.leave_to_others(self.run, found)
+            if found := {name: param for name, param in found.items() if name not in taken}:
+                self.graphs.refuse(f"the unfrozen {next(iter(found))}")
+                count, self.has_all_state = len(groups), False
+                growth.admit(self.run, found)
+                self.run.newcomers |= found
+                resize_schedulers(groups, count, owner=self)
+        if self.run.newcomers:
+            late_params.release_newcomers(self.run)
 
     def settle_groups(self) -> list[Group]:
         """Returns the groups as a step or a save takes them."""
@@ -143,7 +151,7 @@ class Runtime:
 
     def end_step(self, record: StepRecord, *, is_scaled: bool) -> None:
         self.last, self.run.grad_norm = record, record.norm
-        self.was_scaled, self._is_mid_step = is_scaled, False
+        self.was_scaled, self._is_mid_step, self.run.store.is_just_loaded = is_scaled, False, False
 
     def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
         """Chooses the planner. It looks before each new local plan, since a model can be sharded later."""

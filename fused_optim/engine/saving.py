@@ -75,7 +75,8 @@ def _packed(runtime: Runtime) -> dict[str, Any]:
     never_omitted = [option.name for option in options_of(run.algorithms) if not option.is_omitted]
     always_there = {"lr", *LIST_KEYS, *METADATA_KEYS, *never_omitted}
     groups = [group | {"params": [next(numbers) for _ in group["params"]]} for group in plain["groups"]]
-    for group in groups:
+    for number, group in enumerate(groups, 1):
+        totals["place"] = number if totals["late"] else 0
         entries, masters = count_entries(list(map(state.get, group["params"])))
         extras = as_json(group, group.keys() - always_there)
         read_metadata(group)._replace(entries=entries, masters=masters, extras=extras, **totals).stamp(group)

@@ -58,6 +58,7 @@ def _plan(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> tuple[Po
         first.scopes_of_stages = names
     else:
         parts = [_Planned(runtime, *runtime.plan(policy)) for runtime in runtimes]
+    parts = list(map(_idle_without_gradients, parts))
     policy = _with_scopes(policy, parts, _in_a_pipeline(runtimes))
 
     hooks = {key: hook for runtime in runtimes for key, hook in runtime.framework_hooks(policy).items()}
@@ -68,6 +69,12 @@ def _plan(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> tuple[Po
         scopes = policy.scopes and policy.scopes.names
         runtime.graphs.begin_step((skipping, policy.measures, policy.needs_norm, policy.tracks, scopes))
     return policy, parts
+
+
+def _idle_without_gradients(part: _Planned) -> _Planned:
+    """Launches nothing then, as a new plan would, so the RNG counter does not depend on the last plan."""
+    is_idle = not part.runtime.stage and not any(any(device.present) for device in part.devices)
+    return part._replace(devices=[]) if is_idle else part
 
 
 def _in_a_pipeline(runtimes: Sequence[Runtime]) -> Runtime | None:

@@ -114,6 +114,7 @@ def make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
         is_numeric = weight.param.is_floating_point() or weight.param.is_complex()
         if is_numeric and weight.name not in drafts.info.options:
             drafts.remember(weight, listed.get(id(weight)), assigner)
+    drafts.info.statistics = tree.statistics()
     assigner.warn_of_missed_heads()
     frozen = [assignment for assignment in assignments if assignment.frozen]
     return ModelGroups(groups, frozen, drafts.info, scaled_logits(routing.tied_heads))

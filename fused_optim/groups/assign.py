@@ -208,7 +208,8 @@ class Assigner:
         for rule in self._rules:
             if rule not in self._matched:
                 warn_of_no_match(rule, weights)
-            elif not (rule in used or unmatched_only or rule.label.startswith("no_decay")):  # lists overlap
+            elif not (rule in used or unmatched_only or rule.options == {"weight_decay": 0}):
+                # Lists of what is free of decay overlap, and name layers that may be unfrozen later.
                 warn(
                     f"{rule.label}: '{rule.text}' has no effect. Each parameter that it matches is frozen "
                     "for now, has these options from an earlier rule or its group, or has no use for them."

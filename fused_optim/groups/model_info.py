@@ -13,7 +13,9 @@ from ..algorithms import AdamWAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
 from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming
 from ..common.param_groups import Group, first_of, params_of
+from ..common.torch_private import fsdp2_shards_by_gathered_id
 from ..tensors.gradients import gradient_of
+from .model_tree import Statistics
 from .name_rules import FOREIGN_KEYS, VIEW_KEYS
 
 
@@ -39,6 +41,7 @@ class ModelInfo:
         problems: What building would have raised, had a parameter been trainable.
         is_plain: Whether routing alone made the groups, without rules or multipliers.
         undecayed: For each parameter that the model marks as free of decay, whether the mark counts.
+        statistics: Where its running statistics are, which `averaged()` puts back.
     """
 
     left_out: dict[str, ParamSlot]
@@ -46,6 +49,7 @@ class ModelInfo:
     problems: dict[str, str]
     is_plain: bool
     undecayed: dict[str, bool] = field(default_factory=dict)
+    statistics: Statistics = field(default_factory=dict)
     _waiting: tuple[list[Any], list[str]] | None = field(default=None, init=False)
     _names: dict[int, str] = field(default_factory=dict, init=False)
 
@@ -62,26 +66,37 @@ class ModelInfo:
         """Has `unfrozen` find the waiting parameters anew, since the groups have been replaced."""
         self._waiting = None
 
+    def stop_waiting_for(self, names: Iterable[str]) -> None:
+        self.left_out = self.left_out | {
+            n: self.left_out[n]._replace(joins_when_trainable=False) for n in names
+        }
+        self.look_again()
+
     def absent(self, groups: Sequence[Group]) -> dict[str, Tensor]:
         """Returns the left-out parameters that are still not in the groups, under any name."""
         ids = set(map(id, params_of(groups)))
         names = {name for group in groups for name in group.get("param_names", ())}
-        found = ((name, slot.param) for name, slot in self.left_out.items() if name not in names)
+        shards = fsdp2_shards_by_gathered_id() if self.left_out else {}
+        slots = ((name, slot) for name, slot in self.left_out.items() if name not in names)
+        found = ((name, shards.get(id(slot.param), slot.param)) for name, slot in slots)
         return {name: param for name, param in found if param is not None and id(param) not in ids}
 
-    def unfrozen(self, groups: Sequence[Group], *, with_a_gradient: bool) -> list[str]:
+    def unfrozen(self, groups: Sequence[Group], *, with_a_gradient: bool) -> dict[str, Tensor]:
         """Returns those that should join now. It runs on each read of the groups, so it must be quick."""
         if self._waiting is not None:
             params = list(map(dict.get, *self._waiting))
             if not any(map(getattr, params, repeat("requires_grad"), repeat(False))):
-                return []
+                return {}
             if with_a_gradient and all(param is None or gradient_of(param) is None for param in params):
-                return []
+                return {}
         waiting = {n: p for n, p in self.absent(groups).items() if self.left_out[n].joins_when_trainable}
         slots = [self.left_out[name] for name in waiting]
         self._waiting = [slot.table for slot in slots], [slot.attribute for slot in slots]
-        found = [name for name, param in waiting.items() if param.requires_grad]
-        return [] if with_a_gradient and all(gradient_of(waiting[n]) is None for n in found) else found
+        for param, slot in zip(waiting.values(), slots):
+            if slot.param.requires_grad and not param.requires_grad:  # FSDP2's gathered copy was unfrozen
+                param.requires_grad_()
+        found = {name: param for name, param in waiting.items() if param.requires_grad}
+        return {} if with_a_gradient and all(gradient_of(p) is None for p in found.values()) else found
 
     def name_of(self, param: Tensor) -> str | None:
         name = self._names.get(id(param))

@@ -6,12 +6,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..common import torch_private
 from ..common.torch_private import WRAPPED_MODULE_NAMES, is_gathered_by_fsdp2
 from ..tensors.memory import RESHARD
 from ..types import Model
 
 # These keep the model in `module`, a name that a model may also use for a part of itself.
 _MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "Float16Module", "DeepSpeedEngine"}
+
+Statistics = dict[str, tuple[dict[str, Any], dict[str, Any]]]
+"""These are the layers with running statistics, by name: the dicts of their parameters and their buffers."""
+
+
+def has_statistics(module: nn.Module) -> bool:
+    return bool(vars(module).get("track_running_stats")) and isinstance(module.running_mean, Tensor)
 
 
 def class_names(module: nn.Module) -> set[str]:
@@ -108,6 +116,16 @@ class ModelTree:
         if len({weight.name for weight in self.weights.values()}) < len(self.weights):
             for weight in self.weights.values():
                 weight.names.insert(0, f"chunk{weight.sites[0].node.chunk}.{weight.name}")
+
+    def statistics(self) -> Statistics:
+        found = (node for node in self.nodes if has_statistics(node.module))
+        return {
+            f"chunk{node.chunk}." * bool(node.chunk) + ".".join(node.path): (
+                torch_private.parameter_table(node.module),
+                torch_private.buffer_table(node.module),
+            )
+            for node in found
+        }
 
     def check_sharded(self) -> None:
         for node in self.nodes:

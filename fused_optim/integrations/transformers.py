@@ -149,8 +149,7 @@ def _group_as_the_trainer_does(decayed: set[int], optimizer: Optimizer, state_di
 
 def _no_decay_rules(model: nn.Module, decayed_names: Iterable[str]) -> list[dict[str, Any]]:
     decayed, weights = set(decayed_names), ModelTree(model).weights
-    trained = ((name, param) for name, param in model.named_parameters() if param.requires_grad)
-    exempt = [weights[id(param)].name for name, param in trained if name not in decayed]
+    exempt = [weights[id(param)].name for name, param in model.named_parameters() if name not in decayed]
     return [{"pattern": f"^({'|'.join(map(re.escape, exempt))})$", "weight_decay": 0.0}] if exempt else []
 
 

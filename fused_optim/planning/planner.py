@@ -18,14 +18,14 @@ from fused_optim_kernels import select_backend
 from ..algorithms import Algorithm
 from ..common.param_groups import Group, error_context, list_params, params_of
 from ..state.checks import check_live
-from ..state.noise import first_rng_counter
+from ..state.noise import first_rng_counter, noise_id_of
 from ..state.precision import Precision
 from ..state.store import StateStore
 from ..tensors import dtensor, frameworks, memory
 from ..tensors.gradients import check_gradient, gradient_of
 from ..tensors.layout_guard import OutOfDate
 from ..tensors.sharding import Sharding
-from .cuda_graphs import GraphGuard
+from .cuda_graphs import GraphGuard, capturing_device
 from .device_plan import BoundPlan, DevicePlan, MakeTasks, Workspace
 from .hyperparameters import Hyperparameters
 from .matrices import alone, why_without_radius
@@ -99,6 +99,11 @@ class Plan:
             for plan in self.devices:
                 plan.operands.rng_counters.copy_(start)
             store.rng_counter = self._rng_counter = first.rng_counters[0]
+        if store.unstarted:
+            due = [p for p, grad in zip(self._params, grads) if grad is not None and p in store.unstarted]
+            if due and capturing_device():
+                raise OutOfDate  # each replay would start them again
+            store.start_averages(due)
         return devices
 
     def reuse(
@@ -139,6 +144,7 @@ class Planner:
         """Makes and checks the parameters' state, and then a plan for them, which it binds."""
         store, by_device = self.store, defaultdict[torch.device, list[ParamInfo]](list)
         store.complete(groups)
+        store.follow_casts(groups)
         for info in infos:
             entry, template = store.entries[info.param], store.template(info.param, info.name)
             check_live(info.name, entry, template, info.algorithm.slots, store.precision)
@@ -150,7 +156,7 @@ class Planner:
             plans.append(DevicePlan(operands, backend, key.workspace_cap, tasks, workspace))
         plan = Plan(key, params_of(groups), plans)
         devices = plan.bind(grads, store)  # which has the last checks
-        store.confirm([(info.name, info.param) for info in infos if grads[info.position] is not None])
+        store.confirm(info.param for info in infos if grads[info.position] is not None)
         self.plan = plan
         return devices
 
@@ -208,7 +214,9 @@ class LocalPlanner(Planner):
         A trainable parameter stays while its gradient is missing, so that gradients which come and go
         rebuild nothing.
         """
+        early = -1  # so that it makes no difference to the noise when, or in which order, others have joined
         for position, (param, name, group) in enumerate(list_params(groups)):
+            early += name not in self.store.late
             if is_lazy(param) or not self._subset.covers(position):
                 continue
             grad, stays = grads[position], covers_all or id(param) in self._covered or param.is_meta
@@ -221,7 +229,7 @@ class LocalPlanner(Planner):
             with error_context(name):
                 algorithms[group].check(param, tuple(param.shape))
             check_gradient(name, param, grad)
-            noise_id = (position + self.noise_salt) % 2**32
+            noise_id = noise_id_of(early, name, self.store.late, self.noise_salt)
             if tie := frameworks.attributes_of(param).tie():  # copies on other stages must round alike
                 noise_id = zlib.crc32(tie.encode())
             yield ParamInfo(param, name, position, group, algorithms[group], Sharding.alone(param), noise_id)

@@ -1,5 +1,6 @@
 """Runs an algorithm's `finish` on batches of matrices, by row and column passes and small all-reduces."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -11,10 +12,12 @@ from fused_optim_kernels import line_table
 from fused_optim_kernels.copies import Packed
 from fused_optim_kernels.interface import StepScalar
 from fused_optim_kernels.line_table import Box, Layers, LineOperands, LinePass, LineTable
-from fused_optim_kernels.table import Operand, Operands, sum_dtype, upload_integers
+from fused_optim_kernels.table import Operand, Operands, sum_dtype, upload, upload_integers
 
 from ..algorithms.slots import Axis, StateSlot
 from .matrices import AllReduce, LocalMatrix
+
+_LEAST_ROUNDING = 2e-3  # the sums behind a norm are rounded too
 
 
 class MatrixStack:
@@ -28,6 +31,8 @@ class MatrixStack:
         self._dims = part.dims[:1], part.dims[1:], part.dims  # by `Axis`
         self._backend, self._device, self._all_reduce = backend, device, all_reduce
         self._params = upload_integers([matrix.param.whole.param_index for matrix in matrices], device)
+        limits = (max(_LEAST_ROUNDING, torch.finfo(one.param.info.param.dtype).eps) for one in matrices)
+        self.rounding = upload(array("d", limits), torch.float64, device)[:, None]
         rows, columns = (max(1, *lengths) for lengths in zip(*map(LocalMatrix.lengths, matrices)))
         self._shapes = [(len(matrices), length) for length in (rows, columns, 1)]
 

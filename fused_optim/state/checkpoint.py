@@ -13,7 +13,7 @@ from fused_optim_kernels.introspection import warn
 from ..algorithms import Algorithm
 from ..algorithms.selection import Choices, algorithm_of, merge_saved
 from ..algorithms.slots import StateSlot
-from ..common.param_groups import Group, error_context, first_of, group_label, list_params
+from ..common.param_groups import Group, error_context, first_of, group_label, list_params, params_of
 from ..tensors import dtensor
 from .checks import has_master, saved_formats, why_unloadable
 from .formats import MASTER_KEY, Entry, State, scales_key
@@ -72,6 +72,11 @@ class Checkpoint:
     def largest(self, field: str) -> int:
         """Returns the largest value that any group's metadata has for a count."""
         return max((getattr(metadata, field) or 0 for metadata in self._metadata), default=0)
+
+    def unstepped(self) -> set[Tensor]:
+        """Returns the parameters that were saved before their first update."""
+        pairs = zip(params_of(self._groups), self._entries)
+        return {param for param, entry in pairs if entry and not step_count(entry, torch.device("cpu"))}
 
     def recent_norms(self) -> Sequence[float]:
         return max((metadata.recent_norms for metadata in self._metadata), key=len, default=())
@@ -151,16 +156,18 @@ class Checkpoint:
                     notes[_STARTS_NOW.replace("KEY", format.key)].append(name)
             if note := _note_on_master(entry, param, self._metadata[saved_in[place]], store.precision):
                 notes[note].append(name)
-        if not is_by_name(self._saved_groups):  # torch.distributed.checkpoint has its own check
-            self._check_whole(store.precision, may_lack_masters=may_lack_masters)
+        self._check_whole(store.precision, may_lack_masters=may_lack_masters)
         for note, names in notes.items():
             warn(note.format(first_of(names)))
 
     def _check_whole(self, precision: Precision, *, may_lack_masters: bool) -> None:
-        lacks: list[tuple[bool, bool]] = []
+        lacks, is_named = list[tuple[bool, bool]](), is_by_name(self._saved_groups)
         for group, counts in zip(self._saved_groups, self._metadata):
             entries, masters = count_entries(list(map(self._state.get, group["params"])))
-            lacks += [(entries < counts.entries, masters < counts.masters)] * len(group["params"])
+            lacking = entries < counts.entries, masters < counts.masters
+            if is_named:  # torch has checked the entries, and may have regrouped them
+                lacking = False, lacking[1] and counts.entries in (entries, counts.masters)
+            lacks += [lacking] * len(group["params"])
         for (param, name, _), place, entry in zip(list_params(self._groups), self._places, self._entries):
             lacks_entries, lacks_masters = (False, False) if place is None else lacks[place]
             lacks_masters &= not may_lack_masters

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ..types import Group
 from .matching import NEWLY_TRAINABLE
-from .metadata import with_extras, without_lists
+from .metadata import read_metadata, with_extras, without_lists
+
+_Groups = list[tuple[Group, list[tuple[str, str]]]]  # options, and each parameter's saved name and its own
 
 
 def flatten(state_dict: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -39,13 +41,15 @@ def unflatten(
     names: Sequence[str],
     absent: Iterable[str] = (),
     optional: Container[str] = (),
+    late: Iterable[str] = (),
 ) -> dict[str, Any]:
     """Returns the nested state dict of an optimizer with these groups. Other parameters' keys are left.
 
     A group whose parameters were saved with different options is divided. The checkpoint may lack `optional`
-    names, and may have `absent` ones, which join their like.
+    names, and may have `absent` ones, which join their like. `late` has all names that could have joined
+    late, in the order in which they stand at the end of their groups.
     """
-    found: list[tuple[Group, list[tuple[str, str]]]] = []  # with each parameter's saved name and its own
+    found: _Groups = []
 
     def place(name: str, own_name: str, among: int) -> None:
         options = with_extras(without_lists(prefixes[f"param_groups.{name}"]))
@@ -68,6 +72,8 @@ def unflatten(
     for name in absent:
         if f"param_groups.{name}" in prefixes:
             place(name, name, 0)
+    if is_named and any(read_metadata(options).place for options, _ in found):
+        found = _in_saved_order(found, prefixes, late)
 
     keys, places, nested = [f"state.{name}" for _, members in found for name, _ in members], count(), []
     for options, members in found:
@@ -75,6 +81,21 @@ def unflatten(
         nested.append(options | {"params": [next(places) for _ in members]} | own_names)
     state = {place: prefixes[key] for place, key in enumerate(keys) if key in prefixes}
     return {"state": state, "param_groups": nested}
+
+
+def _in_saved_order(found: _Groups, prefixes: Mapping[str, Group], late: Iterable[str]) -> _Groups:
+    """Restores the order of unfreezing, on which schedulers' lists and rounding noise depend."""
+    ranks, groups = {name: rank for rank, name in enumerate(late)}, {}
+    for number, (options, members) in enumerate(found, 1):
+        if not members:
+            groups[number, "empty"] = options, members
+        for name, own_name in members:
+            saved = with_extras(without_lists(prefixes[f"param_groups.{name}"]))
+            groups.setdefault((read_metadata(saved).place, ""), (saved, []))[1].append((name, own_name))
+    for options, members in groups.values():
+        if not read_metadata(options).is_added:
+            members.sort(key=lambda member: ranks.get(member[1], -1))
+    return [groups[key] for key in sorted(groups)]
 
 
 def _holds(prefixes: Mapping[str, Group], name: str, param: Tensor, *, is_optional: bool) -> bool:

@@ -32,6 +32,7 @@ class GroupMetadata(NamedTuple):
     entries: int = 0  # these two counts show if a parameter's state has gone missing
     masters: int = 0
     late: int = 0  # how many of the optimizer's parameters joined it after it was built
+    place: int = 0  # with any such, the group's number, counted from 1, which a flat checkpoint would lose
     extras: Mapping[str, Any] = {}  # a copy of the keys that a fresh optimizer may lack
     options: Mapping[str, Any] = {}  # those of the whole optimizer that are not at their defaults
 

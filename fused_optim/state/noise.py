@@ -1,6 +1,7 @@
 """Chooses the first value of the RNG counter, from which rounding noise is drawn."""
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
@@ -39,3 +40,8 @@ def first_rng_counter(steps: Tensor, params: Sequence[Tensor], precision: Precis
         return taken
     start = fingerprint([weight for weight in weights if weight.device == weights[0].device])
     return torch.where(taken > 0, taken, start.to(taken))
+
+
+def noise_id_of(number: int, name: str, late: Container[str], salt: int) -> int:
+    """Returns what sets a parameter's noise apart. `number` counts those that were there from the start."""
+    return ((zlib.crc32(name.encode()) if name in late else number) + salt) % 2**32

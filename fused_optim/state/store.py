@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import KW_ONLY, astuple, dataclass, field
 from typing import Any
 
@@ -14,12 +14,14 @@ from fused_optim_kernels.introspection import warn
 
 from ..algorithms.selection import Choices, algorithm_of
 from ..algorithms.slots import AVERAGE, Slots
-from ..common.param_groups import Group, first_of, param_name
+from ..common.param_groups import Group, first_of, list_params, param_name
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from . import offload
 from .formats import MASTER_KEY, Entry, scales_key
 from .precision import Precision, optional_formats
+
+_WIDENED = (torch.bfloat16, torch.float32)
 
 
 def step_count(entry: Mapping[str, Any], device: torch.device) -> Tensor:
@@ -41,6 +43,16 @@ def _signatures(slots: Slots, only_optional: bool = False) -> dict[str, str]:
     """Returns, as plain data, what each slot's shape and meaning depend on."""
     chosen = (slot for slot in slots if slot.is_optional or not only_optional)
     return {slot.key: repr((slot.is_for_long_side, slot.view and astuple(slot.view))) for slot in chosen}
+
+
+def _made_for(param: Tensor, signature: object) -> tuple[Any, ...]:
+    return (
+        param.shape,
+        param.dtype,
+        dtensor.local(param).device,
+        getattr(param, "placements", None),
+        signature,
+    )
 
 
 def _is_blank(entry: Entry) -> bool:
@@ -73,6 +85,9 @@ class StateStore:
             and goes on past 2²⁴. While it is `None`, the next step starts it at `first_rng_counter`.
         provisional: What each provisional entry was made for.
         filled: The optional slots that we have filled, and for which options. Other keys are a user's.
+        unstarted: The names of the parameters whose averages still follow their weights, until an update.
+        starting: Those of them that a step has since had a gradient for, with their step counts before it.
+            The step may have been skipped, which only the device knows.
         scalings: How often `scale_weight_` has drawn noise for each parameter since the last step.
         homes: While the state is offloaded, the device that each parameter's state was on.
         undecayed: By name or by parameter, whether the model's mark exempts it from weight decay.
@@ -86,6 +101,8 @@ class StateStore:
     rng_counter: Tensor | None = None
     provisional: dict[Tensor, tuple[Any, ...]] = field(default_factory=dict)
     filled: dict[Tensor, dict[str, str]] = field(default_factory=dict)
+    unstarted: dict[Tensor, str] = field(default_factory=dict)
+    starting: dict[Tensor, tuple[str, Tensor]] = field(default_factory=dict)
     scalings: dict[Tensor, int] = field(default_factory=dict)
     homes: dict[Tensor, torch.device] | None = None
     undecayed: dict[Any, bool] = field(default_factory=dict)
@@ -94,6 +111,8 @@ class StateStore:
         self.every_slot = tuple(slot for algorithm in self.choices for slot in algorithm.STATE)
         self.moment_keys = {key for slot in self.every_slot for key in (slot.key, scales_key(slot.key))}
         self._unused: dict[Tensor, set[str]] = {}  # filled slots whose option is now off
+        self.late: Container[str] = ()  # the names of those that may join late, and draw their noise by name
+        self._stale_masters: list[tuple[str, Entry]] = []
         self.is_just_loaded = False  # and the load has said which masters are missing
 
     def is_undecayed(self, param: Tensor, name: str) -> bool:
@@ -126,15 +145,16 @@ class StateStore:
         if remade and not self.is_just_loaded:
             warn(f"{first_of(remade)} has state but no master weight, which now starts from the weight.")
         self.is_just_loaded = False
+        self.follow_weights()
         # A trainer may read the state, and then swap the groups' parameters for sharded ones.
         for param in [param for param in self.provisional if id(param) not in listed]:
             del self.provisional[param]
+            self.unstarted.pop(param, None)
             if _is_blank(self.entries.get(param, {})):
                 self.entries.pop(param, None)
 
     def _complete_one(self, param: Tensor, name: str, slots: Slots, signature: object) -> None:
-        device, placements = dtensor.local(param).device, getattr(param, "placements", None)
-        made_for = param.shape, param.dtype, device, placements, signature
+        made_for = _made_for(param, signature)
         if entry := self.entries.get(param):
             if self.provisional.get(param, made_for) == made_for or not _is_blank(entry):
                 return
@@ -144,6 +164,8 @@ class StateStore:
             self.entries[param] = _blank_entry(self.template(param, name), slots, self.precision)
             _carry_master(entry or {}, self.entries[param])
         self.provisional[param] = made_for
+        if AVERAGE.key in self.entries[param]:
+            self.unstarted[param] = name
 
     def _add_master(self, param: Tensor, name: str) -> bool:
         """Adds a master if the model has been cast to 16 bits since its state was made."""
@@ -160,24 +182,70 @@ class StateStore:
         if not (entry := self.entries.get(param)):
             return
         template = self.template(param, name)
-        weight, average = dtensor.local(template).detach(), dtensor.local(entry.get(AVERAGE.key))
         filled, wanted = self.filled.get(param, {}), _signatures(slots, only_optional=True)
         formats = optional_formats(slots, template)
         self.filled[param], self._unused[param] = filled | wanted, filled.keys() - {f.key for f in formats}
         for format in formats:
-            if format.key not in entry or filled.get(format.key, wanted[format.key]) != wanted[format.key]:
+            if format.key not in entry or filled.get(format.key) not in (None, "", wanted[format.key]):
                 entry |= format.allocate(template)
-        is_there = isinstance(average, Tensor) and average.shape == weight.shape and not weight.is_meta
-        has_values = is_there and weight.untyped_storage().nbytes()
-        if has_values and param in self.provisional and not entry.get("step"):
-            average.copy_(weight)
+                if format.key == AVERAGE.key:
+                    self.unstarted[param] = name
 
-    def note_loaded(self, groups: Sequence[Group]) -> None:
-        """Notes that the entries now fit these groups, whatever the last ones were."""
+    def _average_and_weight(self, param: Tensor, name: str) -> tuple[Tensor, Tensor] | None:
+        """Returns this rank's part of both, if both have values."""
+        average = dtensor.local(self.entries.get(param, {}).get(AVERAGE.key))
+        weight = dtensor.local(self.template(param, name)).detach()
+        is_there = isinstance(average, Tensor) and average.shape == weight.shape and not weight.is_meta
+        return (average, weight) if is_there and weight.untyped_storage().nbytes() else None
+
+    def _copy_weight(self, param: Tensor, name: str) -> None:
+        if pair := self._average_and_weight(param, name):
+            pair[0].copy_(pair[1])
+
+    @torch.inference_mode(False)
+    def follow_weights(self) -> None:
+        """Sets each average that has had no update to its weight."""
+        for param, (name, count) in self.starting.items():
+            if step_count(self.entries.get(param, {}), count.device) == count:
+                self.unstarted[param] = name
+        self.starting = {}
+        for param, name in self.unstarted.items():
+            self._copy_weight(param, name)
+
+    def follow_scaling(self, param: Tensor) -> None:
+        """Gives a scaled weight to its average if the only step so far was skipped. It does not wait."""
+        name, count = self.starting.get(param, ("", None))
+        if count is not None and (pair := self._average_and_weight(param, name)):
+            average, weight = pair
+            was_skipped = (step_count(self.entries[param], count.device) == count).to(average.device)
+            average.copy_(torch.where(was_skipped, weight.to(average), average))
+
+    def start_averages(self, params: Iterable[Tensor]) -> None:
+        """Starts averages as the weights that this step, which has gradients for them, finds."""
+        for param in params:
+            self._copy_weight(param, name := self.unstarted.pop(param))
+            count = step_count(self.entries[param], dtensor.local(param).device)
+            self.starting[param] = name, count.clone()
+
+    def note_loaded(self, groups: Sequence[Group], unstepped: Container[Tensor]) -> None:
+        """Notes that the entries now fit these groups. The `unstepped` have a step count of 0."""
         self.filled, self._unused, self.is_just_loaded = {}, {}, True
+        self.provisional, self.unstarted, self.starting = {}, {}, {}
+        for param, name, index in list_params(groups):
+            if (entry := self.entries.get(param)) and not is_lazy(param):
+                is_new = param in unstepped
+                if is_new:
+                    self.provisional[param] = _made_for(param, _signatures(self._slots_for(groups[index])))
+                pair = self._average_and_weight(param, name) if AVERAGE.key in entry else None
+                if pair and (is_new or torch.equal(pair[0], pair[1].to(pair[0]))):
+                    self.unstarted[param] = name
         for group in groups:
-            if optional := _signatures(self._slots_for(group), only_optional=True):
-                self.filled |= {param: dict(optional) for param in group["params"]}
+            # The option of a saved slot may have been turned off just before the save.
+            known = {s.key: "" for s in self.every_slot if s.is_optional and s.only_with in group}
+            if optional := known | _signatures(self._slots_for(group), only_optional=True):
+                for param in group["params"]:
+                    entry = self.entries.get(param, {})
+                    self.filled[param] = {key: made for key, made in optional.items() if made or key in entry}
 
     def preview(self, param: Tensor, name: str, group: Group) -> Entry:
         """Returns a parameter's entry, or one on the meta device that has the sizes it will have."""
@@ -186,21 +254,36 @@ class StateStore:
         sizes = dtensor.local(self.template(param, name)).detach().to("meta")
         return _blank_entry(sizes, self._slots_for(group), self.precision)
 
-    def confirm(self, params: Sequence[tuple[str, Tensor]]) -> None:
+    def confirm(self, params: Iterable[Tensor]) -> None:
         """Notes that these parameters are being updated, and drops the state that they no longer need."""
-        for _, param in params:
+        for param in params:
             self.provisional.pop(param, None)
-        for param in (param for _, param in params if self._unused and param in self._unused):
-            for key in self._unused.pop(param):  # or it would be stale if its option came back
-                self.entries[param].pop(key, None)
+        while self._unused:  # an idle parameter's too, or it would be stale if its option came back
+            param, keys = self._unused.popitem()
+            for key in keys:
+                self.entries.get(param, {}).pop(key, None)
                 del self.filled[param][key]
-        if self.precision.has_masters:
-            wide = ((name, self.entries[p]) for name, p in params if not self.precision.master(p.dtype))
-            if stale := [(name, entry) for name, entry in wide if MASTER_KEY in entry]:
-                names, entries = zip(*stale)
-                warn(f"{first_of(names)} is no longer in 16 bits, so its master is dropped.")
-                for entry in entries:
-                    del entry[MASTER_KEY]
+                if key == AVERAGE.key:
+                    self.unstarted.pop(param, None)
+        if stale := [(name, entry) for name, entry in self._stale_masters if MASTER_KEY in entry]:
+            names, entries = zip(*stale)
+            warn(f"{first_of(names)} is no longer in 16 bits, so its master is dropped.")
+            for entry in entries:
+                del entry[MASTER_KEY]
+        self._stale_masters = []
+
+    @torch.inference_mode(False)
+    def follow_casts(self, groups: Sequence[Group]) -> None:
+        """Widens the moments of weights that are now wider, as a load does, and finds needless masters."""
+        self._stale_masters = []
+        moments_of = functools.cache(functools.partial(self.precision.moments, self.every_slot))
+        for param, name, _ in list_params(groups):
+            entry = self.entries.get(param, {})
+            if MASTER_KEY in entry and self.precision.has_masters and not self.precision.master(param.dtype):
+                self._stale_masters.append((name, entry))
+            for format in () if self.precision.state_dtype else moments_of(param.dtype):
+                if isinstance(moment := entry.get(format.key), Tensor) and moment.dtype in _WIDENED:
+                    entry[format.key] = moment.to(torch.promote_types(moment.dtype, format.dtype))
 
     def _places(self, param: Tensor, entry: Entry) -> Iterator[offload.StateTensor]:
         """Yields the tensors that offloading moves. A user's own keys stay where they are."""

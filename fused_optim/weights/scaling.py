@@ -88,4 +88,5 @@ def scale(target: Target, factor: Tensor) -> None:
         weight.copy_(round_stochastically(weight * factor, noise ^ noise >> 16, weight.dtype))
     else:
         weight.copy_(weight * factor)
+    store.follow_scaling(param)
     torch.autograd.graph.increment_version(param)

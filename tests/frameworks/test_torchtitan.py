@@ -155,9 +155,9 @@ def test_a_nan_on_one_rank_stops_all_with_no_weight_changed(spoilt):
         culprit = "A gradient or an update"
         if dist.get_rank() == 1:
             culprit = "The gradient of layers.1.feed_forward.routed_experts.w2.weight"
-        with warning_of_a_nan(culprit if spoilt == "gradient" else None):
-            with pytest.raises(RuntimeError, match="not finite"):
-                engine.optim_step()
+        warning = warning_of_a_nan(culprit if spoilt == "gradient" else None)
+        with warning, pytest.raises(RuntimeError, match="not finite"):
+            engine.optim_step()
         assert_close(_weights(engine), before, rtol=0, atol=0)
 
 

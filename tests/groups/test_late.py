@@ -205,3 +205,56 @@ def test_a_second_stage_that_is_built_with_more_to_train(flat):
         second.load_state_dict(saved, keep_options=True)
     assert_identical(second.state[model.out.weight], first.state[model.out.weight])
     assert second.state[model.layers[0].mix.weight]["step"] == 0
+
+
+def adapters():
+    return nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in ("base", "first", "second")})
+
+
+def use_only(model, name):
+    model.requires_grad_(False)[name].requires_grad_()
+
+
+def names_in(optimizer):
+    return [name for group in optimizer.param_groups for name in group["param_names"]]
+
+
+@pytest.mark.filterwarnings("ignore:Muon found no hidden")
+@pytest.mark.parametrize("is_saved_between", [False, True])
+def test_an_unfrozen_parameter_that_has_its_own_optimizer_joins_no_other(kind, is_saved_between):
+    model = adapters()
+    use_only(model, "first")
+    first = kind(model, 0.1)
+    use_only(model, "second")
+    if is_saved_between:
+        first.state_dict()
+    second, before = kind(model, 0.1), model["second"].weight.detach().clone()
+    model["second"](torch.ones(4)).sum().backward()
+    first.step()
+    assert torch.equal(model["second"].weight, before)
+    assert (names_in(first), names_in(second)) == (["first.weight"], ["second.weight"])
+
+
+def test_an_optimizer_that_is_gone_or_stands_in_keeps_no_parameter_from_joining():
+    model = adapters()
+    use_only(model, "second")
+    gone = build_optimizer(model)
+    gone.itself = gone  # so that only the collector frees it
+    use_only(model, "first")
+    optimizer = build_optimizer(model)
+    model.requires_grad_()
+    stand_in = build_optimizer(model)
+    del gone
+    optimizer.step()
+    assert sorted(names_in(optimizer)) == sorted(names_in(stand_in))
+
+
+@pytest.mark.filterwarnings("ignore:param_groups leaves out")
+def test_children_of_one_model_keep_their_own_parameters_in_a_load():
+    model = adapters()
+    groups = {name: [{"params": list(layer.parameters())}] for name, layer in model.items()}
+    children = {name: build_optimizer(model, param_groups=some) for name, some in groups.items()}
+    optimizer = MultiOptimizer(model, children)
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert [names_in(child) for child in children.values()] == [[f"{name}.weight"] for name in model]
