@@ -15,6 +15,7 @@ from .engine.norms import Norms
 from .engine.policy import LossScale
 from .engine.runtime import Runtime
 from .engine.step import step
+from .types import Model
 from .weights import averaging, qk_clip, scaling
 
 T = TypeVar("T")
@@ -177,14 +178,21 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
             runtime.run.store.reload()
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self, model: Model | None = None, *, keep_statistics: bool = False) -> Iterator[None]:
         """Opens a block in which the model has the moving averages of the groups with an `ema_decay`.
 
-        The weights and masters are as before afterwards, on an exception too. Meanwhile it holds a copy
-        of those weights, and a step is an error. Under ZeRO-1, entering it is a collective.
+        The weights, masters and running statistics are as before afterwards, on an exception too. Meanwhile
+        it holds a copy of those weights, and a step is an error. Under ZeRO-1, entering it is a collective.
+
+        BatchNorm's statistics do not fit the averages, so the block raises unless you compute them anew in
+        it, with `torch.optim.swa_utils.update_bn`.
+
+        Args:
+            model: It is needed for running statistics, if the optimizer was not built from the model.
+            keep_statistics: It accepts the statistics as they are, for layers that train in eval mode.
         """
         self._refuse_inside_block("averaged()")
-        with averaging.averaged(self._runtimes):
+        with averaging.averaged(self._runtimes, model, validate.flag("keep_statistics", keep_statistics)):
             yield
 
     @torch_private.never_compiled

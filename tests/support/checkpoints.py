@@ -18,11 +18,11 @@ from fused_optim import MultiOptimizer
 
 
 @contextlib.contextmanager
-def shared_folder():
+def shared_folder(group=None):
     folder = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(folder)
+    dist.broadcast_object_list(folder, group=group)
     yield folder[0]
-    dist.barrier()
+    dist.barrier(group)
     if dist.get_rank() == 0:
         shutil.rmtree(folder[0])
 
