@@ -21,7 +21,7 @@ from ..planning.norm_sums import IS_UPDATED
 from ..planning.operands import ParamInfo
 from ..state.formats import MASTER_KEY
 from ..state.store import StateStore
-from ..tensors import dtensor
+from ..tensors import dtensor, memory
 from ..tensors.sharding import Sharding
 from .norms import Norms, ParamNorms
 from .record import StepRecord
@@ -133,10 +133,12 @@ def _shares(runtime: Runtime, names: Sequence[str] | None, with_weights: bool) -
 def _weight_squares(info: ParamInfo, store: StateStore) -> float:
     """Sums the squares of a weight that no kernel has passed over in this step."""
     weight = info.sharding.local(info.param).detach()
-    if weight.is_meta or not weight.untyped_storage().nbytes():
+    if weight.is_meta or not memory.is_backed(weight):
         return torch.nan
     master = dtensor.local(store.entries.get(info.param, {}).get(MASTER_KEY))
     if isinstance(master, Tensor) and store.precision.master(weight.dtype):
+        if not memory.is_backed(master):
+            return torch.nan
         weight = masters.join(weight, master.to(weight.device).view(weight.shape))
     return sum_squares([weight]).item()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
-from operator import attrgetter, is_, is_not, not_
+from operator import attrgetter, getitem, is_, is_not, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +70,63 @@ class _DeviceIntegers:
         return self._tensor
 
 
+class StoredTensors:
+    """This finds what a step writes on one device: the parameters, and then their state."""
+
+    def __init__(self, infos: Sequence[ParamInfo], store: StateStore, device: torch.device):
+        self._infos, self._params = infos, [info.param for info in infos]
+        self.formats = [
+            store.precision.formats(info.algorithm.slots, store.template(info.param, info.name))
+            for info in infos
+        ]
+        self._owners = [index for index, some in enumerate(self.formats) for one in some for _ in one.keys]
+        self._keys = [key for some in self.formats for one in some for key in one.keys]
+        self._zero_indices = [index for index, info in enumerate(infos) if info.sharding.is_zero]
+        self._key_ids: list[int] | None = None
+        for info in infos:
+            memory.check_addressable(f"{info.name}: the parameter", dtensor.local(info.param), device)
+        stored = self._stored(self._entries(store.entries))
+        self._has_subclasses = any(map(is_not, locals_of(stored), stored))
+        self.guard = LayoutGuard(list(map(Layout.of, self._local(stored))), device)
+
+    def locate(self, state: Mapping[Tensor, Entry]) -> tuple[list[Entry], list[Tensor], list[int]]:
+        """Returns the entries, the local tensors and their addresses, or raises `OutOfDate`."""
+        entries = self._entries(state)
+        try:
+            outputs = self._local(self._stored(entries))
+        except (KeyError, TypeError):
+            raise OutOfDate from None
+        return entries, outputs, self.guard.locate(outputs, on_change=self._check_overlap)
+
+    def _entries(self, state: Mapping[Tensor, Entry]) -> list[Any]:
+        """Finds the entries by position while the keys stay the same, since hashing a tensor is slow."""
+        if len(state) > 8 * len(self._params):  # as for a bucket, which must not read all the others' keys
+            return list(map(state.get, self._params))
+        key_ids = list(map(id, state))
+        if key_ids != self._key_ids:
+            positions = dict(zip(key_ids, range(len(key_ids))))
+            self._key_ids = key_ids
+            self._entry_positions = [positions.get(id(param), -1) for param in self._params]
+        return list(map([*state.values(), None].__getitem__, self._entry_positions))
+
+    def _stored(self, entries: Sequence[Entry]) -> list[Tensor]:
+        return [*self._params, *map(getitem, map(entries.__getitem__, self._owners), self._keys)]
+
+    def _local(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Returns what this rank's kernels write of the `_stored` tensors."""
+        outputs = locals_of(tensors) if self._has_subclasses else tensors
+        for index in self._zero_indices:
+            if not memory.is_backed(outputs[index]):  # the other ranks' slices are written too
+                raise OutOfDate
+            outputs[index] = self._infos[index].sharding.local(outputs[index])
+        return outputs
+
+    def _check_overlap(self, outputs: Sequence[Tensor]) -> None:
+        names = [info.name for info in self._infos]
+        names += [f"{key} of {names[index]}" for index, key in zip(self._owners, self._keys)]
+        memory.check_disjoint(list(zip(names, outputs)))
+
+
 class DeviceOperands:
     """This finds one device's tensors: the gradients, then the parameters, then their state.
 
@@ -80,28 +137,21 @@ class DeviceOperands:
         rng_counters: A copy of the store's RNG counter for each parameter, which the kernels advance.
     """
 
+    steps: Tensor
+
     def __init__(self, infos: Sequence[ParamInfo], grads: Sequence[Tensor | None], store: StateStore):
         self.device = device = dtensor.local(infos[0].param).device
         self.params = [info.param for info in infos]
         self.infos, self._is_stochastic = infos, store.precision.is_stochastic
         self._positions = [info.position for info in infos]
         self._groups = [info.group for info in infos]
-        self._formats = [
-            store.precision.formats(info.algorithm.slots, store.template(info.param, info.name))
-            for info in infos
-        ]
-        self._state = [(i, key) for i, formats in enumerate(self._formats) for f in formats for key in f.keys]
-        self._zero_indices = [index for index, info in enumerate(infos) if info.sharding.is_zero]
+        self.stored = StoredTensors(infos, store, device)
 
-        stored = self._stored([store.entries[param] for param in self.params])
-        self._has_subclasses = any(map(is_not, locals_of(stored), stored))
-        outputs = self._local(stored)
-        self._output_guard = LayoutGuard(list(map(Layout.of, outputs)), device)
         own = [_resolved(grads[position]) for position in self._positions]
         usual = {param.dtype: grad.dtype for param, grad in zip(self.params, own) if grad is not None}
         layouts = [
-            _expected_gradient(param, local, usual) if grad is None else Layout.of(grad)
-            for param, local, grad in zip(self.params, outputs, own)
+            _expected_gradient(param, layout, usual) if grad is None else Layout.of(grad)
+            for param, layout, grad in zip(self.params, self.stored.guard.layouts, own)
         ]
         self._grad_guard = LayoutGuard(layouts, device)
 
@@ -109,30 +159,19 @@ class DeviceOperands:
         self.rng_counters = self.step_scalars[:, StepScalar.CLOCK]
         if any(undecayed := [store.is_undecayed(info.param, info.name) for info in infos]):
             self.step_scalars[:, StepScalar.IS_UNDECAYED] = upload_integers(undecayed, device)
-        self._key_ids: list[int] | None = None
         self._step_views: Sequence[Tensor] = ()
         self._step_addresses: list[int] = []
         self._addresses_on_device, self._groups_on_device = _DeviceIntegers(device), _DeviceIntegers(device)
 
-    def _stored(self, entries: Sequence[Entry]) -> list[Tensor]:
-        return self.params + [entries[index][key] for index, key in self._state]
-
-    def _local(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Returns what this rank's kernels write of the `_stored` tensors."""
-        outputs = locals_of(tensors) if self._has_subclasses else tensors
-        for index in self._zero_indices:
-            outputs[index] = self.infos[index].sharding.local(outputs[index])
-        return outputs
-
     def local_params(self, backend: Backend) -> Iterator[LocalParam]:
         count = len(self.infos)
-        layouts = [layout.as_real() for layout in (*self._grad_guard.layouts, *self._output_guard.layouts)]
+        layouts = [layout.as_real() for layout in (*self._grad_guard.layouts, *self.stored.guard.layouts)]
         next_index = 2 * count
         for number, info in enumerate(self.infos):
             indices = {Operand.PARAM: count + number, Operand.GRAD: number}
             formats: Formats = {operand: layouts[index].dtype for operand, index in indices.items()}
             lines = {}
-            for format in self._formats[number]:
+            for format in self.stored.formats[number]:
                 if format.operand is None:
                     lines[format.key] = Region(next_index, 0, layouts[next_index].strides), format.dtype
                 else:
@@ -148,27 +187,13 @@ class DeviceOperands:
     ) -> tuple[Operands, Tensor, list[bool]]:
         """Returns the operands, `Control.groups`, and which gradients exist, or raises `OutOfDate`."""
         grads, grad_addresses, present = self._bind_gradients([all_grads[i] for i in self._positions])
-        entries = self._entries(state)
-        try:
-            outputs = self._local(self._stored(entries))
-        except (KeyError, TypeError):
-            raise OutOfDate from None
-        addresses = grad_addresses + self._output_guard.locate(outputs, on_change=self._check_overlap)
+        entries, outputs, addresses = self.stored.locate(state)
         self._adopt_steps(entries, is_captured)
 
         groups = self._groups if all(present) else [g if has else -1 for g, has in zip(self._groups, present)]
-        on_device = self._addresses_on_device.of(addresses)
+        on_device = self._addresses_on_device.of(grad_addresses + addresses)
         operands = Operands(grads + outputs, on_device, self.step_scalars, self._is_stochastic)
         return operands, self._groups_on_device.of(groups), present
-
-    def _entries(self, state: Mapping[Tensor, Entry]) -> list[Any]:
-        """Finds the entries by position while the keys stay the same, since hashing a tensor is slow."""
-        key_ids = list(map(id, state))
-        if key_ids != self._key_ids:
-            positions = dict(zip(key_ids, range(len(key_ids))))
-            self._key_ids = key_ids
-            self._entry_positions = [positions.get(id(param), -1) for param in self.params]
-        return list(map([*state.values(), None].__getitem__, self._entry_positions))
 
     def _bind_gradients(self, grads: list[Any]) -> tuple[list[Any], list[int], list[bool]]:
         present = [grad is not None for grad in grads]
@@ -183,20 +208,17 @@ class DeviceOperands:
             raise OutOfDate
         return grads, addresses, present
 
-    def _check_overlap(self, outputs: Sequence[Tensor]) -> None:
-        names = [info.name for info in self.infos]
-        names += [f"{key} of {names[index]}" for index, key in self._state]
-        memory.check_disjoint(list(zip(names, outputs)))
-
     def _adopt_steps(self, entries: Sequence[Entry], is_captured: bool) -> None:
         """Keeps the step counts in one vector, of which each `state["step"]` is a view."""
         counts = [entry.get("step") for entry in entries]
         are_views = self._step_views and all(map(is_, counts, self._step_views))
-        if are_views and list(map(Tensor.data_ptr, self._step_views)) == self._step_addresses:
+        is_in_place = are_views and list(map(Tensor.data_ptr, self._step_views)) == self._step_addresses
+        if is_in_place and self.steps.untyped_storage().nbytes() >= self.steps.nbytes:
             return
         if is_captured or cuda_graphs.capturing_device():
             raise OutOfDate  # a replay would count in the old vector, or start the new one again
         for info, entry in zip(self.infos, entries):
+            memory.check_backed(f"{info.name}: step", dtensor.local(entry.get("step")))
             if problem := why_no_count(entry, info.algorithm.slots):
                 raise unfit(info.name, problem)
         self.steps = torch.stack([step_count(entry, self.device) for entry in entries])
@@ -211,7 +233,8 @@ def _resolved(grad: Tensor | None) -> Tensor | None:
     return None if grad is None else grad.resolve_conj().resolve_neg()
 
 
-def _expected_gradient(param: Tensor, local: Tensor, usual: Mapping[torch.dtype, torch.dtype]) -> Layout:
+def _expected_gradient(param: Tensor, layout: Layout, usual: Mapping[torch.dtype, torch.dtype]) -> Layout:
     """Guesses a missing gradient's layout. `usual` has other gradients' dtypes, by their parameters'."""
     dtype = param.grad_dtype or usual.get(param.dtype, param.dtype)
-    return Layout.of(torch.empty_like(local, dtype=dtype, device="meta"))
+    local = torch.empty_strided(layout.shape, layout.strides, device="meta")
+    return Layout.of(torch.empty_like(local, dtype=dtype))

@@ -6,7 +6,7 @@ from operator import gt, ne
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..common.torch_private import metadata_guard
 from .memory import Layout, fits_storage, is_lazy_view, is_plain
@@ -33,6 +33,7 @@ class LayoutGuard:
         self._guards: list[Callable[..., bool]] = [_fails] * len(layouts)  # one for each tensor
         self._block_guards: dict[int, Callable[..., bool]] = {}  # one for each block that has them all
         self._addresses = [0] * len(layouts)
+        self._sizes = [0] * len(layouts)  # of the storages, which can shrink and keep their addresses
         self._present = [False] * len(layouts)
         self._unchecked: set[int] = set()  # storages
 
@@ -43,7 +44,7 @@ class LayoutGuard:
 
         `on_change` is a further check, too slow to run unless a tensor has moved or changed.
         """
-        addresses: list[int] = []
+        addresses, sizes = list[int](), list[int]()
         for start in range(0, len(tensors), _BLOCK):
             block = tensors[start : start + _BLOCK]
             if present is None or all(present[start : start + _BLOCK]):
@@ -51,17 +52,21 @@ class LayoutGuard:
                     self._check_layouts(block, start)
                     self._block_guards[start] = metadata_guard(block)
                 addresses += map(Tensor.data_ptr, block)
+                sizes += map(UntypedStorage.nbytes, map(Tensor.untyped_storage, block))
             else:
                 for index, tensor in enumerate(block, start):
                     if tensor is not None and not self._guards[index](tensor):
                         self._check_layouts([tensor], index)
                         self._guards[index] = metadata_guard([tensor])
                 addresses += [0 if tensor is None else tensor.data_ptr() for tensor in block]
+                sizes += [0 if tensor is None else tensor.untyped_storage().nbytes() for tensor in block]
 
         if present and present != self._present:  # a freed storage's address is 0 too
             self._unchecked.update(compress(count(), map(gt, present, self._present)))
             self._present = present
-        # Resizing a storage moves it, so a storage needs no look while its address stays.
+        if sizes != self._sizes:
+            self._unchecked.update(compress(count(), map(ne, sizes, self._sizes)))
+            self._sizes = sizes
         if addresses != self._addresses or self._unchecked:
             moved = compress(count(), map(ne, addresses, self._addresses))
             for index in self._unchecked.union(moved):

@@ -17,6 +17,7 @@ RESHARD = (
     "A forward pass without a backward pass leaves those in the model: build the optimizer before it, or "
     "call reshard() on each fully_shard module first."
 )
+_PAST_THE_END = "reaches past the end of its storage. Was the storage freed or resized?"
 
 DTYPES = {
     *(torch.float64, torch.float32, torch.bfloat16, torch.float16),
@@ -65,6 +66,17 @@ def fits_storage(tensor: Tensor, span: int) -> bool:
     return span == 0 or (end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0)
 
 
+def is_backed(tensor: Tensor) -> bool:
+    """Returns whether the storage has room for every element. It has not if it was freed or shrunk."""
+    return fits_storage(tensor, tensor.nbytes if tensor.is_contiguous() else Layout.of(tensor).span())
+
+
+def check_backed(name: str, value: Any) -> None:
+    """Raises for a plain tensor on which torch's own operations would leave the storage."""
+    if is_plain(value) and not value.is_meta and not is_backed(value):
+        raise RuntimeError(f"{name} {_PAST_THE_END}")
+
+
 def check_addressable(name: str, tensor: Tensor, device: torch.device, dtypes: set[Any] = DTYPES) -> None:
     if problem := _why_not_addressable(tensor, device, dtypes):
         raise RuntimeError(f"{name} {problem}")
@@ -90,10 +102,10 @@ def _why_not_addressable(tensor: Tensor, device: torch.device, dtypes: set[Any])
         return f"is on {tensor.device}, but the parameter is on {device}."
     if tensor.dtype not in dtypes:
         return f"has dtype {tensor.dtype}. Use float64, float32, bfloat16, float16 or a complex dtype."
-    if not fits_storage(tensor, Layout.of(tensor).span()):
+    if not is_backed(tensor):
         is_freed = not tensor.untyped_storage().nbytes()
         cause = f" FSDP2 frees the weights that it gathers. {RESHARD}" if is_freed else ""
-        return f"reaches past the end of its storage. Was the storage freed or resized?{cause}"
+        return _PAST_THE_END + cause
     return None
 
 

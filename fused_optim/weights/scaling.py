@@ -1,21 +1,25 @@
 """This multiplies a weight by a factor, through its master."""
 
+import contextlib
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.eager import masters
 from fused_optim_kernels.eager.noise import random_bits, round_stochastically
 
 from ..common import validate
-from ..common.param_groups import error_context
+from ..common.param_groups import Group, error_context, param_name
 from ..engine.runtime import Runtime
 from ..state.formats import MASTER_KEY
 from ..state.noise import fingerprint
-from ..tensors import dtensor
+from ..tensors import dtensor, memory
+from ..tensors.gradients import gradient_of
 
 
 class Target(NamedTuple):
@@ -26,19 +30,42 @@ class Target(NamedTuple):
     runtime: Runtime
 
 
+_places: WeakKeyDictionary[Runtime, dict[int, tuple[int, int]]] = WeakKeyDictionary()
+"""This has each parameter's group and place in it, by id, as they were last seen."""
+
+
 class Targets:
-    """This finds the parameters of some optimizers."""
+    """This finds the parameters of some optimizers, at a cost that does not grow with their number."""
 
     def __init__(self, runtimes: Sequence[Runtime]):
-        self._found = {id(p): (Target(p, name, one), g) for one in runtimes for p, name, g in one.params()}
+        self._runtimes = runtimes
 
     def find(self, param: Tensor, label: str) -> Target:
-        if id(param) not in self._found:
+        """Returns a parameter that can be scaled, or raises."""
+        found = self._at_its_last_place(param)
+        if found is None:
+            for runtime in self._runtimes:
+                lists = enumerate(group["params"] for group in runtime.run.groups)
+                _places[runtime] = {id(p): (g, place) for g, some in lists for place, p in enumerate(some)}
+            found = self._at_its_last_place(param)
+        if found is None or is_lazy(param):
             raise ValueError(f"{label} is not one of this optimizer's parameters.")
-        target, group = self._found[id(param)]
+        target, group = found
         if group.get("hyperball"):
             raise ValueError(f"{target.name}: hyperball=True would undo a scaling in the next step.")
+        master = target.runtime.run.store.entries.get(param, {}).get(MASTER_KEY)
+        memory.check_backed(f"{target.name}: the parameter", dtensor.local(param))
+        memory.check_backed(f"{target.name}: {MASTER_KEY}", dtensor.local(master))
         return target
+
+    def _at_its_last_place(self, param: Tensor) -> tuple[Target, Group] | None:
+        for runtime in self._runtimes:
+            with contextlib.suppress(LookupError):
+                index, place = _places[runtime][id(param)]
+                group = runtime.run.groups[index]
+                if group["params"][place] is param:
+                    return Target(param, param_name(group, index, place), runtime), group
+        return None
 
 
 def read_factor(target: Target, factor: float | Tensor) -> Tensor:
@@ -65,7 +92,9 @@ def scale(target: Target, factor: Tensor) -> None:
     (param, name, runtime), store = target, target.runtime.run.store
     runtime.consolidated = None
     has_master = store.precision.master(param.dtype)
-    if has_master and MASTER_KEY not in store.entries.get(param, {}):
+    entry = store.entries.get(param, {})
+    needs_state = bool(entry) or param.requires_grad or gradient_of(param) is not None
+    if has_master and needs_state and MASTER_KEY not in entry:
         store.complete(runtime.run.groups)
     stored = dtensor.local(store.entries.get(param, {}).get(MASTER_KEY)) if has_master else None
     # Under ZeRO-1, each rank has one slice of the master.
