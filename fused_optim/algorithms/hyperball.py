@@ -20,10 +20,14 @@ _SMALLEST_NORM = 1e-10
 
 def descend(stack: Stack) -> None:
     weights, product, directions = stack.products()
-    radius = stack.load(RADIUS)
-    radius = torch.where(radius > 0, radius, weights.sqrt())
-    step = stack.scalar(StepScalar.LR) * radius / directions.sqrt().clamp(min=_SMALLEST_NORM)
-    moved = weights - 2 * step * product + step * step * directions
-    keep = radius / moved.clamp(min=_SMALLEST_NORM**2).sqrt()
+    radius, step, spare = stack.scratch("ball", 3, *weights.shape)
+    saved = stack.load(RADIUS)
+    has_radius = torch.gt(saved, 0, out=stack.scratch("has radius", *saved.shape, dtype=torch.bool))
+    torch.where(has_radius, saved, torch.sqrt(weights, out=spare), out=radius)
+    torch.mul(stack.scalar(StepScalar.LR), radius, out=step)
+    step.div_(torch.sqrt(directions, out=spare).clamp_(min=_SMALLEST_NORM))
+    moved = weights.sub_(torch.mul(step, 2, out=spare).mul_(product))
+    moved.add_(torch.mul(step, step, out=spare).mul_(directions))
+    keep = torch.div(radius, moved.clamp_(min=_SMALLEST_NORM**2).sqrt_(), out=spare)
     stack.store(RADIUS, radius)
-    stack.apply(keep, keep * step)
+    stack.apply(keep, step.mul_(keep))
