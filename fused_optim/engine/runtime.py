@@ -63,6 +63,7 @@ class Runtime:
         self.buckets: Any = None  # of `step_in_backward`
         self.consolidated: dict[Any, Any] | None = None
         self.has_all_state = False
+        self.cut_short_by: str | None = None  # the error that stopped a step while it was updating
 
     def params(self) -> Iterator[tuple[Tensor, str, Group]]:
         groups = self.run.groups
@@ -122,6 +123,12 @@ class Runtime:
 
     def begin_step(self) -> None:
         self.refuse_inside_block("A step")
+        if self.cut_short_by:
+            raise RuntimeError(
+                f"The last step was partial: {self.cut_short_by} stopped it while it was updating, so a "
+                "retry would step some weights twice. Load a checkpoint, or to go on from here, call "
+                "optimizer.load_state_dict(optimizer.state_dict())."
+            )
         store = self.run.store
         if store.homes is not None:
             store.reload()

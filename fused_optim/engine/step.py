@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.introspection import is_dummy_step
+from fused_optim_kernels.introspection import is_dummy_step, warn
 from fused_optim_kernels.table import sum_dtype
 
 from ..common import torch_private
@@ -158,9 +158,21 @@ def _decide(
 def _update(parts: Sequence[_Planned], decisions: Sequence[ClipDecision]) -> None:
     """Launches the kernels, which change the weights and the moments, and count a skip."""
     skips = shared_skips([part.runtime for part in parts])
-    for (_, hyper, devices), decision in zip(parts, decisions):
-        for device in devices:
-            device.apply(hyper, decision, *skips.on(device.plan.device))
+    launches = [  # all that can run out of memory comes first
+        (device, hyper, decision, device.control(hyper, decision, *skips.on(device.plan.device)))
+        for (_, hyper, devices), decision in zip(parts, decisions)
+        for device in devices
+    ]
+    try:
+        for device, hyper, decision, control in launches:
+            device.apply(hyper, decision, control)
+    except Exception as error:
+        for part in parts:
+            part.runtime.cut_short_by = type(error).__name__
+        raise
+    except KeyboardInterrupt:
+        warn("The step was interrupted, and may have updated only some weights.")
+        raise
 
 
 def _record(parts: Sequence[_Planned], policy: Policy, norm: GradNorm | None) -> None:
