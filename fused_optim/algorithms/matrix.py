@@ -40,7 +40,9 @@ class MatrixAlgorithm(Algorithm):
         if self.hyperball:
             hyperball.descend(stack)
         else:
-            stack.apply(stack.scalar(StepScalar.DECAY), stack.scalar(StepScalar.LR) * self.scale(*stack.fans))
+            lr = stack.scalar(StepScalar.LR)
+            step = torch.mul(lr, self.scale(*stack.fans), out=stack.scratch("step", *lr.shape))
+            stack.apply(stack.scalar(StepScalar.DECAY), step)
 
     def slot_dtype(self, param_format: Format, backend: Backend) -> torch.dtype:
         if self.dtype:

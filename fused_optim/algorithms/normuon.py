@@ -40,12 +40,15 @@ class NorMuonAlgorithm(MuonAlgorithm):
     def finish(self, stack: Stack) -> None:
         side = Axis.ROWS if self.by_rows else long_side(stack.fans)
         squares = stack.squares(side)
-        mean = squares / stack.fans[1 - side]
-        moment = stack.load(_MOMENTS[side]).lerp(mean, stack.scalar(StepScalar.ONE_MINUS_BETA2))
+        moment, pair = stack.scratch("moment", *squares.shape), stack.scratch("pair", 2, *squares.shape)
+        mean = torch.div(squares, stack.fans[1 - side], out=pair[0])
+        torch.lerp(stack.load(_MOMENTS[side]), mean, stack.scalar(StepScalar.ONE_MINUS_BETA2), out=moment)
         stack.store(_MOMENTS[side], moment)
-        moment = moment.clamp(min=_FLOOR)
-        before, after = stack.total(torch.stack([squares, squares / moment]), side)
-        stack.factors[side] = (before / after.clamp(min=torch.finfo(after.dtype).tiny) / moment).sqrt()
+        pair[0].copy_(squares)
+        torch.div(squares, moment.clamp_(min=_FLOOR), out=pair[1])
+        before, after = stack.total(pair, side)
+        ratio = before.div_(after.clamp_(min=torch.finfo(after.dtype).tiny))
+        stack.factors[side] = torch.div(ratio, moment, out=moment).sqrt_()
         super().finish(stack)
 
     @property

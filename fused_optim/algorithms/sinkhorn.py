@@ -49,13 +49,17 @@ class SinkhornAlgorithm(Algorithm):
 
     def finish(self, stack: Stack) -> None:
         for side in (Axis(step % 2) for step in range(self.steps)):
-            norms, factors = stack.squares(side).sqrt(), stack.factors[side]
-            is_first = side == Axis.ROWS and factors is None
-            least = self.threshold * stack.total(norms, side) / stack.fans[0] if is_first else 0
-            factors = (1 if factors is None else factors) / (norms + _EPS)
-            stack.factors[side] = torch.where(norms <= least, 0, factors.clamp(max=_LARGEST_FACTOR))
+            norms, factors = stack.squares(side).sqrt_(), stack.factors[side]
+            least: Tensor | float = 0
+            if factors is None:
+                factors = stack.factors[side] = stack.scratch(f"{side.name} factors", *norms.shape).fill_(1)
+                if side == Axis.ROWS:
+                    least = stack.total(norms, side).mul_(self.threshold).div_(stack.fans[0])
+            is_small = torch.le(norms, least, out=stack.scratch("is small", *norms.shape, dtype=torch.bool))
+            factors.div_(norms.add_(_EPS)).clamp_(max=_LARGEST_FACTOR).masked_fill_(is_small, 0)
         lr = stack.scalar(StepScalar.LR)
-        stack.apply(torch.ones_like(lr), self.scale * math.sqrt(stack.fans[1]) * lr)
+        keep, step = stack.scratch("rates", 2, *lr.shape)
+        stack.apply(keep.fill_(1), torch.mul(lr, self.scale * math.sqrt(stack.fans[1]), out=step))
 
     @property
     def stacked_view(self) -> MatrixView:

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import StepScalar
@@ -14,10 +15,16 @@ class Stack(Protocol):
 
     Its tensors are small and in high precision: (matrices, this rank's rows or columns), or (matrices, 1).
     Sums cover whole matrices, across ranks. `squares`, `products` and `apply` are one pass each.
+
+    Other weights may have moved before `finish` runs, so it must not run out of memory. It works in place and
+    in `scratch`, which a rehearsal allocates. A method's result lasts until that method is called again.
     """
 
     fans: tuple[int, int]
     factors: list[Tensor | None]  # for the rows and for the columns. `None`, as at the start, means ones.
+
+    def scratch(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns a tensor to work in, of any values. Those of one name share their memory."""
 
     def scalar(self, column: StepScalar) -> Tensor: ...
 
@@ -30,7 +37,8 @@ class Stack(Protocol):
     def products(self) -> Tensor:
         """Returns ‖W‖², ⟨W, D⟩ and ‖D‖² for each matrix."""
 
-    def load(self, slot: StateSlot) -> Tensor: ...
+    def load(self, slot: StateSlot) -> Tensor:
+        """Returns a slot's values, which only `store` may change."""
 
     def store(self, slot: StateSlot, values: Tensor) -> None:
         """Stores values after a `load`. An idle matrix keeps its old ones, as does a non-finite value."""

@@ -210,9 +210,11 @@ class Buckets:
             if sums in self._sums:
                 sums.keep()
         _, devices = bucket.planner.prepare(self._groups, lambda: self._hyper)
+        skips = self._runtime.run.skips
+        controls = [one.control(self._hyper, ClipDecision(), *skips.on(one.plan.device)) for one in devices]
         self.stepped.update(bucket.ready)
-        for device in devices:
-            device.apply(self._hyper, ClipDecision(), *self._runtime.run.skips.on(device.plan.device))
+        for device, control in zip(devices, controls):
+            device.apply(self._hyper, ClipDecision(), control)
         bucket.sums = [device.sums(self._hyper.track_norms) for device in devices]
         self._sums += bucket.sums
         for position in bucket.ready:

@@ -124,10 +124,12 @@ class BoundPlan(NamedTuple):
     def sums(self, has_gradients: bool) -> StepSums:
         return StepSums(self.plan.operands.infos, self.plan.norm_sums, self.present, has_gradients)
 
-    def apply(self, hyper: Hyperparameters, decision: ClipDecision, skips: Tensor, opens_step: bool) -> None:
-        """Runs the tasks, which update the weights. The last two arguments are those of `Control`."""
+    def control(
+        self, hyper: Hyperparameters, decision: ClipDecision, skips: Tensor, opens_step: bool
+    ) -> Control:
+        """Makes the last tensors that `apply` needs. The last two arguments are those of `Control`."""
         plan, scalars = self.plan, hyper.to(self.plan.device)
-        sum_squares, loss_scale, clip_factors, is_measured = decision
+        sum_squares, loss_scale, clip_factors, _ = decision
         if sum_squares is not None:
             sum_squares = sum_squares.to(plan.device, sum_dtype(plan.device))
         if loss_scale is not None:
@@ -135,10 +137,14 @@ class BoundPlan(NamedTuple):
         if clip_factors is not None:
             scalars[:, GroupScalar.GRAD_FACTOR] *= clip_factors.to(plan.device, scalars.dtype)
         max_norm = hyper.max_grad_norm if hyper.max_grad_norm and clip_factors is None else math.inf
-        control = Control(
+        return Control(
             scalars, self.groups, plan.operands.steps, sum_squares, max_norm, hyper.guards, skips, opens_step
         )
-        operands = self.operands._replace(skips=skips) if hyper.guards else self.operands
+
+    def apply(self, hyper: Hyperparameters, decision: ClipDecision, control: Control) -> None:
+        """Runs the tasks, which update the weights."""
+        plan, is_measured = self.plan, decision.is_measured
+        operands = self.operands._replace(skips=control.skips) if hyper.guards else self.operands
         if hyper.track_norms:
             operands = operands._replace(tracking=Tracking.WEIGHTS if is_measured else Tracking.EVERYTHING)
         plan.backend.prepare(control, self.operands.step_scalars)

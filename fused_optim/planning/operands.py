@@ -21,6 +21,7 @@ from ..tensors.memory import Layout
 from ..tensors.sharding import Sharding
 from ..tensors.snapshot import locals_of
 from . import cuda_graphs
+from .scratch import Scratch
 
 
 class ParamInfo(NamedTuple):
@@ -44,6 +45,7 @@ class LocalParam(NamedTuple):
     lines: dict[str, tuple[Region, torch.dtype]]  # its state for rows, columns or matrices, by key
     device: torch.device
     backend: Backend
+    scratch: Scratch
 
     @property
     def is_empty(self) -> bool:
@@ -166,7 +168,7 @@ class DeviceOperands:
     def local_params(self, backend: Backend) -> Iterator[LocalParam]:
         count = len(self.infos)
         layouts = [layout.as_real() for layout in (*self._grad_guard.layouts, *self.stored.guard.layouts)]
-        next_index = 2 * count
+        next_index, scratch = 2 * count, Scratch(self.device)
         for number, info in enumerate(self.infos):
             indices = {Operand.PARAM: count + number, Operand.GRAD: number}
             formats: Formats = {operand: layouts[index].dtype for operand, index in indices.items()}
@@ -180,7 +182,7 @@ class DeviceOperands:
                 next_index += len(format.keys)
             regions = {operand: Region(at, 0, layouts[at].strides) for operand, at in indices.items()}
             whole = Segment(number, layouts[count + number].shape, regions, info.noise_id)
-            yield LocalParam(info, whole, formats, lines, self.device, backend)
+            yield LocalParam(info, whole, formats, lines, self.device, backend, scratch)
 
     def locate(
         self, all_grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry], is_captured: bool

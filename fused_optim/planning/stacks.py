@@ -50,6 +50,8 @@ class MatrixStack:
         self._state = {
             one.key: self._pack(matrices, one, one.along) for one in slots if one.along is not None
         }
+        self._scratch = first.scratch
+        self.run(None)
 
     def _pack(self, matrices: Sequence[LocalMatrix], slot: StateSlot, axis: Axis) -> list[Packed]:
         boxes = defaultdict(list)
@@ -59,28 +61,42 @@ class MatrixStack:
                 boxes[matrix.param.lines[slot.key][1]].append((shape, own, packed))
         return [Packed(some, dtype, self._device) for dtype, some in boxes.items()]
 
-    def run(self, operands: Operands, slots: Tensor | None = None) -> None:
+    def run(self, operands: Operands | None, slots: Tensor | None = None) -> None:
+        """Runs `finish`. Without operands it launches and sends nothing, and only allocates its scratch."""
         self.factors: list[Tensor | None] = [None, None]
-        self._loaded: dict[str, Tensor] = {}
         self._operands, self._slots = operands, slots
-        self._scalars = operands.step_scalars.index_select(0, self._params)
+        self._scalars = self.scratch("scalars", len(self._params), len(StepScalar))
         try:
+            if operands:
+                torch.index_select(operands.step_scalars, 0, self._params, out=self._scalars)
             self._algorithm.finish(self)
         finally:
-            del self._operands, self._slots, self._loaded, self.factors  # or the gradients would stay alive
+            del self._operands, self._slots, self._scalars, self.factors  # or the gradients would stay alive
 
-    def _zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=sum_dtype(self._device), device=self._device)
+    def scratch(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._scratch.get(name, shape, dtype or sum_dtype(self._device))
 
-    def _launch(self, kinds: Sequence[LinePass], numbers: Tensor) -> Tensor:
+    def _factors(self, side: int, dtype: torch.dtype) -> Tensor:
+        own = self.factors[side]
+        if own is None:
+            return self._ones[dtype][side]
+        return own if own.dtype == dtype else self.scratch(f"cast {side}", *own.shape, dtype=dtype).copy_(own)
+
+    def _launch(self, kinds: Sequence[LinePass], numbers: Tensor) -> None:
         """Runs a pass on each table. `kinds` has the pass for an outer axis of rows, and of columns."""
         for table in self.tables:
-            real = table.compute_dtype
-            pairs = zip(self.factors, self._ones[real])
-            factors = [ones if own is None else own.to(real) for own, ones in pairs]
-            lines = LineOperands(factors[table.outer_side], factors[1 - table.outer_side], numbers)
-            self._backend.update_lines(kinds[table.outer_side], table, self._operands, lines, self._slots)
-        return numbers
+            side, real = table.outer_side, table.compute_dtype
+            lines = LineOperands(self._factors(side, real), self._factors(1 - side, real), numbers)
+            if self._operands:
+                self._backend.update_lines(kinds[side], table, self._operands, lines, self._slots)
+
+    def _sums(self, name: str, kinds: Sequence[LinePass], axis: Axis, shape: tuple[int, int]) -> Tensor:
+        partial = self.scratch("partial sums", self._partial_sums[axis].count, *shape).zero_()
+        self._launch(kinds, partial)
+        return torch.sum(partial, 0, out=self.scratch(name, *shape))
+
+    def _over_ranks(self, sums: Tensor, axis: int) -> Tensor:
+        return self._all_reduce(sums, self._sharding, self._dims[axis]) if self._operands else sums
 
     def scalar(self, column: StepScalar) -> Tensor:
         return self._scalars[:, column, None]
@@ -89,33 +105,40 @@ class MatrixStack:
         kinds = [LinePass.SUM_ALONG, LinePass.SUM_ACROSS]
         if axis != Axis.ROWS:
             kinds.reverse()
-        partial = self._launch(kinds, self._zeros(self._partial_sums[axis].count, *self._shapes[axis]))
-        return self._all_reduce(partial.sum(0), self._sharding, self._dims[1 - axis])
+        return self._over_ranks(self._sums("squares", kinds, axis, self._shapes[axis]), 1 - axis)
 
     def total(self, values: Tensor, axis: Axis) -> Tensor:
-        return self._all_reduce(values.sum(-1, keepdim=True), self._sharding, self._dims[axis])
+        sums = torch.sum(values, -1, keepdim=True, out=self.scratch("total", *values.shape[:-1], 1))
+        return self._over_ranks(sums, axis)
 
     def products(self) -> Tensor:
-        partial = self._zeros(self._partial_sums[Axis.WHOLE].count, len(self._params), line_table.PRODUCTS)
-        sums = self._launch([LinePass.SUM_PRODUCTS] * 2, partial).sum(0)
-        return self._all_reduce(sums, self._sharding, self._dims[Axis.WHOLE]).T[..., None]
+        shape = len(self._params), line_table.PRODUCTS
+        sums = self._sums("products", [LinePass.SUM_PRODUCTS] * 2, Axis.WHOLE, shape)
+        return self._over_ranks(sums, Axis.WHOLE).T[..., None]
 
     def load(self, slot: StateSlot) -> Tensor:
         assert slot.along is not None
-        values = self._loaded[slot.key] = self._zeros(*self._shapes[slot.along])
-        for packed in self._state[slot.key]:
-            packed.read(self._backend, self._operands, values)
+        values = self.scratch(slot.key, *self._shapes[slot.along]).zero_()
+        if self._operands:
+            for packed in self._state[slot.key]:
+                packed.read(self._backend, self._operands, values)
         return values
 
     def store(self, slot: StateSlot, values: Tensor) -> None:
         # For an idle matrix the limit is NaN, which nothing is below.
-        limit = self.scalar(StepScalar.ACTIVE) * torch.inf
-        values = torch.where(values < limit, values, self._loaded[slot.key]).contiguous()
-        for packed in self._state[slot.key]:
-            packed.write(self._backend, self._operands, values)
+        limit = torch.mul(
+            self.scalar(StepScalar.ACTIVE), torch.inf, out=self.scratch("limit", len(values), 1)
+        )
+        is_taken = torch.lt(values, limit, out=self.scratch("is taken", *values.shape, dtype=torch.bool))
+        loaded = self.scratch(slot.key, *values.shape)
+        torch.where(is_taken, values, loaded, out=loaded)
+        if self._operands:
+            for packed in self._state[slot.key]:
+                packed.write(self._backend, self._operands, loaded)
 
     def apply(self, keep: Tensor, step: Tensor) -> None:
-        self._launch([LinePass.APPLY] * 2, torch.cat([keep, step], 1))
+        numbers = torch.cat([keep, step], 1, out=self.scratch("keep and step", len(keep), 2))
+        self._launch([LinePass.APPLY] * 2, numbers)
 
 
 def stacks_of(
