@@ -202,6 +202,50 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return is_flat_parameter(param) or bool(getattr(param, "_fsdp_flattened", False))
 
 
+def fsdp1_shard_count(flat: Any) -> int:
+    whole = getattr(flat, "_padded_unsharded_size", None)
+    return int(whole.numel() // flat._sharded_size.numel()) if whole else 1
+
+
+def fsdp1_shards(chunks: Sequence[torch.nn.Module]) -> tuple[Any, list[Tensor]] | None:
+    """Returns the one group over which FSDP1 shards a model, and the parameters that it has sharded."""
+    wrappers: list[Any] = [one for chunk in chunks for one in chunk.modules() if "_handle" in vars(one)]
+    handles = [one._handle for one in wrappers if getattr(one._handle, "uses_sharded_strategy", False)]
+    if len({handle.process_group for handle in handles}) != 1:
+        return None
+    flats = [handle.flat_param for handle in handles]
+    return handles[0].process_group, [param for flat in flats for param in (flat, *(flat._params or ()))]
+
+
+def ignored_by_ddp(module: Any) -> list[Tensor]:
+    """Returns the parameters whose gradients DDP does not reduce, from its wrapper or from the model."""
+    names = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    return [param for name, param in module.named_parameters() if name in names]
+
+
+def is_marked_as_ignored_by_ddp(param: Tensor) -> bool:
+    return bool(getattr(param, "_ddp_ignored", False))
+
+
+def reduces_all_that_trains(ddp: Any) -> bool:
+    """Returns false if more parameters are trainable now than when DDP wrapped the model."""
+    count = sum(param.requires_grad for param in ddp._module_parameters)
+    return not hasattr(ddp, "reducer") or count <= ddp._get_ddp_logging_data()["num_parameter_tensors"]
+
+
+def is_joining(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+def comm_hook_names(ddp: Any) -> set[str]:
+    return {getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks}
+
+
+def version_of(tensor: Tensor) -> int:
+    """Returns a count that grows whenever torch writes to the tensor or to a view of it."""
+    return tensor._version
+
+
 def is_gathered_by_fsdp2(module: Any) -> bool:
     """Whether `fully_shard` has put temporary whole weights in the place of this module's own."""
     if not hasattr(type(module), "_get_fsdp_state"):

@@ -1,5 +1,6 @@
 """Checks that the ranks of a stage have the same parameters, and shares what they must all know."""
 
+import bisect
 import hashlib
 import itertools
 import zlib
@@ -13,6 +14,7 @@ from torch import Tensor
 from ..algorithms import Algorithm
 from ..common.param_groups import Group, error_context, list_params
 from ..planning.operands import ParamInfo
+from ..state.noise import noise_id_of
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of, is_covered
 from ..tensors.memory import check_addressable, check_writable
@@ -34,6 +36,7 @@ class NoiseSalt(NamedTuple):
 
     value: int = 0
     has_stages: bool = False
+    late: Container[str] = ()  # the parameters that draw by name, since their places depend on when they joined
 
 
 def grad_placement(param: Any) -> GradPlacement | None:
@@ -64,7 +67,9 @@ def find_params(
 ) -> list[ParamInfo]:
     """Checks and returns the parameters that the step covers on this rank."""
     infos, meshes, common, alike = [], dict[Any, Mesh](), 0, Counter[Any]()
+    early = -1
     for position, (param, name, group) in enumerate(list_params(groups)):
+        early += name not in salt.late
         if is_covered(param):
             values = dtensor.checked_local(f"{name}: the parameter", param)
             check_writable(f"{name}: the parameter", values, values.device)
@@ -73,16 +78,18 @@ def find_params(
                 algorithms[group].check(param, sharding.shape)
             # Replicas must draw the same rounding noise, whatever parameters of their own they have.
             shard = [index for index, placed in zip(sharding.mesh.coordinate, sharding.placements) if placed]
-            stream: object = common
+            stream: object = name if name in salt.late else common
             if sharding.is_marked and sharding.copies == 1:
-                stream = stage.global_ranks[min(sharding.mesh.coordinate_of)], position
+                stream = stage.global_ranks[min(sharding.mesh.coordinate_of)], name if name in salt.late else early
             elif sharding.is_marked:  # its copies may have other names and positions, but have its shape
                 alike[sharding.shape, sharding.copies] += not salt.has_stages
                 stream = sharding.shape, alike[sharding.shape, sharding.copies]
             is_shared = sharding.is_marked and sharding.copies > 1
             noise_id = zlib.crc32(repr((stream, shard)).encode(), 0 if is_shared else salt.value)
+            if how.rounds_as_if_alone(param, name):
+                noise_id = noise_id_of(early, name, salt.late, salt.value)
             infos.append(ParamInfo(param, name, position, group, algorithms[group], sharding, noise_id))
-            common += sharding.is_common
+            common += sharding.is_common and name not in salt.late
     for info in infos:
         if gradient_of(info.param) is not None:
             check_global_gradient(info.param, info.name)
@@ -180,6 +187,20 @@ class Agreement:
             f"Ranks disagree on the optimizer. Rank {stage.global_ranks[0]} has {first}, where rank "
             f"{stage.global_ranks[other]} has {second}.{hint}"
         )
+
+    def check_step_counts(self, counts: Sequence[float]) -> None:
+        """Raises if ranks that share a parameter have taken different numbers of steps with it."""
+        table = torch.full((2, self.flag_count), -torch.inf, device="cpu")
+        own = torch.tensor(counts, device="cpu")
+        table[:, self.flag_indices] = torch.stack([own, -own])
+        most, least = self._stage.all_reduce(table, "MAX").tolist()
+        if differing := [index for index in range(self.flag_count) if most[index] > -least[index]]:
+            firsts = [i - self._copy_of[one.sharding.mesh] for i, one in zip(self.flag_indices, self.common)]
+            name = self.common[bisect.bisect_right(firsts, differing[0]) - 1].name
+            raise RuntimeError(
+                f"{name}: ranks disagree on its step count, from {-least[differing[0]]:g} to "
+                f"{most[differing[0]]:g}. All ranks must load the same checkpoint, and reset the same state."
+            )
 
     def check_replicas(self, checked: Container[str]) -> set[str]:
         """Raises if presumed replicas differ, and returns the names that were not `checked` yet.

@@ -23,6 +23,7 @@ from ..tensors.dtensor import Placement
 from ..tensors.meshes import dim_names, lost_dim, root_size
 from ..tensors.sharding import Mesh, Sharding, zero_slice
 from ..types import Replicas
+from .data_parallel import DataParallel
 from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, placement_of, whole_shape
 from .rank_group import RankGroup
 
@@ -88,6 +89,7 @@ class Parallelism:
     shards_state: bool = False
     marked: dict[Tensor, int] = field(default_factory=dict)  # `replicas`, by parameter and by pattern
     patterns: list[tuple[re.Pattern[str], int]] = field(default_factory=list)
+    data_parallel: DataParallel | None = None
 
     def __post_init__(self) -> None:
         self._zero_meshes: dict[Any, Any] = {}
@@ -115,6 +117,11 @@ class Parallelism:
                 self.marked[key] = count
             else:
                 self.patterns.append((validate.pattern(key), count))
+        if (model := options.get("model")) is not None and not self.shards:
+            self.data_parallel = DataParallel.of(model, stage, splits_work=options["splits_over_ddp"])
+        if self.data_parallel:
+            unchecked = self.data_parallel.unchecked
+            self.data_parallel.unchecked = {n: p for n, p in unchecked.items() if not self.mark(p, n)}
         return self
 
     def to_plain(self) -> dict[str, Any]:
@@ -124,7 +131,29 @@ class Parallelism:
         """Returns the parameter's count in `replicas`, if it has one."""
         if param in self.marked:
             return self.marked[param]
-        return next((count for pattern, count in self.patterns if pattern.search(name)), None)
+        found = next((count for pattern, count in self.patterns if pattern.search(name)), None)
+        return found or (1 if self._is_left_to_its_rank(param) else None)
+
+    def _is_left_to_its_rank(self, param: Tensor) -> bool:
+        is_listed = self.data_parallel is not None and param in self.data_parallel.own
+        return (is_listed or torch_private.is_marked_as_ignored_by_ddp(param)) and not dtensor.is_dtensor(param)
+
+    def rounds_as_if_alone(self, param: Tensor, name: str) -> bool:
+        """Returns whether ranks that we know nothing of may have copies of it, which must round alike."""
+        is_told = param in self.marked or any(pattern.search(name) for pattern, _ in self.patterns)
+        return not is_told and self._is_left_to_its_rank(param)
+
+    def can_step_alone(self, params: Sequence[Any]) -> bool:
+        """Returns whether each rank has all that it needs to take a step of its own."""
+        return not (self.divides_state or self.marked or self.patterns or any(map(dtensor.is_dtensor, params)))
+
+    def _implied_stage(self, params: Sequence[Any], measures: bool) -> RankGroup | None:
+        """Returns a wrapper's ranks, if they are to split the work, or hold different parts of the norm."""
+        if measures and not self.data_parallel:
+            self.data_parallel = DataParallel.of_flat_parameters(params)
+        wrapper = self.data_parallel
+        is_needed = wrapper and (wrapper.splits_work or (measures and not wrapper.own.isdisjoint(params)))
+        return wrapper.ranks if wrapper and is_needed else None
 
     @property
     def divides_state(self) -> bool:
@@ -142,22 +171,21 @@ class Parallelism:
             stage = RankGroup(None)
         pipeline = self.pipeline or _pipeline_of(meshes, stage)
         if measures:
-            self._warn_of_partial_norm(params, stage, pipeline)
+            self._warn_of_partial_norm(stage, pipeline)
+        stage = stage or self._implied_stage(params, measures)
+        if self.data_parallel and self.data_parallel.is_apart:
+            stage = None
         for one in filter(None, (stage, pipeline)):
             one.devices = devices_of(params)
         return stage, pipeline
 
-    def _warn_of_partial_norm(
-        self, params: Sequence[Any], stage: RankGroup | None, pipeline: RankGroup | None
-    ) -> None:
+    def _warn_of_partial_norm(self, stage: RankGroup | None, pipeline: RankGroup | None) -> None:
         if stage and not (self.has_process_group or pipeline) and stage.size < dist.get_world_size():
             warn(
                 f"The gradient norm covers the {stage.size} ranks of the parameters' meshes or groups, of "
                 f"{dist.get_world_size()}. If the others hold other stages, pass pipeline_group. If they "
                 "hold replicas, pass process_group to say so."
             )
-        if not stage and any(map(torch_private.is_flattened_by_fsdp1, params)):
-            warn('Under FSDP1, the gradient norm needs process_group and replicas={".": 1}.')
 
     def check_norm(self, groups: Sequence[Group], has_pipeline: bool) -> None:
         """Raises if the norm would cover only this rank's part of the model."""
@@ -170,6 +198,7 @@ class Parallelism:
         for param, name in listed:
             with error_context(name):
                 if not self.mark(param, name):
+                    _check_fsdp1(param, is_told=self.stage is not None or self.data_parallel is not None)
                     check_groups(self.shards, param)
                 if not has_pipeline and frameworks.attributes_of(param).pipeline_size() > 1:
                     raise ValueError("it is in one of several pipeline stages. Pass pipeline_group.")
@@ -253,6 +282,15 @@ class Parallelism:
                 f"its placements {param.placements} imply a local shape {expected}, but it has {held}."
             )
         return sharding
+
+
+def _check_fsdp1(param: Tensor, *, is_told: bool) -> None:
+    is_whole = param.ndim > 1 or (torch_private.is_flat_parameter(param) and torch_private.fsdp1_shard_count(param) == 1)
+    if torch_private.is_flattened_by_fsdp1(param) and not (is_told or is_whole):
+        raise ValueError(
+            "the gradient norm needs the ranks over which FSDP1 has sharded it. Build the optimizer from the "
+            'model, or pass them as process_group, with replicas={".": 1}.'
+        )
 
 
 def devices_of(params: Sequence[Any]) -> list[torch.device]:

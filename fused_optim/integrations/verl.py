@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from fused_optim_kernels.introspection import warn
 
-from ..builder import ddp_group
+from ..distributed.data_parallel import ddp_group
 from ..common import parse, validate
 from ..common.param_groups import error_context, params_of
 from ..groups.model_tree import ModelTree, chunks_of

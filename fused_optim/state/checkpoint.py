@@ -75,8 +75,8 @@ class Checkpoint:
 
     def unstepped(self) -> set[Tensor]:
         """Returns the parameters that were saved before their first update."""
-        pairs = zip(params_of(self._groups), self._entries)
-        return {param for param, entry in pairs if entry and not step_count(entry, torch.device("cpu"))}
+        pairs = ((p, e) for p, e in zip(params_of(self._groups), self._entries) if e and not p.is_meta)
+        return {param for param, entry in pairs if not step_count(entry, torch.device("cpu"))}
 
     def recent_norms(self) -> Sequence[float]:
         return max((metadata.recent_norms for metadata in self._metadata), key=len, default=())

@@ -31,7 +31,7 @@ class Overwritten(NamedTuple):
 
 def find_overwritten(before: Sequence[Group], after: Sequence[Group], choices: Choices) -> list[Overwritten]:
     found = list(_overwritten(before, after, choices))
-    if found and any(one.override_opt_param_scheduler for one in own_schedulers(after)):
+    if found and any(one.override_opt_param_scheduler for one in own_schedulers(before)):
         return [one for one in found if one.key not in ("lr", "weight_decay")]  # which it will set anew
     return found
 

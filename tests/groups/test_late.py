@@ -219,16 +219,16 @@ def names_in(optimizer):
     return [name for group in optimizer.param_groups for name in group["param_names"]]
 
 
-@pytest.mark.filterwarnings("ignore:Muon found no hidden")
 @pytest.mark.parametrize("is_saved_between", [False, True])
 def test_an_unfrozen_parameter_that_has_its_own_optimizer_joins_no_other(kind, is_saved_between):
     model = adapters()
     use_only(model, "first")
-    first = kind(model, 0.1)
+    hidden = [{"pattern": ".", "role": "hidden"}]
+    first = kind(model, 0.1, rules=hidden)
     use_only(model, "second")
     if is_saved_between:
         first.state_dict()
-    second, before = kind(model, 0.1), model["second"].weight.detach().clone()
+    second, before = kind(model, 0.1, rules=hidden), model["second"].weight.detach().clone()
     model["second"](torch.ones(4)).sum().backward()
     first.step()
     assert torch.equal(model["second"].weight, before)
@@ -249,11 +249,11 @@ def test_an_optimizer_that_is_gone_or_stands_in_keeps_no_parameter_from_joining(
     assert sorted(names_in(optimizer)) == sorted(names_in(stand_in))
 
 
-@pytest.mark.filterwarnings("ignore:param_groups leaves out")
 def test_children_of_one_model_keep_their_own_parameters_in_a_load():
     model = adapters()
     groups = {name: [{"params": list(layer.parameters())}] for name, layer in model.items()}
-    children = {name: build_optimizer(model, param_groups=some) for name, some in groups.items()}
+    with pytest.warns(UserWarning, match="param_groups leaves out"):
+        children = {name: build_optimizer(model, param_groups=some) for name, some in groups.items()}
     optimizer = MultiOptimizer(model, children)
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.step()
