@@ -88,6 +88,7 @@ def shard(model: Transformer, dense_mesh: DeviceMesh, expert_mesh: DeviceMesh) -
         sharded = fully_shard(experts, mesh=expert_mesh["efsdp"], shard_placement_fn=lambda _: Shard(1))
         # An expert's gradient already sums over the ranks along `ep`, so the mean is over all ranks.
         sharded.set_gradient_divide_factor(dense_mesh.size())
-        sharded.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+        # Gloo has no scaled sum. A mesh of one rank sums nothing, and torch would divide twice there.
+        sharded.set_force_sum_reduction_for_comms(expert_mesh["efsdp"].size() > 1)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=dense_mesh)

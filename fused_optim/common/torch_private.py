@@ -202,7 +202,10 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return is_flat_parameter(param) or bool(getattr(param, "_fsdp_flattened", False))
 
 
-def fsdp1_shard_count(flat: Any) -> int:
+def fsdp1_shard_count(flat: Any) -> int | None:
+    """Returns over how many ranks it is sharded, which only a flat parameter shows."""
+    if not is_flat_parameter(flat):
+        return None
     whole = getattr(flat, "_padded_unsharded_size", None)
     return int(whole.numel() // flat._sharded_size.numel()) if whole else 1
 

@@ -21,6 +21,7 @@ from ..tensors import dtensor, frameworks
 from ..tensors.gradients import gradient_of
 from ..tensors.memory import check_addressable
 from .agreement import NoiseSalt, find_params, grad_placement
+from .numbers import Numbers
 from .parallelism import Parallelism, RankOptions
 from .rank_group import RankGroup
 from .step_sync import StepSync
@@ -107,5 +108,5 @@ def _local_gradients(group: Group, parallelism: Parallelism, stage: RankGroup) -
     grads = {position: dtensor.local(gradient_of(one.param)) for position, one in given.items()}
     if stage.any_of([any(grad_placement(one.param) for one in given.values())])[0]:
         sync = StepSync(stage, parallelism, NoiseSalt())
-        grads = sync.gather_gradients([group], lambda: (algorithms, "clip_grad_norm_", ""))
+        grads = sync.gather_gradients([group], lambda: (algorithms, "clip_grad_norm_", Numbers("")))
     return [(grads[one.position], one.sharding.replicas) for one in infos if one.position in grads]

@@ -112,11 +112,11 @@ class DataParallel:
             if is_local or not found & {None, _NOT_FINITE}:
                 del self.unchecked[name]
 
-    def first_that_differs(self, named: Sequence[tuple[str, Tensor]]) -> str | None:
-        """Names a parameter whose gradient is not the same on all ranks. It waits, and is a collective."""
-        own = {name: _fingerprint(param.grad) for name, param in named}
-        everyones = self.ranks.all_gather_objects(own)
-        return next((name for name in own if len({theirs.get(name) for theirs in everyones}) > 1), None)
+
+def first_that_differs(named: Sequence[tuple[str, Tensor]], ranks: RankGroup) -> str | None:
+    """Names a parameter whose gradient is not the same on all ranks. It waits, and is a collective."""
+    everyones = ranks.all_gather_objects({name: _fingerprint(param.grad) for name, param in named})
+    return next((name for name in everyones[0] if len({one.get(name) for one in everyones}) > 1), None)
 
 
 _NOT_FINITE = (0.0, 0.0)
@@ -133,7 +133,9 @@ def _fingerprint(grad: Tensor | None) -> tuple[float, ...] | None:
 def _ddp_around(module: Any) -> DistributedDataParallel | None:
     while isinstance(module, nn.Module) and not isinstance(module, DistributedDataParallel):
         children = module.named_children()
-        module = next((child for label, child in children if label in torch_private.WRAPPED_MODULE_NAMES), None)
+        module = next(
+            (child for label, child in children if label in torch_private.WRAPPED_MODULE_NAMES), None
+        )
     return module if isinstance(module, DistributedDataParallel) else None
 
 

@@ -17,16 +17,17 @@ from fused_optim_kernels.introspection import warn
 
 from ..common import parse, torch_private, validate
 from ..common.option import ANY, FLAG, Kind, option
-from ..common.param_groups import Group, error_context, list_params
+from ..common.param_groups import Group, error_context, list_params, params_of
 from ..tensors import dtensor, frameworks
 from ..tensors.dtensor import Placement
 from ..tensors.meshes import dim_names, lost_dim, root_size
 from ..tensors.sharding import Mesh, Sharding, zero_slice
 from ..types import Replicas
-from .data_parallel import DataParallel
+from .data_parallel import DataParallel, RanksApart, first_that_differs
 from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, placement_of, whole_shape
 from .rank_group import RankGroup
 
+NEEDS_REPLICAS = "With ZeRO-1, DTensors or replicas, all ranks must take every step, with reduced gradients."
 _PIPELINE_DIM = "pp"
 _EVEN_ENOUGH = 1.05  # the largest slice of ZeRO-1 over the mean
 
@@ -136,7 +137,9 @@ class Parallelism:
 
     def _is_left_to_its_rank(self, param: Tensor) -> bool:
         is_listed = self.data_parallel is not None and param in self.data_parallel.own
-        return (is_listed or torch_private.is_marked_as_ignored_by_ddp(param)) and not dtensor.is_dtensor(param)
+        return (is_listed or torch_private.is_marked_as_ignored_by_ddp(param)) and not dtensor.is_dtensor(
+            param
+        )
 
     def rounds_as_if_alone(self, param: Tensor, name: str) -> bool:
         """Returns whether ranks that we know nothing of may have copies of it, which must round alike."""
@@ -145,7 +148,26 @@ class Parallelism:
 
     def can_step_alone(self, params: Sequence[Any]) -> bool:
         """Returns whether each rank has all that it needs to take a step of its own."""
-        return not (self.divides_state or self.marked or self.patterns or any(map(dtensor.is_dtensor, params)))
+        return not (
+            self.divides_state or self.marked or self.patterns or any(map(dtensor.is_dtensor, params))
+        )
+
+    def gradients_may_differ(self) -> bool:
+        wrapper = self.data_parallel
+        return wrapper is not None and wrapper.may_differ(is_asked_for=self.stage is not None)
+
+    def check_gradients_alike(self, groups: Sequence[Group], stage: RankGroup) -> None:
+        """Raises on all ranks if DDP has left replicas with gradients of their own. It is a collective."""
+        can_step_alone = self.can_step_alone(params_of(groups))
+        if can_step_alone and not self.stage and self.data_parallel and not self.data_parallel.own:
+            raise RanksApart  # nothing is lost but speed, so no gradient is read
+        listed = ((name, param) for param, name, _ in list_params(groups) if not self.mark(param, name))
+        if name := first_that_differs([pair for pair in listed if not dtensor.is_dtensor(pair[1])], stage):
+            if can_step_alone:
+                raise RanksApart
+            raise RuntimeError(
+                f"{name}: its gradient differs between the ranks, as under no_sync(). {NEEDS_REPLICAS}"
+            )
 
     def _implied_stage(self, params: Sequence[Any], measures: bool) -> RankGroup | None:
         """Returns a wrapper's ranks, if they are to split the work, or hold different parts of the norm."""
@@ -195,10 +217,11 @@ class Parallelism:
                 raise ValueError(
                     f"{name}: the gradient norm needs all of it, but {cause}, or let the trainer clip."
                 )
+        if not (self.stage or self.data_parallel):
+            _check_fsdp1(listed)
         for param, name in listed:
             with error_context(name):
                 if not self.mark(param, name):
-                    _check_fsdp1(param, is_told=self.stage is not None or self.data_parallel is not None)
                     check_groups(self.shards, param)
                 if not has_pipeline and frameworks.attributes_of(param).pipeline_size() > 1:
                     raise ValueError("it is in one of several pipeline stages. Pass pipeline_group.")
@@ -284,12 +307,14 @@ class Parallelism:
         return sharding
 
 
-def _check_fsdp1(param: Tensor, *, is_told: bool) -> None:
-    is_whole = param.ndim > 1 or (torch_private.is_flat_parameter(param) and torch_private.fsdp1_shard_count(param) == 1)
-    if torch_private.is_flattened_by_fsdp1(param) and not (is_told or is_whole):
+def _check_fsdp1(listed: Sequence[tuple[Tensor, str]]) -> None:
+    """Raises for shards whose ranks are unknown. Under `NO_SHARD`, the weights keep their shapes."""
+    flattened = [(param, name) for param, name in listed if torch_private.is_flattened_by_fsdp1(param)]
+    is_whole = (param.ndim > 1 or torch_private.fsdp1_shard_count(param) == 1 for param, _ in flattened)
+    if flattened and not any(is_whole) and not frameworks.is_alone():
         raise ValueError(
-            "the gradient norm needs the ranks over which FSDP1 has sharded it. Build the optimizer from the "
-            'model, or pass them as process_group, with replicas={".": 1}.'
+            f"{flattened[0][1]}: the gradient norm needs the ranks over which FSDP1 has sharded it. Build the "
+            'optimizer from the model, or pass them as process_group, with replicas={".": 1}.'
         )
 
 

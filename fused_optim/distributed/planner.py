@@ -13,6 +13,7 @@ from fused_optim_kernels.interface import Pass
 from fused_optim_kernels.table import Operand, Region, Segment
 
 from ..algorithms.base import Algorithm, LaunchKind
+from ..common import torch_private
 from ..common.param_groups import Group, params_of
 from ..planning.device_plan import BoundPlan
 from ..planning.hyperparameters import Hyperparameters
@@ -28,6 +29,7 @@ from .agreement import Agreement
 from .matrices.exchange import Exchange
 from .matrices.ownership import DistributedWeight, MatrixJob, Ownership
 from .matrices.part_state import part_state_sums
+from .numbers import Numbers
 from .rank_group import RankGroup
 from .step_sync import StepSync
 from .weight_gather import GatherSlice, WeightGather, zero_slices
@@ -44,6 +46,7 @@ class ShardedPlanner(Planner):
         super().__init__(store, subset)
         self._stage, self._sync = sync.stage, sync
         self._planned_for: Agreement | None = None
+        self._counts: object = None  # `_step_counts` at the end of the last step
 
     def forget(self) -> None:
         """Has all the ranks check and plan anew in the next step."""
@@ -53,8 +56,22 @@ class ShardedPlanner(Planner):
     def prepare(self, groups: Sequence[Group], read: Callable[[], Hyperparameters]) -> BoundStep:
         """Binds a plan. It is a collective, in which a bad option on any rank raises on all."""
         read = functools.cache(read)
-        local_grads = self._sync.gather_gradients(groups, lambda: self._to_agree_on(read()))
-        agreement, hyper, params = self._sync.agreement, read(), params_of(groups)
+        tried: list[tuple[dict[int, Tensor], list[BoundPlan]]] = []
+        params = params_of(groups)
+
+        def fits(own: dict[int, Tensor]) -> bool:
+            """Binds the last plan before the ranks meet, so that they hear of state that no longer fits."""
+            if self.plan and self._sync.agreement is self._planned_for:
+                key, before = PlanKey.of(groups, read(), self.store), self._counts or self._step_counts()
+                devices = self.plan.reuse(key, list(map(own.get, range(len(params)))), self.store)
+                if devices is not None and self._step_counts() == before:
+                    tried.append((own, devices))
+            return bool(tried)
+
+        local_grads = self._sync.gather_gradients(groups, lambda: self._to_agree_on(read()), fits)
+        agreement, hyper, self._counts = self._sync.agreement, read(), None
+        if tried and tried[0][0] is local_grads:
+            return hyper, tried[0][1]
         assert agreement
         key, grads = PlanKey.of(groups, hyper, self.store), list(map(local_grads.get, range(len(params))))
 
@@ -82,11 +99,29 @@ class ShardedPlanner(Planner):
             if problem:
                 raise ValueError(problem)
             devices = replan()
+        plans = [device.plan.operands for device in devices]
+        counts = {info.position: n for one in plans for info, n in zip(one.infos, one.steps.tolist())}
+        agreement.check_step_counts([counts[one.position] for one in agreement.common])
         self._planned_for = agreement
         return hyper, devices
 
-    def _to_agree_on(self, hyper: Hyperparameters) -> tuple[list[Algorithm], str, str]:
-        # The limit itself is left out, so that a trainer can adapt it without a new plan in each step.
+    def _step_counts(self) -> list[tuple[int, int]]:
+        """Returns what shows, without a read of the device, that a load or the user has set a step count."""
+        vectors = [device.operands.steps for device in self.plan.devices] if self.plan else []
+        return [(vector.data_ptr(), torch_private.version_of(vector)) for vector in vectors]
+
+    def end_step(self) -> None:
+        self._counts = self._step_counts()
+
+    def meet_for_backward(self, groups: Sequence[Group], read: Callable[[], Hyperparameters]) -> None:
+        """Sends the message that opens a step, so that a rank which has called `step()` raises with us."""
+        self._sync.gather_gradients(
+            groups, lambda: self._to_agree_on(read(), "step_in_backward()"), moves=False
+        )
+
+    def _to_agree_on(
+        self, hyper: Hyperparameters, kind: str = "step()"
+    ) -> tuple[list[Algorithm], str, Numbers]:
         backend, clips = hyper.backend, hyper.max_grad_norm is not None
         skips = [name for name in _THRESHOLDS if getattr(hyper, name)]
         settings = (
@@ -94,7 +129,9 @@ class ShardedPlanner(Planner):
             f"{', '.join(skips) or f'skip_nonfinite={hyper.skip_nonfinite}'}, {self.store.precision}"
             + "".join(f", clip_scope={one.name!r} for group {n}" for n, one in hyper.scopes.items())
         )
-        return hyper.algorithms, settings, ", ".join(f"{name}={getattr(hyper, name)}" for name in _THRESHOLDS)
+        limits = [f"{name}={getattr(hyper, name)}" for name in ("max_grad_norm", *_THRESHOLDS)]
+        limits += [f"a group's max_grad_norm={one.threshold(None)}" for one in hyper.scopes.values()]
+        return hyper.algorithms, settings, Numbers(f"{kind} with {', '.join(limits)}", hyper.values)
 
 
 class _ShardSums:

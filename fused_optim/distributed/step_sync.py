@@ -1,6 +1,5 @@
 """Keeps the ranks of one pipeline stage in step, whatever each of them finds."""
 
-import zlib
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -15,6 +14,7 @@ from ..tensors.gradients import gradient_of, is_covered
 from ..tensors.snapshot import Snapshot
 from .agreement import Agreement, GradPlacement, NoiseSalt, check_global_gradient, find_params, grad_placement
 from .gradients import local_gradients
+from .numbers import Numbers
 from .parallelism import Parallelism, devices_of
 from .rank_group import RankGroup
 
@@ -53,36 +53,42 @@ class StepSync:
         self._signature = self._steady = None
 
     def gather_gradients(
-        self, groups: Sequence[Group], read: Callable[[], tuple[list[Algorithm], str, str]]
+        self,
+        groups: Sequence[Group],
+        read: Callable[[], tuple[list[Algorithm], str, Numbers]],
+        fits: Callable[[dict[int, Tensor]], bool] | None = None,
+        *,
+        moves: bool = True,
     ) -> dict[int, Tensor]:
         """Returns local gradients by position. If `read` or a check raises on any rank, all ranks raise.
 
-        `read` gives each group's algorithm, the other settings on which the ranks must agree, and some
-        numbers. They must agree on those too, but can change them without comparing all else again.
+        Args:
+            read: It gives each group's algorithm, the other settings on which the ranks must agree, and some
+                numbers. They must agree on those too, but can change them without comparing all else again.
+            fits: It says whether the last plan still fits the state and this rank's gradients. If no rank
+                adds to those, that same dict is returned.
+            moves: Without it the ranks only meet, and no gradient is returned.
         """
-        failure, signature, is_changed, numbers = None, self._signature, True, ""
-        grads: list[Any] = []
+        failure, signature, is_changed, numbers = None, self._signature, True, Numbers("")
+        last, grads, here, own = self.agreement, list[Any](), None, dict[int, Tensor]()
         try:
             algorithms, settings, numbers = read()
-            params = params_of(groups)
-            grads = self._subset.gradients(params)
-            present, sizes = [grad is not None for grad in grads], [len(group["params"]) for group in groups]
-            active = [has_grad or param.requires_grad for has_grad, param in zip(present, params)]
-            key = algorithms, settings, sizes, list(map(id, params)), present, active
-            tensors = [*compress(params, active), *compress(grads, present)]
-            if self._steady and self._steady[0] == key and self._steady[1].shows(tensors):
-                is_changed = False
-            else:
-                signature = algorithms, settings, [list(map(_signature, group["params"])) for group in groups]
-                is_changed = signature != self._signature or not self._gradients_are_as_agreed()
-                self._steady = None if is_changed else (key, Snapshot(tensors))
+            grads = self._subset.gradients(params := params_of(groups))
+            signature, is_changed = self._look_for_changes(groups, params, grads, (algorithms, settings))
+            if fits and last and not is_changed:
+                moved = last.grad_placements
+                here = [
+                    grads[one.position] is not None and n not in moved for n, one in enumerate(last.common)
+                ]
+                is_changed = not fits(own := local_gradients(last, grads, here))
         except Exception as error:
             failure, is_changed = error, True
 
-        last = self.agreement
-        anywhere = self._all_reduce_flags(last, grads, numbers, is_changed) if last else None
+        if not last and self._may_start_apart():
+            self._parallelism.check_gradients_alike(groups, self.stage)
+        anywhere = self._all_reduce_flags(groups, grads, numbers, is_changed) if last else None
         if anywhere is None:
-            self.agreement, self._passed, self._steady = None, {}, None
+            self.agreement, self._passed, self._steady, here = None, {}, None, None
             with self.stage.failing_together():
                 if failure:
                     raise failure
@@ -95,10 +101,31 @@ class StepSync:
             placed = agreement.grad_placements
             self._grad_placements = {id(agreement.common[number].param): placed[number] for number in placed}
             self.agreement, self._signature = agreement, signature
-            anywhere = self._all_reduce_flags(agreement, grads, numbers, is_changed=False)
+            anywhere = self._all_reduce_flags(groups, grads, numbers, is_changed=False)
         assert self.agreement
         assert anywhere is not None
-        return local_gradients(self.agreement, grads, anywhere)
+        return own if anywhere == here or not moves else local_gradients(self.agreement, grads, anywhere)
+
+    def _look_for_changes(
+        self, groups: Sequence[Group], params: list[Tensor], grads: Sequence[Any], options: object
+    ) -> tuple[object, bool]:
+        """Returns the signature of this rank's parameters, and whether the ranks must compare them again."""
+        present, sizes = [grad is not None for grad in grads], [len(group["params"]) for group in groups]
+        active = [has_grad or param.requires_grad for has_grad, param in zip(present, params)]
+        key = options, sizes, list(map(id, params)), present, active
+        tensors = [*compress(params, active), *compress(grads, present)]
+        if self._steady and self._steady[0] == key and self._steady[1].shows(tensors):
+            return self._signature, False
+        signature = options, [list(map(_signature, group["params"])) for group in groups]
+        is_changed = signature != self._signature or not self._gradients_are_as_agreed()
+        self._steady = None if is_changed else (key, Snapshot(tensors))
+        return signature, is_changed
+
+    def _may_start_apart(self) -> bool:
+        """Under DDP the ranks vote before they first compare their weights, which local SGD lets differ."""
+        wrapper = self._parallelism.data_parallel
+        is_wrapped = wrapper is not None and bool(wrapper.wrappers)
+        return is_wrapped and self.stage.any_of([self._parallelism.gradients_may_differ()])[0]
 
     def _gradients_are_as_agreed(self) -> bool:
         for one in self.agreement.params if self.agreement else ():
@@ -111,21 +138,26 @@ class StepSync:
         return True
 
     def _all_reduce_flags(
-        self, agreement: Agreement, grads: Sequence[Any], numbers: str, is_changed: bool
+        self, groups: Sequence[Group], grads: Sequence[Any], numbers: Numbers, is_changed: bool
     ) -> list[bool] | None:
         """Returns which common parameters have a gradient on any rank, or `None` after any change."""
-        bits = format(zlib.crc32(numbers.encode()), "032b")
-        # Each bit goes with its opposite, so that every rank sees a difference.
-        digest = [bit == value for bit in bits for value in "01"]
-        flags = [*[False] * agreement.flag_count, *digest, is_changed]
+        agreement = self.agreement
+        assert agreement
+        digest = numbers.digest(agreement)
+        flags = [
+            *[False] * agreement.flag_count,
+            *digest,
+            self._parallelism.gradients_may_differ(),
+            is_changed,
+        ]
         if not is_changed:
             for one, index in zip(agreement.common, agreement.flag_indices):
                 flags[index] = grads[one.position] is not None
-        flags = self.stage.any_of(flags)
-        if flags[-1]:
+        *flags, may_differ, is_changed = self.stage.any_of(flags)
+        if may_differ:
+            self._parallelism.check_gradients_alike(groups, self.stage)
+        if is_changed:
             return None
-        if flags[agreement.flag_count : -1] != digest:
-            raise RuntimeError(
-                f"All ranks must have the same thresholds, but they differ. This rank has {numbers}."
-            )
+        if flags[agreement.flag_count :] != digest:
+            raise numbers.disagreement(agreement, self.stage)
         return [flags[index] for index in agreement.flag_indices]

@@ -96,11 +96,6 @@ class Scopes:
                         f"param_groups[{index}] has {limit}, and an earlier one {limits[name]}. A group "
                         "without one has the optimizer's."
                     )
-                if name not in numbers:
-                    raise RuntimeError(
-                        f"param_groups[{index}] has the new clipping scope {name!r}, but pipeline stages "
-                        "agree on their scopes in the first step. Give it to the group before that."
-                    )
                 of_groups[index] = numbers[name]
 
     def clip_factors(self, number: int, hyper: Hyperparameters, by_scope: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """A runtime is one optimizer's run, with the caches that make its steps fast."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +13,13 @@ from ..common.clip_scopes import has_scope
 from ..common.param_groups import Group, list_params, params_of
 from ..common.schedulers import resize_schedulers
 from ..distributed.agreement import NoiseSalt
+from ..distributed.data_parallel import DataParallel, RanksApart
+from ..distributed.parallelism import NEEDS_REPLICAS
 from ..distributed.planner import ShardedPlanner
 from ..distributed.rank_group import RankGroup
 from ..distributed.step_sync import StepSync
 from ..planning import cuda_graphs
-from ..planning.hyperparameters import OptionReader
+from ..planning.hyperparameters import Hyperparameters, OptionReader
 from ..planning.planner import EVERYTHING, BoundStep, LocalPlanner, Planner, Subset
 from ..tensors import frameworks
 from . import growth, late_params
@@ -142,6 +143,8 @@ class Runtime:
             store.reload()
         store.scalings, self.consolidated = {}, None
         groups = self.settle_groups()
+        if wrapper := self.run.parallelism.data_parallel:
+            self._follow_ddp(wrapper)
         while self.after_load:
             self.after_load.pop()(self.run, self)
         if device := cuda_graphs.capturing_device():
@@ -156,13 +159,32 @@ class Runtime:
         if not self.graphs.is_captured:
             self.last = None
 
+    def _follow_ddp(self, wrapper: DataParallel) -> None:
+        how = self.run.parallelism
+        if not wrapper.is_apart and wrapper.is_joining():
+            if not how.can_step_alone(params_of(self.run.groups)):
+                raise RuntimeError(
+                    f"Under join(), a rank that has run out of batches takes no step. {NEEDS_REPLICAS}"
+                )
+            self._step_alone()
+
+    def _step_alone(self) -> None:
+        """Has this rank take its own steps from now on. Each replica already has all the state."""
+        assert self.run.parallelism.data_parallel
+        self.run.parallelism.data_parallel.is_apart = True
+        self.stage = self.buckets = None
+        self.planner = self.new_planner(EVERYTHING)
+
     def end_step(self, record: StepRecord, *, is_scaled: bool) -> None:
         self.last, self.run.grad_norm = record, record.norm
         self.was_scaled, self._is_mid_step, self.run.store.is_just_loaded = is_scaled, False, False
+        self.planner.end_step()
 
     def find_ranks(self, groups: Sequence[Group], measures: bool) -> None:
         """Chooses the planner. It looks before each new local plan, since a model can be sharded later."""
-        if isinstance(self.planner, LocalPlanner) and self.planner.plan is None:
+        plan, wrapper = self.planner.plan, self.run.parallelism.data_parallel
+        starts_to_measure = measures and wrapper and wrapper.own and plan and not plan.was_checked_to_measure
+        if isinstance(self.planner, LocalPlanner) and (not plan or starts_to_measure):
             measures = measures or any(map(has_scope, groups))
             self.stage, self.pipeline = self.run.parallelism.find_ranks(params_of(groups), measures)
             self.planner.noise_salt = self._noise_salt()
@@ -175,20 +197,37 @@ class Runtime:
     def new_planner(self, subset: Subset) -> Planner:
         if not self.stage:
             return LocalPlanner(self.run.store, self.graphs, subset, self._noise_salt())
-        salt = NoiseSalt(self._noise_salt(), has_stages=self.pipeline is not None)
+        salt = NoiseSalt(self._noise_salt(), self.pipeline is not None, self.run.store.late)
         sync = StepSync(self.stage, self.run.parallelism, salt, subset)
         return ShardedPlanner(self.run.store, subset, sync)
 
-    def plan(self, policy: Policy) -> BoundStep:
-        """Reads the options, and binds the last plan to this step's tensors, or makes a new one."""
+    def plan(self, policy: Policy, failure: Exception | None = None) -> BoundStep:
+        """Reads the options, and binds the last plan to this step's tensors, or makes a new one.
+
+        Args:
+            failure: An error that this rank has met. It is raised when the other ranks can hear of it.
+        """
         groups = self.run.groups
-        read = partial(self.reader.read, groups, policy.loss_scale is not None)
+
+        def read() -> Hyperparameters:
+            if failure:
+                raise failure
+            return self.reader.read(groups, policy.loss_scale is not None)
+
         if isinstance(self.planner, LocalPlanner) and self.planner.plan:
             hyper = read()
             if (devices := self.planner.reuse(groups, hyper)) is not None:
                 return hyper, devices
             self.find_ranks(groups, policy.needs_norm or policy.tracks)  # since `reuse` has dropped the plan
-        return self.planner.prepare(groups, read)
+        try:
+            return self.planner.prepare(groups, read)
+        except RanksApart:
+            self._step_alone()
+            return self.planner.prepare(groups, read)
+
+    def check_replicas(self) -> None:
+        if (wrapper := self.run.parallelism.data_parallel) and wrapper.unchecked:
+            wrapper.check_unfrozen(self.run.listed_ids())
 
     def framework_hooks(self, policy: Policy) -> dict[Hashable, Callable[[], None]]:
         """Returns what a framework must do to complete the gradients. It asks once for each plan."""

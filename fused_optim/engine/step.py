@@ -14,6 +14,7 @@ from ..common import torch_private
 from ..planning import cuda_graphs
 from ..planning.device_plan import BoundPlan, ClipDecision
 from ..planning.hyperparameters import Hyperparameters
+from ..tensors.frameworks import is_distributed
 from .policy import WINDOW, GradNorm, LossScale, Policy, Scopes, detect_spike, scope_names
 from .record import StepRecord
 from .runtime import Runtime, find_ranks, shared_skips
@@ -43,22 +44,24 @@ def step(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> None:
 
 def _plan(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> tuple[Policy, list[_Planned]]:
     """Reads the options, and binds each optimizer's plan to this step's tensors. It has all the checks."""
-    for runtime in runtimes:
-        runtime.begin_step()
+    failure = _begin(runtimes)
     policy = Policy.of([runtime.run.settings for runtime in runtimes], loss_scale)
     find_ranks(runtimes, policy.needs_norm or policy.tracks)
 
     first = _in_a_pipeline(runtimes)
-    if first and first.pipeline and policy.needs_norm and first.scopes_of_stages is None:
-        # The stages meet once, so that all know each other's clipping scopes, and errors.
-        first.pipeline.start_over()
-        with first.pipeline.failing_together(names := set[str]()):
-            parts = [_Planned(runtime, *runtime.plan(policy)) for runtime in runtimes]
-            names.update(name for own in scope_names([part.hyper for part in parts]) for name in own.values())
-        first.scopes_of_stages = names
+    if first and first.pipeline and policy.needs_norm:
+        # Stages that share a norm hear of each other's errors first, and of any new clipping scopes.
+        if first.scopes_of_stages is None:
+            first.pipeline.start_over()
+        known = first.scopes_of_stages or set()
+        with first.pipeline.failing_together(new := set[str]()):
+            parts = _plan_each(runtimes, policy, failure)
+            new |= {
+                name for own in scope_names([part.hyper for part in parts]) for name in own.values()
+            } - known
+        first.scopes_of_stages = known | new
     else:
-        parts = [_Planned(runtime, *runtime.plan(policy)) for runtime in runtimes]
-    parts = list(map(_idle_without_gradients, parts))
+        parts = _plan_each(runtimes, policy, failure)
     policy = _with_scopes(policy, parts, _in_a_pipeline(runtimes))
 
     hooks = {key: hook for runtime in runtimes for key, hook in runtime.framework_hooks(policy).items()}
@@ -69,6 +72,25 @@ def _plan(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> tuple[Po
         scopes = policy.scopes and policy.scopes.names
         runtime.graphs.begin_step((skipping, policy.measures, policy.needs_norm, policy.tracks, scopes))
     return policy, parts
+
+
+def _begin(runtimes: Sequence[Runtime]) -> Exception | None:
+    """Begins the step. Where there are other ranks, it returns an error, so that they can hear of it."""
+    try:
+        for runtime in runtimes:
+            runtime.begin_step()
+    except Exception as error:
+        if not is_distributed() or any(runtime.is_in_backward_step for runtime in runtimes):
+            raise
+        return error
+    return None
+
+
+def _plan_each(runtimes: Sequence[Runtime], policy: Policy, failure: Exception | None) -> list[_Planned]:
+    parts = [_idle_without_gradients(_Planned(one, *one.plan(policy, failure))) for one in runtimes]
+    for runtime in runtimes:
+        runtime.check_replicas()
+    return parts
 
 
 def _idle_without_gradients(part: _Planned) -> _Planned:

@@ -13,9 +13,9 @@ from typing_extensions import Unpack
 
 from fused_optim_kernels.introspection import warn
 
-from ..distributed.data_parallel import ddp_group
 from ..common import parse, validate
 from ..common.param_groups import error_context, params_of
+from ..distributed.data_parallel import ddp_group
 from ..groups.model_tree import ModelTree, chunks_of
 from ..groups.mup import MuP, read_mup
 from ..groups.name_rules import read_rules

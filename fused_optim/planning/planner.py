@@ -129,6 +129,9 @@ class Planner:
     def forget(self) -> None:
         self.plan = None
 
+    def end_step(self) -> None:
+        """Hears that the step has been launched."""
+
     def prepare(self, groups: Sequence[Group], read: Callable[[], Hyperparameters]) -> BoundStep:
         """Reads the options, and binds a plan that fits them to this step's tensors."""
         raise NotImplementedError

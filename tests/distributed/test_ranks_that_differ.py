@@ -1,5 +1,6 @@
 """Ranks that hold different things, on purpose or by mistake. None may hang."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -93,9 +94,53 @@ def test_a_fault_on_one_rank_is_an_error_on_all_and_can_be_mended(fault, steps_b
     torch.testing.assert_close(list(map(full, params)), list(map(full, whole)))
 
 
-def test_state_that_does_not_fit_on_one_rank_is_an_error_on_all():
+def add_one(entry):
+    entry["step"] += 1
+
+
+DRIFTS = {
+    "lr": (lambda o: o.param_groups[0].update(lr=0.5), "lr=0.25 for a, where rank 1 has lr=0.5 for a"),
+    "betas": (lambda o: o.param_groups[1].update(betas=(0.5, 0.5)), "beta1=0.5 for b"),
+    "clipping": (lambda o: setattr(o, "max_grad_norm", 2.0), "max_grad_norm=1.0.*max_grad_norm=2.0"),
+    "count": (
+        lambda o: add_one(o.state[o.param_groups[1]["params"][0]]),
+        "b: ranks disagree on its step count",
+    ),
+    "reset": (lambda o: o.state.clear(), "a: ranks disagree on its step count"),
+}
+
+
+@pytest.mark.parametrize("case", DRIFTS)
+def test_numbers_that_drift_apart_on_one_rank_are_an_error_on_all(case):
+    groups = [{"params": [("a", weight(8, 4, placement=Shard(0)))]}, {"params": [("b", weight(4, 4))]}]
+    optimizer, (change, message) = AdamW(groups, 0.25, max_grad_norm=1.0), DRIFTS[case]
+    for _ in range(3):
+        optimizer.step()
+    if dist.get_rank() == 1:
+        change(optimizer)
+    assert_refused(optimizer, message)
+
+
+def test_a_ranks_own_parameters_may_have_their_own_lr():
+    own, shared = weight(4, 4), weight(4, 4, seed=1)
+    groups = [{"params": [own], "lr": 0.1 * dist.get_rank()}, {"params": [shared]}]
+    AdamW(groups, process_group=dist.group.WORLD, replicas={own: 1}).step()
+    assert torch.equal(own, weight(4, 4)) == (dist.get_rank() == 0)
+
+
+def test_a_rank_that_steps_inside_averaged_stops_the_others_too():
+    optimizer = AdamW([("a", weight(4, 4))], ema_decay=0.5, process_group=dist.group.WORLD)
+    optimizer.step()
+    with optimizer.averaged() if dist.get_rank() == 1 else contextlib.nullcontext():
+        assert_refused(optimizer, "a holds its average")
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_state_that_does_not_fit_on_one_rank_is_an_error_on_all(steps_before):
     param = weight(8, 4, placement=Shard(0))
     optimizer = AdamW([("a", param)], max_grad_norm=1.0)
+    for _ in range(steps_before):
+        optimizer.step()
     if dist.get_rank() == 3:
         optimizer.state[param]["exp_avg"] = torch.zeros(8, 4, device=device())
     assert_refused(optimizer, "a: exp_avg is not sharded as the parameter is")
@@ -169,8 +214,11 @@ def test_a_weight_tied_across_stages_counts_once_and_a_stage_may_be_empty():
     torch.testing.assert_close(norm.double(), single.grad_norm, rtol=1e-7, atol=0)
 
 
-def test_an_error_in_one_stage_reaches_the_others():
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_an_error_in_one_stage_reaches_the_others(steps_before):
     optimizer = AdamW([("a", weight(4))], max_grad_norm=1.0, pipeline_group=dist.group.WORLD)
+    for _ in range(steps_before):
+        optimizer.step()
     optimizer.param_groups[0]["eps"] = -1 if dist.get_rank() == 1 else 1e-8
     assert_refused(optimizer, "eps must be at least 0")
 
@@ -197,11 +245,10 @@ def test_a_norm_that_leaves_ranks_out_warns():
 def test_adamw_under_fsdp1_clips_once_its_shards_are_marked():
     whole, sharded = (nn.Linear(8, 8, device=device()) for _ in range(2))
     sharded.load_state_dict(whole.state_dict())
-    sharded = FullyShardedDataParallel(sharded, device_id=device())
+    sharded = FullyShardedDataParallel(sharded, device_id=device(), use_orig_params=True)
     for model in (whole, sharded):
         model(torch.ones(8, device=device())).sum().backward()
-    with pytest.warns(UserWarning, match="Under FSDP1"):
-        AdamW(sharded.parameters(), max_grad_norm=1.0).step()
+    assert_refused(AdamW(list(sharded.parameters()), max_grad_norm=1.0), "ranks over which FSDP1 has sharded")
     optimizer = AdamW(
         sharded.parameters(), max_grad_norm=1.0, process_group=dist.group.WORLD, replicas={".": 1}
     )
@@ -335,3 +382,27 @@ def test_weights_that_fsdp2_has_left_gathered_are_named_as_the_cause():
     run.backward(0)
     with pytest.raises(RuntimeError, match=r"FSDP2.*reshard"):
         optimizer.step()
+
+
+def test_a_layer_that_is_unfrozen_while_fsdp2_has_it_gathered_trains():
+    weights = []
+    for run in (start("fsdp"), start("single")):
+        run.model.head.requires_grad_(False)
+        optimizer = run.optimizer("muon")
+        with torch.no_grad():
+            run.model(torch.arange(4, device=device()))
+        run.model.head.requires_grad_()
+        optimizer.state_dict()
+        run.train(optimizer, [0, 1])
+        weights.append(run.weights())
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize("factor", [None, 3.0])
+def test_experts_with_a_wrong_divide_factor_are_refused(factor):
+    run = start("ep+fsdp0")
+    run.model.layers["1"].experts.set_gradient_divide_factor(factor)
+    with pytest.raises(
+        ValueError, match=r"layers\.1\.experts\.up: FSDP2 divides.*set_gradient_divide_factor"
+    ):
+        AdamW(run.model)

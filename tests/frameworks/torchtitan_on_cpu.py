@@ -47,7 +47,8 @@ def set_up():
     divide = fsdp.FSDPModule.set_gradient_divide_factor
     fsdp.FSDPModule.set_gradient_divide_factor = lambda module, factor: (
         divide(module, factor),
-        module.set_force_sum_reduction_for_comms(True),  # gloo has no pre-multiplied sum
+        # Gloo has no pre-multiplied sum. With a factor of 1, dividing twice on one rank does no harm.
+        module.set_force_sum_reduction_for_comms(True),
     )
     # It is written for torch 2.15.
     for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):

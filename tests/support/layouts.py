@@ -177,7 +177,8 @@ def _expert_parallel(model, grid, fsdp_dim=None, stripped=False):
             param.register_hook(lambda grad: grad / everyone.size())
         if fsdp_dim is not None:
             experts.set_gradient_divide_factor(everyone.size())
-            experts.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+            # Gloo has no scaled sum. A mesh of one rank sums nothing, and torch would divide twice there.
+            experts.set_force_sum_reduction_for_comms(grid["efsdp"].size() > 1)
     ignored = {p for block in model.layers.values() for p in block.experts.parameters() if fsdp_dim is None}
     return Run(_fsdp(model, everyone, ignored_params=ignored), everyone)
 
