@@ -313,8 +313,8 @@ def _check_fsdp1(listed: Sequence[tuple[Tensor, str]]) -> None:
     is_whole = (param.ndim > 1 or torch_private.fsdp1_shard_count(param) == 1 for param, _ in flattened)
     if flattened and not any(is_whole) and not frameworks.is_alone():
         raise ValueError(
-            f"{flattened[0][1]}: the gradient norm needs the ranks over which FSDP1 has sharded it. Build the "
-            'optimizer from the model, or pass them as process_group, with replicas={".": 1}.'
+            f"{flattened[0][1]}: the gradient norm needs the ranks over which FSDP1 has sharded it. Build "
+            'the optimizer from the model, or pass them as process_group, with replicas={".": 1}.'
         )
 
 
