@@ -97,10 +97,12 @@ def load(
     algorithms = [new.check_group(group, index) for index, group in enumerate(new.groups)]
     may_lack_masters = may_lack_keys and not old.store.precision.has_masters
     saved.check_state(algorithms, new.store, may_restart=keep_options, may_lack_masters=may_lack_masters)
-    if may_lack_keys and new.absent() and saved.largest("late") > len(new.joined(new.groups)):
-        warn(
+    lacks_late = may_lack_keys and new.absent() and saved.largest("late") > len(new.joined(new.groups))
+    if lacks_late and not keep_options:
+        raise ValueError(
             "The checkpoint has the state of parameters that joined the optimizer late, which was not "
-            f"read. Unfreeze or add them before loading. {USE_LOAD_CHECKPOINT}"
+            f"read. Unfreeze or add them before loading. {USE_LOAD_CHECKPOINT} With keep_options=True, it "
+            "goes on without them."
         )
     new.store.entries = saved.make_state(algorithms, new.store, may_alias=may_alias)
     new.store.note_loaded(new.groups, saved.unstepped())

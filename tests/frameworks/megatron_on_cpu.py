@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import multiprocessing
+import queue
 import zlib
 
 import torch
@@ -26,9 +27,10 @@ def set_up():
 
     random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
     moe_utils.te_general_gemm = None
-    # Its checkpoints fork writers, and would start a server that outlives the ranks.
+    # Its checkpoints fork writers, and would start a server for this queue that outlives the ranks. It reads
+    # the queue without waiting, so a `multiprocessing.Queue`, which a thread fills later, may be empty.
     multiprocessing.current_process().daemon = False
-    filesystem_async._results_queue = multiprocessing.get_context("fork").Queue()
+    filesystem_async._results_queue = queue.Queue()
     all_to_all = dist.all_to_all_single
 
     def with_lists(output, input, output_split_sizes=None, input_split_sizes=None, *args, **kwargs):
