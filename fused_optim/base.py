@@ -97,7 +97,7 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
         count = validate.integer("buckets", buckets, least=1)
         runtimes = self._all_runtimes("step_in_backward()")
         own_hooks = torch_private.stepping(self, is_outermost=True)
-        with own_hooks, self._as_childrens_step(), stepping_on_arrival(runtimes, count):
+        with stepping_on_arrival(runtimes, count, [own_hooks, self._as_childrens_step()]):
             yield
 
     def _as_childrens_step(self) -> AbstractContextManager[None]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -31,6 +31,37 @@ def never_compiled(function: F) -> F:
 def is_in_backward() -> bool:
     """Whether autograd has called this code, as it does a hook or a recomputation."""
     return torch._C._current_graph_task_id() != -1
+
+
+def backward_pass_id() -> int:
+    """Numbers the backward pass that has called this code. A reentrant checkpoint runs one of its own."""
+    return torch._C._current_graph_task_id()
+
+
+def call_after_backward_pass(callback: Callable[[], None]) -> None:
+    """Has the running pass call this at its end. The pass holds it until then, or until it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_other_holders(known: Sequence[Tensor], unwrap: Callable[[Tensor], Tensor]) -> bool:
+    """Whether the first tensor has an alias besides these, their bases, and what all of those wrap."""
+    outer = [*known, *(local_tensor(one) for one in known if hasattr(one, "_local_tensor"))]
+    inner = [unwrap(one) for view in outer for one in (view, view._base) if one is not None]
+    holders = {id(one): one for view in inner for one in (view, view._base) if one is not None}
+    storage = inner[0].untyped_storage()
+    count = sum(one.untyped_storage()._cdata == storage._cdata for one in holders.values())
+    return bool(torch._C._storage_Use_Count(storage._cdata) > count + 1)  # `storage` counts too
+
+
+def is_saved_by_autograd(leaf: Any) -> bool:
+    """Whether a graph holds it, other than in the node that accumulates its gradient."""
+    return bool(leaf._use_count() > 2)
+
+
+def renew_local_tensor(dtensor: Any) -> None:
+    """Replaces the local tensor with an alias, so that whoever still has the old one is another holder."""
+    if type(old := dtensor._local_tensor) is Tensor:
+        dtensor._local_tensor = old.detach().requires_grad_(old.requires_grad)
 
 
 def nested_tensors(nest: object) -> list[Tensor]:
@@ -224,6 +255,12 @@ def fsdp2_groups_by_parameter_id() -> dict[int, Any]:
     if not all(hasattr(group, "_all_reduce_state") for group in groups):
         raise AttributeError("FSDP2 keeps its all-reduce buffers in an unknown place.")
     return {id(param.sharded_param): group for group in groups for param in group.fsdp_params}
+
+
+def fsdp2_flat_shards(groups: Iterable[Any]) -> dict[int, Callable[[], Tensor]]:
+    """Maps each parameter of FSDP2's groups to a getter of the alias from which it is gathered."""
+    params = (param for group in groups for param in group.fsdp_params)
+    return {id(param.sharded_param): partial(getattr, param, "_sharded_param_data") for param in params}
 
 
 def release_all_reduce_buffer(group: Any) -> None:

@@ -53,12 +53,16 @@ class StepSync:
         self._signature = self._steady = None
 
     def gather_gradients(
-        self, groups: Sequence[Group], read: Callable[[], tuple[list[Algorithm], str, str]]
+        self,
+        groups: Sequence[Group],
+        read: Callable[[], tuple[list[Algorithm], str, str]],
+        moves: bool = True,
     ) -> dict[int, Tensor]:
         """Returns local gradients by position. If `read` or a check raises on any rank, all ranks raise.
 
         `read` gives each group's algorithm, the other settings on which the ranks must agree, and some
         numbers. They must agree on those too, but can change them without comparing all else again.
+        Without `moves`, the ranks only meet, and it returns nothing.
         """
         failure, signature, is_changed, numbers = None, self._signature, True, ""
         grads: list[Any] = []
@@ -98,7 +102,7 @@ class StepSync:
             anywhere = self._all_reduce_flags(agreement, grads, numbers, is_changed=False)
         assert self.agreement
         assert anywhere is not None
-        return local_gradients(self.agreement, grads, anywhere)
+        return local_gradients(self.agreement, grads, anywhere) if moves else {}
 
     def _gradients_are_as_agreed(self) -> bool:
         for one in self.agreement.params if self.agreement else ():
@@ -126,6 +130,7 @@ class StepSync:
             return None
         if flags[agreement.flag_count : -1] != digest:
             raise RuntimeError(
-                f"All ranks must have the same thresholds, but they differ. This rank has {numbers}."
+                "All ranks must have the same thresholds, and all or none must use step_in_backward(), but "
+                f"they differ. This rank has {numbers}."
             )
         return [flags[index] for index in agreement.flag_indices]

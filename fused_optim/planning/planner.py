@@ -45,6 +45,11 @@ class Subset:
     def covers(self, position: int) -> bool:
         return True
 
+    def complete(self, store: StateStore, groups: Sequence[Group], infos: list[ParamInfo]) -> list[ParamInfo]:
+        """Makes any missing state, and returns the parameters as the plan is to have them."""
+        store.complete(groups)
+        return infos
+
     def gradients(self, params: Sequence[Tensor]) -> list[Any]:
         """Returns, for each of the optimizer's parameters, the gradient to step by now, or `None`."""
         # This is `gradient_of` each, without a Python call for any unless there is a `main_grad`.
@@ -138,7 +143,7 @@ class Planner:
     ) -> list[BoundPlan]:
         """Makes and checks the parameters' state, and then a plan for them, which it binds."""
         store, by_device = self.store, defaultdict[torch.device, list[ParamInfo]](list)
-        store.complete(groups)
+        infos = self._subset.complete(store, groups, infos)
         for info in infos:
             entry, template = store.entries[info.param], store.template(info.param, info.name)
             check_live(info.name, entry, template, info.algorithm.slots, store.precision)

@@ -108,8 +108,8 @@ class StateStore:
     def _slots_for(self, group: Group) -> Slots:
         return algorithm_of(group, self.choices).slots_for(group)
 
-    def complete(self, groups: Iterable[Group]) -> None:
-        """Makes whatever state is missing."""
+    def complete(self, groups: Iterable[Group], *, are_all: bool = True) -> None:
+        """Makes whatever state is missing. Without `are_all`, the groups have only some parameters."""
         listed, remade = set(), []
         for group_index, group in enumerate(groups):
             slots = self._slots_for(group)
@@ -127,7 +127,7 @@ class StateStore:
             warn(f"{first_of(remade)} has state but no master weight, which now starts from the weight.")
         self.is_just_loaded = False
         # A trainer may read the state, and then swap the groups' parameters for sharded ones.
-        for param in [param for param in self.provisional if id(param) not in listed]:
+        for param in [param for param in self.provisional if id(param) not in listed] if are_all else ():
             del self.provisional[param]
             if _is_blank(self.entries.get(param, {})):
                 self.entries.pop(param, None)
