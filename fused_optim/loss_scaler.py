@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import TypedDict
 
-from .backward.session import refuse_scaled_loss
+from .backward import scaled_losses
 from .base import BaseOptimizer
 from .common import validate
 from .common.param_groups import error_context
@@ -92,10 +92,7 @@ class DynamicLossScaler:
         """Returns the loss times the scale."""
         if not self._enabled:
             return loss
-        scaled = loss * self._scale.to(loss.device)
-        if scaled.requires_grad and not torch.compiler.is_compiling():
-            scaled.register_hook(refuse_scaled_loss)
-        return scaled
+        return scaled_losses.marked(loss * self._scale.to(loss.device))
 
     def step(self, optimizer: Optimizer) -> None:
         """Steps on the unscaled gradients, unless one is not finite. `grad_norm` is unscaled too."""

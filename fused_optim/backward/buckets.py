@@ -6,24 +6,31 @@ local matrix has the same batch, since BLAS may round differently in a batch of 
 
 import weakref
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..common.param_groups import Group, params_of
+from fused_optim_kernels.interface import GroupScalar
+
+from ..common.param_groups import Group, list_params, params_of
 from ..engine.record import StepRecord
 from ..engine.runtime import Runtime
 from ..planning.device_plan import ClipDecision, DevicePlan, Workspace
 from ..planning.hyperparameters import Hyperparameters
 from ..planning.norm_sums import StepSums
-from ..planning.planner import PlanKey, Subset
+from ..planning.operands import ParamInfo
+from ..planning.planner import BoundStep, PlanKey, Subset
 from ..planning.tasks import MatrixUpdate
+from ..state.store import StateStore
 from ..tensors import dtensor
-from . import gradient_memory, stepped
+from ..tensors.layout_guard import OutOfDate
+from . import gradient_memory, refusals
+from .stepped import Readers
 
 
 class _Survey(Subset):
@@ -47,31 +54,75 @@ class _Unit:
     bucket: "_Bucket | None" = None
 
 
-class _Bucket(Subset):
-    """A bucket is some units, and their planner."""
+class _Whole(NamedTuple):
+    """This is what all of an optimizer's buckets share."""
 
-    def __init__(self, runtime: Runtime, batches: dict[tuple[int, int], int], shared: dict[Any, Workspace]):
-        self._batches, self._workspaces = batches, shared
+    groups: Sequence[Group]
+    listed: list[tuple[Tensor, str, int]]  # each parameter, its name and its group's index
+    noise_ids: dict[int, int]  # by position, as in an ordinary step
+    batches: dict[tuple[int, int], int]  # by position and matrix
+    workspaces: dict[torch.device, Workspace]
+
+
+class _Bucket(Subset):
+    """A bucket is some units, and their planner.
+
+    Once it is closed, that planner sees an optimizer of just these parameters, so that its cost does not grow
+    with the number of others.
+    """
+
+    def __init__(self, runtime: Runtime, whole: _Whole):
+        self._whole, self._groups = whole, whole.groups
+        self._order: Sequence[int] = range(len(whole.listed))  # the positions that the planner sees
+        self._rows: Sequence[int] = range(len(whole.groups))  # and the groups
         self.positions: set[int] = set()
         self.ready: list[int] = []  # those whose gradients are final, and wait
         self.ready_bytes = self.arrived = 0
-        self.sums: list[StepSums] = []  # of its last run
+        self.sums: list[StepSums] = []  # of its last run in this step
         self.planner = runtime.new_planner(weakref.proxy(self))  # a cycle would outlive the optimizer
 
     def covers(self, position: int) -> bool:
-        return position in self.positions
+        return self._order[position] in self.positions
+
+    def close(self) -> None:
+        """Makes its own groups, once its parameters are known."""
+        self._order = sorted(self.positions)
+        members: dict[int, list[tuple[Tensor, str]]] = defaultdict(list)
+        for param, name, group in map(self._whole.listed.__getitem__, self._order):
+            members[group].append((param, name))
+        self._rows = list(members)
+        self._groups = [
+            self._whole.groups[row]
+            | {"params": [p for p, _ in members[row]], "param_names": [name for _, name in members[row]]}
+            for row in self._rows
+        ]
+
+    def prepare(self, hyper: Hyperparameters) -> BoundStep:
+        """Binds its plan to the gradients that are ready. `hyper` is the whole optimizer's."""
+        width, values, on_device = len(GroupScalar), hyper.values[:0], {}
+        for row in self._rows:
+            for place in range(row * width, (row + 1) * width) if hyper.on_device else ():
+                if place in hyper.on_device:
+                    on_device[len(values) + place % width] = hyper.on_device[place]
+            values += hyper.values[row * width : (row + 1) * width]
+        algorithms = [hyper.algorithms[row] for row in self._rows]
+        own = hyper._replace(algorithms=algorithms, values=values, on_device=on_device)
+        return self.planner.prepare(self._groups, lambda: own)
+
+    def complete(self, store: StateStore, groups: Sequence[Group], infos: list[ParamInfo]) -> list[ParamInfo]:
+        store.complete(groups, are_all=False)
+        known = self._whole.noise_ids
+        return [one._replace(noise_id=known.get(self._order[one.position], one.noise_id)) for one in infos]
 
     def gradients(self, params: Sequence[Tensor]) -> list[Any]:
-        grads: list[Any] = [None] * len(params)
-        for position in self.ready:
-            grads[position] = params[position].grad
-        return grads
+        ready = set(self.ready)
+        return [param.grad if position in ready else None for position, param in zip(self._order, params)]
 
     def batch_of(self, position: int, matrix: int) -> int:
-        return self._batches.get((position, matrix), 0)
+        return self._whole.batches.get((self._order[position], matrix), 0)
 
     def workspace(self, device: torch.device) -> Workspace:
-        return self._workspaces.setdefault(device, Workspace(device))
+        return self._whole.workspaces.setdefault(device, Workspace(device))
 
 
 def _is_partial_vector(param: Any) -> bool:
@@ -79,7 +130,7 @@ def _is_partial_vector(param: Any) -> bool:
     return param.ndim < 2 and dtensor.is_dtensor(param.grad) and param.grad.placements != param.placements
 
 
-def key_of(runtime: Runtime, hyper: Hyperparameters, count: int) -> object:
+def key_of(runtime: Runtime, hyper: Hyperparameters, count: int) -> tuple[object, ...] | None:
     """Returns all that the buckets depend on."""
     kinds = [(param.requires_grad, type(param)) for param in params_of(runtime.run.groups)]
     return PlanKey.of(runtime.run.groups, hyper, runtime.run.store), kinds, count
@@ -102,6 +153,10 @@ class Buckets:
             )
         plans = [device.plan for device in runtime.new_planner(_Survey()).prepare(groups, lambda: hyper)[1]]
         self._infos = [plan.operands.infos for plan in plans]
+        self._devices = self._stage.devices if self._stage else ()
+        self._stored = [plan.operands.stored for plan in plans]
+        noise_ids = {info.position: info.noise_id for infos in self._infos for info in infos}
+        self._whole = _Whole(groups, list(list_params(groups)), noise_ids, {}, {})
         # On several ranks a plain tensor waits for the end: it may be one rank's own, or be reduced by then.
         early = [i for infos in self._infos for i in infos if not self._stage or dtensor.is_dtensor(i.param)]
         self.names = {info.position: info.name for info in early}
@@ -110,10 +165,8 @@ class Buckets:
             one.position: _Unit([one.position], one.param.numel() * one.param.itemsize) for one in early
         }
         self._limit = sum(unit.size for unit in self._units.values()) / count
-        self._batches: dict[tuple[int, int], int] = {}
         for plan in () if self._stage else plans:
             self._keep_batches(plan)
-        self._workspaces: dict[Any, Workspace] = {}
         self._closed: list[_Bucket] = []
         self._open = self._new_bucket()
         self._rest: _Bucket | None = None  # all that is in no other
@@ -124,7 +177,7 @@ class Buckets:
         """Notes which matrices an ordinary step would transform together, and puts them into one unit."""
         for number, task in enumerate(task for task in plan.tasks if isinstance(task, MatrixUpdate)):
             matrices = [(plan.operands.infos[s.param_index].position, s.matrix) for s in task.table.segments]
-            self._batches |= dict.fromkeys(matrices, number)
+            self._whole.batches.update(dict.fromkeys(matrices, number))
             self._unite([position for position, _ in matrices])
 
     def _unite(self, positions: Sequence[int]) -> None:
@@ -136,23 +189,45 @@ class Buckets:
             self._units |= dict.fromkeys(unit.positions, first)
 
     def _new_bucket(self) -> _Bucket:
-        return _Bucket(self._runtime, self._batches, self._workspaces)
+        return _Bucket(self._runtime, self._whole)
 
     def leave_devices(self) -> None:
-        self._workspaces.clear()
+        self._whole.workspaces.clear()
         for bucket in filter(None, (*self._closed, self._rest)):
             bucket.planner.plan = None
 
-    def begin(self, groups: Sequence[Group], hyper: Hyperparameters) -> None:
-        self._groups, self._hyper, rng_counter = groups, hyper, self._runtime.run.store.rng_counter
+    def fit_their_tensors(self) -> bool:
+        """Returns whether the weights and the state are as surveyed, so that no bucket will fail on them."""
+        try:
+            for stored in self._stored:
+                stored.locate(self._runtime.run.store.entries)
+        except OutOfDate:
+            return False
+        return True
+
+    def begin(self, hyper: Hyperparameters, readers: Readers) -> None:
+        self._hyper, self._readers, rng_counter = hyper, readers, self._runtime.run.store.rng_counter
         self._rng_counter = None if rng_counter is None else rng_counter.clone()
         self._seen: set[int] = set()
         self._counts: Counter[_Unit] = Counter()
         self._sums: list[StepSums] = []
+        self._waiting: dict[_Bucket, None] = {}  # those with something ready
         self._waiting_bytes = 0
         self.stepped = set()
-        for bucket in self._closed:
-            bucket.arrived = 0
+        for bucket in filter(None, (*self._closed, self._rest)):
+            bucket.arrived, bucket.sums = 0, []
+
+    def _read_again(self) -> None:
+        """Takes the options that were set inside the block, before the backward pass."""
+        runtime = self._runtime
+        groups = runtime.settle_groups()
+        refusals.check_options(runtime)
+        self._hyper = runtime.reader.read(groups)
+        if self.key and self.key[0] != PlanKey.of(groups, self._hyper, runtime.run.store):
+            raise RuntimeError(
+                "The optimizer's parameters or algorithms were changed inside step_in_backward(). Change "
+                "them before the block."
+            )
 
     def arrive(self, position: int) -> None:
         """Takes a parameter whose gradient is final, and steps any bucket that is full by now."""
@@ -162,6 +237,8 @@ class Buckets:
                 "first as final. Wrap only the last backward pass. A weight that is shared between "
                 "checkpointed regions needs use_reentrant=False."
             )
+        if not self._seen:
+            self._read_again()
         self._seen.add(position)
         if _is_partial_vector(self.params[position]):
             return
@@ -174,53 +251,70 @@ class Buckets:
         bucket.arrived += len(unit.positions)
         bucket.ready_bytes += unit.size
         self._waiting_bytes += unit.size
+        self._waiting[bucket] = None
         is_complete = bucket.arrived == len(bucket.positions)
         if bucket.ready_bytes >= self._limit if bucket is self._open else is_complete:
             self._step_early(bucket)
         while self._waiting_bytes > 2 * self._limit:  # as when buckets wait for experts that are idle now
-            self._step_early(max((*self._closed, self._open), key=lambda one: one.ready_bytes))
+            self._step_early(max(self._waiting, key=lambda one: one.ready_bytes))
 
     def _step_early(self, bucket: _Bucket) -> None:
-        self._agree("during", bucket.ready)
+        """Steps what is ready, except weights that the rest of the pass could read unseen. Those wait."""
+        ready = sorted(bucket.ready, key=self._numbers.__getitem__)
+        flags = [self._readers.may_miss(self.params[position]) for position in ready]
+        held = {self._units[position] for position in compress(ready, self._agree("during", ready, flags))}
+        bucket.ready = [position for position in ready if self._units[position] not in held]
         if bucket is self._open:
             self._close()
-        self._step(bucket)
-        for position in bucket.positions & self.stepped:
-            stepped.guard(self.params[position], self.names[position])
+        self._waiting_bytes -= bucket.ready_bytes
+        bucket.ready_bytes = 0
+        del self._waiting[bucket]
+        if bucket.ready:
+            self._readers.release(self.params[position] for position in bucket.positions)
+            self._step(bucket)
+            for position in bucket.positions & self.stepped:
+                self._readers.guard(self.params[position], self.names[position])
 
     def _close(self) -> None:
+        self._open.close()
         self._closed.append(self._open)
         self._open, self._rest = self._new_bucket(), None
 
-    def _agree(self, moment: str, positions: Sequence[int]) -> None:
-        if self._stage:
-            digest = zlib.crc32(repr((moment, sorted(map(self._numbers.__getitem__, positions)))).encode())
-            if self._stage.differ_in(digest):
-                own = f"next {self.names[positions[0]]}" if positions else "no more"
-                raise RuntimeError(
-                    "step_in_backward() needs every rank to get gradients for the same DTensors, in the same "
-                    f"order, but they differ. This rank has {own}. Use step()."
-                )
+    def _agree(self, moment: str, positions: Sequence[int], flags: Sequence[bool] = ()) -> Sequence[bool]:
+        """Raises unless all ranks have these parameters next. It returns the flags that any rank has set."""
+        if not self._stage:
+            return flags
+        digest = zlib.crc32(repr((moment, sorted(map(self._numbers.__getitem__, positions)))).encode())
+        votes = self._stage.all_reduce(torch.tensor([digest, -digest, any(flags)], device="cpu"), "MAX")
+        largest, minus_smallest, is_flagged = votes.tolist()
+        if largest != -minus_smallest:
+            own = f"next {self.names[positions[0]]}" if positions else "no more"
+            raise RuntimeError(
+                "step_in_backward() needs every rank to get gradients for the same DTensors, in the same "
+                f"order, but they differ. This rank has {own}. Use step()."
+            )
+        return self._stage.any_of(flags) if is_flagged else flags
 
     def _step(self, bucket: _Bucket) -> None:
         self._check_kept(bucket.ready)
-        stepped.release(self.params[position] for position in bucket.positions)
         self._runtime.run.store.rng_counter = self._rng_counter  # every bucket takes the same step
         for sums in bucket.sums:  # it is running again in one step, for others of its parameters
-            if sums in self._sums:
-                sums.keep()
-        _, devices = bucket.planner.prepare(self._groups, lambda: self._hyper)
+            sums.keep()
+        hyper, devices = bucket.prepare(self._hyper)
+        if self._stage:  # whose devices the bucket's planner has narrowed to its own
+            self._stage.devices = self._devices
         skips = self._runtime.run.skips
-        controls = [one.control(self._hyper, ClipDecision(), *skips.on(one.plan.device)) for one in devices]
+        controls = [
+            device.control(hyper, ClipDecision(), *skips.on(device.plan.device)) for device in devices
+        ]
         self.stepped.update(bucket.ready)
         for device, control in zip(devices, controls):
-            device.apply(self._hyper, ClipDecision(), control)
-        bucket.sums = [device.sums(self._hyper.track_norms) for device in devices]
+            device.apply(hyper, ClipDecision(), control)
+        bucket.sums = [device.sums(hyper.track_norms) for device in devices]
         self._sums += bucket.sums
         for position in bucket.ready:
             gradient_memory.drop(self.params[position])
-        self._waiting_bytes -= bucket.ready_bytes
-        bucket.ready, bucket.ready_bytes = [], 0
+        bucket.ready = []
 
     def _check_kept(self, positions: Sequence[int]) -> None:
         for position in positions:
@@ -242,6 +336,7 @@ class Buckets:
             self._rest.positions = set(range(len(self.params))).difference(*taken)
         buckets = [*self._closed, self._rest]
         for bucket in buckets:
+            bucket.ready_bytes = 0
             bucket.ready = [p for p in bucket.positions - self.stepped if self.params[p].grad is not None]
         needed = [bool(bucket.ready) for bucket in buckets]
         for bucket, is_needed in zip(buckets, self._stage.any_of(needed) if self._stage else needed):

@@ -3,7 +3,7 @@
 FSDP2 expects its gradients to be read after the backward pass, and to live until then.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,20 +32,27 @@ def drop(param: Tensor) -> None:
     param.grad = None
 
 
+def fsdp_groups(params: Sequence[Tensor]) -> dict[int, Any]:
+    """Returns FSDP2's group for each of the parameters that has one, by id."""
+    if not any(map(dtensor.is_dtensor, params)):
+        return {}
+    try:
+        groups = torch_private.fsdp2_groups_by_parameter_id()
+    except (AttributeError, ImportError) as error:
+        warn(f"Under FSDP2, step_in_backward() cannot free gradients early in this torch: {error}")
+        return {}
+    return {key: groups[key] for key in map(id, params) if key in groups}
+
+
 class AllReduceBuffers:
     """Takes HSDP's all-reduce buffers from FSDP2, which would keep every layer's until the pass ends.
 
     Gradients are views or copies of those buffers, so freeing the gradients alone would save nothing.
     """
 
-    def __init__(self, params: Sequence[Tensor]):
-        self._groups: dict[int, Any] = {}
+    def __init__(self, groups: Mapping[int, Any]):
+        self._groups = groups
         self._last_group: Any = None
-        if any(map(dtensor.is_dtensor, params)):
-            try:
-                self._groups = torch_private.fsdp2_groups_by_parameter_id()
-            except (AttributeError, ImportError) as error:
-                warn(f"Under HSDP, step_in_backward() cannot free gradients early in this torch: {error}")
 
     def release_before(self, param: Tensor) -> None:
         """Releases the previous layer's buffer. FSDP2 stores a layer's own only after its hooks have run."""

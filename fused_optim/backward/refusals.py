@@ -1,11 +1,17 @@
 """These checks raise for what cannot be stepped inside the backward pass."""
 
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
 import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
 
 from ..common.clip_scopes import has_scope
 from ..common.param_groups import group_label, list_params, params_of
 from ..engine.runtime import Runtime
 from ..tensors import dtensor, frameworks
+from .stepped import CLIPPING, GET_GRAD
 
 _NO_CLIPPING = "track_norms=True still gives each gradient's norm"
 _NO_SKIPPING = "the kernels still keep a NaN or an infinity from the weights"
@@ -38,6 +44,34 @@ def check_options(runtime: Runtime) -> None:
             f"{LOSS_SCALING} The last step had a scaler: if that is gone, take one step() first."
         )
     runtime.graphs.refuse("a step inside the backward pass")
+
+
+def check_in_no_other_block(runtime: Runtime, taken: Container[int]) -> None:
+    for param, name, _ in list_params(runtime.run.groups):
+        if id(param) in taken:
+            raise ValueError(
+                f"{name} is in another optimizer's step_in_backward() too, which would free its gradient "
+                "first. Use step()."
+            )
+
+
+class ClippingInPreHooks(TorchFunctionMode):
+    """This raises if a step pre-hook looks for gradients under `no_grad`, as clippers and scalers do."""
+
+    def __init__(self, runtimes: Sequence[Runtime]):
+        self._runtimes = runtimes
+        self._names: dict[int, str] | None = None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == GET_GRAD and not torch.is_grad_enabled():
+            if self._names is None:
+                self._names = {id(p): name for runtime in self._runtimes for p, name, _ in runtime.params()}
+            if name := self._names.get(id(args[0])):
+                raise RuntimeError(
+                    f"{name}: a step pre-hook read its gradient, but under step_in_backward() those hooks "
+                    f"run before the backward pass. {CLIPPING}"
+                )
+        return function(*args, **(kwargs or {}))
 
 
 def check_gradients_are_final(runtime: Runtime) -> None:

@@ -3,8 +3,8 @@
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,55 +13,70 @@ from torch import Tensor
 from fused_optim_kernels.introspection import warn
 
 from ..common import torch_private
+from ..common.param_groups import params_of
+from ..distributed.planner import ShardedPlanner
 from ..engine.runtime import Runtime, find_ranks, shared_skips
 from ..planning import cuda_graphs
+from ..planning.hyperparameters import Hyperparameters
 from ..tensors import dtensor
-from . import gradient_memory, refusals, stepped
+from . import gradient_memory, refusals, scaled_losses
 from .buckets import Buckets, key_of
+from .stepped import Readers
 
-_open: set[object] = set()
-
-
-def refuse_scaled_loss(_: Tensor) -> None:
-    """Raises inside a block. It is a hook on the scaled loss, so it runs before any gradient is there."""
-    if _open:
-        raise ValueError(refusals.LOSS_SCALING)
+_in_blocks: set[int] = set()  # the ids of the parameters of all open blocks
 
 
 @contextmanager
-def stepping_on_arrival(runtimes: Sequence[Runtime], count: int) -> Iterator[None]:
+def stepping_on_arrival(
+    runtimes: Sequence[Runtime], count: int, step_hooks: Sequence[AbstractContextManager[None]]
+) -> Iterator[None]:
     """Steps each optimizer in about `count` buckets, as the block's backward pass gives the gradients."""
-    all_buckets = _prepare_all(runtimes, count)
-    skips = shared_skips(runtimes)
-    with ExitStack() as stack:
-        for runtime in runtimes:
-            stack.callback(setattr, runtime, "is_in_backward_step", False)
-            runtime.is_in_backward_step = True
-        with _hooked(all_buckets):
-            yield
-    skips.end_step([runtime.last for runtime in runtimes if runtime.last], is_scaled=False)
-    skips.look()
+    with ExitStack() as outer:
+        with refusals.ClippingInPreHooks(runtimes) if torch.is_grad_enabled() else nullcontext():
+            for hooks in step_hooks:
+                outer.enter_context(hooks)
+        all_buckets, readers = _prepare_all(runtimes, count)
+        skips = shared_skips(runtimes)
+        with ExitStack() as stack:
+            for runtime in runtimes:
+                stack.callback(setattr, runtime, "is_in_backward_step", False)
+                runtime.is_in_backward_step = True
+            with _hooked(all_buckets, readers):
+                yield
+        skips.end_step([runtime.last for runtime in runtimes if runtime.last], is_scaled=False)
+        skips.look()
+    readers.check_none_was_read()
 
 
 @torch_private.never_compiled
-def _prepare_all(runtimes: Sequence[Runtime], count: int) -> list[Buckets]:
+def _prepare_all(runtimes: Sequence[Runtime], count: int) -> tuple[list[Buckets], Readers]:
     if cuda_graphs.capturing_device():
         raise cuda_graphs.refuse_capture("it is inside the backward pass.")
     with torch.inference_mode(False), torch.no_grad():
         for runtime in runtimes:
             runtime.begin_step()
         find_ranks(runtimes, any(runtime.run.settings["track_norms"] for runtime in runtimes))
-        return [_prepare(runtime, count) for runtime in runtimes]
+        readers = Readers([param for runtime in runtimes for param in params_of(runtime.run.groups)])
+        return [_prepare(runtime, count, readers) for runtime in runtimes], readers
 
 
-def _prepare(runtime: Runtime, count: int) -> Buckets:
+def _prepare(runtime: Runtime, count: int, readers: Readers) -> Buckets:
     """Checks all that can be checked before a gradient comes. On several ranks it is a collective."""
     groups, stage, changes = runtime.run.groups, runtime.stage, set[bool]()
     buckets: Buckets | None = runtime.buckets
-    with stage.failing_together(changes) if stage else nullcontext():
+
+    @cache
+    def read() -> Hyperparameters:
         refusals.check_options(runtime)
-        hyper = runtime.reader.read(groups)
-        is_current = buckets and buckets.key == key_of(runtime, hyper, count)
+        if _in_blocks:
+            refusals.check_in_no_other_block(runtime, _in_blocks)
+        return runtime.reader.read(groups)
+
+    if isinstance(runtime.planner, ShardedPlanner):
+        runtime.planner.meet_for_backward(groups, read)
+    hyper = read()
+    with stage.failing_together(changes) if stage else nullcontext():
+        is_current = buckets and buckets.key == key_of(runtime, hyper, count) and buckets.fit_their_tensors()
         if not is_current or runtime.run.store.rng_counter is None:
             changes.add(True)
     runtime.planner.plan = None  # an ordinary step's, with a workspace of its own
@@ -69,7 +84,7 @@ def _prepare(runtime: Runtime, count: int) -> Buckets:
         with stage.failing_together() if stage else nullcontext():
             refusals.check_gradients_are_final(runtime)
         buckets = runtime.buckets = Buckets(weakref.proxy(runtime), groups, hyper, count)  # without a cycle
-    buckets.begin(groups, hyper)
+    buckets.begin(hyper, readers)
     return buckets
 
 
@@ -82,7 +97,7 @@ class _Turns:
 
     @contextmanager
     def taking(self, grad: Tensor | None = None) -> Iterator[None]:
-        with self._lock, torch.inference_mode(False), torch.no_grad(), stepped.allowing_reads():
+        with self._lock, torch.inference_mode(False), torch.no_grad():
             if grad is not None and (device := dtensor.local(grad).device).type == "cuda":
                 self._streams.setdefault(device, set()).add(torch.cuda.current_stream(device))
             # FSDP2 hands over gradients on a stream of its own, so there is usually one.
@@ -96,14 +111,18 @@ class _Turns:
 
 
 @contextmanager
-def _hooked(all_buckets: Sequence[Buckets]) -> Iterator[None]:
+def _hooked(all_buckets: Sequence[Buckets], readers: Readers) -> Iterator[None]:
     turns, failures = _Turns(), list[BaseException]()
     params = [param for buckets in all_buckets for param in buckets.params]
-    buffers = gradient_memory.AllReduceBuffers(params)
+    buffers = gradient_memory.AllReduceBuffers(readers.fsdp_groups)
+    ids, thread = set(map(id, params)), threading.get_ident()
 
     @torch_private.never_compiled
     def arrive(buckets: Buckets, position: int, param: Tensor) -> None:
         try:
+            if scaled_losses.is_running(thread):
+                _drop_gradients(params)  # which are too large for any step
+                raise ValueError(refusals.LOSS_SCALING)
             if param.grad is not None:
                 with turns.taking(param.grad):
                     gradient_memory.wait_until_on_host(param.grad)
@@ -115,10 +134,11 @@ def _hooked(all_buckets: Sequence[Buckets]) -> Iterator[None]:
 
     try:
         with ExitStack() as stack:
-            _open.add(turns)
-            stack.callback(_open.remove, turns)
+            stack.callback(_in_blocks.difference_update, ids)
+            _in_blocks.update(ids)
+            stack.callback(readers.release_all)
+            stack.enter_context(scaled_losses.watching())
             for buckets in all_buckets:
-                stack.callback(stepped.release, buckets.params)
                 for position in buckets.names:
                     hook = partial(arrive, buckets, position)
                     stack.enter_context(buckets.params[position].register_post_accumulate_grad_hook(hook))
@@ -135,8 +155,7 @@ def _hooked(all_buckets: Sequence[Buckets]) -> Iterator[None]:
             buckets.set_rng_counter(is_taken=bool(buckets.stepped))
         if not (count := sum(len(buckets.stepped) for buckets in all_buckets)):
             raise
-        for param in params:  # a loop with this block has no zero_grad() of its own
-            param.grad = None
+        _drop_gradients(params)  # a loop with this block has no zero_grad() of its own
         report = _partial_step(count, params)
         if isinstance(error, Exception):
             raise RuntimeError(f"{report} The cause was {type(error).__name__}: {error}") from error
@@ -146,6 +165,11 @@ def _hooked(all_buckets: Sequence[Buckets]) -> Iterator[None]:
         warn(
             "No parameter had a gradient by the end of step_in_backward(). Call backward() inside the block."
         )
+
+
+def _drop_gradients(params: Sequence[Tensor]) -> None:
+    for param in params:
+        param.grad = None
 
 
 def _partial_step(count: int, params: Sequence[Tensor]) -> str:

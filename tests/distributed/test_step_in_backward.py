@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 
 from fused_optim import AdamW
 from fused_optim.planning import planner
@@ -96,3 +98,65 @@ def test_ranks_whose_buckets_differ_all_raise():
     optimizer = start("fsdp").optimizer("adamw", max_grad_norm=None)
     with pytest.raises(ValueError, match="the same buckets"):
         optimizer.step_in_backward(2 + dist.get_rank()).__enter__()
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_rank_that_calls_step_raises_with_those_in_the_block(steps_before):
+    optimizer = (run := start("fsdp")).optimizer("adamw", max_grad_norm=None)
+    for _ in range(steps_before):
+        with optimizer.step_in_backward():
+            run.backward(0)
+    run.backward(1)
+    begin = optimizer.step_in_backward().__enter__ if dist.get_rank() else optimizer.step
+    with pytest.raises(RuntimeError, match=r"all or none must use step_in_backward\(\)"):
+        begin()
+    optimizer.step()
+
+
+def two_vectors():
+    return [nn.Parameter(distribute_tensor(torch.ones(8), mesh(dp=-1), [Shard(0)])) for _ in range(2)]
+
+
+def test_a_dtensor_waits_on_all_ranks_if_one_has_an_alias():
+    aliases = [
+        lambda weight: weight.detach().to_local(),
+        lambda weight: weight.data.to_local(),
+        torch.no_grad()(lambda weight: weight.to_local()),
+    ]
+    results = []
+    for is_ours in (True, False):
+        optimizer = AdamW(params := two_vectors(), lr=0.1)
+        first, last = params
+        for alias in aliases:
+            factor = alias(last) if dist.get_rank() else alias(last).clone()
+            x = checkpoint(factor.mul, first.to_local(), use_reentrant=False)
+            with optimizer.step_in_backward() if is_ours else contextlib.nullcontext():
+                (x * last.to_local()).square().sum().backward()
+            if not is_ours:
+                optimizer.step()
+                optimizer.zero_grad()
+        results.append(local_state(optimizer))
+    assert_identical(*results)
+
+
+def test_a_stepped_dtensor_cannot_be_read_nor_its_gradient_clipped():
+    first, last = params = two_vectors()
+    optimizer, kind = AdamW(zip(("first", "last"), params)), type(last)
+    x = checkpoint(lambda x: x * last.detach().to_local(), first.to_local(), use_reentrant=False)
+    with pytest.raises(RuntimeError, match="last was read in the backward"), optimizer.step_in_backward():
+        (x * last.to_local()).sum().backward()
+    actions = (first * last).to_local().sum().backward, lambda: nn.utils.clip_grad_norm_(params, 1)
+    with pytest.raises(RuntimeError, match="its gradient was read"), optimizer.step_in_backward():
+        [action() for action in actions]
+    assert type(last) is kind
+
+
+def test_fsdp2_cannot_gather_a_stepped_weight_again():
+    model = nn.Sequential(*(nn.Linear(4, 4, device=device()) for _ in range(2)))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh(dp=-1))
+    x = torch.ones(4, device=device(), requires_grad=True)
+    x.register_hook(torch.no_grad()(model[1]))
+    optimizer, loss = AdamW(model.named_parameters()), model(x).sum()
+    with pytest.raises(RuntimeError, match=r"1\.\w+ was read in the backward"), optimizer.step_in_backward():
+        loss.backward()
