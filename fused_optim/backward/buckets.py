@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.interface import GroupScalar
+from fused_optim_kernels.introspection import warn
 
-from ..common.param_groups import Group, list_params, params_of
+from ..common.param_groups import Group, first_of, list_params, params_of
 from ..engine.record import StepRecord
 from ..engine.runtime import Runtime
 from ..planning.device_plan import ClipDecision, DevicePlan, Workspace
@@ -31,6 +32,8 @@ from ..tensors import dtensor
 from ..tensors.layout_guard import OutOfDate
 from . import gradient_memory, refusals
 from .stepped import Readers
+
+_NEGLIGIBLE_BYTES = 2**26
 
 
 class _Survey(Subset):
@@ -153,7 +156,6 @@ class Buckets:
             )
         plans = [device.plan for device in runtime.new_planner(_Survey()).prepare(groups, lambda: hyper)[1]]
         self._infos = [plan.operands.infos for plan in plans]
-        self._devices = self._stage.devices if self._stage else ()
         self._stored = [plan.operands.stored for plan in plans]
         noise_ids = {info.position: info.noise_id for infos in self._infos for info in infos}
         self._whole = _Whole(groups, list(list_params(groups)), noise_ids, {}, {})
@@ -212,7 +214,8 @@ class Buckets:
         self._counts: Counter[_Unit] = Counter()
         self._sums: list[StepSums] = []
         self._waiting: dict[_Bucket, None] = {}  # those with something ready
-        self._waiting_bytes = 0
+        self._waiting_bytes = self._held_bytes = 0
+        self._held: list[int] = []
         self.stepped = set()
         for bucket in filter(None, (*self._closed, self._rest)):
             bucket.arrived, bucket.sums = 0, []
@@ -262,8 +265,11 @@ class Buckets:
         """Steps what is ready, except weights that the rest of the pass could read unseen. Those wait."""
         ready = sorted(bucket.ready, key=self._numbers.__getitem__)
         flags = [self._readers.may_miss(self.params[position]) for position in ready]
-        held = {self._units[position] for position in compress(ready, self._agree("during", ready, flags))}
+        is_held = self._agree("during", ready, flags)
+        held = {self._units[position] for position in compress(ready, is_held)}
         bucket.ready = [position for position in ready if self._units[position] not in held]
+        self._held_bytes += sum(unit.size for unit in held)
+        self._held += compress(ready, is_held)
         if bucket is self._open:
             self._close()
         self._waiting_bytes -= bucket.ready_bytes
@@ -300,9 +306,10 @@ class Buckets:
         self._runtime.run.store.rng_counter = self._rng_counter  # every bucket takes the same step
         for sums in bucket.sums:  # it is running again in one step, for others of its parameters
             sums.keep()
+        ranks_devices = self._stage.devices if self._stage else ()
         hyper, devices = bucket.prepare(self._hyper)
-        if self._stage:  # whose devices the bucket's planner has narrowed to its own
-            self._stage.devices = self._devices
+        if self._stage:  # which the bucket's planner narrows to its own
+            self._stage.devices = ranks_devices
         skips = self._runtime.run.skips
         controls = [
             device.control(hyper, ClipDecision(), *skips.on(device.plan.device)) for device in devices
@@ -349,6 +356,15 @@ class Buckets:
         hyper, ranks = self._hyper, (runtime.stage, runtime.pipeline)
         record = StepRecord(self._sums, self._infos, None, hyper.guards, hyper.track_norms, *ranks)
         runtime.end_step(record, is_scaled=False)
+
+    def warn_of_held(self) -> None:
+        """Says why the block has saved less memory than the user can expect, if it has."""
+        if self._held_bytes > max(2 * self._limit, _NEGLIGIBLE_BYTES):
+            warn(
+                f"step_in_backward() kept the gradients of {first_of([self.names[p] for p in self._held])} "
+                "until its end. Each of those weights is a subclass of nn.Parameter, or shares its memory "
+                "with another tensor, as in a state_dict() that is still alive or under retain_graph=True."
+            )
 
     def set_rng_counter(self, is_taken: bool) -> None:
         start = self._rng_counter

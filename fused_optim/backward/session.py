@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fused_optim_kernels.introspection import warn
+from fused_optim_kernels.text import make_printable
 
 from ..common import torch_private
 from ..common.param_groups import params_of
@@ -31,7 +32,7 @@ def stepping_on_arrival(
     runtimes: Sequence[Runtime], count: int, step_hooks: Sequence[AbstractContextManager[None]]
 ) -> Iterator[None]:
     """Steps each optimizer in about `count` buckets, as the block's backward pass gives the gradients."""
-    with ExitStack() as outer:
+    with _printable_errors(), ExitStack() as outer:
         with refusals.ClippingInPreHooks(runtimes) if torch.is_grad_enabled() else nullcontext():
             for hooks in step_hooks:
                 outer.enter_context(hooks)
@@ -45,7 +46,18 @@ def stepping_on_arrival(
                 yield
         skips.end_step([runtime.last for runtime in runtimes if runtime.last], is_scaled=False)
         skips.look()
-    readers.check_none_was_read()
+        readers.check_none_was_read()
+        for buckets in all_buckets:
+            buckets.warn_of_held()
+
+
+@contextmanager
+def _printable_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        make_printable(error)
+        raise
 
 
 @torch_private.never_compiled
@@ -150,6 +162,7 @@ def _hooked(all_buckets: Sequence[Buckets], readers: Readers) -> Iterator[None]:
                 buckets.finish()
     except BaseException as error:
         failures.clear()
+        make_printable(error)
         for buckets in all_buckets:
             buckets.key = None  # they are half full
             buckets.set_rng_counter(is_taken=bool(buckets.stepped))

@@ -55,10 +55,10 @@ def _checked_call(_: type, function: Any, types: Any, args: Any = (), kwargs: An
         return result
     given = torch_private.nested_tensors((args, kwargs))
     for readers, name in filter(None, map(_guarded.get, map(id, given))):
-        if not is_in_backward and readers.thread != threading.get_ident():
-            continue
         if function == GET_GRAD:
             return readers.gradient_of(args[0], name)
+        if not is_in_backward and readers.thread != threading.get_ident():
+            continue  # it would see a mix of weights during step() too
         if getattr(function, "__name__", None) in _READS or torch_private.nested_tensors(result):
             readers.note_read(name)
     return result

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ..common import validate
 from ..engine.norms import as_table
 from ..groups.model_tree import ModelTree
-from .plot_norms import new_figure
+from .plot_norms import add_legend, new_figure
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -45,13 +45,14 @@ class CoordinateCheck:
         """Draws on matplotlib's `axes`, or on new ones, and returns the figure, which has `savefig`."""
         axes = axes or new_figure().subplots()
         worst = sorted(self.changes, key=lambda name: -_spread(self.changes[name]))[:3]
+        lines = {}
         for name, changes in self.changes.items():
-            style = {"label": name, "zorder": 3} if name in worst else {"color": "0.75"}
-            axes.loglog(self.widths, changes, marker=".", **style)
+            style = {"zorder": 3} if name in worst else {"color": "0.75"}
+            (lines[name],) = axes.loglog(self.widths, changes, marker=".", **style)
         axes.set_xticks(self.widths, labels=map(str, self.widths))
         axes.set_xticks([], minor=True)
         axes.set(xlabel="width", ylabel="RMS change of a layer's output", title=f"spread {self.spread:.2f}×")
-        axes.legend(fontsize="small")
+        add_legend(axes, [(line, name) for name, line in lines.items() if name in worst])
         return axes.figure
 
 

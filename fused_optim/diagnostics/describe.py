@@ -1,12 +1,15 @@
 """This makes a table of what an optimizer will do to each parameter."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+
+from fused_optim_kernels.text import printable
 
 from ..algorithms import AdamWAlgorithm, MatrixAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
@@ -18,7 +21,7 @@ from ..optimizer import FusedOptimizer
 from ..tensors import dtensor
 
 _COLUMNS = ("group", "rule", "lr", "decay", "tensors", "elements", "state bytes", "parameters")
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_NUMBER = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")  # only those that `int` gives back
 
 
 def describe(optimizer: Optimizer) -> str:
@@ -44,6 +47,7 @@ def describe(optimizer: Optimizer) -> str:
         rows += [(*[""] * (len(_COLUMNS) - 1), name) for name in others]
     rows.append(("total", "", "", "", *map("{:,}".format, totals), ""))
 
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows)]
     line = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>>>>><", widths))
     return "\n".join(line.format(*row).rstrip() for row in rows)
@@ -96,7 +100,7 @@ def _names(group: Group) -> list[str]:
     """Returns one line for names that differ only in a number. Parameters without names show shapes."""
     if "param_names" not in group:
         shapes = ["uninitialised" if is_lazy(param) else str(tuple(param.shape)) for param in group["params"]]
-        return [f"{shapes.count(shape)} × {shape}" for shape in dict.fromkeys(shapes)]
+        return [f"{count} × {shape}" for shape, count in Counter(shapes).items()]
     names = list(map(str, group["param_names"]))
     for nth in reversed(range(max((len(_NUMBER.findall(name)) for name in names), default=0))):
         names = list(_join_numbers(names, nth))
@@ -104,15 +108,15 @@ def _names(group: Group) -> list[str]:
 
 
 def _join_numbers(names: Sequence[str], nth: int) -> Iterator[str]:
-    numbers: dict[tuple[str, str], list[int]] = {}
+    numbers: dict[tuple[str, str, bool], list[int]] = {}
     for name in names:
         found = list(_NUMBER.finditer(name))
         if nth < len(found):
             start, end = found[nth].span()
-            numbers.setdefault((name[:start], name[end:]), []).append(int(name[start:end]))
+            numbers.setdefault((name[:start], name[end:], True), []).append(int(name[start:end]))
         else:
-            numbers[name, ""] = []
-    for (before, after), listed in numbers.items():
+            numbers[name, "", False] = []
+    for (before, after, _), listed in numbers.items():
         consecutive = groupby(enumerate(sorted(listed)), lambda pair: pair[1] - pair[0])
         runs = [[number for _, number in run] for _, run in consecutive]
         text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

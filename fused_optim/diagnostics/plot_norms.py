@@ -3,8 +3,10 @@
 import itertools
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from fused_optim_kernels.text import printable
 
 from ..common import validate
 from ..engine.norms import SKIPPED_KEY, Norms
@@ -35,26 +37,28 @@ def plot_norms(records: Iterable[Record] | Mapping[int, Record], pattern: str = 
 
     figure = new_figure(figsize=(9, 8))
     panels = figure.subplots(len(_PANELS), sharex=True)
+    legend = []
     for axes, (key, label) in zip(panels, _PANELS.items()):
         for name in names:
             style = {"color": f"C{named.index(name)}", "zorder": 3} if name in named else {"color": "0.8"}
             values = [value if 0 < value < math.inf else math.nan for value in _series(rows, f"{key}/{name}")]
-            shown = name if name in named and axes is panels[0] else None
-            axes.plot(steps, values, linewidth=1, marker=".", markersize=2, label=shown, **style)
-        for number, step in enumerate(skipped):
-            shown = "skipped" if not number and axes is panels[0] else None
-            axes.axvline(step, color="black", linestyle="--", linewidth=0.6, label=shown)
+            (line,) = axes.plot(steps, values, linewidth=1, marker=".", markersize=2, **style)
+            if name in named and axes is panels[0]:
+                legend.append((line, name))
+        dashed = [axes.axvline(step, color="black", linestyle="--", linewidth=0.6) for step in skipped]
+        if dashed and axes is panels[0]:
+            legend.append((dashed[0], "skipped"))
         axes.set(yscale="log", ylabel=label)
     if nonfinite:
-        _draw_crosses(panels[0], steps, {name: gradients[name] for name in nonfinite})
+        legend.append(_draw_crosses(panels[0], steps, {name: gradients[name] for name in nonfinite}))
     panels[-1].set_xlabel("step")
-    figure.legend(loc="outside upper center", ncols=3, fontsize="small")
+    add_legend(figure, legend, loc="outside upper center", ncols=3)
     return figure
 
 
 def _matching_names(rows: list[Mapping[str, Any]], pattern: str) -> list[str]:
     prefix, search = "gradient_norm/", validate.pattern(pattern or ".").search
-    keys = dict.fromkeys(key for row in rows for key in row if key.startswith(prefix))
+    keys = dict.fromkeys(key for row in rows for key in row if str(key).startswith(prefix))
     names = list(filter(search, (key.removeprefix(prefix) for key in keys)))
     if not names:
         cause = f" that match {pattern!r}" if keys else f": no key starts with {prefix!r}"
@@ -75,11 +79,12 @@ def _names_for_legend(gradients: Mapping[str, list[float]], nonfinite: list[str]
     return named + [name for name in nonfinite if name not in named and len(nonfinite) <= _MOST_NAMED]
 
 
-def _draw_crosses(axes: Any, steps: list[int], gradients: Mapping[str, list[float]]) -> None:
+def _draw_crosses(axes: Any, steps: list[int], gradients: Mapping[str, list[float]]) -> tuple[Any, str]:
     crosses = sorted({s for own in gradients.values() for s, v in zip(steps, own) if not math.isfinite(v)})
     which = ", ".join(gradients) if len(gradients) <= 2 else f"{len(gradients)} gradients"
     top = axes.get_xaxis_transform()
-    axes.plot(crosses, [1] * len(crosses), "kx", transform=top, clip_on=False, label=f"not finite: {which}")
+    (line,) = axes.plot(crosses, [1] * len(crosses), "kx", transform=top, clip_on=False)
+    return line, f"not finite: {which}"
 
 
 def _read(records: Any) -> tuple[list[int], list[Mapping[str, Any]]]:
@@ -98,6 +103,13 @@ def _prominence(norms: list[float]) -> float:
     finite = [norm for norm in norms if 0 < norm < math.inf]
     rises = [later - earlier for earlier, later in itertools.pairwise(finite)]
     return max(*rises, 0.0) / statistics.median(finite) if rises else 0.0
+
+
+def add_legend(owner: Any, entries: Sequence[tuple[Any, str]], **options: Any) -> None:
+    """Labels lines with plain text. matplotlib would drop a label that starts with _, and read $…$ as TeX."""
+    legend = owner.legend([line for line, _ in entries], ["name"] * len(entries), fontsize="small", **options)
+    for text, (_, label) in zip(legend.get_texts(), entries):
+        text.set(text=printable(label), parse_math=False, usetex=False)
 
 
 def new_figure(**options: Any) -> Any:

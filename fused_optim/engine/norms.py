@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from fused_optim_kernels.text import printable
+
 SKIPPED_KEY = "skipped"
 _NORMS = {f"{name}_norm": name for name in ("gradient", "update", "weight")}
 FLAT_KEYS = _NORMS | {name: name for name in ("update_ratio", "gradient_rms", "update_rms", "weight_rms")}
@@ -74,5 +76,6 @@ class Norms(dict[str, ParamNorms]):
 
 
 def as_table(rows: Sequence[Sequence[str]]) -> str:
+    rows = [list(map(printable, row)) for row in rows]
     indent = max(len(row[0]) for row in rows)
     return "\n".join(row[0].ljust(indent) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows)

@@ -74,10 +74,10 @@ def _require(runtimes: Sequence[Runtime], test: Callable[[StepRecord], bool], pr
 def _totals(runtimes: Sequence[Runtime], names: Names, *, with_weights: bool) -> Totals:
     """Adds up the ranks' shares. It is a collective of the stage, and then of the pipeline."""
     totals: Totals = {}
-    pipeline = None
+    pipeline, uses = None, Counter[str]()
     for runtime, own_names in zip(runtimes, names):
         assert runtime.last
-        totals |= _over_stage(list(_shares(runtime, own_names, with_weights)), runtime.last.stage)
+        totals |= _over_stage(list(_shares(runtime, own_names, with_weights, uses)), runtime.last.stage)
         pipeline = pipeline or runtime.last.pipeline
     if pipeline is None:
         return totals
@@ -98,7 +98,15 @@ class _Share(NamedTuple):
     values: list[float]
 
 
-def _shares(runtime: Runtime, names: Sequence[str] | None, with_weights: bool) -> Iterator[_Share]:
+def _unique(name: str, uses: Counter[str]) -> str:
+    """Numbers a name that has been used, in this optimizer or in another of the same step."""
+    uses[name] += 1
+    return name if uses[name] == 1 else _unique(f"{name}#{uses[name]}", uses)
+
+
+def _shares(
+    runtime: Runtime, names: Sequence[str] | None, with_weights: bool, uses: Counter[str]
+) -> Iterator[_Share]:
     record, groups, store = runtime.last, runtime.run.groups, runtime.run.store
     assert record
     infos = {id(info.param): info for some in record.infos for info in some}
@@ -109,15 +117,13 @@ def _shares(runtime: Runtime, names: Sequence[str] | None, with_weights: bool) -
             sums[key] = list(map(sum, zip_longest(sums.get(key, nothing), values, fillvalue=0.0)))
     scale = record.norm.loss_scale.item() if record.norm and record.norm.loss_scale is not None else 1.0
 
-    seen: Counter[str] = Counter()
     for position, (param, name, group) in enumerate(list_params(groups)):
         info = infos.get(id(param))
         if info is None:  # a local plan leaves out what has never had a gradient
             if record.stage or is_lazy(param) or not param.requires_grad:
                 continue
             info = ParamInfo(param, name, position, group, Algorithm(), Sharding.alone(param), 0)
-        name = names[position] if names else name
-        seen[name] += 1
+        name = _unique(names[position] if names else name, uses)
         own, sharding = sums.get(id(param), nothing), info.sharding
         # Of a mesh's replicas, only a matrix's owner updates it.
         writers = sharding.copies if isinstance(info.algorithm, MatrixAlgorithm) else sharding.replicas
@@ -127,7 +133,7 @@ def _shares(runtime: Runtime, names: Sequence[str] | None, with_weights: bool) -
         else:
             values.append(_weight_squares(info, store) / sharding.replicas)
         values.append(sharding.local(param).numel() / sharding.replicas)
-        yield _Share(name if seen[name] == 1 else f"{name}#{seen[name]}", sharding, values)
+        yield _Share(name, sharding, values)
 
 
 def _weight_squares(info: ParamInfo, store: StateStore) -> float:

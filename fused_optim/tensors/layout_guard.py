@@ -64,18 +64,19 @@ class LayoutGuard:
         if present and present != self._present:  # a freed storage's address is 0 too
             self._unchecked.update(compress(count(), map(gt, present, self._present)))
             self._present = present
-        if sizes != self._sizes:
-            self._unchecked.update(compress(count(), map(ne, sizes, self._sizes)))
-            self._sizes = sizes
-        if addresses != self._addresses or self._unchecked:
-            moved = compress(count(), map(ne, addresses, self._addresses))
-            for index in self._unchecked.union(moved):
-                if tensors[index] is not None and not fits_storage(tensors[index], self._spans[index]):
-                    raise OutOfDate
+        if addresses != self._addresses or sizes != self._sizes or self._unchecked:
+            self._check_storages(tensors, addresses, sizes)
             if on_change:
                 on_change(tensors)
-            self._addresses, self._unchecked = addresses, set()
+            self._addresses, self._sizes, self._unchecked = addresses, sizes, set()
         return self._addresses  # the same integers as last time, which compare faster than equal ones
+
+    def _check_storages(self, tensors: Sequence[Any], addresses: list[int], sizes: list[int]) -> None:
+        moved = compress(count(), map(ne, addresses, self._addresses))
+        resized = compress(count(), map(ne, sizes, self._sizes))
+        for index in self._unchecked.union(moved, resized):
+            if tensors[index] is not None and not fits_storage(tensors[index], self._spans[index]):
+                raise OutOfDate
 
     def _check_layouts(self, tensors: Sequence[Any], start: int) -> None:
         if not all(map(self._has_layout, tensors, self.layouts[start : start + len(tensors)])):

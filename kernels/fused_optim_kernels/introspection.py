@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .text import printable_message
+
 T = TypeVar("T")
 
 # torch wraps an optimizer's methods, and calls back into them.
@@ -34,7 +36,7 @@ def warn(message: str) -> None:
         if module.partition(".")[0] not in _LIBRARY:
             break
         level += 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(printable_message(message), stacklevel=level)
 
 
 def is_called_from(*packages: str) -> bool:

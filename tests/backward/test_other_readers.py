@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fused_optim import AdamW, DynamicLossScaler, Muon, clip_grad_norm_
+from fused_optim.backward import buckets
 from tests.support.tensors import assert_identical, snapshot
 
 
@@ -68,6 +69,13 @@ def test_only_the_weight_with_an_alias_waits():
     del alias
     step(optimizer, loss_of(model), in_backward=True)
     assert held == [[False, False, True], [False, False, False]]
+
+
+def test_it_warns_if_aliases_cost_much_memory(monkeypatch):
+    monkeypatch.setattr(buckets, "_NEGLIGIBLE_BYTES", 0)
+    optimizer, _aliases = AdamW((model := chain()).named_parameters()), model.state_dict()
+    with pytest.warns(UserWarning, match=r"kept the gradients of 2\.weight and 2 more"):
+        step(optimizer, loss_of(model), in_backward=True)
 
 
 def test_an_earlier_layer_can_use_the_weight_while_it_is_frozen():

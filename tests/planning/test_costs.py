@@ -1,5 +1,6 @@
 """Costs that can be counted. Times are in bench/."""
 
+import sys
 from unittest import mock
 
 import pytest
@@ -92,3 +93,38 @@ def test_first_gradients_that_keep_arriving_plan_twice_in_all(kind):
             optimizer.step()
     assert planning.call_count == 2
     assert [optimizer.state[param]["step"] for param in params] == list(range(9, 0, -1))
+
+
+def calls_of(action):
+    events = []
+    sys.setprofile(lambda *_: events.append(None))
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return len(events)
+
+
+def test_scaling_every_weight_takes_linear_time():
+    def calls(count):
+        params = [nn.Parameter(torch.ones(2, dtype=torch.bfloat16), n % 2 == 0) for n in range(count)]
+        optimizer = AdamW(params, master_weights="remainder")
+        return calls_of(lambda: [optimizer.scale_weight_(param, 0.5) for param in params])
+
+    calls(2)
+    assert calls(100) < 11 * calls(10)
+
+
+def test_a_bucket_for_each_weight_takes_linear_time():
+    def calls(count):
+        params = [nn.Parameter(torch.ones(2)) for _ in range(count)]
+        optimizer = AdamW([{"params": [param]} for param in params])
+
+        def step():
+            with optimizer.step_in_backward(count):
+                sum(params).sum().backward()
+
+        return calls_of(step), calls_of(step)
+
+    calls(2)
+    assert all(many < 11 * few for many, few in zip(calls(100), calls(10)))

@@ -139,3 +139,14 @@ def test_what_qk_clip_cannot_be_sure_of_is_refused_with_nothing_changed():
         with pytest.raises(ValueError, match=message):
             optimizer.qk_clip_({good: large, layer: maxima}, **options)
     assert torch.equal(good.in_proj_weight, before)
+
+
+def test_a_weight_is_found_after_the_groups_have_changed():
+    first, second = params = [nn.Parameter(torch.ones(2)) for _ in range(2)]
+    optimizer = AdamW(params)
+    optimizer.scale_weight_(second, 2)
+    del optimizer.param_groups[0]["params"][0]
+    optimizer.scale_weight_(second, 3)
+    with pytest.raises(ValueError, match="not one of this optimizer's"):
+        optimizer.scale_weight_(first, 2)
+    assert [first.tolist(), second.tolist()] == [[1, 1], [6, 6]]
