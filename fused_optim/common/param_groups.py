@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fused_optim_kernels.text import printable_message
+
 Group = dict[str, Any]
 
 
@@ -55,7 +57,7 @@ def error_context(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+        raise ValueError(printable_message(f"{name}: {error}")) from None
 
 
 def first_of(names: Sequence[str]) -> str:

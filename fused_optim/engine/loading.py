@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from fused_optim_kernels.introspection import warn
+from fused_optim_kernels.text import make_printable
 
 from ..common import torch_private, validate
 from ..common.param_groups import Group, list_params, params_of
@@ -36,7 +37,8 @@ def all_or_nothing(runtimes: Sequence[Runtime], others: Sequence[Optimizer] = ()
         yield
         for runtime, count in zip(runtimes, counts):
             resize_schedulers(runtime.run.groups, count, owner=runtime)
-    except BaseException:
+    except BaseException as error:
+        make_printable(error)  # it may quote the checkpoint
         for runtime, run in zip(runtimes, runs):
             if runtime.run is not run:
                 runtime.assign(run)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fused_optim_kernels.introspection import is_dummy_step, warn
 from fused_optim_kernels.table import sum_dtype
+from fused_optim_kernels.text import make_printable
 
 from ..common import torch_private
 from ..planning import cuda_graphs
@@ -34,7 +35,11 @@ def step(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> None:
     if not runtimes or (not runtimes[0].run.store.entries and is_dummy_step()):
         return
     with torch.inference_mode(False), torch.no_grad():
-        policy, parts = _plan(runtimes, loss_scale)
+        try:
+            policy, parts = _plan(runtimes, loss_scale)
+        except Exception as error:
+            make_printable(error)
+            raise
         norm = _measure(parts, policy) if policy.needs_norm else None
         norm, decisions = _decide(parts, policy, norm)
         _update(parts, decisions)
