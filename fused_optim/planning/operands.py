@@ -221,6 +221,7 @@ class DeviceOperands:
             raise OutOfDate  # a replay would count in the old vector, or start the new one again
         for info, entry in zip(self.infos, entries):
             memory.check_backed(f"{info.name}: step", dtensor.local(entry.get("step")))
+        for info, entry in zip(self.infos, entries):
             if problem := why_no_count(entry, info.algorithm.slots):
                 raise unfit(info.name, problem)
         self.steps = torch.stack([step_count(entry, self.device) for entry in entries])
