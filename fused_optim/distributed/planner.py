@@ -88,7 +88,7 @@ class ShardedPlanner(Planner):
     def meet_for_backward(self, groups: Sequence[Group], read: Callable[[], Hyperparameters]) -> None:
         """Sends the message that opens a step, so that a rank which has called `step()` raises with us."""
         kind = "entered step_in_backward()"
-        self._sync.gather_gradients(groups, lambda: (*self._to_agree_on(read())[:2], kind), moves=False)
+        self._sync.meet(groups, lambda: (*self._to_agree_on(read())[:2], kind))
 
     def _to_agree_on(self, hyper: Hyperparameters) -> tuple[list[Algorithm], str, str]:
         # The limit itself is left out, so that a trainer can adapt it without a new plan in each step.

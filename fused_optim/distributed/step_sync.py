@@ -53,16 +53,18 @@ class StepSync:
         self._signature = self._steady = None
 
     def gather_gradients(
-        self,
-        groups: Sequence[Group],
-        read: Callable[[], tuple[list[Algorithm], str, str]],
-        moves: bool = True,
+        self, groups: Sequence[Group], read: Callable[[], tuple[list[Algorithm], str, str]]
     ) -> dict[int, Tensor]:
-        """Returns local gradients by position. If `read` or a check raises on any rank, all ranks raise.
+        """Meets the other ranks, and returns local gradients by position."""
+        return local_gradients(*self.meet(groups, read))
+
+    def meet(
+        self, groups: Sequence[Group], read: Callable[[], tuple[list[Algorithm], str, str]]
+    ) -> tuple[Agreement, list[Any], list[bool]]:
+        """Finds which gradients exist on any rank. If `read` or a check raises on any rank, all ranks raise.
 
         `read` gives each group's algorithm, the other settings on which the ranks must agree, and some
         numbers. They must agree on those too, but can change them without comparing all else again.
-        Without `moves`, the ranks only meet, and it returns nothing.
         """
         failure, signature, is_changed, numbers = None, self._signature, True, ""
         grads: list[Any] = []
@@ -102,7 +104,7 @@ class StepSync:
             anywhere = self._all_reduce_flags(agreement, grads, numbers, is_changed=False)
         assert self.agreement
         assert anywhere is not None
-        return local_gradients(self.agreement, grads, anywhere) if moves else {}
+        return self.agreement, grads, anywhere
 
     def _gradients_are_as_agreed(self) -> bool:
         for one in self.agreement.params if self.agreement else ():
