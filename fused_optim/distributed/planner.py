@@ -99,9 +99,7 @@ class ShardedPlanner(Planner):
             if problem:
                 raise ValueError(problem)
             devices = replan()
-        plans = [device.plan.operands for device in devices]
-        counts = {info.position: n for one in plans for info, n in zip(one.infos, one.steps.tolist())}
-        agreement.check_step_counts([counts[one.position] for one in agreement.common])
+        agreement.check_step_counts([device.plan.operands for device in devices])
         self._planned_for = agreement
         return hyper, devices
 

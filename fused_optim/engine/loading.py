@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from fused_optim_kernels.introspection import warn
+from fused_optim_kernels.text import make_printable
 
 from ..common import torch_private, validate
 from ..common.param_groups import Group, list_params, params_of
@@ -37,7 +37,8 @@ def all_or_nothing(runtimes: Sequence[Runtime], others: Sequence[Optimizer] = ()
         yield
         for runtime, backup in zip(runtimes, backups):
             resize_schedulers(runtime.run.groups, len(backup.contents), owner=runtime)
-    except BaseException:
+    except BaseException as error:
+        make_printable(error)  # it may quote the checkpoint
         for runtime, backup, after_load in zip(runtimes, backups, checks):
             backup.restore()
             runtime.after_load = after_load
