@@ -37,14 +37,16 @@ class _StateView(ChainMap[Tensor, Any]):
 
     def owner(self, key: object) -> Any:
         """Returns the child that a key belongs to. A user's own key goes to the first."""
+        if (known := self._owners.get(id(key))) and key in known.state:
+            return known
         holder = next((child for child in self.children if key in child.state), None)
-        if holder or not isinstance(key, Tensor):
+        if not isinstance(key, Tensor):
             return holder or self.children[0]
         if id(key) not in self._owners:
             self._owners = {id(p): child for child in self.children for p in params_of(child.param_groups)}
-        if id(key) not in self._owners:
+        if not (holder or id(key) in self._owners):
             raise KeyError("This tensor is in none of the MultiOptimizer's children.")
-        return self._owners[id(key)]
+        return holder or self._owners[id(key)]
 
     def __getitem__(self, param: Tensor) -> Any:
         return self.owner(param).state[param]  # as in torch, one without an entry gets an empty one

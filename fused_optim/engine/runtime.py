@@ -245,7 +245,7 @@ def find_ranks(runtimes: Sequence[Runtime], measures: bool) -> None:
     """Has optimizers that step together span the ranks that one optimizer of all their groups would."""
     groups = [group for runtime in runtimes for group in runtime.run.groups]
     for runtime in runtimes:
-        runtime.find_ranks(groups, measures)
+        runtime.find_ranks(groups if frameworks.is_distributed() else runtime.run.groups, measures)
 
 
 def shared_skips(runtimes: Sequence[Runtime]) -> SkipCounter:

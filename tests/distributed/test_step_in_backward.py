@@ -108,7 +108,7 @@ def test_a_rank_that_calls_step_raises_with_those_in_the_block(steps_before):
             run.backward(0)
     run.backward(1)
     begin = optimizer.step_in_backward().__enter__ if dist.get_rank() else optimizer.step
-    with pytest.raises(RuntimeError, match=r"all or none must use step_in_backward\(\)"):
+    with pytest.raises(RuntimeError, match=r"step_in_backward\(\) with.*same kind of step"):
         begin()
     optimizer.step()
 
