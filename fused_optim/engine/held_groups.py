@@ -1,7 +1,7 @@
 """A load writes into the list, the dicts and the tensors of options that a user may still hold."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -21,14 +21,14 @@ def _leaves(group: Group) -> Iterator[tuple[tuple[str, int], Any]]:
 
 
 class Backup:
-    """This is a run's groups as they are now, down to the values of their tensors."""
+    """This is a run's entries and groups as they are now, down to the values of tensor options."""
 
     def __init__(self, run: RunState):
         for link in run.links:
             link.follow()
         self.run, self._list = run, run.groups
         self.contents = [g | {key: list(g[key]) for key in LIST_KEYS if key in g} for g in run.groups]
-        self._dicts = list(run.groups)
+        self._dicts, self._entries = list(run.groups), dict(run.store.entries)
         tensors = {id(v): v for group in run.groups for _, v in _leaves(group) if isinstance(v, Tensor)}
         self._values = [(tensor, tensor.detach().clone()) for tensor in tensors.values()]
 
@@ -40,7 +40,13 @@ class Backup:
         for tensor, values in self._values:
             tensor.copy_(values)
         self._list[:] = self._dicts
+        replace_items(self.run.store.entries, self._entries)
         self.run.set_groups(self._list)
+
+
+def replace_items(held: MutableMapping[Any, Any], items: Mapping[Any, Any]) -> None:
+    held.clear()
+    held.update(items)
 
 
 def write_into(held: list[Group], loaded: Sequence[Group]) -> None:
@@ -55,8 +61,7 @@ def write_into(held: list[Group], loaded: Sequence[Group]) -> None:
     contents = list(map(dict, loaded))
     _keep_tensors(homes, contents)
     for home, group in zip(homes, contents):
-        home.clear()
-        home.update(group)
+        replace_items(home, group)
     held[:] = homes
 
 

@@ -113,6 +113,8 @@ def load(
         saved.advance_rates()
 
     # Assign
+    held_groups.replace_items(old.store.entries, new.store.entries)
+    new.store.entries = old.store.entries
     held_groups.write_into(old.groups, new.groups)
     new.set_groups(old.groups)
     runtime.assign(new)

@@ -245,7 +245,8 @@ def find_ranks(runtimes: Sequence[Runtime], measures: bool) -> None:
     """Has optimizers that step together span the ranks that one optimizer of all their groups would."""
     groups = [group for runtime in runtimes for group in runtime.run.groups]
     for runtime in runtimes:
-        runtime.find_ranks(groups if frameworks.is_distributed() else runtime.run.groups, measures)
+        is_alone = len(runtimes) > 1 and not frameworks.is_distributed()  # so the others' groups say nothing
+        runtime.find_ranks(runtime.run.groups if is_alone else groups, measures)
 
 
 def shared_skips(runtimes: Sequence[Runtime]) -> SkipCounter:

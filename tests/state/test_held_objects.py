@@ -44,6 +44,14 @@ def test_an_lr_that_is_set_through_a_held_object_arrives_after_a_load(kind, held
     assert_identical(model.state_dict(), before)
 
 
+def test_a_held_state_shows_what_was_loaded(kind):
+    train(model := Moe(), optimizer := kind(model), [0])
+    saved, state = copy.deepcopy(optimizer.state_dict()), optimizer.state
+    train(model, optimizer, [1, 2])
+    optimizer.load_state_dict(saved)
+    assert state[model.out.weight]["step"] == 1
+
+
 def test_groups_that_share_a_tensor_but_were_saved_apart_get_their_own_rates():
     def build(rates):
         return AdamW([{"params": [nn.Parameter(torch.ones(2))], "lr": lr} for lr in rates])
