@@ -11,7 +11,7 @@ from . import builder
 from .algorithms.selection import BY_NAME
 from .base import BaseOptimizer, Setting
 from .common import torch_private, validate
-from .common.param_groups import Group, params_of
+from .common.param_groups import Group, params_of, restored_on_error
 from .distributed.parallelism import Parallelism
 from .engine import growth, loading, saving
 from .engine.run_state import RunState
@@ -19,6 +19,7 @@ from .engine.runtime import Runtime
 from .groups.stray_keys import warn_of_idle_options
 from .state import settings
 from .state.lazy import LazyState
+from .state.metadata import with_builtin_values
 from .state.overwritten import warn_of_overwritten
 from .tensors.gradients import zero_main_grads
 from .types import BackendName, MasterWeights
@@ -35,6 +36,7 @@ class FusedOptimizer(BaseOptimizer):
     backend = Setting[BackendName | None]()
     master_weights = Setting[MasterWeights | None]()
     state_dtype = Setting[torch.dtype | None]()
+    _is_adding_routed = False
 
     @classmethod
     def _from(cls, blueprint: builder.Blueprint) -> Self:
@@ -48,9 +50,12 @@ class FusedOptimizer(BaseOptimizer):
         plain["parallelism"] = Parallelism.of(blueprint.arguments).to_plain()
         plain["settings"], plain["unset"] = settings.from_arguments(blueprint.arguments)
         self._start(RunState(plain))
-        super().__init__(blueprint.params, blueprint.defaults)  # which calls `add_param_group` for each
-        if blueprint.muon:
-            warn_of_idle_options(self.param_groups, self.defaults)
+        self._is_adding_routed = blueprint.found is not None
+        with restored_on_error(blueprint.params) as params:
+            super().__init__(params, blueprint.defaults)  # which calls `add_param_group` for each
+            if blueprint.muon:
+                warn_of_idle_options(self.param_groups, self.defaults)
+        del self._is_adding_routed
         if blueprint.found:
             self._runtime.run.set_model_info(blueprint.found.model_info)
             for hook in blueprint.found.hooks:
@@ -78,7 +83,10 @@ class FusedOptimizer(BaseOptimizer):
 
     def _set_setting(self, name: str, value: Any) -> None:
         if settings.SETTINGS[name].is_fixed:
-            raise AttributeError(f"{name} cannot be set. To change it, load the state into a new optimizer.")
+            way = "load the state into a new optimizer"
+            if name.startswith("adamw_"):
+                way = f"set {name.removeprefix('adamw_')} in AdamW's param_groups"
+            raise AttributeError(f"{name} cannot be set. To change it, {way}.")
         if name == "fused_grad_scaler":  # which `GradScaler` reads before the step does
             value = validate.flag(name, value)
         run = self._runtime.run
@@ -117,7 +125,7 @@ class FusedOptimizer(BaseOptimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, but is {type(param_group).__name__}.")
         self._runtime.graphs.refuse("a new group")
-        growth.add_group(self._runtime.run, param_group)
+        growth.add_group(self._runtime.run, param_group, is_routed=self._is_adding_routed)
         self._runtime.has_all_state = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -151,7 +159,9 @@ class FusedOptimizer(BaseOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """Returns an entry for every trainable parameter, as in torch. It raises if that would not load."""
         self._refuse_inside_block("Saving the optimizer")
-        return torch_private.run_save_hooks(self, lambda: saving.state_dict(self._runtime))
+        return torch_private.run_save_hooks(
+            self, lambda: with_builtin_values(saving.state_dict(self._runtime))
+        )
 
     @torch_private.never_compiled
     def consolidate_state_dict(self, to: int = 0) -> None:
@@ -174,6 +184,7 @@ class FusedOptimizer(BaseOptimizer):
                 groups' options replace yours, with a warning that names any that were set differently,
                 and the checkpoint supplies each option of the whole optimizer that was left unset.
         """
+        validate.state_dict(state_dict)
         self._load(state_dict, keep_options)
 
     @torch_private.never_compiled

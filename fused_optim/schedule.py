@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.hooks import RemovableHandle
 
-from .common import parse
+from .common import parse, validate
 from .common.param_groups import Group, error_context, group_label, unwrapped
 from .common.schedulers import OWN_SCHEDULERS
 from .types import DecayStyle, FinalDecayStyle, IncreaseStyle
@@ -169,7 +169,7 @@ class OptimizerParamScheduler(LRScheduler):
             return
         self._takes_saved = not self._keeps_own if self._takes_saved is None else self._takes_saved
         self.optimizer, self.last_epoch = optimizer, 0
-        self._write()
+        self._write(0)
 
     def __getattr__(self, name: str) -> Any:
         if name in _PARSERS:
@@ -181,8 +181,10 @@ class OptimizerParamScheduler(LRScheduler):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _PARSERS:
             self._curves = replace(self._curves, **{name: value})
+        elif name in _FLAGS:
+            super().__setattr__(_FLAGS[name], parse.optional(parse.flag)(name, value))
         else:
-            super().__setattr__(_FLAGS.get(name, name), value)
+            super().__setattr__(name, value)
 
     @property
     def num_steps(self) -> int:
@@ -195,9 +197,10 @@ class OptimizerParamScheduler(LRScheduler):
 
     def step(self, increment: int = 1) -> None:  # type: ignore[override]
         """Advances by `increment`, which may count samples or tokens if the schedule's lengths do."""
-        self.last_epoch += parse.integer(least=0)("increment", increment)
+        steps = self.last_epoch + parse.integer(least=0)("increment", increment)
+        self._write(steps)
+        self.last_epoch = steps
         self._stop_rewriting()
-        self._write()
 
     def get_lr(self, param_group: Group | None = None) -> Any:
         """Returns a group's lr. Without a group, it returns a list of every group's, as in torch."""
@@ -219,6 +222,11 @@ class OptimizerParamScheduler(LRScheduler):
         """Returns the lrs and the decays of the groups that have limits of their own, by the group's id."""
         lrs, decays = {}, {}
         for index, group in enumerate(groups):
+            for key in ("lr_mult", "wd_mult"):
+                multiplier = group.get(key)
+                if multiplier is not None and not (type(multiplier) is float and 0 <= multiplier < math.inf):
+                    with error_context(group_label(group, index)):
+                        validate.scalar(key, multiplier)
             if not group.keys().isdisjoint(_LIMITS):
                 lr_mult, wd_mult = self._lr.peek(group), self._decay.peek(group)
                 with error_context(group_label(group, index)):
@@ -229,8 +237,9 @@ class OptimizerParamScheduler(LRScheduler):
                     decays[id(group)] = curves.weight_decay(steps) * wd_mult
         return lrs, decays
 
-    def _write(self) -> None:
-        groups, steps = self.optimizer.param_groups, self.last_epoch
+    def _write(self, steps: int) -> None:
+        """Sets the groups' values for this step. A bad group raises before any is written."""
+        groups = self.optimizer.param_groups
         lrs, decays = self._own_values(groups, steps)
         self._lr.write(self._curves.lr(steps), groups, lrs)
         self._decay.write(self._curves.weight_decay(steps), groups, decays)
@@ -245,6 +254,7 @@ class OptimizerParamScheduler(LRScheduler):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads our state dict or Megatron's. One that does not fit raises, with nothing changed."""
+        validate.state_dict(state_dict)
         if (version := state_dict.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(
                 f"The scheduler's checkpoint has format version {version!r}, but this fused_optim reads "
@@ -254,18 +264,24 @@ class OptimizerParamScheduler(LRScheduler):
             raise ValueError("This is not an OptimizerParamScheduler's state dict: it has no num_steps.")
         with error_context("The scheduler's checkpoint"):
             steps = parse.integer(least=-1)("num_steps", state_dict["num_steps"])
+            before = curves = self._curves
             if not self._keeps_own:
                 fields = {key: state_dict[key] for key in _PARSERS if key in state_dict}
                 saved = replace(self._curves, **fields)
-                self._curves = saved if self._takes_saved else self._matching(saved)
+                curves = saved if self._takes_saved else self._matching(saved)
+        self._curves, sets_lr = curves, state_dict.get("sets_lr", True)
+        try:
+            if sets_lr:
+                self._write(steps)
+        except ValueError:  # a group's own limits do not fit the saved schedule
+            self._curves = before
+            raise
         self.last_epoch = steps
         self._stop_rewriting()
-        if state_dict.get("sets_lr", True):
-            self._write()
-            # The optimizer's checkpoint, if it comes second, has the old schedule's lr.
-            if self._keeps_own and isinstance(self.optimizer, Optimizer):
-                inner = unwrapped(self.optimizer)
-                self._rewrite = inner.register_load_state_dict_post_hook(lambda _: self._write())
+        # The optimizer's checkpoint, if it comes second, has the old schedule's lr.
+        if sets_lr and self._keeps_own and isinstance(self.optimizer, Optimizer):
+            inner = unwrapped(self.optimizer)
+            self._rewrite = inner.register_load_state_dict_post_hook(lambda _: self._write(self.last_epoch))
 
     def _stop_rewriting(self) -> None:
         if self._rewrite:

@@ -49,7 +49,7 @@ class AdamWAlgorithm(Algorithm):
     def from_options(cls, given: Group) -> tuple[Algorithm, GroupScalars]:
         if given["differentiable"]:
             raise ValueError("differentiable=True is not supported: the kernels run outside autograd.")
-        if given["decoupled_weight_decay"] is False:
+        if given["decoupled_weight_decay"] is not None and not given["decoupled_weight_decay"]:
             raise ValueError("decoupled_weight_decay=False is not supported: that is Adam, not AdamW.")
         if given["per_head"] and not given["hyperball"]:
             raise ValueError("per_head changes nothing under AdamW, unless it has hyperball=True.")

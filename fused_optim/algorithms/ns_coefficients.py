@@ -44,6 +44,7 @@ _DEEPSEEK_V4 = (DEFAULT,) * 8 + ((2.0, -1.5, 0.5),) * 2
 
 def schedule(coefficients: Any, count: int) -> tuple[Polynomial, ...]:
     """Returns each step's polynomial, from one triple, a triple for each step, or a preset's name."""
+    coefficients = validate.as_plain(coefficients)
     if isinstance(coefficients, str):
         return _preset(validate.choice("a named ns_coefficients", coefficients, PRESETS), count)
     if validate.is_sequence(coefficients) and coefficients and validate.is_sequence(coefficients[0]):
@@ -95,11 +96,13 @@ def bounded_in(dtype: torch.dtype, steps: tuple[Polynomial, ...]) -> tuple[Polyn
 
 def _triple(value: Any) -> Polynomial:
     if validate.is_sequence(value) and len(value) == 3:
-        a, b, c = (validate.real("each of ns_coefficients", number) for number in value)
+        numbers = (one.item() if isinstance(one, torch.Tensor) and not one.ndim else one for one in value)
+        a, b, c = (validate.real("each of ns_coefficients", number) for number in numbers)
         if math.isfinite(a + b + c):
             return a, b, c
-    hint = " Call .tolist() on it." if hasattr(value, "tolist") else ""
-    raise ValueError(f"ns_coefficients must be three finite numbers (a, b, c), but is {value!r}.{hint}")
+    raise ValueError(
+        f"ns_coefficients must be three finite numbers (a, b, c), but is {validate.shown(value)}."
+    )
 
 
 def parse_coefficients(name: str, value: Any) -> Any:
@@ -109,10 +112,10 @@ def parse_coefficients(name: str, value: Any) -> Any:
     if isinstance(value, str):
         return parse.one_of(*PRESETS)(name, value)
 
-    def nested(item: Any) -> Any:
+    def nested(item: Any, depth: int) -> Any:
         item = parse.as_sequence(item)
-        if validate.is_sequence(item):
-            return tuple(map(nested, item))
+        if depth and validate.is_sequence(item):
+            return tuple(nested(part, depth - 1) for part in item)
         return validate.real(name, parse.as_number(item))
 
-    return nested(value)
+    return nested(validate.as_plain(value), depth=2)

@@ -7,18 +7,20 @@ import torch
 from typing_extensions import TypedDict
 
 from ..common import parse, validate
-from ..common.option import ANY, BETAS, FLAG, SCALAR, Kind, Option, declared, integer, one_of, option
+from ..common.option import ANY, BETAS, FLAG, RATE, SCALAR, Kind, Option, declared, integer, one_of, option
 from ..types import Coefficients, FloatDtype, MuonVariant, Scalar, ShapeScaleName
 from . import ns_coefficients
 
 
 def _check_split(name: str, split: Any) -> int | tuple[int, ...]:
-    if validate.is_sequence(split) and split:
+    split = validate.as_plain(split)
+    if isinstance(split, tuple) and split:
         return tuple(validate.integer(f"each size in {name}", size, least=1) for size in split)
     return validate.integer(name, split, least=1)
 
 
 def _check_heads(name: str, sizes: Any) -> int | tuple[int, ...]:
+    sizes = validate.as_builtin(sizes)
     if sizes is True:
         raise ValueError(f"{name}=True needs the model, as in Muon(model). Give a group the size of a head.")
     return False if sizes is False or sizes is None else _check_split(name, sizes)
@@ -29,8 +31,12 @@ def _parse_heads(name: str, value: Any) -> int | tuple[int, ...]:
     return parse.flag(name, value) if is_flag else parse.sizes(name, value)
 
 
+def _check_scale(name: str, value: Any) -> Scalar:
+    return validate.rate(name, validate.positive(name, value))
+
+
 FRACTION = Kind(partial(validate.scalar, below=1), parse.fraction)
-POSITIVE = Kind(validate.positive, parse.positive)
+POSITIVE = Kind(_check_scale, parse.positive)
 _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -38,10 +44,10 @@ _NS_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class _Positional(TypedDict, total=False):
     """Every signature that has these names them itself, in the order of the library that it replaces."""
 
-    lr: Annotated[Scalar, option(SCALAR, "The learning rate. It can be a one-element tensor.")]
+    lr: Annotated[Scalar, option(RATE, "The learning rate. It can be a one-element tensor.")]
     betas: Annotated[tuple[Scalar, Scalar], option(BETAS, "AdamW's β₁ and β₂, which can be tensors.")]
     eps: Annotated[float, option(SCALAR, "The floor of the update's denominator.")]
-    weight_decay: Annotated[float, option(SCALAR, "Each step multiplies a weight by 1 − lr·weight_decay.")]
+    weight_decay: Annotated[float, option(RATE, "Each step multiplies a weight by 1 − lr·weight_decay.")]
     momentum: Annotated[float, option(FRACTION, "Muon's μ, which can be a one-element tensor.", 0.95)]
     ns_steps: Annotated[int, option(integer(0, below=100), "How many polynomials Newton-Schulz applies.", 5)]
     matched_adamw_rms: Annotated[float | None, option(POSITIVE.or_none(),

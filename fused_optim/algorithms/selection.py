@@ -6,7 +6,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..common import clip_scopes
+from ..common import clip_scopes, parse, validate
 from ..common.option import Option, read_options
 from ..types import Group
 from .adamw import AdamWAlgorithm
@@ -23,12 +23,14 @@ Choices = Sequence[type[Algorithm]]
 ALGORITHMS: Choices = (MuonAlgorithm, NorMuonAlgorithm, SinkhornAlgorithm, AdamWAlgorithm)
 BY_NAME = {algorithm.NAME.lower(): algorithm for algorithm in ALGORITHMS}
 ALGORITHM_KEY, NAME_KEY = named("use_muon", "algorithm")
+_ONLY_IN_DION = ("dion", "dion2", "lion")
 _OF_THE_RULE = ("hyperball", "per_head")  # omitted options that a run cannot take up without `keep_options`
 
 
 def named_by(group: Mapping[str, Any]) -> type[Algorithm] | None:
     """Returns the algorithm that a group names. Any other value of `algorithm` is a user's label."""
-    return BY_NAME.get(str(group["algorithm"]).lower()) if "algorithm" in group else None
+    name = group.get("algorithm")
+    return BY_NAME.get(parse.spelling(name).replace("_", "")) if isinstance(name, str) else None
 
 
 def algorithm_of(group: Mapping[str, Any], choices: Choices = ALGORITHMS) -> type[Algorithm]:
@@ -93,6 +95,17 @@ def read_group(group: Group, choices: Choices, fixed: Group) -> tuple[Algorithm,
     check_no_decay(group, algorithm)
     clip_scopes.scope_of(group)
     return found
+
+
+def check_name(group: Group, choices: Choices) -> None:
+    """Raises if `algorithm` asks for another algorithm than the group would get. Otherwise it is a label."""
+    name = group.get("algorithm")
+    if not isinstance(name, str) or len(choices) == 1 or named_by(group):
+        return
+    hint = validate.suggestion(name.strip(), BY_NAME, validate.NEAR_ENOUGH_FOR_A_TYPO)
+    is_misspelt = hint and repr(algorithm_of(group).NAME.lower()) not in hint
+    if is_misspelt or parse.spelling(name) in _ONLY_IN_DION:
+        raise ValueError(f"algorithm must be one of {', '.join(BY_NAME)}, but is {name!r}.{hint}")
 
 
 def check_no_decay(group: Group, algorithm: type[Algorithm]) -> None:

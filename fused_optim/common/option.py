@@ -49,6 +49,7 @@ def one_of(literal: Any) -> Kind:
 ANY = Kind(lambda name, value: value, None)
 FLAG = Kind(validate.flag, parse.flag)
 SCALAR = Kind(validate.scalar, parse.scalar)
+RATE = Kind(validate.rate, parse.scalar)
 BETAS = Kind(validate.betas, parse.betas)
 
 
@@ -100,7 +101,7 @@ def group_defaults(options: Iterable[Option], arguments: Mapping[str, Any]) -> G
     for one in options:
         value = arguments.get(one.name, one.default)
         if not one.is_omitted or (value := one.check(one.name, value)) != one.default:
-            defaults[one.name] = validate.as_tuples(value)
+            defaults[one.name] = validate.as_plain(value)
     return defaults
 
 

@@ -1,6 +1,6 @@
 """Lists torch's parameter groups, and names them and their parameters for messages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -60,3 +60,33 @@ def error_context(name: str) -> Iterator[None]:
 
 def first_of(names: Sequence[str]) -> str:
     return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
+
+
+def keep_params(group: object) -> None:
+    """Lists a given group's generator in place, as torch does, so that a call which fails leaves it whole."""
+    if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
+        group["params"] = list(group["params"])
+
+
+@contextmanager
+def restored_on_error(params: Any) -> Iterator[Any]:
+    """Yields a constructor's parameters, and puts the caller's groups back as they were if it fails."""
+    if isinstance(params, Tensor):  # which torch refuses
+        yield params
+        return
+    if not isinstance(params, Iterable):
+        raise TypeError(
+            f"params must be a model, or its parameters or groups, but is {type(params).__name__}."
+        )
+    listed = list(params)
+    groups = [item for item in listed if isinstance(item, dict)]
+    for group in groups:
+        keep_params(group)
+    copies = list(map(dict, groups))
+    try:
+        yield listed
+    except BaseException:
+        for group, before in zip(groups, copies):
+            group.clear()
+            group.update(before)
+        raise

@@ -82,29 +82,35 @@ def flag(name: str, value: Any) -> bool:
     return validate.flag(name, _FLAGS.get(value.strip().lower(), value) if isinstance(value, str) else value)
 
 
-def _spelling(text: str) -> str:
+def spelling(text: str) -> str:
+    """Returns a name without the differences that do not count: case, spaces, and `-` for `_`."""
     return re.sub(r"[-_\s]+", "_", text.strip().lower())
 
 
 def one_of(*choices: str | None) -> Parser:
     """Returns a parser of these choices, which ignores letter case and treats `-` and `_` alike."""
-    by_spelling = {_spelling(choice): choice for choice in choices if choice}
+    by_spelling = {spelling(choice): choice for choice in choices if choice}
 
     def read(name: str, value: Any) -> Any:
         if isinstance(value, str):
-            value = None if is_none(value) else by_spelling.get(_spelling(value), value)
+            value = None if is_none(value) else by_spelling.get(spelling(value), value)
         return validate.choice(name, value, choices)
 
     return read
 
 
 def dtype(name: str, value: Any, choices: Sequence[torch.dtype] = _FLOATS) -> torch.dtype:
-    spelt = str(value).strip().lower().removeprefix("torch.")
+    spelt = (
+        str(validate.as_builtin(value) if validate.is_small(value) else "")
+        .strip()
+        .lower()
+        .removeprefix("torch.")
+    )
     for choice in choices:
         if spelt in _DTYPES[choice]:
             return choice
     *others, last = (_DTYPES[choice][0] for choice in choices)
-    raise ValueError(f"{name} must be {', '.join(others)} or {last}, but is {value!r}.")
+    raise ValueError(f"{name} must be {', '.join(others)} or {last}, but is {validate.shown(value)}.")
 
 
 def as_sequence(value: Any) -> Any:
@@ -114,12 +120,13 @@ def as_sequence(value: Any) -> Any:
 
 
 def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:
-    value = as_sequence(value)
-    return validate.betas(name, tuple(map(as_number, value)) if validate.is_sequence(value) else value)
+    value = validate.as_plain(as_sequence(value))
+    is_pair = validate.is_sequence(value) and len(value) == 2
+    return validate.betas(name, tuple(map(as_number, value)) if is_pair else value)
 
 
 def sizes(name: str, value: Any) -> int | tuple[int, ...]:
-    value, read = as_sequence(value), integer(least=1)
+    value, read = validate.as_plain(as_sequence(value)), integer(least=1)
     if validate.is_sequence(value):
         return tuple(read(name, size) for size in value)
     return int(read(name, value))
@@ -144,4 +151,4 @@ def fields(name: str, value: Any) -> dict[str, Any]:
         return dict(value._asdict())
     if hasattr(value, "__dict__") and not isinstance(value, Iterable):
         return dict(vars(value))
-    raise ValueError(f"{name} must be a mapping, but is {value!r}.")
+    raise ValueError(f"{name} must be a mapping, but is {validate.shown(value)}.")

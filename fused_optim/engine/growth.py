@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms import AdamWAlgorithm, MuonAlgorithm, shape_scale
+from ..algorithms import AdamWAlgorithm, MatrixAlgorithm, MuonAlgorithm, shape_scale
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, options_of, uninherited, with_both_keys
 from ..common import clip_scopes, validate
-from ..common.param_groups import Group, error_context, group_label, list_params, params_of
-from ..groups.stray_keys import warn_of_stray_keys
+from ..common.param_groups import Group, error_context, group_label, keep_params, list_params, params_of
+from ..groups.stray_keys import refuse_bare_kernels, warn_of_stray_keys
 from ..state.metadata import LIST_KEYS, METADATA_KEYS, SCHEDULED, GroupMetadata, as_json, read_metadata
 from ..tensors import frameworks
 from .run_state import RunState
@@ -25,8 +25,13 @@ from .run_state import RunState
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")  # the last three are torch's schedulers'
 
 
-def add_group(run: RunState, given: Group) -> None:
-    """Adds a group. As in torch, the caller's dict becomes the group, or its last part if it is divided."""
+def add_group(run: RunState, given: Group, *, is_routed: bool = False) -> None:
+    """Adds a group. As in torch, the caller's dict becomes the group, or its last part if it is divided.
+
+    Args:
+        is_routed: The group was made from a model, so the shapes of its weights need no guessing.
+    """
+    keep_params(given)
     start, muon = len(run.groups), MuonAlgorithm in run.algorithms
     with error_context(label := group_label(given, start)):
         group = frameworks.torch_group(with_both_keys(given) if muon else given, muon=muon)
@@ -40,7 +45,12 @@ def add_group(run: RunState, given: Group) -> None:
     shrunk = _shrunk_groups(run, parts)
     for index, part in enumerate(parts):
         warn_of_stray_keys(part, start + index, run.algorithms)
-        run.check_group(part, start + index)
+        algorithm = run.check_group(part, start + index)
+        is_known = is_routed or (
+            routed and run.model_info and all(map(run.model_info.name_of, part["params"]))
+        )
+        if not is_known and (isinstance(algorithm, MatrixAlgorithm) or algorithm.stacked_view):
+            refuse_bare_kernels(part, start + index)
         if run.model_info:
             _mark_as_added(part, leader=parts[-1], distance=len(parts) - 1 - index)
     if run.model_info and muon and ALGORITHM_KEY.name not in group:
@@ -88,10 +98,16 @@ def _completed(run: RunState, given: Group) -> Group:
             group.setdefault("amsgrad", False)
     if algorithm.without_decay(defaults | group):
         group.setdefault("weight_decay", 0.0)
-    group.update({key: validate.as_tuples(group[key]) for key in _option_keys(run) if key in group})
+    group.update({key: _kept(group[key]) for key in _option_keys(run) if key in group})
     group = _read_by_torch(group, defaults)
     GroupMetadata(as_json(group, SCHEDULED)).stamp(group)
     return group
+
+
+def _kept(value: Any) -> Any:
+    """Returns an option as a group keeps it. As in torch, a list of floats stays the caller's own."""
+    is_own = type(value) is list and len(value) <= 3 and all(type(item) is float for item in value)
+    return value if is_own else validate.as_plain(value)
 
 
 def _option_keys(run: RunState) -> list[str]:

@@ -225,7 +225,9 @@ def _comparable(item: tuple[str, Any]) -> Hashable:
         return key, float(f"{value:.12g}")  # the same factor, reached from other shapes
     if isinstance(value, Tensor) and key in ("lr", "weight_decay"):
         return key, "tensor", float(value)  # scaling has made a tensor for each parameter
-    value = validate.as_tuples(value)
+    if not validate.is_small(value):
+        return key, id(value)
+    value = validate.as_plain(value)
     try:
         hash(value)
     except TypeError:  # a user's own label

@@ -12,7 +12,6 @@ from ..algorithms.selection import ALGORITHMS, BY_NAME, NAME_KEY, Choices, algor
 from ..common import validate
 from ..common.param_groups import Group, group_label, param_name
 
-NEAR_ENOUGH_FOR_A_TYPO = 0.8
 _DIONS = {
     "mu": "momentum",
     "num_heads": "per_head, with the size of one",
@@ -36,16 +35,18 @@ def _advice(key: str) -> str:
         return f" It is dion's. Write {_DIONS[key]}."
     if key in (*_OPTIONS, *_OF_OTHERS):
         return ""
-    return validate.suggestion(key, _OPTIONS, NEAR_ENOUGH_FOR_A_TYPO)
+    return validate.suggestion(key, _OPTIONS, validate.NEAR_ENOUGH_FOR_A_TYPO)
 
 
 def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
     algorithm = algorithm_of(group, choices)
     if NAME_KEY.name in group and named_by(group) is not algorithm:
         advice = f"Muon has {', '.join(BY_NAME)}.{validate.suggestion(group[NAME_KEY.name], BY_NAME)}"
-        warn(f"{group_label(group, index)}: algorithm={group[NAME_KEY.name]!r} is not read. {advice}")
+        warn(
+            f"{group_label(group, index)}: algorithm={validate.shown(group[NAME_KEY.name])} is not read. {advice}"
+        )
     for key in filter(lambda key: isinstance(key, str) and _advice(key), group):
-        warn(f"{group_label(group, index)}: {key}={group[key]!r} is not read.{_advice(key)}")
+        warn(f"{group_label(group, index)}: {key}={validate.shown(group[key])} is not read.{_advice(key)}")
     if issubclass(algorithm, MatrixAlgorithm) and group.get("batch_dims") is None:
         for place, param in enumerate(group["params"]):
             kernel = () if is_lazy(param) or param.ndim != 4 else param.shape[2:]
@@ -57,6 +58,28 @@ def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
                 break
 
 
+def refuse_bare_kernels(group: Group, index: int) -> None:
+    """Raises for a 3-D weight that would be taken for a stack of matrices, but looks like a `Conv1d`'s."""
+    if group.get("batch_dims") is not None:
+        return
+    for place, param in enumerate(group["params"]):
+        name = param_name(group, index, place)
+        if not is_lazy(param) and param.ndim == 3 and _is_like_a_kernel(name.lower(), *param.shape):
+            raise ValueError(
+                f"{name}: shape {tuple(param.shape)} may be a Conv1d's weight, or a stack of matrices. Give "
+                "its group batch_dims=0 for a convolution, or batch_dims=1 for a stack. Or pass the model."
+            )
+
+
+def _is_like_a_kernel(name: str, outputs: int, inputs: int, taps: int) -> bool:
+    if "expert" in name or not outputs * inputs * taps:
+        return False
+    # A stack's matrices are rarely so narrow, or of an odd width. Adapters of rank 8 and more are common.
+    is_short = taps < 8 and outputs >= 2 * taps
+    is_odd = taps % 2 == 1 and taps < min(outputs, _WIDEST_KERNEL)
+    return is_short or is_odd or "conv" in name
+
+
 def warn_of_idle_options(groups: Sequence[Group], defaults: Group) -> None:
     """Warns of options that only one algorithm has, but that a constructor or a group sets for another."""
     for name, algorithm in BY_NAME.items():
@@ -64,4 +87,4 @@ def warn_of_idle_options(groups: Sequence[Group], defaults: Group) -> None:
             holders = [group for group in groups if group["params"] and key in group]
             idle = [group for group in holders if algorithm_of(group) is not algorithm]
             if idle and (key not in defaults or len(idle) == len(holders)):
-                warn(f"{key}={idle[0][key]!r} is not read, since it needs algorithm={name!r}.")
+                warn(f"{key}={validate.shown(idle[0][key])} is not read, since it needs algorithm={name!r}.")

@@ -9,12 +9,11 @@ from fused_optim_kernels.introspection import warn
 
 from ..algorithms.selection import NAME_KEY, named_by, with_both_keys
 from ..common import clip_scopes, parse, validate
-from ..common.param_groups import Group, error_context, first_of
+from ..common.param_groups import Group, error_context, first_of, keep_params
 from ..tensors import frameworks
 from .assign import GroupedWeight
 from .model_tree import ModelTree, Weight
 from .name_rules import PARSERS, parse_options
-from .stray_keys import NEAR_ENOUGH_FOR_A_TYPO
 
 _REPLACED = ("params", "param_names", "initial_lr")
 _FOR_THE_SCHEDULER = ("lr_mult", "wd_mult", "max_lr", "min_lr", "start_wd", "end_wd")
@@ -26,6 +25,7 @@ def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[
         with error_context(f"param_groups[{index}]"):
             if not isinstance(given, Mapping):
                 raise ValueError(f"it must be a dict with 'params', but is {type(given).__name__}.")
+            keep_params(given)
             group = with_both_keys(dict(given)) if muon else dict(given)
             group = frameworks.torch_group(group, muon=muon, mup=mup)
             own = clip_scopes.named(_read_own_options(group), f"group {index}")
@@ -49,9 +49,9 @@ def _read_own_options(group: Group) -> Group:
         if key in _FOR_THE_SCHEDULER:
             own[key] = parse.real(key, value)
         elif key not in PARSERS and key not in _REPLACED:
-            if hint := validate.suggestion(key, [*PARSERS, "params"], NEAR_ENOUGH_FOR_A_TYPO):
+            if hint := validate.suggestion(key, [*PARSERS, "params"], validate.NEAR_ENOUGH_FOR_A_TYPO):
                 raise ValueError(f"{key!r} is not an option.{hint}")
-            own[key] = value
+            own[key] = validate.as_builtin(value)
     return own
 
 

@@ -15,10 +15,11 @@ from fused_optim_kernels.interface import GroupScalar
 from fused_optim_kernels.table import upload, upload_integers
 
 from ..algorithms.base import Algorithm, GroupScalars
-from ..algorithms.selection import Choices, check_no_decay, options_of, read_group
+from ..algorithms.selection import Choices, check_name, check_no_decay, options_of, read_group
 from ..common import validate
 from ..common.clip_scopes import ClipScope, scope_of
 from ..common.param_groups import Group, error_context, group_label
+from ..state.metadata import plain, read_metadata
 from ..state.settings import FUNCTION, SETTINGS, Settings, checked
 from ..types import Scalar
 
@@ -56,10 +57,10 @@ class Hyperparameters(NamedTuple):
         return table.view(-1, len(GroupScalar))
 
 
-def _is_immutable(value: object) -> bool:
+def _is_immutable(value: object, depth: int = 2) -> bool:
     """Returns false for a tensor or a list, which can change unseen."""
     if isinstance(value, tuple):
-        return all(map(_is_immutable, value))
+        return depth > 0 and all(map(_is_immutable, value, repeat(depth - 1)))
     return value is None or isinstance(value, Real | str | torch.dtype) or callable(value)
 
 
@@ -67,6 +68,8 @@ def check_group(group: Group, choices: Choices, settings: Settings) -> tuple[Alg
     for name in settings:
         if name != "max_grad_norm" and group.get(name) is not None:
             raise ValueError(f"{name} applies to the whole optimizer. Pass it to the constructor.")
+    if "weight_decay" in group:
+        group = group | {"weight_decay": read_rate(group, "weight_decay")}
     return read_group(group, choices, {FUNCTION: settings.get(FUNCTION)})
 
 
@@ -88,7 +91,7 @@ class OptionReader:
         settings = self._checked
         thresholds = settings["skip_above"], settings["skip_above_median"]
         return Hyperparameters(
-            *self.read_groups(groups),
+            *self.read_groups(groups, is_stepping=True),
             settings["backend"],
             settings.get("max_workspace_bytes", SETTINGS["max_workspace_bytes"].default),
             settings["max_grad_norm"],
@@ -98,7 +101,9 @@ class OptionReader:
             self._scopes,
         )
 
-    def read_groups(self, groups: Sequence[Group]) -> tuple[list[Algorithm], _Values, dict[int, Tensor]]:
+    def read_groups(
+        self, groups: Sequence[Group], *, is_stepping: bool = False
+    ) -> tuple[list[Algorithm], _Values, dict[int, Tensor]]:
         if not self._is_unchanged(groups):
             self._parse_all(groups)
         for index in self._undecayed:
@@ -106,7 +111,7 @@ class OptionReader:
                 check_no_decay(groups[index], type(self._algorithms[index]))
         values, on_device = self._values[:], dict(self._on_device)
         for key, column in _SCHEDULED.items():
-            values[column :: len(GroupScalar)] = _read_column(groups, key, on_device)
+            values[column :: len(GroupScalar)] = _read_column(groups, key, on_device, is_stepping)
         return self._algorithms, values, on_device
 
     def _options(self, groups: Sequence[Group]) -> Iterator[Any]:
@@ -115,7 +120,11 @@ class OptionReader:
     def _is_unchanged(self, groups: Sequence[Group]) -> bool:
         # By identity: `==` on a tensor would wait for its device.
         has_same_keys = list(map(list, groups)) == self._group_keys
-        return has_same_keys and all(map(is_, self._options(groups), self._last_options))
+        if not (has_same_keys and all(map(is_, self._options(groups), self._last_options))):
+            return False
+        return not self._lists or all(
+            len(now) == len(then) and all(map(is_, now, then)) for now, then in self._lists
+        )
 
     def _parse_all(self, groups: Sequence[Group]) -> None:
         self._group_keys = None
@@ -125,6 +134,7 @@ class OptionReader:
             identities = tuple(map(id, map(group.get, self._keys, repeat(_ABSENT))))
             if identities not in alike:
                 with error_context(group_label(group, index)):
+                    check_name(group, self._choices)
                     alike[identities] = check_group(group, self._choices, self._settings)
             algorithm, scalars = alike[identities]
             algorithms.append(algorithm)
@@ -141,17 +151,38 @@ class OptionReader:
         self._getters = [getters[keys] for keys in present]
         self._last_options = list(self._options(groups))
         distinct = dict(zip(map(id, self._last_options), self._last_options)).values()
-        if all(map(_is_immutable, distinct)):
+        self._lists = [(value, tuple(value)) for value in distinct if type(value) is list]
+        if all(_is_immutable(tuple(value) if type(value) is list else value) for value in distinct):
             self._group_keys = list(map(list, groups))
 
 
-def _read_column(groups: Sequence[Group], key: str, on_device: dict[int, Tensor]) -> _Values:
+def read_rate(group: Group, key: str, *, is_stepping: bool = False) -> Scalar:
+    """Returns a group's checked `lr` or `weight_decay`.
+
+    A schedule that falls to 0 may end a rounding error below it, which counts as 0. One of torch's that has
+    run past its end may be further below. That cannot be stepped, but it can be saved and loaded.
+    """
+    value = group.get(key)
+    is_tensor = isinstance(value, Tensor) and value.is_cpu and value.numel() == 1
+    number = plain(value) if is_tensor else value
+    if isinstance(number, Real) and -math.inf < float(number) < 0:
+        first = plain(group.get(f"initial_{key}", read_metadata(group).given.get(key)))
+        rounding = (1e-9 if isinstance(value, float) else 1e-6) * (first if isinstance(first, Real) else 0)
+        if -float(number) <= rounding or (f"initial_{key}" in group and not is_stepping):
+            return 0.0
+    return validate.rate(key, value)
+
+
+def _read_column(
+    groups: Sequence[Group], key: str, on_device: dict[int, Tensor], is_stepping: bool
+) -> _Values:
     values: list[Any] = [group.get(key) for group in groups]
-    if set(map(type, values)) <= {float, int} and min(values, default=0) >= 0 and math.isfinite(sum(values)):
+    are_plain = set(map(type, values)) <= {float, int}
+    if are_plain and min(values, default=0) >= 0 and sum(values) <= validate.LARGEST_RATE:
         return array("d", values)
     for index, group in enumerate(groups):
         with error_context(group_label(group, index)):
-            values[index] = validate.scalar(key, values[index])
+            values[index] = read_rate(group, key, is_stepping=is_stepping)
         if isinstance(values[index], Tensor):
             on_device[index * len(GroupScalar) + _SCHEDULED[key]] = values[index]
     return _on_host(values)

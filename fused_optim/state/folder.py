@@ -25,10 +25,8 @@ class Folder:
     """This is one optimizer's part of a distributed checkpoint, which is nested or flat."""
 
     def __init__(self, checkpoint_id: str | os.PathLike[str], key: str | None):
-        from torch.distributed.checkpoint.filesystem import FileSystemReader  # importing it takes a second
-
-        self._id = checkpoint_id
-        items = FileSystemReader(checkpoint_id).read_metadata().state_dict_metadata
+        self._id, self._metadata = checkpoint_id, _read_metadata(checkpoint_id)
+        items = self._metadata.state_dict_metadata
         matches = (re.fullmatch(r"(?:(.*?)\.)?param_groups\..+\.lr", name) for name in items)
         keys = sorted({match[1] or "" for match in matches if match})
         if not keys:
@@ -45,8 +43,27 @@ class Folder:
         found = {self._prefix + name: template for name, template in templates.items()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            dcp.load(found, checkpoint_id=self._id, no_dist=True)  # type: ignore[attr-defined]
+            try:
+                dcp.load(found, checkpoint_id=self._id, no_dist=True)  # type: ignore[attr-defined]
+            except dcp.CheckpointException as wrapper:  # type: ignore[attr-defined]
+                error, _ = next(iter(wrapper.failures.values()))
+                if not isinstance(error, Exception) or isinstance(
+                    error, MemoryError | torch.OutOfMemoryError
+                ):
+                    raise error from None
+                cause = self._incomplete_file() or f"{type(error).__name__}: {error}"
+                raise ValueError(f"The checkpoint in {self._id} is damaged: {cause}") from error
         return {name: found[self._prefix + name] for name in templates}
+
+    def _incomplete_file(self) -> str | None:
+        """Says which file is missing or shorter than the metadata needs, if one is."""
+        for item in self._metadata.storage_data.values():
+            path = os.path.join(self._id, item.relative_path)
+            if not os.path.exists(path):
+                return f"{item.relative_path} is missing."
+            if (size := os.path.getsize(path)) < item.offset + item.length:
+                return f"{item.relative_path} is truncated, at {size} bytes."
+        return None
 
     def _blank(self, name: str) -> Tensor | None:
         item = self._items[name]
@@ -97,6 +114,32 @@ class Folder:
             # The saved form may be larger than the live one, and the GPU need not have room for both.
             on_host = torch.empty_like(dtensor.local(found), device="cpu")
             return torch_private.with_local_tensor(found, on_host) if dtensor.is_dtensor(found) else on_host
+
+
+def _read_metadata(folder: str | os.PathLike[str]) -> Any:
+    from torch.distributed.checkpoint.filesystem import FileSystemReader  # importing it takes a second
+
+    if not isinstance(folder, str | os.PathLike):
+        hint = " Give a state dict to load_state_dict." if isinstance(folder, Mapping) else ""
+        raise TypeError(f"checkpoint_id must be a folder's path, but is a {type(folder).__name__}.{hint}")
+    if os.path.isfile(folder):
+        raise ValueError(
+            f"{folder} is a file, and not a distributed checkpoint's folder. If torch.save wrote it, call "
+            "load_state_dict(torch.load(...))."
+        )
+    try:
+        return FileSystemReader(folder).read_metadata()
+    except FileNotFoundError:
+        problem = "has no .metadata: its save did not finish, or it is no distributed checkpoint"
+        raise FileNotFoundError(
+            f"{folder} {problem if os.path.isdir(folder) else 'does not exist'}."
+        ) from None
+    except (OSError, ImportError):
+        raise
+    except Exception as error:  # unpickling damaged bytes can raise anything
+        raise ValueError(
+            f"The checkpoint in {folder} is damaged: its .metadata is truncated or corrupt."
+        ) from error
 
 
 def _put(tree: dict[str, Any], path: list[str], value: Any) -> None:

@@ -6,7 +6,7 @@ and reads only those that the fresh optimizer has. So all that a format adds goe
 
 import contextlib
 import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -65,7 +65,9 @@ def plain(value: Any) -> Any:
     """Returns the value with numbers in place of one-element tensors, even if that waits for a device."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
         return value.item()
-    return tuple(map(plain, value)) if validate.is_sequence(value) else value
+    if validate.is_sequence(value) and validate.is_small(value):
+        return tuple(map(plain, value))
+    return validate.as_builtin(value)
 
 
 def as_json(group: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
@@ -76,8 +78,30 @@ def as_json(group: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
 
 def _fits_json(value: Any) -> bool:
     if isinstance(value, tuple):
-        return all(map(_fits_json, value))
+        return validate.is_small(value) and all(map(_fits_json, value))
     return isinstance(value, str | int | float | None)
+
+
+def with_builtin_values(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Replaces the NumPy numbers that a schedule has left, which `weights_only=True` would refuse."""
+    for group in state_dict["param_groups"]:
+        for key, value in without_lists(group).items():
+            if type(value) in (list, tuple):
+                group[key] = type(value)(map(validate.as_builtin, value))
+            else:
+                group[key] = validate.as_builtin(value)
+    return state_dict
+
+
+def check_form(state: Any, groups: Any) -> None:
+    """Raises unless these can be the `"state"` and the `"param_groups"` of a state dict."""
+    if not isinstance(state, Mapping):
+        raise ValueError(f"The checkpoint's state must be a dict, but is {type(state).__name__}.")
+    if not validate.is_sequence(groups):
+        raise ValueError(f"The checkpoint's param_groups must be a list, but is {type(groups).__name__}.")
+    for index, group in enumerate(groups):
+        if not (isinstance(group, Mapping) and isinstance(group.get("params"), Collection)):
+            raise ValueError(f"The checkpoint's param_groups[{index}] is no dict with a list of 'params'.")
 
 
 def without_lists(group: Group) -> Group:
@@ -86,4 +110,4 @@ def without_lists(group: Group) -> Group:
 
 def with_extras(saved: Group) -> Group:
     """Returns a saved group with the keys restored that `torch.distributed.checkpoint` did not read."""
-    return {key: validate.as_tuples(value) for key, value in read_metadata(saved).extras.items()} | saved
+    return {key: validate.as_plain(value) for key, value in read_metadata(saved).extras.items()} | saved

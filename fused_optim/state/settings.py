@@ -45,7 +45,7 @@ def _read_state_dtype(name: str, value: Any) -> torch.dtype | None:
 
 def _check_function(name: str, value: Any) -> Any:
     if not (value is None or callable(value)):
-        raise ValueError(f"{name} must be a function, but is {value!r}.")
+        raise ValueError(f"{name} must be a function, but is {validate.shown(value)}.")
     return value
 
 
@@ -102,9 +102,9 @@ class _AdamWInMuon(TypedDict, total=False):
     """These are not in `defaults`, since a scheduler that finds betas there cycles them and not momentum."""
 
     adamw_betas: Annotated[tuple[Scalar, Scalar], option(BETAS,
-        "The `betas` of each group with `use_muon=False` that has none of its own.")]
+        "The `betas` of each group with `use_muon=False` that has none of its own.", is_fixed=True)]
     adamw_eps: Annotated[float, option(SCALAR,
-        "The `eps` of each group with `use_muon=False` that has none of its own.")]
+        "The `eps` of each group with `use_muon=False` that has none of its own.", is_fixed=True)]
 # fmt: on
 
 
@@ -120,6 +120,7 @@ def from_arguments(arguments: Mapping[str, Any]) -> tuple[Settings, set[str]]:
     """Returns the settings among a constructor's arguments, and the names of those that it left unset."""
     given = {name: arguments[name] for name in SETTINGS if name in arguments}
     unset = {name for name, value in given.items() if value is None and SETTINGS[name].is_saved}
+    given = {name: validate.as_plain(value) for name, value in given.items()}
     settings = given | {name: SETTINGS[name].default for name in unset}
     return settings | {"state_dtype": checked(settings)["state_dtype"]}, unset
 
