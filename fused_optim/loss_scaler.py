@@ -166,7 +166,11 @@ class DynamicLossScaler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads our state dict or Megatron's. One that does not fit raises, with nothing changed."""
-        saved = {"format_version": _FORMAT_VERSION, "overflows_at_floor": 0, **state_dict}
+        saved = {
+            "format_version": _FORMAT_VERSION,
+            "overflows_at_floor": 0,
+            **validate.state_dict(state_dict),
+        }
         saved = {key: value.item() if isinstance(value, Tensor) else value for key, value in saved.items()}
         with error_context("The loss scaler's checkpoint"):
             if saved["format_version"] != _FORMAT_VERSION:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .base import BaseOptimizer
-from .common import torch_private
+from .common import torch_private, validate
 from .common.param_groups import Group, list_params, params_of
 from .engine import loading, reports
 from .engine.policy import STEP_SETTINGS, LossScale
@@ -262,6 +262,7 @@ class MultiOptimizer(BaseOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_options: bool = False) -> None:
         """Loads a flat state dict, and is otherwise as in `AdamW`."""
+        validate.state_dict(state_dict)
         self._load(state_dict, keep_options)
 
     @torch_private.never_compiled

@@ -21,7 +21,7 @@ def _parse_limit(name: str, value: Any) -> float:
 
 def _check_name(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
-        raise ValueError(f"{name} must be a name, but is {value!r}.")
+        raise ValueError(f"{name} must be a name, but is {validate.shown(value)}.")
     return value
 
 

@@ -18,7 +18,7 @@ from ..state import flat_checkpoint, settings
 from ..state.checkpoint import USE_LOAD_CHECKPOINT, Checkpoint
 from ..state.lazy import DeferredState
 from ..state.matching import is_by_name, may_keep_groups, plain_name, plain_names, regroup
-from ..state.metadata import read_metadata, with_extras
+from ..state.metadata import check_form, read_metadata, with_extras
 from ..state.overwritten import Overwritten, find_overwritten
 from ..tensors import dtensor
 from . import growth
@@ -70,6 +70,7 @@ def load(
     # Read
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"This is not an optimizer's state dict: it has no {' or '.join(sorted(missing))}.")
+    check_form(state_dict["state"], state_dict["param_groups"])
     saved_groups, state = list(state_dict["param_groups"]), _whole_if_needed(old, state_dict["state"])
     may_lack_keys |= is_by_name(saved_groups)
     if may_lack_keys:

@@ -9,11 +9,10 @@ from torch.nn.parameter import is_lazy
 
 from ..algorithms import Algorithm, MatrixAlgorithm
 from ..algorithms.selection import BY_NAME
-from ..common import validate
 from ..common.param_groups import Group, error_context, group_label, param_name, params_of
 from ..distributed.parallelism import Parallelism
 from ..groups.model_info import ModelInfo
-from ..planning.hyperparameters import check_group
+from ..planning.hyperparameters import check_group, read_rate
 from ..state.metadata import read_metadata
 from ..state.precision import Precision
 from ..state.settings import Settings
@@ -134,7 +133,7 @@ class RunState:
     def check_group(self, group: Group, index: int) -> Algorithm:
         """Returns a group's algorithm, or raises if the group cannot be stepped."""
         with error_context(group_label(group, index)):
-            validate.scalar("lr", group.get("lr"))
+            read_rate(group, "lr")
             algorithm, _ = check_group(group, self.algorithms, self.settings)
         needs_whole = isinstance(algorithm, MatrixAlgorithm) or algorithm.stacked_view
         for place, param in enumerate(group["params"]):
