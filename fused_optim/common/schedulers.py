@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fused_optim_kernels.introspection import instances_of
 
+from . import validate
 from .param_groups import Group
 
 OWN_SCHEDULERS: "weakref.WeakSet[Any]" = weakref.WeakSet()  # these keep nothing for each group
@@ -58,6 +59,28 @@ def rebase_schedulers(groups: Sequence[Group], owner: object) -> None:
     for scheduler, scheduled, _ in torch_schedulers(groups, owner):
         if "base_lrs" in vars(scheduler):
             scheduler.base_lrs = list(map(_first_lr, scheduled))
+
+
+class MomentumCycle:
+    """This passes on to AdamW's β₁ the momentum that `OneCycleLR` or `CyclicLR` gives to each group.
+
+    They write one key in all groups, which is `momentum` unless the optimizer's defaults have `betas`.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[int, Any] = {}  # each group's momentum, by the group's id
+
+    def follow(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            if "max_momentum" not in group or "betas" not in group or "momentum" not in group:
+                continue
+            momentum, betas = group["momentum"], group["betas"]
+            if not (validate.is_sequence(betas) and len(betas) == 2) or betas[0] is momentum:
+                self._seen[id(group)] = momentum
+            elif self._seen.get(id(group)) is momentum:  # the user has set β₁, which a resume must keep
+                self._seen[id(group)] = group["momentum"] = betas[0]
+            else:
+                self._seen[id(group)], group["betas"] = momentum, (momentum, betas[1])
 
 
 def _first_lr(group: Group) -> float:
