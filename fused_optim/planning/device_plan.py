@@ -142,6 +142,8 @@ class BoundPlan(NamedTuple):
         if hyper.track_norms:
             operands = operands._replace(tracking=Tracking.WEIGHTS if is_measured else Tracking.EVERYTHING)
         plan.backend.prepare(control, self.operands.step_scalars)
+        if plan.operands.shared_steps:
+            plan.operands.share_steps(self.present)
         for task in filter(self._is_needed, plan.tasks):
             task.run(plan.backend, operands)
         # The kernels write behind autograd's back, which would let an old graph run on new weights.

@@ -112,6 +112,7 @@ class DeviceOperands:
         self._key_ids: list[int] | None = None
         self._step_views: Sequence[Tensor] = ()
         self._step_addresses: list[int] = []
+        self.shared_steps: Sequence[Entry] = ()
         self._addresses_on_device, self._groups_on_device = _DeviceIntegers(device), _DeviceIntegers(device)
 
     def _stored(self, entries: Sequence[Entry]) -> list[Tensor]:
@@ -200,10 +201,20 @@ class DeviceOperands:
             if problem := why_no_count(entry, info.algorithm.slots):
                 raise unfit(info.name, problem)
         self.steps = torch.stack([step_count(entry, self.device) for entry in entries])
+        self.shared_steps = ()
+        if any(isinstance(count, Tensor) and count.is_cpu and count.is_shared() for count in counts):
+            self.shared_steps, self._step_views = entries, ()  # other processes count in these too
+            return
         self._step_views = self.steps.unbind()
         self._step_addresses = list(map(Tensor.data_ptr, self._step_views))
         for entry, view in zip(entries, self._step_views):
             entry["step"] = view
+
+    def share_steps(self, present: Sequence[bool]) -> None:
+        """Writes the new counts to those of the entries, which are in shared memory."""
+        for entry, count in compress(zip(self.shared_steps, self.steps), present):
+            entry["step"] = entry["step"].copy_(count) if isinstance(entry.get("step"), Tensor) else count
+        self.shared_steps = ()  # since a plan keeps no state alive
 
 
 def _resolved(grad: Tensor | None) -> Tensor | None:
