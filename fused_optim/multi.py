@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from .base import BaseOptimizer
 from .common import torch_private, validate
 from .common.param_groups import Group, list_params, params_of
+from .common.schedulers import MomentumCycle
 from .engine import loading, reports
 from .engine.policy import STEP_SETTINGS, LossScale
 from .engine.runtime import Runtime
@@ -106,6 +107,9 @@ class MultiOptimizer(BaseOptimizer):
         # Loggers show the first group's lr.
         order = sorted(key_names, key=lambda key: optimizers[key].param_groups[0].get("lr_mult", 1) != 1)
         children, defaults = {key: optimizers[key] for key in key_names}, dict(optimizers[order[0]].defaults)
+        momenta = [one.defaults["momentum"] for one in children.values() if "momentum" in one.defaults]
+        if momenta and defaults.pop("betas", None):  # so that `OneCycleLR` writes a key that any group takes
+            defaults["momentum"] = momenta[0]
         self.__setstate__(dict(zip(_PICKLED, (root_model, children, key_names, defaults, order))))
         self._check_alike()
 
@@ -118,7 +122,7 @@ class MultiOptimizer(BaseOptimizer):
         self._group_order: list[str]
         super().__setstate__(state | {"defaults": {}})  # to which torch would add a key
         self.defaults = state["defaults"]
-        self._state = _StateView(self.optimizers_dict.values())
+        self._state, self._cycle = _StateView(self.optimizers_dict.values()), MomentumCycle()
         for number, child in enumerate(self._ours):
             child._runtime.run.sibling = number
 
@@ -143,7 +147,10 @@ class MultiOptimizer(BaseOptimizer):
     @property
     def param_groups(self) -> list[Group]:  # type: ignore[override]
         """These are the children's own groups. Add a group to a child, in `optimizers_dict`."""
-        return [group for key in self._group_order for group in self.optimizers_dict[key].param_groups]
+        groups = [group for key in self._group_order for group in self.optimizers_dict[key].param_groups]
+        if groups and "max_momentum" in groups[0] and "betas" not in self.defaults:
+            self._cycle.follow(groups)
+        return groups
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, Any]:
@@ -164,6 +171,11 @@ class MultiOptimizer(BaseOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         raise ValueError("Add the group to one of this MultiOptimizer's optimizers_dict.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in SETTINGS and not hasattr(type(self), name):
+            raise AttributeError(f"Set {name} on this MultiOptimizer's children, in optimizers_dict.")
+        super().__setattr__(name, value)
 
     def _get_setting(self, name: str) -> Any:
         children = self.optimizers_dict.items()

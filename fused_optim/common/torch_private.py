@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 from fused_optim_kernels.introspection import warn
 
+from .param_groups import unwrapped
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -243,6 +245,36 @@ def release_all_reduce_buffer(group: Any) -> None:
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own parameters by attribute, which follows any that is replaced."""
     return module._parameters
+
+
+READ_BY_EVERY_LOAD = "assign_to_params_buffers"
+"""A module's load gets this key from its metadata, after its hooks and before it copies anything."""
+
+
+def set_module_metadata(state_dict: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """Replaces what a model's state dict keeps about one module, beside its keys."""
+    if hasattr(state_dict, "_metadata"):
+        state_dict._metadata[prefix[:-1]] = metadata
+
+
+def writes_to(tensor: Tensor) -> int:
+    """Counts a tensor's changes in place, without waiting for its device."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@cache
+def call_when_a_scaler_skips(notify: Callable[[Any], None]) -> None:
+    """`GradScaler` calls this when it leaves out a step of one of our optimizers. It has no hook for that."""
+    maybe_step = torch.amp.GradScaler._maybe_opt_step
+
+    def notifying(scaler: Any, optimizer: Any, optimizer_state: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(unwrapped(optimizer), TakesGradScale):
+            return maybe_step(scaler, optimizer, optimizer_state, *args, **kwargs)
+        if any(flag.item() for flag in optimizer_state["found_inf_per_device"].values()):
+            return notify(unwrapped(optimizer))
+        return optimizer.step(*args, **kwargs)
+
+    torch.amp.GradScaler._maybe_opt_step = notifying  # type: ignore[method-assign,assignment]
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:

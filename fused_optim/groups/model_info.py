@@ -12,6 +12,7 @@ from fused_optim_kernels.introspection import warn
 from ..algorithms import AdamWAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
 from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming
+from ..common import derived
 from ..common.param_groups import Group, first_of, params_of
 from ..tensors.gradients import gradient_of
 from .name_rules import FOREIGN_KEYS, VIEW_KEYS
@@ -142,7 +143,7 @@ def _beneath(own: Group, options: Group) -> Group:
     part = options | own
     if "lr" in own and "lr_mult" not in own:  # which a scheduler works out anew
         scale = part.pop("lr_mult", None)
-        part["lr"] = own["lr"] if scale in (None, 1) else own["lr"] * scale
+        part["lr"] = own["lr"] if scale in (None, 1) else derived.scaled(own["lr"], scale)
     if "weight_decay" in own and "wd_mult" not in own:
         part.pop("wd_mult", None)
     if ALGORITHM_KEY.name in own and (

@@ -19,7 +19,7 @@ from ..algorithms import AdamWAlgorithm, MuonAlgorithm, shape_scale
 from ..algorithms.matrix_view import MatrixView
 from ..algorithms.options import GROUP_OPTIONS, AdamWGroupOptions, MuonGroupOptions, TorchOptions
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming
-from ..common import parse, validate
+from ..common import derived, parse, validate
 from ..common.option import ANY, declared, option, spelt_out
 from ..common.param_groups import Group, error_context, first_of, list_params
 from ..groups.model_tree import ModelTree, class_names
@@ -250,7 +250,7 @@ def muon_options(optimizer_config: Any, muon_kwargs: Any, lr: Scalar) -> Group:
     defaults = {"weight_decay": MUON_KWARGS.weight_decay, "adjust_lr_fn": shape_scale.MATCH_RMS}
     options = parse_options(naming(MuonAlgorithm) | defaults | {k: given[k] for k in _KEYS if k in given})
     if options.get("adjust_lr_fn") != shape_scale.MATCH_RMS:
-        options.setdefault("lr", _ORIGINAL_LR_FACTOR * lr)
+        options.setdefault("lr", derived.scaled(lr, _ORIGINAL_LR_FACTOR))
     return {"eps" if k == MUON_EPS else k: value for k, value in options.items() if k != ALGORITHM_KEY.name}
 
 
