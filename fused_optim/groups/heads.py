@@ -21,6 +21,7 @@ _HINT = re.compile(
 _CONDITIONING = re.compile(
     r"(^|[._])(time|timestep|t_?emb|cond|condition|caption|adaln|modulation|embedder)($|[._])", re.IGNORECASE
 )
+_ACTOR = re.compile(r"(.*_)?actor(_.*)?")
 _READERS_OF_A_WIDTH = 3  # an output's size is read by fewer: a denoiser's first layer, or a decoder's
 _COLOURS = 4
 
@@ -33,6 +34,7 @@ class Heads:
         others: Routers, gates with one output, and adapters on either.
         inner: The hidden layers of a head that has several.
         stems: Convolutions that read pixels or samples, wherever they stand.
+        beside: Sets of first layers that read the same input, as an actor's and a critic's do.
     """
 
     def __init__(self, tree: ModelTree, uses: Mapping[Site, Use]):
@@ -58,6 +60,9 @@ class Heads:
         found = {layer for node in tree.nodes for layer in self._hinted_at(node)}
         found |= self._last_layer(tree, layers, found)
         self.outputs |= found - self.others - self.inner
+        self.beside: list[set[Node]] = []
+        for node in tree.nodes:
+            self._add_sibling_heads(node)
         self.outputs |= set(filter(self._is_twin, layers)) - self.others - self.inner
         self.stems = set(filter(self._is_stem, layers)) - self.outputs - self.others
 
@@ -150,7 +155,9 @@ class Heads:
         """Guesses the output layer. The more that is known of other heads, the more evidence it needs."""
         linears = [node for node in tree.nodes if isinstance(node.module, nn.Linear)]
         linear = next((node for node in reversed(linears) if not _is_conditioning(node)), None)
-        if linear and (linear.in_numbered_block or linear in self.others):
+        if linear and (
+            (linear.in_numbered_block and not self._ends_an_mlp(linear, layers)) or linear in self.others
+        ):
             linear = None
         if linear in self._layers and not self._is_read(linear):
             return {linear}
@@ -161,6 +168,47 @@ class Heads:
             return set()
         is_hidden = hinted and (linear not in self._layers or self._is_read(linear, _READERS_OF_A_WIDTH))
         return set() if is_hidden else {linear}
+
+    def _ends_an_mlp(self, linear: Node, layers: Sequence[Node]) -> bool:
+        """Returns whether nested `Sequential`s end in this layer, which narrows to a size that is new."""
+        if self.outputs or len(layers) < 2 or linear is not layers[-1] or self._is_read(linear):
+            return False
+        fan_out, fan_in = self._fans(linear)
+        is_chain = all(isinstance(node.module, nn.Sequential) for node in list(linear.lineage())[1:3])
+        is_fed = self._fans(layers[-2])[0] == fan_in
+        return is_chain and is_fed and fan_out < fan_in and fan_out != self._fans(layers[0])[1]
+
+    def _add_sibling_heads(self, parent: Node) -> None:
+        """Finds the networks at a module's end that run beside one with a head, as an actor does."""
+        if isinstance(parent.module, nn.Sequential) or len(parent.children) < 2:
+            return
+        known, unknown = [], []
+        for child in reversed(parent.children):
+            layers = [node for node in _beneath(child) if node in self._layers and not _is_aside(node)]
+            if not layers:
+                continue
+            if layers[-1] in self.outputs or layers[-1] in self.others:
+                known += [] if self._is_read(layers[-1], 2) or self._is_router(layers[-1]) else [layers]
+            elif self._may_give_scores(child, layers[-1]):
+                unknown.append((child, layers))
+            else:
+                break
+        inputs = {self._fans(layers[0])[1] for layers in known}
+        for child, layers in unknown:
+            fan_in, fan_out = self._fans(layers[0])[1], self._fans(layers[-1])[0]
+            # A critic may read the actor's output too.
+            is_judged = len(layers) > 1 and fan_in + fan_out in inputs and fan_out < self._fans(layers[-1])[1]
+            if known and (fan_in in inputs or is_judged or _ACTOR.fullmatch(child.label)):
+                self.outputs.add(layers[-1])
+                known.append(layers)
+        for size in inputs:
+            self.beside.append({own[0] for own in known if len(own) > 1 and self._fans(own[0])[1] == size})
+
+    def _may_give_scores(self, network: Node, last: Node) -> bool:
+        fan_out, fan_in = self._fans(last)
+        if not fan_in or self._is_convolution(last) or last in self.inner or fan_out % fan_in == 0:
+            return False
+        return bool(_ACTOR.fullmatch(network.label)) or not (last.in_numbered_block or self._is_read(last))
 
     def _ends_in(self, convolution: Node, layers: Sequence[Node]) -> bool:
         fan_out, fan_in = self._fans(convolution)

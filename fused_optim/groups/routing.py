@@ -30,6 +30,9 @@ class Routing:
         for node in heads.outputs | heads.others:
             self._change(node, role="output", suits_muon=False)
         self._mark_input_layer(tree)
+        for firsts in heads.beside:
+            if any(self._uses[Site(node, "weight")].role == "input" for node in firsts):
+                heads.stems |= firsts - heads.outputs - heads.others
         for node in heads.stems:
             self._change(node, role="input")
         self.heads = heads.outputs
