@@ -22,7 +22,7 @@ from ..common import parse, validate
 from ..common.param_groups import Group, error_context, first_of
 from ..tensors import dtensor, frameworks
 from ..types import Model
-from . import tied_logits
+from . import saved_logits, tied_logits
 from .assign import Assigner, Assignment, GroupedWeight
 from .layers import MATRIX_ROLES
 from .model_tree import ModelTree, Node, Weight
@@ -93,14 +93,19 @@ class MuP:
         """Multiplies the input of a head that shares the embedding's weight, and returns the factor.
 
         Such a weight must keep an embedding's size and learning rate, so its logits need the factor. It is
-        a forward hook, which a state dict does not save: call this wherever the model is built.
+        a forward hook, so call this wherever the model is built: without it, the model refuses such a state
+        dict. transformers' `save_pretrained` writes a model that needs no hook.
 
         Args:
             at: The name of the module whose output is multiplied, or of the head for its input. By default
                 it is the final norm, which a fused loss cannot bypass, or the head if none is evident.
         """
         tree, factor = ModelTree(model), 1.0
-        routing = Routing(tree)
+        tied_logits.node_at(tree.nodes, at)  # which raises for a wrong name
+        for node in tree.nodes:
+            saved_logits.tie_again(node.module)
+        routing = Routing(tree := ModelTree(model))
+        changes = []
         for head in routing.tied_heads:
             weight = tree.weights[id(tied_weight(head))]
             fan_in = weight.param.shape[-1]
@@ -109,7 +114,10 @@ class MuP:
             else:
                 factor = 1 / (self._ratio or fan_in)
             is_only_head = {*routing.heads, *routing.tied_heads} == {head}
-            tied_logits.scale_logits(tree, head, factor, at, is_only_head=is_only_head)
+            changes.append((head, tied_logits.find_source(tree, head, at, is_only_head=is_only_head), factor))
+        for head, source, own_factor in changes:  # now that nothing can fail
+            tied_logits.scale_logits(head, source, own_factor)
+            saved_logits.keep_factor([node.module for node in head.lineage()], own_factor)
         return factor
 
     def _growth(self, assignment: Assignment) -> tuple[float, float]:
@@ -217,7 +225,7 @@ def read_mup(name: str, value: Any) -> MuP | None:
         return MuP() if parse.one_of(None, "spectral")(name, value) else None
     if not hasattr(value, "keys"):
         raise ValueError(
-            f'{name} must be a MuP, its arguments as a mapping, or "spectral", but is {value!r}.'
+            f'{name} must be a MuP, its arguments as a mapping, or "spectral", but is {validate.shown(value)}.'
         )
     validate.known_keys(f"a key of {name}", value, ["width", "base_width", "base_model"])
     return MuP(**value)

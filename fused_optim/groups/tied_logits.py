@@ -26,27 +26,41 @@ def is_scaled(head: nn.Module) -> bool:
     return FACTOR in vars(head) or _FED_BY in vars(head)
 
 
-def scale_logits(tree: ModelTree, head: Node, factor: float, at: str | None, *, is_only_head: bool) -> None:
-    """Hooks the final norm if it can, since that also serves a fused loss, which never calls the head."""
-    nodes = {".".join(node.path): node for node in tree.nodes if node.chunk == head.chunk}
-    if at is not None and at not in nodes:
-        raise ValueError(f"at={at!r} is no module of this model.{validate.suggestion(at, nodes)}")
-    # peft's wrapper calls a copy of the head in its place.
-    entrance = (head.parent if head.label == "original_module" and head.parent else head).module
-    if is_scaled(head.module):  # a second call only changes the factor
-        source = vars(head.module).get(_FED_BY, [head.module])[0]
-        if at is not None and nodes[at].module is not source:
-            raise ValueError(f"at={at!r} contradicts an earlier call, which scales these logits elsewhere.")
-    else:
-        found = nodes[at] if at is not None else _final_norm(tree, head) if is_only_head else None
-        source = found.module if found else entrance
+def node_at(nodes: Sequence[Node], at: str | None) -> Node | None:
+    by_name = {".".join(node.path): node for node in nodes}
+    if at is not None and at not in by_name:
+        raise ValueError(f"at={at!r} is no module of this model.{validate.suggestion(at, by_name)}")
+    return None if at is None else by_name[at]
+
+
+def _entrance(head: Node) -> nn.Module:
+    """Returns the head, or peft's wrapper, which calls a copy of the head in its place."""
+    return (head.parent if head.label == "original_module" and head.parent else head).module
+
+
+def find_source(tree: ModelTree, head: Node, at: str | None, *, is_only_head: bool) -> nn.Module:
+    """Returns the module to hook. The final norm also serves a fused loss, which never calls the head."""
+    named = node_at([node for node in tree.nodes if node.chunk == head.chunk], at)
+    if not is_scaled(head.module):
+        found = named or (_final_norm(tree, head) if is_only_head else None)
+        return found.module if found else _entrance(head)
+    source: nn.Module = vars(head.module).get(_FED_BY, [head.module])[0]
+    if named and named.module is not source:
+        raise ValueError(f"at={at!r} contradicts an earlier call, which scales these logits elsewhere.")
+    return source
+
+
+def scale_logits(head: Node, source: nn.Module, factor: float) -> None:
+    """Multiplies the output of `source`, or its input if it is the head. A second call changes the factor."""
+    is_head = source in (head.module, _entrance(head))
+    if not is_scaled(head.module):
         if source is not head.module:
             setattr(head.module, _FED_BY, [source])  # in a list, or it would become a child
-        if source in (head.module, entrance):
+        if is_head:
             source.register_forward_pre_hook(scale_input)
         else:
             source.register_forward_hook(_scale_output)
-    setattr(source, FACTOR if source in (head.module, entrance) else _FEATURE_FACTOR, factor)
+    setattr(source, FACTOR if is_head else _FEATURE_FACTOR, factor)
 
 
 def _final_norm(tree: ModelTree, head: Node) -> Node | None:
