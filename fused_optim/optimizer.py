@@ -10,12 +10,13 @@ from typing_extensions import Self
 from . import builder
 from .algorithms.selection import BY_NAME
 from .base import BaseOptimizer, Setting
-from .common import torch_private, validate
+from .common import derived, torch_private, validate
 from .common.param_groups import Group, params_of, restored_on_error
 from .distributed.parallelism import Parallelism
 from .engine import growth, loading, saving
 from .engine.run_state import RunState
 from .engine.runtime import Runtime
+from .engine.skipped import record_skip
 from .groups.stray_keys import warn_of_idle_options
 from .state import settings
 from .state.lazy import LazyState
@@ -23,6 +24,10 @@ from .state.metadata import with_builtin_values
 from .state.overwritten import warn_of_overwritten
 from .tensors.gradients import zero_main_grads
 from .types import BackendName, MasterWeights
+
+
+def _record_skip(optimizer: BaseOptimizer) -> None:
+    record_skip(optimizer._runtimes)
 
 
 class FusedOptimizer(BaseOptimizer):
@@ -57,6 +62,7 @@ class FusedOptimizer(BaseOptimizer):
                 warn_of_idle_options(self.param_groups, self.defaults)
         del self._is_adding_routed
         if blueprint.found:
+            derived.separate(self.param_groups)
             self._runtime.run.set_model_info(blueprint.found.model_info)
             for hook in blueprint.found.hooks:
                 self.register_step_pre_hook(hook)
@@ -65,9 +71,12 @@ class FusedOptimizer(BaseOptimizer):
     def _start(self, run: RunState) -> None:
         self._runtime = Runtime(run)
         self._runtimes = [self._runtime]
+        torch_private.call_when_a_scaler_skips(_record_skip)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._runtime.run.to_plain()
+        run = self._runtime.run
+        self._runtime.reader.catch_up(run.groups)
+        return run.to_plain() | {"derived": derived.links_of(run.groups)}
 
     def __setstate__(self, plain: dict[str, Any]) -> None:
         if "settings" not in plain:
@@ -77,6 +86,8 @@ class FusedOptimizer(BaseOptimizer):
         self._start(RunState(plain | {"defaults": {}}))
         super().__setstate__({})  # which makes the tables of hooks, and would add a key to the defaults
         self.defaults = plain["defaults"]
+        for link in plain.get("derived", ()):
+            derived.link(*link)
 
     def _get_setting(self, name: str) -> Any:
         return self._runtime.run.settings[name]
@@ -110,6 +121,7 @@ class FusedOptimizer(BaseOptimizer):
         # for it, and before a loss scaler or a clipper looks for the gradients here.
         if runtime.run.model_info and runtime.run.model_info.left_out and not runtime.graphs.is_captured:
             runtime.admit_unfrozen(with_a_gradient=True)
+        runtime.reader.catch_up(runtime.run.groups)
         return runtime.run.groups
 
     @param_groups.setter

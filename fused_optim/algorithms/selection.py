@@ -30,7 +30,7 @@ _OF_THE_RULE = ("hyperball", "per_head")  # omitted options that a run cannot ta
 def named_by(group: Mapping[str, Any]) -> type[Algorithm] | None:
     """Returns the algorithm that a group names. Any other value of `algorithm` is a user's label."""
     name = group.get("algorithm")
-    return BY_NAME.get(parse.spelling(name).replace("_", "")) if isinstance(name, str) else None
+    return BY_NAME.get(parse.spelling(name)) if isinstance(name, str) else None
 
 
 def algorithm_of(group: Mapping[str, Any], choices: Choices = ALGORITHMS) -> type[Algorithm]:

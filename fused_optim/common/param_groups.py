@@ -13,7 +13,7 @@ Group = dict[str, Any]
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
     """Returns the optimizer inside any wrappers that a framework has put around it."""
-    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
+    while isinstance(inner := getattr(optimizer, "__dict__", {}).get("optimizer"), Optimizer):
         optimizer = inner
     return optimizer
 

@@ -17,6 +17,7 @@ LARGEST_RATE = 1e32
 """The kernels work in float32, which must still hold a rate after its division by 1 − β."""
 NEAR_ENOUGH_FOR_A_TYPO = 0.8
 _LONGEST = (2**16, 16)  # of an option's list, and of a list inside that. None is nested more deeply.
+_DEEPEST = 8  # of a user's label that is still compared and saved by its items
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 3, 200, 200
 
@@ -161,11 +162,13 @@ def as_plain(value: Any, longest: Sequence[int] = _LONGEST) -> Any:
 
 
 def is_small(value: Any) -> bool:
-    """Returns whether a value is short and shallow enough to be an option, and so can be walked."""
-    return _fits(value, (*_LONGEST, 16))
-
-
-def _fits(value: Any, longest: Sequence[int]) -> bool:
-    if not is_sequence(value):
-        return True
-    return bool(longest) and len(value) <= longest[0] and all(_fits(item, longest[1:]) for item in value)
+    """Returns whether a value's lists are short and shallow enough to be walked."""
+    level = [value]
+    for _ in range(_DEEPEST):
+        lists = list(filter(is_sequence, level))
+        if not lists:
+            return True
+        if sum(map(len, lists)) > _LONGEST[0]:
+            return False
+        level = [item for one in lists for item in one]
+    return False

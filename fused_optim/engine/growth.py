@@ -15,7 +15,7 @@ from fused_optim_kernels.introspection import warn
 
 from ..algorithms import AdamWAlgorithm, MatrixAlgorithm, MuonAlgorithm, shape_scale
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, options_of, uninherited, with_both_keys
-from ..common import clip_scopes, validate
+from ..common import clip_scopes, derived, validate
 from ..common.param_groups import Group, error_context, group_label, keep_params, list_params, params_of
 from ..groups.stray_keys import refuse_bare_kernels, warn_of_stray_keys
 from ..state.metadata import LIST_KEYS, METADATA_KEYS, SCHEDULED, GroupMetadata, as_json, read_metadata
@@ -157,6 +157,7 @@ def admit(run: RunState, names: Sequence[str]) -> None:
 
 def _catch_up(run: RunState, group: Group, index: int, own: Sequence[Group]) -> None:
     """Does to a new group what schedulers have done to the lr and the decay of the others."""
+    derived.follow([*own, group])
     made = dict(group)
     for key in ("lr", "weight_decay"):
         if (found := _leader(run, own, key)) is None:
@@ -167,12 +168,24 @@ def _catch_up(run: RunState, group: Group, index: int, own: Sequence[Group]) -> 
         else:
             ratio = float(made[key]) / float(built[key])
         for name in filter(leader.__contains__, _RATES if key == "lr" else [key]):
-            group[name] = leader[name] if ratio == 1 else leader[name] * ratio
+            group[name] = leader[name] if ratio == 1 else derived.scaled(leader[name], ratio)
         if key == "lr":
             skipped = {*built, *_option_keys(run), *LIST_KEYS, *METADATA_KEYS, *group}
             group.update({name: value for name, value in leader.items() if name not in skipped})
+            derived.separate([leader, group])
+            _catch_up_momentum(group, leader, is_in_betas="betas" in run.defaults)
             place = next(place for place, other in enumerate(run.groups) if other is leader)
             read_metadata(group)._replace(follows=(place - index, ratio)).stamp(group)
+
+
+def _catch_up_momentum(group: Group, leader: Group, *, is_in_betas: bool) -> None:
+    """Starts a new group where `OneCycleLR` or `CyclicLR` has taken the others' momentum."""
+    if "max_momentum" not in leader:
+        return
+    if is_in_betas:
+        group["betas"] = (leader["betas"][0], group["betas"][1])
+    else:
+        group["momentum"] = leader["momentum"]
 
 
 def _leader(run: RunState, groups: Sequence[Group], key: str) -> tuple[Group, Group] | None:

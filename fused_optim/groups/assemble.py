@@ -12,7 +12,7 @@ from fused_optim_kernels.introspection import warn
 
 from ..algorithms import AdamWAlgorithm, MatrixAlgorithm, SinkhornAlgorithm
 from ..algorithms.selection import ALGORITHMS, NAME_KEY, algorithm_of, named_by, naming, uninherited
-from ..common import torch_private, validate
+from ..common import derived, torch_private, validate
 from ..types import Group, Model, Scalar
 from .assign import Assigner, Assignment, GroupedWeight
 from .gaps import unrouted_hint, warn_of_unsplit
@@ -207,7 +207,7 @@ def _scaled(own: Scalar | None, default: Scalar, scale: float) -> tuple[Scalar, 
     """Returns a group's value and its multiplier, which is `None` if no factor of the default gives it."""
     value = default if own is None else own
     if scale != 1:
-        value = value * scale
+        value = derived.scaled(value, scale)
     if own is None:
         return value, scale
     return value, float(value / default) if default else None if value else 0.0
@@ -224,7 +224,8 @@ def _comparable(item: tuple[str, Any]) -> Hashable:
     if isinstance(value, float):
         return key, float(f"{value:.12g}")  # the same factor, reached from other shapes
     if isinstance(value, Tensor) and key in ("lr", "weight_decay"):
-        return key, "tensor", float(value)  # scaling has made a tensor for each parameter
+        source, factor = derived.origin(value)  # scaling has made a tensor for each parameter
+        return key, id(source), _comparable((key, factor))
     if not validate.is_small(value):
         return key, id(value)
     value = validate.as_plain(value)

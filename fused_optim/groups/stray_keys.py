@@ -42,9 +42,8 @@ def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
     algorithm = algorithm_of(group, choices)
     if NAME_KEY.name in group and named_by(group) is not algorithm:
         advice = f"Muon has {', '.join(BY_NAME)}.{validate.suggestion(group[NAME_KEY.name], BY_NAME)}"
-        warn(
-            f"{group_label(group, index)}: algorithm={validate.shown(group[NAME_KEY.name])} is not read. {advice}"
-        )
+        label = validate.shown(group[NAME_KEY.name])
+        warn(f"{group_label(group, index)}: algorithm={label} is not read. {advice}")
     for key in filter(lambda key: isinstance(key, str) and _advice(key), group):
         warn(f"{group_label(group, index)}: {key}={validate.shown(group[key])} is not read.{_advice(key)}")
     if issubclass(algorithm, MatrixAlgorithm) and group.get("batch_dims") is None:

@@ -16,9 +16,10 @@ from fused_optim_kernels.table import upload, upload_integers
 
 from ..algorithms.base import Algorithm, GroupScalars
 from ..algorithms.selection import Choices, check_name, check_no_decay, options_of, read_group
-from ..common import validate
+from ..common import derived, validate
 from ..common.clip_scopes import ClipScope, scope_of
 from ..common.param_groups import Group, error_context, group_label
+from ..common.schedulers import MomentumCycle
 from ..state.metadata import plain, read_metadata
 from ..state.settings import FUNCTION, SETTINGS, Settings, checked
 from ..types import Scalar
@@ -81,6 +82,15 @@ class OptionReader:
         self._keys = (*(one.name for one in options_of(choices) if one.name not in _SCHEDULED), *settings)
         self._group_keys: list[list[str]] | None = None
         self._last_settings: list[Any] | None = None
+        self._cycle = MomentumCycle() if len(choices) > 1 else None
+
+    def catch_up(self, groups: Sequence[Group]) -> None:
+        """Writes into the groups what the user's tensors and torch's schedulers have set elsewhere."""
+        first = groups[0] if groups else {}
+        if self._cycle and "max_momentum" in first:
+            self._cycle.follow(groups)
+        if isinstance(first.get("lr"), Tensor) or isinstance(first.get("weight_decay"), Tensor):
+            derived.follow(groups)
 
     def read(self, groups: Sequence[Group], is_scaled: bool = False) -> Hyperparameters:
         """Returns this step's values. A step with a loss scale always skips on an overflow."""
@@ -104,6 +114,7 @@ class OptionReader:
     def read_groups(
         self, groups: Sequence[Group], *, is_stepping: bool = False
     ) -> tuple[list[Algorithm], _Values, dict[int, Tensor]]:
+        self.catch_up(groups)
         if not self._is_unchanged(groups):
             self._parse_all(groups)
         for index in self._undecayed:
@@ -165,9 +176,11 @@ def read_rate(group: Group, key: str, *, is_stepping: bool = False) -> Scalar:
     value = group.get(key)
     is_tensor = isinstance(value, Tensor) and value.is_cpu and value.numel() == 1
     number = plain(value) if is_tensor else value
-    if isinstance(number, Real) and -math.inf < float(number) < 0:
+    if isinstance(number, Real) and -math.inf < validate.real(key, number) < 0:
         first = plain(group.get(f"initial_{key}", read_metadata(group).given.get(key)))
-        rounding = (1e-9 if isinstance(value, float) else 1e-6) * (first if isinstance(first, Real) else 0)
+        rounding = (1e-9 if isinstance(value, float) else 1e-6) * (
+            first if isinstance(first, int | float) else 0
+        )
         if -float(number) <= rounding or (f"initial_{key}" in group and not is_stepping):
             return 0.0
     return validate.rate(key, value)
@@ -180,6 +193,7 @@ def _read_column(
     are_plain = set(map(type, values)) <= {float, int}
     if are_plain and min(values, default=0) >= 0 and sum(values) <= validate.LARGEST_RATE:
         return array("d", values)
+    derived.follow(groups, is_stepping=is_stepping)
     for index, group in enumerate(groups):
         with error_context(group_label(group, index)):
             values[index] = read_rate(group, key, is_stepping=is_stepping)

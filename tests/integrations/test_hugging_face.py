@@ -6,10 +6,10 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
-from fused_optim import AdamW, Muon, MuP, build_optimizer, use_in_trainer
+from fused_optim import AdamW, Muon, MuP, OptimizerParamScheduler, build_optimizer, use_in_trainer
 from tests.support.hugging_face import assert_follows, killed_and_resumed, llama, outcome, trainer_of
 from tests.support.models import Moe, by_name, mlp, train
-from tests.support.tensors import assert_identical, take_steps, through_a_file
+from tests.support.tensors import assert_identical, snapshot, take_steps, through_a_file
 
 pytestmark = pytest.mark.e2e
 
@@ -195,3 +195,36 @@ def test_a_models_no_decay_mark_counts_beside_the_trainers_list(tmp_path, way):
     before = marked.detach().clone(), other.detach().clone()
     trainer.train()
     assert (marked.equal(before[0]), other.equal(before[1])) == (True, False)
+
+
+def test_settings_and_reads_pass_through_accelerates_wrappers():
+    inner, expected = Muon(mlp()), Muon(mlp(), max_grad_norm=0.5, track_norms=True)
+    schedule = OptimizerParamScheduler(inner, 1e-3, 1e-3, 0, 0, 9, "constant", 0.1, 0.1, 9, "constant")
+    optimizer, scheduler = Accelerator(cpu=True).prepare(inner, schedule)
+    optimizer.max_grad_norm, optimizer.track_norms, scheduler.max_lr = 0.5, True, 0.25
+    for one in (optimizer, expected):
+        take_steps(one, [0])
+    scheduler.step()
+    assert_identical(snapshot(inner), snapshot(expected))
+    assert (optimizer.grad_norm, optimizer.skipped_steps) == (expected.grad_norm, 0)
+    assert scheduler.get_last_lr() == [0.25, 0.25]
+    with pytest.raises(AttributeError, match="master_weights cannot be set"):
+        optimizer.master_weights = "float32"
+
+    theirs = Accelerator(cpu=True).prepare(torch.optim.AdamW(mlp().parameters()))
+    assert not hasattr(theirs, "max_grad_norm")
+    theirs.max_grad_norm = 2
+    assert (theirs.max_grad_norm, hasattr(theirs.optimizer, "max_grad_norm")) == (2, False)
+
+
+def test_a_model_with_scaled_tied_logits_resumes(tmp_path):
+    def trainer():
+        model, mup = llama(), MuP(width=24, base_width=8)
+        model.config.tie_word_embeddings = True
+        model.tie_weights()
+        mup.scale_tied_logits(model)
+        return trainer_of(model, tmp_path, {"mup": mup}, save_strategy="steps", save_steps=2)
+
+    (unbroken := trainer()).train()
+    (resumed := trainer()).train(str(tmp_path / "checkpoint-2"))
+    assert_identical(resumed.model.state_dict(), unbroken.model.state_dict())
