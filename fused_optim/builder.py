@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fused_optim_kernels.introspection import module_behind
@@ -15,7 +14,8 @@ from .algorithms.selection import BY_NAME, naming
 from .common import parse, validate
 from .common.clip_scopes import has_scope
 from .common.option import ANY, FLAG, group_defaults, option
-from .common.torch_private import WRAPPED_MODULE_NAMES
+from .distributed.data_parallel import ddp_group
+from .distributed.experts import check_divide_factors
 from .distributed.parallelism import ParallelOptions
 from .distributed.plain_shards import GROUP_ARGUMENTS
 from .engine.policy import STEP_SETTINGS
@@ -30,7 +30,10 @@ from .tensors import dtensor, frameworks
 from .types import Group, Model
 
 Arguments = dict[str, Any]
-"""These are all the arguments of `AdamW` or of `Muon`, by name, except for the parameters."""
+"""These are all the arguments of `AdamW` or of `Muon`, by name, except for the parameters.
+
+Given a model, they also have `model` and `splits_over_ddp`, from which `Parallelism` finds its ranks.
+"""
 
 
 # fmt: off
@@ -125,6 +128,8 @@ def from_model(
         writes_multipliers=preset.has_multipliers or bool(is_scaled),
     )
     found = make_groups(model, grouping)
+    check_divide_factors(model)
+    arguments |= {"model": model, "splits_over_ddp": muon and preset.splits_over_ddp}
     return Blueprint(muon, found.groups, defaults, arguments, found)
 
 
@@ -166,20 +171,15 @@ def _process_groups(
     if needs_ranks and not is_told and not frameworks.is_alone():
         has_dtensors = any(dtensor.is_dtensor(weight.param) for weight in ModelTree(model).weights.values())
         found = {} if has_dtensors else frameworks.ask(lambda one: one.process_groups(model)) or {}
-    if is_zero or (muon and preset.splits_over_ddp):
+    if is_zero or (muon and preset.splits_over_ddp and ddp_group(model) and _needs_ranks_of_ddp(model, arguments | found)):
         found.setdefault("process_group", ddp_group(model))
     return {name: group for name, group in found.items() if arguments[name] is None}
 
 
-def ddp_group(model: Model) -> Any:
-    """Returns the process group of torch's DDP, if it wraps the model, or each chunk with the same one."""
-    groups = set()
-    module: Any
-    for module in chunks_of(model):
-        while isinstance(module, nn.Module) and not isinstance(module, DistributedDataParallel):
-            module = next((c for label, c in module.named_children() if label in WRAPPED_MODULE_NAMES), None)
-        groups.add(module.process_group if isinstance(module, DistributedDataParallel) else None)
-    return groups.pop() if len(groups) == 1 else None
+def _needs_ranks_of_ddp(model: Model, arguments: Arguments) -> bool:
+    """Returns whether the ranks hold different things, and so cannot each step alone if DDP lets them."""
+    is_told = any(arguments[name] is not None for name in ("replicas", *GROUP_ARGUMENTS))
+    return is_told or any(dtensor.is_dtensor(weight.param) for weight in ModelTree(model).weights.values())
 
 
 def freeze(frozen: Sequence[Assignment], optimizer: Optimizer) -> None:

@@ -20,10 +20,17 @@ _SMALLEST_NORM = 1e-10
 
 def descend(stack: Stack) -> None:
     weights, product, directions = stack.products()
-    radius = stack.load(RADIUS)
-    radius = torch.where(radius > 0, radius, weights.sqrt())
-    step = stack.scalar(StepScalar.LR) * radius / directions.sqrt().clamp(min=_SMALLEST_NORM)
-    moved = weights - 2 * step * product + step * step * directions
-    keep = radius / moved.clamp(min=_SMALLEST_NORM**2).sqrt()
+    radius, step, spare = stack.scratch("ball", 3, *weights.shape)
+    saved = stack.load(RADIUS)
+    # Each step leaves the norm at the radius, so a matrix that is far from it has been given other values.
+    norm = torch.sqrt(weights, out=spare)
+    excess = torch.sub(norm, saved, out=step).abs_().addcmul_(stack.rounding, saved, value=-1)
+    is_other = torch.gt(excess.mul_(norm), 0, out=stack.scratch("is other", *saved.shape, dtype=torch.bool))
+    torch.where(is_other, norm, saved, out=radius)
+    torch.mul(stack.scalar(StepScalar.LR), radius, out=step)
+    step.div_(torch.sqrt(directions, out=spare).clamp_(min=_SMALLEST_NORM))
+    moved = weights.sub_(torch.mul(step, 2, out=spare).mul_(product))
+    moved.add_(torch.mul(step, step, out=spare).mul_(directions))
+    keep = torch.div(radius, moved.clamp_(min=_SMALLEST_NORM**2).sqrt_(), out=spare)
     stack.store(RADIUS, radius)
-    stack.apply(keep, keep * step)
+    stack.apply(keep, step.mul_(keep))

@@ -117,7 +117,6 @@ class Buckets:
         self._closed: list[_Bucket] = []
         self._open = self._new_bucket()
         self._rest: _Bucket | None = None  # all that is in no other
-        self._has_stepped = False
         self.stepped: set[int] = set()
 
     def _keep_batches(self, plan: DevicePlan) -> None:
@@ -210,9 +209,11 @@ class Buckets:
             if sums in self._sums:
                 sums.keep()
         _, devices = bucket.planner.prepare(self._groups, lambda: self._hyper)
+        skips = self._runtime.run.skips
+        controls = [one.control(self._hyper, ClipDecision(), *skips.on(one.plan.device)) for one in devices]
         self.stepped.update(bucket.ready)
-        for device in devices:
-            device.apply(self._hyper, ClipDecision(), *self._runtime.run.skips.on(device.plan.device))
+        for device, control in zip(devices, controls):
+            device.apply(self._hyper, ClipDecision(), control)
         bucket.sums = [device.sums(self._hyper.track_norms) for device in devices]
         self._sums += bucket.sums
         for position in bucket.ready:
@@ -246,9 +247,7 @@ class Buckets:
             if is_needed:
                 self._step(bucket)
         runtime = self._runtime
-        # As in an ordinary step, the RNG counter starts with the first gradient.
-        self._has_stepped |= bool(self.stepped or runtime.stage)
-        self.set_rng_counter(self._has_stepped)
+        self.set_rng_counter(is_taken=bool(self.stepped or runtime.stage))  # as in an ordinary step
         hyper, ranks = self._hyper, (runtime.stage, runtime.pipeline)
         record = StepRecord(self._sums, self._infos, None, hyper.guards, hyper.track_norms, *ranks)
         runtime.end_step(record, is_scaled=False)

@@ -204,6 +204,50 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return is_flat_parameter(param) or bool(getattr(param, "_fsdp_flattened", False))
 
 
+def fsdp1_shard_count(flat: Any) -> int:
+    whole = getattr(flat, "_padded_unsharded_size", None)
+    return int(whole.numel() // flat._sharded_size.numel()) if whole else 1
+
+
+def fsdp1_shards(chunks: Sequence[torch.nn.Module]) -> tuple[Any, list[Tensor]] | None:
+    """Returns the one group over which FSDP1 shards a model, and the parameters that it has sharded."""
+    wrappers: list[Any] = [one for chunk in chunks for one in chunk.modules() if "_handle" in vars(one)]
+    handles = [one._handle for one in wrappers if getattr(one._handle, "uses_sharded_strategy", False)]
+    if len({handle.process_group for handle in handles}) != 1:
+        return None
+    flats = [handle.flat_param for handle in handles]
+    return handles[0].process_group, [param for flat in flats for param in (flat, *(flat._params or ()))]
+
+
+def ignored_by_ddp(module: Any) -> list[Tensor]:
+    """Returns the parameters whose gradients DDP does not reduce, from its wrapper or from the model."""
+    names = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    return [param for name, param in module.named_parameters() if name in names]
+
+
+def is_marked_as_ignored_by_ddp(param: Tensor) -> bool:
+    return bool(getattr(param, "_ddp_ignored", False))
+
+
+def reduces_all_that_trains(ddp: Any) -> bool:
+    """Returns false if more parameters are trainable now than when DDP wrapped the model."""
+    count = sum(param.requires_grad for param in ddp._module_parameters)
+    return not hasattr(ddp, "reducer") or count <= ddp._get_ddp_logging_data()["num_parameter_tensors"]
+
+
+def is_joining(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+def comm_hook_names(ddp: Any) -> set[str]:
+    return {getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks}
+
+
+def version_of(tensor: Tensor) -> int:
+    """Returns a count that grows whenever torch writes to the tensor or to a view of it."""
+    return tensor._version
+
+
 def is_gathered_by_fsdp2(module: Any) -> bool:
     """Whether `fully_shard` has put temporary whole weights in the place of this module's own."""
     if not hasattr(type(module), "_get_fsdp_state"):
@@ -217,12 +261,39 @@ def _fsdp2_groups_of(module: Any) -> list[Any]:
     return [group for group in groups if group]
 
 
-def fsdp2_groups_by_parameter_id() -> dict[int, Any]:
-    """Maps each parameter that `fully_shard` has made to the group with which its gradient is reduced."""
+def _all_fsdp2_groups() -> list[Any]:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
     from torch.distributed._composable_state import _module_state_mapping
 
     modules = [module for module in _module_state_mapping if hasattr(type(module), "_get_fsdp_state")]
-    groups = [group for module in modules for group in _fsdp2_groups_of(module)]
+    return [group for module in modules for group in _fsdp2_groups_of(module)]
+
+
+def fsdp2_shards_by_gathered_id() -> dict[int, Tensor]:
+    """Maps each temporary weight that FSDP2 puts into a module to the real, sharded parameter."""
+    params = [param for group in _all_fsdp2_groups() for param in group.fsdp_params]
+    kinds = "_unsharded_param", "_sharded_post_forward_param"
+    found = ((getattr(param, kind, None), param.sharded_param) for param in params for kind in kinds)
+    return {id(gathered): shard for gathered, shard in found if gathered is not None}
+
+
+def fsdp2_divisors() -> dict[int, float]:
+    """Maps each parameter that `fully_shard` has made to what the sum of its gradients is divided by."""
+    found = {}
+    for group in _all_fsdp2_groups():
+        mesh, factor = group.mesh_info.mesh, group.gradient_divide_factor
+        for param in group.fsdp_params:
+            dtype = group.mp_policy.reduce_dtype or group.mp_policy.param_dtype or param.sharded_param.dtype
+            sums = group.force_sum_reduction_for_comms or dtype not in (torch.float32, torch.bfloat16)
+            is_twice = sums and getattr(group.mesh_info, "shard_mesh_size", 1) == 1
+            found[id(param.sharded_param)] = mesh.size() if factor is None else factor ** (1 + is_twice)
+    return found
+
+
+def fsdp2_groups_by_parameter_id() -> dict[int, Any]:
+    """Maps each parameter that `fully_shard` has made to the group with which its gradient is reduced."""
+    groups = _all_fsdp2_groups()
     if not all(hasattr(group, "_all_reduce_state") for group in groups):
         raise AttributeError("FSDP2 keeps its all-reduce buffers in an unknown place.")
     return {id(param.sharded_param): group for group in groups for param in group.fsdp_params}
@@ -275,6 +346,10 @@ def call_when_a_scaler_skips(notify: Callable[[Any], None]) -> None:
         return optimizer.step(*args, **kwargs)
 
     torch.amp.GradScaler._maybe_opt_step = notifying  # type: ignore[method-assign,assignment]
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:

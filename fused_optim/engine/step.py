@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.introspection import is_dummy_step
+from fused_optim_kernels.introspection import is_dummy_step, warn
 from fused_optim_kernels.table import sum_dtype
 
 from ..common import torch_private
@@ -58,6 +58,7 @@ def _plan(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> tuple[Po
         first.scopes_of_stages = names
     else:
         parts = [_Planned(runtime, *runtime.plan(policy)) for runtime in runtimes]
+    parts = list(map(_idle_without_gradients, parts))
     policy = _with_scopes(policy, parts, _in_a_pipeline(runtimes))
 
     hooks = {key: hook for runtime in runtimes for key, hook in runtime.framework_hooks(policy).items()}
@@ -68,6 +69,12 @@ def _plan(runtimes: Sequence[Runtime], loss_scale: LossScale | None) -> tuple[Po
         scopes = policy.scopes and policy.scopes.names
         runtime.graphs.begin_step((skipping, policy.measures, policy.needs_norm, policy.tracks, scopes))
     return policy, parts
+
+
+def _idle_without_gradients(part: _Planned) -> _Planned:
+    """Launches nothing then, as a new plan would, so the RNG counter does not depend on the last plan."""
+    is_idle = not part.runtime.stage and not any(any(device.present) for device in part.devices)
+    return part._replace(devices=[]) if is_idle else part
 
 
 def _in_a_pipeline(runtimes: Sequence[Runtime]) -> Runtime | None:
@@ -158,9 +165,21 @@ def _decide(
 def _update(parts: Sequence[_Planned], decisions: Sequence[ClipDecision]) -> None:
     """Launches the kernels, which change the weights and the moments, and count a skip."""
     skips = shared_skips([part.runtime for part in parts])
-    for (_, hyper, devices), decision in zip(parts, decisions):
-        for device in devices:
-            device.apply(hyper, decision, *skips.on(device.plan.device))
+    launches = [  # all that can run out of memory comes first
+        (device, hyper, decision, device.control(hyper, decision, *skips.on(device.plan.device)))
+        for (_, hyper, devices), decision in zip(parts, decisions)
+        for device in devices
+    ]
+    try:
+        for device, hyper, decision, control in launches:
+            device.apply(hyper, decision, control)
+    except Exception as error:
+        for part in parts:
+            part.runtime.cut_short_by = type(error).__name__
+        raise
+    except KeyboardInterrupt:
+        warn("The step was interrupted, and may have updated only some weights.")
+        raise
 
 
 def _record(parts: Sequence[_Planned], policy: Policy, norm: GradNorm | None) -> None:

@@ -208,8 +208,14 @@ class Assigner:
         for rule in self._rules:
             if rule not in self._matched:
                 warn_of_no_match(rule, weights)
-            elif not (rule in used or unmatched_only or rule.label.startswith("no_decay")):  # lists overlap
+            elif not (rule in used or unmatched_only or _may_be_idle(rule, weights)):
                 warn(
                     f"{rule.label}: '{rule.text}' has no effect. Each parameter that it matches is frozen "
                     "for now, has these options from an earlier rule or its group, or has no use for them."
                 )
+
+
+def _may_be_idle(rule: NameRule, weights: Sequence[Weight]) -> bool:
+    """Lists of what is free of decay overlap, and also name layers that are unfrozen later."""
+    is_for_later = not any(weight.param.requires_grad for weight in filter(rule.matches, weights))
+    return rule.label.startswith("no_decay") or (rule.options == {"weight_decay": 0} and is_for_later)
