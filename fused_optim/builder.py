@@ -21,7 +21,7 @@ from .distributed.plain_shards import GROUP_ARGUMENTS
 from .engine.policy import STEP_SETTINGS
 from .groups.assemble import GroupingOptions, ModelGroups, for_hidden, make_groups
 from .groups.assign import Assignment
-from .groups.model_tree import ModelTree, chunks_of, is_model
+from .groups.model_tree import ModelTree, is_model
 from .groups.mup import MuP, read_mup
 from .groups.name_rules import NameRule, read_rules
 from .presets import Preset
@@ -171,7 +171,9 @@ def _process_groups(
     if needs_ranks and not is_told and not frameworks.is_alone():
         has_dtensors = any(dtensor.is_dtensor(weight.param) for weight in ModelTree(model).weights.values())
         found = {} if has_dtensors else frameworks.ask(lambda one: one.process_groups(model)) or {}
-    if is_zero or (muon and preset.splits_over_ddp and ddp_group(model) and _needs_ranks_of_ddp(model, arguments | found)):
+    if is_zero or (
+        muon and preset.splits_over_ddp and ddp_group(model) and _needs_ranks_of_ddp(model, arguments | found)
+    ):
         found.setdefault("process_group", ddp_group(model))
     return {name: group for name, group in found.items() if arguments[name] is None}
 

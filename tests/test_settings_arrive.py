@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from fused_optim import AdamW, MultiOptimizer, Muon, OptimizerParamScheduler, build_optimizer
+from fused_optim import AdamW, MultiOptimizer, Muon, OptimizerConfig, OptimizerParamScheduler, build_optimizer
 from tests.support.models import by_name, mlp
 from tests.support.targets import CPU
 from tests.support.tensors import assert_identical, params_of, snapshot, take_steps, through_a_file, twin
@@ -254,3 +254,22 @@ def test_a_scheduler_that_fails_has_not_moved(key, value):
         with pytest.raises(ValueError, match=rf"param_groups\[1\].*{key}"):
             call()
         assert (scheduler.num_steps, scheduler.get_last_lr()) == (0, [0, 0])
+
+
+def test_a_step_count_that_the_user_holds_stays_the_live_one():
+    optimizer = AdamW([param := CPU.param(4)])
+    count = optimizer.state[param]["step"]
+    take_steps(optimizer, [0])
+    optimizer.add_param_group({"params": [CPU.param(4)]})
+    take_steps(optimizer, [1])
+    assert count == 2
+    count.fill_(7)
+    take_steps(optimizer, [2])
+    assert optimizer.state[param]["step"] == 8
+
+
+def test_a_config_key_that_is_set_under_its_other_name_arrives():
+    config = OptimizerConfig()
+    with pytest.warns(UserWarning, match="clip_grad"):
+        config.grad_clip = 0.25
+    assert config.build_optimizer(mlp()).max_grad_norm == 0.25

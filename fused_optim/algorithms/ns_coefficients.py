@@ -114,7 +114,7 @@ def parse_coefficients(name: str, value: Any) -> Any:
 
     def nested(item: Any, depth: int) -> Any:
         item = parse.as_sequence(item)
-        if depth and validate.is_sequence(item):
+        if depth and validate.is_sequence(item) and validate.is_small(item):
             return tuple(nested(part, depth - 1) for part in item)
         return validate.real(name, parse.as_number(item))
 

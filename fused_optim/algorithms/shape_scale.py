@@ -33,6 +33,7 @@ class ShapeScale(NamedTuple):
 
 def select(given: Group) -> None:
     """Giving `matched_adamw_rms` selects its scale, in a way that torch's Muon also reads."""
+    read_options(OPTIONS, given)
     if given.get("matched_adamw_rms") is not None:
         if given.get("adjust_lr_fn") not in (None, MATCH_RMS):
             raise ValueError(f"matched_adamw_rms contradicts adjust_lr_fn={given['adjust_lr_fn']!r}.")

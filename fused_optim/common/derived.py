@@ -89,3 +89,10 @@ def links_of(groups: Sequence[Group]) -> list[tuple[Tensor, Tensor, float]]:
     """Returns the arguments of `link` that give a copy of these groups the same links."""
     follow(groups)
     return [(value, *origin(value)) for value in _values(groups) if id(value) in _LINKS]
+
+
+def note_loaded(groups: Sequence[Group]) -> None:
+    """Takes the values that a load has written as they are, so that only later writes are followed."""
+    for value in _values(groups):
+        if id(value) in _LINKS:
+            _LINKS[id(value)] = _Link(value, *origin(value))

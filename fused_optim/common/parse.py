@@ -127,7 +127,7 @@ def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:
 
 def sizes(name: str, value: Any) -> int | tuple[int, ...]:
     value, read = validate.as_plain(as_sequence(value)), integer(least=1)
-    if validate.is_sequence(value):
+    if isinstance(value, tuple):
         return tuple(read(name, size) for size in value)
     return int(read(name, value))
 

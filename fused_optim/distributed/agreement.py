@@ -36,7 +36,9 @@ class NoiseSalt(NamedTuple):
 
     value: int = 0
     has_stages: bool = False
-    late: Container[str] = ()  # the parameters that draw by name, since their places depend on when they joined
+    late: Container[
+        str
+    ] = ()  # the parameters that draw by name, since their places depend on when they joined
 
 
 def grad_placement(param: Any) -> GradPlacement | None:
@@ -80,7 +82,10 @@ def find_params(
             shard = [index for index, placed in zip(sharding.mesh.coordinate, sharding.placements) if placed]
             stream: object = name if name in salt.late else common
             if sharding.is_marked and sharding.copies == 1:
-                stream = stage.global_ranks[min(sharding.mesh.coordinate_of)], name if name in salt.late else early
+                stream = (
+                    stage.global_ranks[min(sharding.mesh.coordinate_of)],
+                    name if name in salt.late else early,
+                )
             elif sharding.is_marked:  # its copies may have other names and positions, but have its shape
                 alike[sharding.shape, sharding.copies] += not salt.has_stages
                 stream = sharding.shape, alike[sharding.shape, sharding.copies]

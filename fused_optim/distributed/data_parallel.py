@@ -133,7 +133,9 @@ def _fingerprint(grad: Tensor | None) -> tuple[float, ...] | None:
 def _ddp_around(module: Any) -> DistributedDataParallel | None:
     while isinstance(module, nn.Module) and not isinstance(module, DistributedDataParallel):
         children = module.named_children()
-        module = next((child for label, child in children if label in torch_private.WRAPPED_MODULE_NAMES), None)
+        module = next(
+            (child for label, child in children if label in torch_private.WRAPPED_MODULE_NAMES), None
+        )
     return module if isinstance(module, DistributedDataParallel) else None
 
 

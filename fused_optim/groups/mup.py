@@ -102,23 +102,26 @@ class MuP:
         """
         tree, factor = ModelTree(model), 1.0
         tied_logits.node_at(tree.nodes, at)  # which raises for a wrong name
-        for node in tree.nodes:
-            saved_logits.tie_again(node.module)
+        for untied in [node.module for node in tree.nodes if saved_logits.was_untied(node.module)]:
+            embedding: Any = untied.get_input_embeddings()  # type: ignore[operator]
+            self._logit_factor(tree.weights[id(embedding.weight)])  # which may raise
+            saved_logits.tie_again(untied)
         routing = Routing(tree := ModelTree(model))
         changes = []
         for head in routing.tied_heads:
-            weight = tree.weights[id(tied_weight(head))]
-            fan_in = weight.param.shape[-1]
-            if self._base is not None:
-                factor = _counterpart(self._base, weight.names).shape[-1] / fan_in
-            else:
-                factor = 1 / (self._ratio or fan_in)
+            factor = self._logit_factor(tree.weights[id(tied_weight(head))])
             is_only_head = {*routing.heads, *routing.tied_heads} == {head}
             changes.append((head, tied_logits.find_source(tree, head, at, is_only_head=is_only_head), factor))
         for head, source, own_factor in changes:  # now that nothing can fail
             tied_logits.scale_logits(head, source, own_factor)
             saved_logits.keep_factor([node.module for node in head.lineage()], own_factor)
         return factor
+
+    def _logit_factor(self, weight: Weight) -> float:
+        fan_in = weight.param.shape[-1]
+        if self._base is not None:
+            return _counterpart(self._base, weight.names).shape[-1] / fan_in
+        return 1 / (self._ratio or fan_in)
 
     def _growth(self, assignment: Assignment) -> tuple[float, float]:
         """Returns the fan-out and the fan-in, as multiples of the base model's."""
@@ -225,7 +228,8 @@ def read_mup(name: str, value: Any) -> MuP | None:
         return MuP() if parse.one_of(None, "spectral")(name, value) else None
     if not hasattr(value, "keys"):
         raise ValueError(
-            f'{name} must be a MuP, its arguments as a mapping, or "spectral", but is {validate.shown(value)}.'
+            f'{name} must be a MuP, its arguments as a mapping, or "spectral", '
+            f"but is {validate.shown(value)}."
         )
     validate.known_keys(f"a key of {name}", value, ["width", "base_width", "base_model"])
     return MuP(**value)

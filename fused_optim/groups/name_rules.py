@@ -108,7 +108,7 @@ def read_plan(plan: Any) -> list[NameRule]:
             else:
                 match, scale = getattr(item, "match", None), getattr(item, "scale", None)
             if match is None or scale is None:
-                raise ValueError(f"it needs a 'match' and a 'scale', but is {item!r}.")
+                raise ValueError(f"it needs a 'match' and a 'scale', but is {validate.shown(item)}.")
             pattern, settings = validate.pattern(match), {PLAN_SCALE: parse.real("scale", scale)}
         found.append(NameRule(label, pattern.pattern, _on_names(pattern.match), settings))
     return found
@@ -134,7 +134,7 @@ def _texts(what: str, given: Any) -> list[tuple[str, str]]:
     texts = [item.__name__ if isinstance(item, type) else item for item in listed]
     for text in texts:
         if not isinstance(text, str) or not text:
-            raise ValueError(f"{label} must hold names, but holds {text!r}.")
+            raise ValueError(f"{label} must hold names, but holds {validate.shown(text)}.")
     return [(label, text) for text in texts]
 
 

@@ -130,10 +130,14 @@ def _is_multiple(head: Tensor, embedding: Tensor, factor: float) -> bool:
     return torch.allclose(head, (embedding * factor).to(head), rtol=2**-6, atol=2**-23)
 
 
+def was_untied(model: nn.Module) -> bool:
+    """Returns whether transformers has made this model from the files of `_save_pretrained`."""
+    is_pretrained = hasattr(type(model), "base_model_prefix")
+    return is_pretrained and getattr(model.config, _UNTIED, False)
+
+
 def tie_again(model: Any) -> None:
-    """Undoes what `_save_pretrained` did, in a model that `from_pretrained` has made from its files."""
-    config = getattr(model, "config", None)
-    if hasattr(type(model), "tie_weights") and getattr(config, _UNTIED, False):
-        delattr(config, _UNTIED)
+    if was_untied(model):  # the models inside it share its config
+        delattr(model.config, _UNTIED)
         model.config.tie_word_embeddings = True
         model.tie_weights()

@@ -15,7 +15,7 @@ from ..common import parse, validate
 BETA_ALIASES = ("adam_beta1", "adam_beta2")
 MUON_KEYS = "_muon_keys"  # they are read when the config builds, since `optimizer` can be set later
 OVERRIDES = "override_optimizer_config"
-_RENAMED = {
+RENAMED = {
     "adam_eps": "eps",
     "grad_clip": "clip_grad",
     "lr_min": "min_lr",
@@ -63,7 +63,7 @@ _MUONS_RENAMED = {"muon_momentum": "muon_momentum", "muon_nesterov": "nesterov"}
 _MUONS_RENAMED |= {"muon_use_nesterov": "nesterov", "muon_num_ns_steps": "ns_steps"}
 _OF_MUON = (*_OF_MUONS_SCALE, *_MUONS_RENAMED, "muon_fp32_matmul_prec")
 KEYS = (
-    *(*_RENAMED, *BETA_ALIASES, *_OFF, *_OFF_UNDER_COSINE, *_OFF_UNDER_MUON, *_INERT, *_OF_MUON),
+    *(*RENAMED, *BETA_ALIASES, *_OFF, *_OFF_UNDER_COSINE, *_OFF_UNDER_MUON, *_INERT, *_OF_MUON),
     *("min_lr_ratio", "optimizer_impl"),
 )
 
@@ -108,7 +108,7 @@ def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) 
         own |= _megatrons_precision(own)
 
     _check_source(foreign.get("optimizer_impl"), overrides.get("optimizer_type", setting("optimizer")))
-    is_cosine = str(setting("lr_decay_style")).lower() == "cosine"
+    is_cosine = _is_named(setting("lr_decay_style"), "cosine")
     _check_off(foreign, _OFF | (_OFF_UNDER_COSINE if is_cosine else {}))
     if of_muon := {key: value for key, value in foreign.items() if key in (*_OF_MUON, *_OFF_UNDER_MUON)}:
         own[MUON_KEYS] = of_muon
@@ -118,7 +118,7 @@ def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) 
 def _renamed(own: Mapping[str, Any], foreign: Mapping[str, Any], default_betas: Any) -> dict[str, Any]:
     """Returns the fields that a config gives under other names. As in verl, its older names win."""
     found: dict[str, Any] = {}
-    for key, name in _RENAMED.items():
+    for key, name in RENAMED.items():
         if key in foreign:
             if key in ("adam_eps", "lr_min", "lr_start") and own.get(name) not in (None, foreign[key]):
                 raise ValueError(f"{key}={foreign[key]} contradicts {name}={own[name]}.")
@@ -129,8 +129,12 @@ def _renamed(own: Mapping[str, Any], foreign: Mapping[str, Any], default_betas: 
     return found
 
 
+def _is_named(value: Any, name: str) -> bool:
+    return isinstance(value, str) and parse.spelling(value) == name
+
+
 def _check_source(source: Any, optimizer: Any) -> None:
-    if source and (source not in ("torch.optim", "fused_optim") or str(optimizer).lower() == "adam"):
+    if source and (source not in ("torch.optim", "fused_optim") or _is_named(optimizer, "adam")):
         raise ValueError(f"optimizer_impl={source!r} with optimizer={optimizer!r} is not one of ours.")
 
 

@@ -13,9 +13,9 @@ from typing_extensions import Unpack
 
 from fused_optim_kernels.introspection import warn
 
-from ..distributed.data_parallel import ddp_group
 from ..common import parse, validate
 from ..common.param_groups import error_context, params_of
+from ..distributed.data_parallel import ddp_group
 from ..groups.model_tree import ModelTree, chunks_of
 from ..groups.mup import MuP, read_mup
 from ..groups.name_rules import read_rules
@@ -136,7 +136,10 @@ class OptimizerConfig:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Sets a field. What was worked out from the precision fields follows a change in one of them."""
-        if name in keys.KEYS:
+        if field := keys.RENAMED.get(name):
+            warn(f"The name {name!r} is read by from_dict alone. Its field is {field}, which has been set.")
+            setattr(self, field, value)
+        elif name in keys.KEYS:
             warn(f"{name!r} is read by from_dict alone, and changes nothing here. Set it in the mapping.")
         elif not hasattr(self, name) and (hint := validate.suggestion(name, self.__dataclass_fields__)):
             warn(f"{name!r} is not a field of OptimizerConfig, and changes nothing.{hint}")

@@ -1,5 +1,7 @@
 """Networks that run side by side each end in a head, and those that feed another do not."""
 
+from itertools import pairwise
+
 import pytest
 from torch import nn
 
@@ -8,7 +10,7 @@ from tests.support.models import by_name
 
 
 def net(*sizes):
-    layers = [layer for pair in zip(sizes, sizes[1:]) for layer in (nn.Linear(*pair), nn.Tanh())]
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1])
 
 
