@@ -110,15 +110,15 @@ class MultiOptimizer(BaseOptimizer):
         momenta = [one.defaults["momentum"] for one in children.values() if "momentum" in one.defaults]
         if momenta and defaults.pop("betas", None):  # so that `OneCycleLR` writes a key that any group takes
             defaults["momentum"] = momenta[0]
+        self.optimizers_dict: dict[str, Optimizer] = children
+        self._check_alike()  # before the children are numbered
         self.__setstate__(dict(zip(_PICKLED, (root_model, children, key_names, defaults, order))))
-        self._check_alike()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.model: Model
-        self.optimizers_dict: dict[str, Optimizer]
         self._group_order: list[str]
         super().__setstate__(state | {"defaults": {}})  # to which torch would add a key
         self.defaults = state["defaults"]

@@ -74,7 +74,9 @@ def as_rank_group(name: str, group: Any) -> RankGroup | None:
     if hasattr(group, "get_coordinate") and group.get_coordinate() is not None:
         return _group_of_mesh(group)
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise ValueError(f"{name} must be a process group or a mesh that this rank is in, but is {group!r}.")
+        raise ValueError(
+            f"{name} must be a process group or a mesh that this rank is in, but is {validate.shown(group)}."
+        )
     return RankGroup(group)
 
 
@@ -110,7 +112,9 @@ class Parallelism:
         if stage and pipeline and len({*stage.global_ranks} & {*pipeline.global_ranks}) > 1:
             raise ValueError("process_group must hold one stage's ranks, but holds others of pipeline_group.")
         if not isinstance(replicas := options.get("replicas"), Mapping | None):
-            raise ValueError(f"replicas must map patterns or parameters to counts, but is {replicas!r}.")
+            raise ValueError(
+                f"replicas must map patterns or parameters to counts, but is {validate.shown(replicas)}."
+            )
         for key, count in (replicas or {}).items():
             count = validate.integer("each count in replicas", count, least=1)
             if isinstance(key, Tensor):
@@ -136,7 +140,9 @@ class Parallelism:
 
     def _is_left_to_its_rank(self, param: Tensor) -> bool:
         is_listed = self.data_parallel is not None and param in self.data_parallel.own
-        return (is_listed or torch_private.is_marked_as_ignored_by_ddp(param)) and not dtensor.is_dtensor(param)
+        return (is_listed or torch_private.is_marked_as_ignored_by_ddp(param)) and not dtensor.is_dtensor(
+            param
+        )
 
     def rounds_as_if_alone(self, param: Tensor, name: str) -> bool:
         """Returns whether ranks that we know nothing of may have copies of it, which must round alike."""
@@ -145,7 +151,9 @@ class Parallelism:
 
     def can_step_alone(self, params: Sequence[Any]) -> bool:
         """Returns whether each rank has all that it needs to take a step of its own."""
-        return not (self.divides_state or self.marked or self.patterns or any(map(dtensor.is_dtensor, params)))
+        return not (
+            self.divides_state or self.marked or self.patterns or any(map(dtensor.is_dtensor, params))
+        )
 
     def _implied_stage(self, params: Sequence[Any], measures: bool) -> RankGroup | None:
         """Returns a wrapper's ranks, if they are to split the work, or hold different parts of the norm."""
@@ -285,7 +293,9 @@ class Parallelism:
 
 
 def _check_fsdp1(param: Tensor, *, is_told: bool) -> None:
-    is_whole = param.ndim > 1 or (torch_private.is_flat_parameter(param) and torch_private.fsdp1_shard_count(param) == 1)
+    is_whole = param.ndim > 1 or (
+        torch_private.is_flat_parameter(param) and torch_private.fsdp1_shard_count(param) == 1
+    )
     if torch_private.is_flattened_by_fsdp1(param) and not (is_told or is_whole):
         raise ValueError(
             "the gradient norm needs the ranks over which FSDP1 has sharded it. Build the optimizer from the "

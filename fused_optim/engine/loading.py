@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fused_optim_kernels.introspection import warn
 
-from ..common import torch_private, validate
+from ..common import derived, torch_private, validate
 from ..common.param_groups import Group, list_params, params_of
 from ..common.schedulers import rebase_schedulers, resize_schedulers, torch_schedulers
 from ..distributed import whole_state
@@ -114,6 +114,7 @@ def load(
     held_groups.write_into(old.groups, new.groups)
     new.set_groups(old.groups)
     runtime.assign(new)
+    derived.note_loaded(new.groups)
     runtime.after_load = [lambda run, _: growth.warn_of_frozen_additions(run.groups)]
     if is_scheduled:  # the scheduler's own load may yet bring back the old rates
         runtime.after_load.append(lambda run, owner: rebase_schedulers(run.groups, owner))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from operator import attrgetter, getitem, is_, is_not, not_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -229,7 +229,9 @@ class DeviceOperands:
         if any(isinstance(count, Tensor) and count.is_cpu and count.is_shared() for count in counts):
             self.shared_steps, self._step_views = entries, ()  # other processes count in these too
             return
-        self._step_views = self.steps.unbind()
+        are_distinct = len(set(map(id, counts))) == len(counts)
+        views = self.steps.unbind()
+        self._step_views = list(map(_moved_to, counts, views)) if are_distinct else views
         self._step_addresses = list(map(Tensor.data_ptr, self._step_views))
         for entry, view in zip(entries, self._step_views):
             entry["step"] = view
@@ -239,6 +241,15 @@ class DeviceOperands:
         for entry, count in compress(zip(self.shared_steps, self.steps), present):
             entry["step"] = entry["step"].copy_(count) if isinstance(entry.get("step"), Tensor) else count
         self.shared_steps = ()  # since a plan keeps no state alive
+
+
+def _moved_to(count: Any, view: Tensor) -> Tensor:
+    """Returns the view, in the tensor that was the count if it can be, since a user may hold that."""
+    is_plain = type(count) is Tensor and not (count.requires_grad or count.is_inference())
+    if not (is_plain and (count.shape, count.dtype, count.device) == (view.shape, view.dtype, view.device)):
+        return view
+    count.data = view
+    return cast(Tensor, count)
 
 
 def _resolved(grad: Tensor | None) -> Tensor | None:
