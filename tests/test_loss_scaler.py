@@ -48,7 +48,7 @@ def test_a_scaled_run_is_the_unscaled_one_without_its_overflows(target, kind, pr
             backward(plain, nn.Identity())
             plain.step()
     assert_identical(snapshot(scaled), snapshot(plain))
-    assert (scaler.get_scale(), scaled.skipped_steps) == (32, protocol != "plain")
+    assert (scaler.get_scale(), scaled.skipped_steps) == (32, 1)
     if clip:
         assert_identical(scaled.grad_norm, plain.grad_norm)
 
