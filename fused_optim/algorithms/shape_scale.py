@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..common.option import read_options
+from ..common.validate import shown
 from ..types import Group
 from .options import named
 
@@ -33,10 +34,9 @@ class ShapeScale(NamedTuple):
 
 def select(given: Group) -> None:
     """Giving `matched_adamw_rms` selects its scale, in a way that torch's Muon also reads."""
-    read_options(OPTIONS, given)
     if given.get("matched_adamw_rms") is not None:
         if given.get("adjust_lr_fn") not in (None, MATCH_RMS):
-            raise ValueError(f"matched_adamw_rms contradicts adjust_lr_fn={given['adjust_lr_fn']!r}.")
+            raise ValueError(f"matched_adamw_rms contradicts adjust_lr_fn={shown(given['adjust_lr_fn'])}.")
         given["adjust_lr_fn"] = MATCH_RMS
     elif given.get("adjust_lr_fn", MATCH_RMS) != MATCH_RMS:
         given["matched_adamw_rms"] = None  # or the constructor's would stand beside another scale
