@@ -46,15 +46,7 @@ class Heads:
         self.others: set[Node] = set()
         self.inner: set[Node] = set()
 
-        declared = {head for node in tree.nodes if (head := _declared_head(node.module))}
-        for node in tree.nodes:
-            if node.module in declared or self._is_named_as_head(node):
-                self._add_head(node, self.outputs)
-            elif self._is_router(node) or (node in self._layers and self._fans(node)[0] == 1):
-                self._add_head(node, self.others)
-            for child in _beside_base_model(node):
-                self._add_head(child, self.outputs)
-
+        self._add_evident_heads(tree)
         layers = [node for node in tree.nodes if node in self._layers]
         self._readers = Counter(self._fans(node)[1] for node in layers[1:])  # the first reads the data
         found = {layer for node in tree.nodes for layer in self._hinted_at(node)}
@@ -65,6 +57,16 @@ class Heads:
             self._add_sibling_heads(node)
         self.outputs |= set(filter(self._is_twin, layers)) - self.others - self.inner
         self.stems = set(filter(self._is_stem, layers)) - self.outputs - self.others
+
+    def _add_evident_heads(self, tree: ModelTree) -> None:
+        declared = {head for node in tree.nodes if (head := _declared_head(node.module))}
+        for node in tree.nodes:
+            if node.module in declared or self._is_named_as_head(node):
+                self._add_head(node, self.outputs)
+            elif self._is_router(node) or (node in self._layers and self._fans(node)[0] == 1):
+                self._add_head(node, self.others)
+            for child in _beside_base_model(node):
+                self._add_head(child, self.outputs)
 
     def _fans(self, node: Node) -> tuple[int, int]:
         """Returns a layer's numbers of outputs and inputs, or zeros while it is lazy."""
@@ -180,35 +182,45 @@ class Heads:
 
     def _add_sibling_heads(self, parent: Node) -> None:
         """Finds the networks at a module's end that run beside one with a head, as an actor does."""
-        if isinstance(parent.module, nn.Sequential) or len(parent.children) < 2:
-            return
-        known, unknown = [], []
-        for child in reversed(parent.children):
-            layers = [node for node in _beneath(child) if node in self._layers and not _is_aside(node)]
-            if not layers:
-                continue
-            if layers[-1] in self.outputs or layers[-1] in self.others:
-                known += [] if self._is_read(layers[-1], 2) or self._is_router(layers[-1]) else [layers]
-            elif self._may_give_scores(child, layers[-1]):
-                unknown.append((child, layers))
-            else:
-                break
+        known, unknown = self._last_networks(parent)
         inputs = {self._fans(layers[0])[1] for layers in known}
-        for child, layers in unknown:
-            fan_in, fan_out = self._fans(layers[0])[1], self._fans(layers[-1])[0]
+        for child, layers in unknown if known else ():
+            fan_in, (fan_out, width) = self._fans(layers[0])[1], self._fans(layers[-1])
             # A critic may read the actor's output too.
-            is_judged = len(layers) > 1 and fan_in + fan_out in inputs and fan_out < self._fans(layers[-1])[1]
-            if known and (fan_in in inputs or is_judged or _ACTOR.fullmatch(child.label)):
+            is_judged = len(layers) > 1 and fan_in + fan_out in inputs and fan_out < width
+            if fan_in in inputs or is_judged or _ACTOR.fullmatch(child.label):
                 self.outputs.add(layers[-1])
                 known.append(layers)
         for size in inputs:
             self.beside.append({own[0] for own in known if len(own) > 1 and self._fans(own[0])[1] == size})
 
+    def _last_networks(self, parent: Node) -> tuple[list[list[Node]], list[tuple[Node, list[Node]]]]:
+        """Returns the layers of a module's last children that end in a head, and those that may."""
+        known, unknown = list[list[Node]](), list[tuple[Node, list[Node]]]()
+        if isinstance(parent.module, nn.Sequential) or len(parent.children) < 2:
+            return known, unknown
+        for child in reversed(parent.children):
+            layers = [node for node in _beneath(child) if node in self._layers and not _is_aside(node)]
+            if not layers:
+                continue
+            if layers[-1] in self.outputs or layers[-1] in self.others:
+                if not (self._is_read(layers[-1], 2) or self._is_router(layers[-1])):
+                    known.append(layers)
+            elif self._may_give_scores(child, layers[-1]):
+                unknown.append((child, layers))
+            else:
+                break
+        return known, unknown
+
     def _may_give_scores(self, network: Node, last: Node) -> bool:
         fan_out, fan_in = self._fans(last)
         if not fan_in or self._is_convolution(last) or last in self.inner or fan_out % fan_in == 0:
             return False
-        return bool(_ACTOR.fullmatch(network.label)) or not (last.in_numbered_block or self._is_read(last))
+        if _ACTOR.fullmatch(network.label):
+            return True
+        # A trunk of blocks may hold some projection of its own after them.
+        is_trunk = any(isinstance(node.module, nn.ModuleList) for node in _beneath(network))
+        return not (is_trunk and fan_out > fan_in) and not (last.in_numbered_block or self._is_read(last))
 
     def _ends_in(self, convolution: Node, layers: Sequence[Node]) -> bool:
         fan_out, fan_in = self._fans(convolution)

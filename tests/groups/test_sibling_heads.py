@@ -38,6 +38,12 @@ CASES = {
         "0.actor.2 0.critic.2 1.actor.2 1.critic.2",
     ),
     "nested": (lambda: nn.Sequential(net(8, 32, 32), net(32, 16, 3)), "1.2"),
+    "a trunk with a projection": (
+        lambda: parts(
+            model=parts(layers=nn.ModuleList([net(8, 8)]), aside=nn.Linear(8, 20)), head=nn.Linear(8, 5)
+        ),
+        "head",
+    ),
     "an autoencoder": (lambda: parts(encoder=net(20, 32, 6), decoder=net(6, 32, 20)), "decoder.2"),
     "joined features": (lambda: parts(a=net(8, 32, 12), b=net(8, 32, 6), both=net(18, 32, 1)), "both.2"),
     "features of the input's size": (lambda: parts(body=net(16, 32, 16), top=net(16, 32, 1)), "top.2"),
