@@ -87,7 +87,8 @@ def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) 
                 f"{type(params).__name__}. For model.parameters(), route=True finds it."
             )
     GROUP_OPTIONS["per_head"].check("per_head", validate.flag("per_head", arguments["per_head"]))
-    return Blueprint(muon, params, _defaults(arguments, muon), arguments)
+    ranks = {"model": None if frameworks.is_alone() else module_behind(params), "splits_over_ddp": False}
+    return Blueprint(muon, params, _defaults(arguments, muon), arguments | ranks)
 
 
 def from_model(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..algorithms import Algorithm
 from ..common.param_groups import Group, error_context, list_params
-from ..planning.operands import ParamInfo
+from ..planning.operands import DeviceOperands, ParamInfo
 from ..state.noise import noise_id_of
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of, is_covered
@@ -117,6 +117,7 @@ class Agreement:
         self._stage, self.params = stage, params
         self.common = [one for one in params if one.sharding.is_common]
         self.own = [one for one in params if not one.sharding.is_common]
+        self.groups = list(dict.fromkeys(one.group for one in self.common))
         meshes = list(dict.fromkeys(one.sharding.mesh for one in self.common))
         lines = self._describe(settings, meshes)
         given = [(n, one.param) for n, one in enumerate(self.common) if gradient_of(one.param) is not None]
@@ -193,10 +194,11 @@ class Agreement:
             f"{stage.global_ranks[other]} has {second}.{hint}"
         )
 
-    def check_step_counts(self, counts: Sequence[float]) -> None:
+    def check_step_counts(self, plans: Sequence[DeviceOperands]) -> None:
         """Raises if ranks that share a parameter have taken different numbers of steps with it."""
+        counts = {info.position: n for one in plans for info, n in zip(one.infos, _read(one.steps))}
         table = torch.full((2, self.flag_count), -torch.inf, device="cpu")
-        own = torch.tensor(counts, device="cpu")
+        own = torch.tensor([counts[one.position] for one in self.common], device="cpu")
         table[:, self.flag_indices] = torch.stack([own, -own])
         most, least = self._stage.all_reduce(table, "MAX").tolist()
         if differing := [index for index in range(self.flag_count) if most[index] > -least[index]]:
@@ -233,6 +235,10 @@ class Agreement:
                     "tensor-parallel shard needs its tensor-parallel attributes, and tensor_parallel_group."
                 )
         return {one.name for one in presumed}
+
+
+def _read(counts: Tensor) -> list[float]:
+    return counts.tolist()
 
 
 def _sample(values: Tensor) -> Tensor:

@@ -127,8 +127,8 @@ class StateStore:
     def _slots_for(self, group: Group) -> Slots:
         return algorithm_of(group, self.choices).slots_for(group)
 
-    def complete(self, groups: Iterable[Group]) -> None:
-        """Makes whatever state is missing."""
+    def complete(self, groups: Iterable[Group], *, are_all: bool = True) -> None:
+        """Makes whatever state is missing. Without `are_all`, the groups have only some parameters."""
         listed, remade = set(), []
         for group_index, group in enumerate(groups):
             slots = self._slots_for(group)
@@ -145,6 +145,8 @@ class StateStore:
         if remade and not self.is_just_loaded:
             warn(f"{first_of(remade)} has state but no master weight, which now starts from the weight.")
         self.is_just_loaded = False
+        if not are_all:
+            return
         self.follow_weights()
         # A trainer may read the state, and then swap the groups' parameters for sharded ones.
         for param in [param for param in self.provisional if id(param) not in listed]:

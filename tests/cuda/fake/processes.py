@@ -28,9 +28,13 @@ def _sample_as_zeros(values, sample=agreement._sample):
     return found.zero_() if values.is_cuda else found
 
 
+def _read_as_zeros(counts, read=agreement._read):
+    return [0 if counts.is_cuda else count for count in read(counts)]
+
+
 def _start_rank(backend, rank, count, store):
     _start_alone(rank, count, store)
-    agreement._sample = _sample_as_zeros
+    agreement._sample, agreement._read = _sample_as_zeros, _read_as_zeros
     # Accelerate reads these, which torchrun would set.
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
