@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -41,7 +42,8 @@ class Workspace:
     def free_with(self, state: Tensor) -> None:
         """Frees the memory when this state is freed, since a trainer that moves state wants the device."""
         storage = self._memory.untyped_storage()
-        self._watch = weakref.ref(state.untyped_storage(), lambda _: storage.resize_(0))
+        # This calls `resize_(0)` without running Python code, in which a Ctrl-C would be dropped.
+        self._watch = weakref.ref(state.untyped_storage(), partial(next, map(storage.resize_, [0])))
 
 
 class DevicePlan:
