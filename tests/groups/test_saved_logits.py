@@ -5,6 +5,8 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from fused_optim import MuP
 from tests.support.models import Moe
@@ -45,6 +47,18 @@ def test_a_copy_keeps_the_factor_and_so_does_its_state_dict(clone):
 def test_a_state_dict_that_does_not_know_its_factor_loads():
     scaled(Moe(tied=True)).load_state_dict(Moe(tied=True).state_dict())
     Moe(tied=True).load_state_dict(scaled(Moe(tied=True), MuP(width=8, base_width=8)).state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_a_distributed_checkpoint_has_the_same_keys_and_resumes(tmp_path):
+    (before := Moe(tied=True)).embed.weight.data.normal_()
+    dcp.save(before.state_dict(), checkpoint_id=tmp_path)
+    for read in (torch.nn.Module.state_dict, get_model_state_dict):
+        template = read(resumed := scaled(Moe(tied=True)))
+        dcp.load(template, checkpoint_id=tmp_path)
+        set_model_state_dict(resumed, template)
+        assert_identical(resumed(TOKENS), scaled(before)(TOKENS))
 
 
 def pretrained(family):
