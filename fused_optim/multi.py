@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .base import BaseOptimizer
-from .common import torch_private
+from .common import torch_private, validate
 from .common.param_groups import Group, list_params, params_of
+from .common.schedulers import MomentumCycle
 from .engine import late_params, loading, reports
 from .engine.policy import STEP_SETTINGS, LossScale
 from .engine.runtime import Runtime
@@ -108,19 +109,22 @@ class MultiOptimizer(BaseOptimizer):
         # Loggers show the first group's lr.
         order = sorted(key_names, key=lambda key: optimizers[key].param_groups[0].get("lr_mult", 1) != 1)
         children, defaults = {key: optimizers[key] for key in key_names}, dict(optimizers[order[0]].defaults)
+        momenta = [one.defaults["momentum"] for one in children.values() if "momentum" in one.defaults]
+        if momenta and defaults.pop("betas", None):  # so that `OneCycleLR` writes a key that any group takes
+            defaults["momentum"] = momenta[0]
+        self.optimizers_dict: dict[str, Optimizer] = children
+        self._check_alike()  # before the children are numbered
         self.__setstate__(dict(zip(_PICKLED, (root_model, children, key_names, defaults, order))))
-        self._check_alike()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.model: Model
-        self.optimizers_dict: dict[str, Optimizer]
         self._group_order: list[str]
         super().__setstate__(state | {"defaults": {}})  # to which torch would add a key
         self.defaults = state["defaults"]
-        self._state = _StateView(self.optimizers_dict.values())
+        self._state, self._cycle = _StateView(self.optimizers_dict.values()), MomentumCycle()
         for number, child in enumerate(self._ours):
             child._runtime.run.sibling = number
 
@@ -145,7 +149,10 @@ class MultiOptimizer(BaseOptimizer):
     @property
     def param_groups(self) -> list[Group]:  # type: ignore[override]
         """These are the children's own groups. Add a group to a child, in `optimizers_dict`."""
-        return [group for key in self._group_order for group in self.optimizers_dict[key].param_groups]
+        groups = [group for key in self._group_order for group in self.optimizers_dict[key].param_groups]
+        if groups and "max_momentum" in groups[0] and "betas" not in self.defaults:
+            self._cycle.follow(groups)
+        return groups
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, Any]:
@@ -166,6 +173,11 @@ class MultiOptimizer(BaseOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         raise ValueError("Add the group to one of this MultiOptimizer's optimizers_dict.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in SETTINGS and not hasattr(type(self), name):
+            raise AttributeError(f"Set {name} on this MultiOptimizer's children, in optimizers_dict.")
+        super().__setattr__(name, value)
 
     def _get_setting(self, name: str) -> Any:
         children = self.optimizers_dict.items()
@@ -264,6 +276,7 @@ class MultiOptimizer(BaseOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_options: bool = False) -> None:
         """Loads a flat state dict, and is otherwise as in `AdamW`."""
+        validate.state_dict(state_dict)
         self._load(state_dict, keep_options)
 
     @torch_private.never_compiled

@@ -10,18 +10,24 @@ from typing_extensions import Self
 from . import builder
 from .algorithms.selection import BY_NAME
 from .base import BaseOptimizer, Setting
-from .common import torch_private, validate
-from .common.param_groups import Group, params_of
+from .common import derived, torch_private, validate
+from .common.param_groups import Group, params_of, restored_on_error
 from .distributed.parallelism import Parallelism
 from .engine import growth, loading, saving
 from .engine.run_state import RunState
 from .engine.runtime import Runtime
+from .engine.skipped import record_skip
 from .groups.stray_keys import warn_of_idle_options
 from .state import settings
 from .state.lazy import LazyState
+from .state.metadata import with_builtin_values
 from .state.overwritten import warn_of_overwritten
 from .tensors.gradients import zero_main_grads
 from .types import BackendName, MasterWeights
+
+
+def _record_skip(optimizer: BaseOptimizer) -> None:
+    record_skip(optimizer._runtimes)
 
 
 class FusedOptimizer(BaseOptimizer):
@@ -35,6 +41,7 @@ class FusedOptimizer(BaseOptimizer):
     backend = Setting[BackendName | None]()
     master_weights = Setting[MasterWeights | None]()
     state_dtype = Setting[torch.dtype | None]()
+    _is_adding_routed = False
 
     @classmethod
     def _from(cls, blueprint: builder.Blueprint) -> Self:
@@ -48,10 +55,14 @@ class FusedOptimizer(BaseOptimizer):
         plain["parallelism"] = Parallelism.of(blueprint.arguments).to_plain()
         plain["settings"], plain["unset"] = settings.from_arguments(blueprint.arguments)
         self._start(RunState(plain))
-        super().__init__(blueprint.params, blueprint.defaults)  # which calls `add_param_group` for each
-        if blueprint.muon:
-            warn_of_idle_options(self.param_groups, self.defaults)
+        self._is_adding_routed = blueprint.found is not None
+        with restored_on_error(blueprint.params) as params:
+            super().__init__(params, blueprint.defaults)  # which calls `add_param_group` for each
+            if blueprint.muon:
+                warn_of_idle_options(self.param_groups, self.defaults)
+        del self._is_adding_routed
         if blueprint.found:
+            derived.separate(self.param_groups)
             self._runtime.run.set_model_info(blueprint.found.model_info)
             for hook in blueprint.found.hooks:
                 self.register_step_pre_hook(hook)
@@ -60,9 +71,12 @@ class FusedOptimizer(BaseOptimizer):
     def _start(self, run: RunState) -> None:
         self._runtime = Runtime(run)
         self._runtimes = [self._runtime]
+        torch_private.call_when_a_scaler_skips(_record_skip)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._runtime.run.to_plain()
+        run = self._runtime.run
+        self._runtime.reader.catch_up(run.groups)
+        return run.to_plain() | {"derived": derived.links_of(run.groups)}
 
     def __setstate__(self, plain: dict[str, Any]) -> None:
         if "settings" not in plain:
@@ -72,13 +86,18 @@ class FusedOptimizer(BaseOptimizer):
         self._start(RunState(plain | {"defaults": {}}))
         super().__setstate__({})  # which makes the tables of hooks, and would add a key to the defaults
         self.defaults = plain["defaults"]
+        for link in plain.get("derived", ()):
+            derived.link(*link)
 
     def _get_setting(self, name: str) -> Any:
         return self._runtime.run.settings[name]
 
     def _set_setting(self, name: str, value: Any) -> None:
         if settings.SETTINGS[name].is_fixed:
-            raise AttributeError(f"{name} cannot be set. To change it, load the state into a new optimizer.")
+            way = "load the state into a new optimizer"
+            if name.startswith("adamw_"):
+                way = f"set {name.removeprefix('adamw_')} in AdamW's param_groups"
+            raise AttributeError(f"{name} cannot be set. To change it, {way}.")
         if name == "fused_grad_scaler":  # which `GradScaler` reads before the step does
             value = validate.flag(name, value)
         run = self._runtime.run
@@ -102,6 +121,7 @@ class FusedOptimizer(BaseOptimizer):
         # for it, and before a loss scaler or a clipper looks for the gradients here.
         if runtime.run.model_info and runtime.run.model_info.left_out and not runtime.graphs.is_captured:
             runtime.admit_unfrozen(with_a_gradient=True)
+        runtime.reader.catch_up(runtime.run.groups)
         return runtime.run.groups
 
     @param_groups.setter
@@ -117,7 +137,7 @@ class FusedOptimizer(BaseOptimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, but is {type(param_group).__name__}.")
         self._runtime.graphs.refuse("a new group")
-        growth.add_group(self._runtime.run, param_group)
+        growth.add_group(self._runtime.run, param_group, is_routed=self._is_adding_routed)
         self._runtime.has_all_state = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -151,7 +171,9 @@ class FusedOptimizer(BaseOptimizer):
     def state_dict(self) -> dict[str, Any]:
         """Returns an entry for every trainable parameter, as in torch. It raises if that would not load."""
         self._refuse_inside_block("Saving the optimizer")
-        return torch_private.run_save_hooks(self, lambda: saving.state_dict(self._runtime))
+        return torch_private.run_save_hooks(
+            self, lambda: with_builtin_values(saving.state_dict(self._runtime))
+        )
 
     @torch_private.never_compiled
     def consolidate_state_dict(self, to: int = 0) -> None:
@@ -174,6 +196,7 @@ class FusedOptimizer(BaseOptimizer):
                 groups' options replace yours, with a warning that names any that were set differently,
                 and the checkpoint supplies each option of the whole optimizer that was left unset.
         """
+        validate.state_dict(state_dict)
         self._load(state_dict, keep_options)
 
     @torch_private.never_compiled

@@ -75,7 +75,9 @@ def as_rank_group(name: str, group: Any) -> RankGroup | None:
     if hasattr(group, "get_coordinate") and group.get_coordinate() is not None:
         return _group_of_mesh(group)
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise ValueError(f"{name} must be a process group or a mesh that this rank is in, but is {group!r}.")
+        raise ValueError(
+            f"{name} must be a process group or a mesh that this rank is in, but is {validate.shown(group)}."
+        )
     return RankGroup(group)
 
 
@@ -111,7 +113,9 @@ class Parallelism:
         if stage and pipeline and len({*stage.global_ranks} & {*pipeline.global_ranks}) > 1:
             raise ValueError("process_group must hold one stage's ranks, but holds others of pipeline_group.")
         if not isinstance(replicas := options.get("replicas"), Mapping | None):
-            raise ValueError(f"replicas must map patterns or parameters to counts, but is {replicas!r}.")
+            raise ValueError(
+                f"replicas must map patterns or parameters to counts, but is {validate.shown(replicas)}."
+            )
         for key, count in (replicas or {}).items():
             count = validate.integer("each count in replicas", count, least=1)
             if isinstance(key, Tensor):

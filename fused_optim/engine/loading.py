@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fused_optim_kernels.text import make_printable
 
-from ..common import torch_private, validate
+from ..common import derived, torch_private, validate
 from ..common.param_groups import Group, list_params, params_of
 from ..common.schedulers import rebase_schedulers, resize_schedulers, torch_schedulers
 from ..distributed import whole_state
@@ -19,7 +19,7 @@ from ..state import flat_checkpoint, settings
 from ..state.checkpoint import USE_LOAD_CHECKPOINT, Checkpoint
 from ..state.lazy import DeferredState
 from ..state.matching import is_by_name, may_keep_groups, plain_name, plain_names, regroup
-from ..state.metadata import read_metadata, with_extras
+from ..state.metadata import check_form, read_metadata, with_extras
 from ..state.overwritten import Overwritten, find_overwritten
 from ..tensors import dtensor
 from . import growth, held_groups
@@ -74,6 +74,7 @@ def load(
     # Read
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"This is not an optimizer's state dict: it has no {' or '.join(sorted(missing))}.")
+    check_form(state_dict["state"], state_dict["param_groups"])
     saved_groups, state = list(state_dict["param_groups"]), _whole_if_needed(old, state_dict["state"])
     may_lack_keys |= is_by_name(saved_groups)
     if may_lack_keys:
@@ -118,6 +119,7 @@ def load(
     held_groups.write_into(old.groups, new.groups)
     new.set_groups(old.groups)
     runtime.assign(new)
+    derived.note_loaded(new.groups)
     runtime.after_load = [lambda run, _: growth.warn_of_frozen_additions(run.groups)]
     if is_scheduled:  # the scheduler's own load may yet bring back the old rates
         runtime.after_load.append(lambda run, owner: rebase_schedulers(run.groups, owner))

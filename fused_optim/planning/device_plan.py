@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import compress
 from typing import NamedTuple
 
@@ -41,7 +42,8 @@ class Workspace:
     def free_with(self, state: Tensor) -> None:
         """Frees the memory when this state is freed, since a trainer that moves state wants the device."""
         storage = self._memory.untyped_storage()
-        self._watch = weakref.ref(state.untyped_storage(), lambda _: storage.resize_(0))
+        # This calls `resize_(0)` without running Python code, in which a Ctrl-C would be dropped.
+        self._watch = weakref.ref(state.untyped_storage(), partial(next, map(storage.resize_, [0])))
 
 
 class DevicePlan:
@@ -148,6 +150,8 @@ class BoundPlan(NamedTuple):
         if hyper.track_norms:
             operands = operands._replace(tracking=Tracking.WEIGHTS if is_measured else Tracking.EVERYTHING)
         plan.backend.prepare(control, self.operands.step_scalars)
+        if plan.operands.shared_steps:
+            plan.operands.share_steps(self.present)
         for task in filter(self._is_needed, plan.tasks):
             task.run(plan.backend, operands)
         # The kernels write behind autograd's back, which would let an old graph run on new weights.
