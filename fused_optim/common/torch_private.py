@@ -277,9 +277,9 @@ def comm_hook_names(ddp: Any) -> set[str]:
     return {getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks}
 
 
-def version_of(tensor: Tensor) -> int:
-    """Returns a count that grows whenever torch writes to the tensor or to a view of it."""
-    return tensor._version
+def writes_to_each(tensors: Sequence[Tensor]) -> list[int]:
+    """Counts each tensor's changes in place, as `writes_to` does, without a Python call for any."""
+    return list(map(attrgetter("_version"), tensors))
 
 
 def is_gathered_by_fsdp2(module: Any) -> bool:

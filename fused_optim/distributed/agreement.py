@@ -198,7 +198,7 @@ class Agreement:
         """Raises if ranks that share a parameter have taken different numbers of steps with it."""
         counts = {info.position: n for one in plans for info, n in zip(one.infos, _read(one.steps))}
         table = torch.full((2, self.flag_count), -torch.inf, device="cpu")
-        own = torch.tensor([counts[one.position] for one in self.common], device="cpu")
+        own = torch.tensor([counts[one.position] for one in self.common], dtype=table.dtype, device="cpu")
         table[:, self.flag_indices] = torch.stack([own, -own])
         most, least = self._stage.all_reduce(table, "MAX").tolist()
         if differing := [index for index in range(self.flag_count) if most[index] > -least[index]]:

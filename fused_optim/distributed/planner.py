@@ -103,10 +103,10 @@ class ShardedPlanner(Planner):
         self._planned_for = agreement
         return hyper, devices
 
-    def _step_counts(self) -> list[tuple[int, int]]:
+    def _step_counts(self) -> list[object]:
         """Returns what shows, without a read of the device, that a load or the user has set a step count."""
-        vectors = [device.operands.steps for device in self.plan.devices] if self.plan else []
-        return [(vector.data_ptr(), torch_private.version_of(vector)) for vector in vectors]
+        plans = [device.operands for device in self.plan.devices] if self.plan else []
+        return [(one.steps.data_ptr(), torch_private.writes_to_each(one.step_views)) for one in plans]
 
     def end_step(self) -> None:
         self._counts = self._step_counts()

@@ -161,7 +161,7 @@ class DeviceOperands:
         self.rng_counters = self.step_scalars[:, StepScalar.CLOCK]
         if any(undecayed := [store.is_undecayed(info.param, info.name) for info in infos]):
             self.step_scalars[:, StepScalar.IS_UNDECAYED] = upload_integers(undecayed, device)
-        self._step_views: Sequence[Tensor] = ()
+        self.step_views: Sequence[Tensor] = ()
         self._step_addresses: list[int] = []
         self.shared_steps: Sequence[Entry] = ()
         self._addresses_on_device, self._groups_on_device = _DeviceIntegers(device), _DeviceIntegers(device)
@@ -214,8 +214,8 @@ class DeviceOperands:
     def _adopt_steps(self, entries: Sequence[Entry], is_captured: bool) -> None:
         """Keeps the step counts in one vector, of which each `state["step"]` is a view."""
         counts = [entry.get("step") for entry in entries]
-        are_views = self._step_views and all(map(is_, counts, self._step_views))
-        is_in_place = are_views and list(map(Tensor.data_ptr, self._step_views)) == self._step_addresses
+        are_views = self.step_views and all(map(is_, counts, self.step_views))
+        is_in_place = are_views and list(map(Tensor.data_ptr, self.step_views)) == self._step_addresses
         if is_in_place and self.steps.untyped_storage().nbytes() >= self.steps.nbytes:
             return
         if is_captured or cuda_graphs.capturing_device():
@@ -228,13 +228,13 @@ class DeviceOperands:
         self.steps = torch.stack([step_count(entry, self.device) for entry in entries])
         self.shared_steps = ()
         if any(isinstance(count, Tensor) and count.is_cpu and count.is_shared() for count in counts):
-            self.shared_steps, self._step_views = entries, ()  # other processes count in these too
+            self.shared_steps, self.step_views = entries, ()  # other processes count in these too
             return
         are_distinct = len(set(map(id, counts))) == len(counts)
         views = self.steps.unbind()
-        self._step_views = list(map(_moved_to, counts, views)) if are_distinct else views
-        self._step_addresses = list(map(Tensor.data_ptr, self._step_views))
-        for entry, view in zip(entries, self._step_views):
+        self.step_views = list(map(_moved_to, counts, views)) if are_distinct else views
+        self._step_addresses = list(map(Tensor.data_ptr, self.step_views))
+        for entry, view in zip(entries, self.step_views):
             entry["step"] = view
 
     def share_steps(self, present: Sequence[bool]) -> None:

@@ -74,7 +74,10 @@ def unflatten(
             place(name, name, 0)
     if is_named and any(read_metadata(options).place for options, _ in found):
         found = _in_saved_order(found, prefixes, late)
+    return _nested(found, prefixes, is_named=is_named)
 
+
+def _nested(found: _Groups, prefixes: Mapping[str, Group], *, is_named: bool) -> dict[str, Any]:
     keys, places, nested = [f"state.{name}" for _, members in found for name, _ in members], count(), []
     for options, members in found:
         own_names = {"param_names": [own for _, own in members]} if is_named else {}

@@ -44,19 +44,11 @@ def averaged(runtimes: Sequence[Runtime], model: Model | None, keep_statistics: 
     statistics = ModelTree(model).statistics() if model is not None else next(iter(known), {})
     weights = [(name, param) for runtime in runtimes for param, name, _ in runtime.params()]
     originals = [_Original.of(name, param, is_written=param in averages) for name, param in weights]
-    buffers = {
-        layer: {
-            key: _Original.of(layer, one, is_written=True) for key, one in table.items() if one is not None
-        }
-        for layer, (_, table) in statistics.items()
-    }
+    buffers = {layer: _originals(layer, table) for layer, (_, table) in statistics.items()}
     try:
         for runtime in runtimes:
             runtime.averaged = next((name for name, param in weights if param in averages), None)
-        for param, average in averages.items():
-            is_zero = dtensor.is_dtensor(average) and not dtensor.is_dtensor(param)
-            whole = average.to(dtensor.local(param).device).full_tensor() if is_zero else average
-            _write(param, dtensor.local(whole))
+        _put_in(averages)
         with _watching_modules(statistics, {} if keep_statistics else averages):
             yield
         problem = _why_cast(originals) or (not keep_statistics and _why_stale(statistics, buffers))
@@ -89,6 +81,17 @@ def _averages(runtimes: Sequence[Runtime]) -> dict[Tensor, Any]:
     if not found and any(next(runtime.params(), None) for runtime in runtimes):
         raise ValueError("averaged() needs averages. Build the optimizer with ema_decay, such as 0.999.")
     return found
+
+
+def _originals(layer: str, buffers: Mapping[str, Tensor | None]) -> dict[str, _Original]:
+    return {key: _Original.of(layer, one, is_written=True) for key, one in buffers.items() if one is not None}
+
+
+def _put_in(averages: Mapping[Tensor, Any]) -> None:
+    for param, average in averages.items():
+        is_zero = dtensor.is_dtensor(average) and not dtensor.is_dtensor(param)
+        whole = average.to(dtensor.local(param).device).full_tensor() if is_zero else average
+        _write(param, dtensor.local(whole))
 
 
 def _restore(
