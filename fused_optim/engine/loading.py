@@ -94,7 +94,7 @@ def load(
     plain.update(skipped_steps=saved.largest("skipped_steps"), recent_norms=saved.recent_norms())
     counter = saved.largest("clock")
     plain["store"]["rng_counter"] = torch.tensor(counter, device="cpu") if counter else None
-    plain["store"]["homes"] = copy.copy(old.store.homes)
+    plain["store"].update(homes=copy.copy(old.store.homes), scalings=saved.scalings())
     new = RunState(plain)
     algorithms = [new.check_group(group, index) for index, group in enumerate(new.groups)]
     may_lack_masters = may_lack_keys and not old.store.precision.has_masters

@@ -75,12 +75,20 @@ def _packed(runtime: Runtime) -> dict[str, Any]:
     never_omitted = [option.name for option in options_of(run.algorithms) if not option.is_omitted]
     always_there = {"lr", *LIST_KEYS, *METADATA_KEYS, *never_omitted}
     groups = [group | {"params": [next(numbers) for _ in group["params"]]} for group in plain["groups"]]
-    for number, group in enumerate(groups, 1):
-        totals["place"] = number if totals["late"] else 0
+    for number, (group, scalings) in enumerate(zip(groups, _scalings(run)), 1):
+        totals.update(place=number if totals["late"] else 0, scalings=scalings)
         entries, masters = count_entries(list(map(state.get, group["params"])))
         extras = as_json(group, group.keys() - always_there)
         read_metadata(group)._replace(entries=entries, masters=masters, extras=extras, **totals).stamp(group)
     return {"state": state, "param_groups": groups}
+
+
+def _scalings(run: RunState) -> list[dict[str, int]]:
+    found = [dict[str, int]() for _ in run.groups]
+    for param, name, index in list_params(run.groups) if run.store.scalings else ():
+        if param in run.store.scalings:
+            found[index][name] = run.store.scalings[param]
+    return found
 
 
 @torch.inference_mode(False)

@@ -78,6 +78,11 @@ class Checkpoint:
         pairs = ((p, e) for p, e in zip(params_of(self._groups), self._entries) if e and not p.is_meta)
         return {param for param, entry in pairs if not step_count(entry, torch.device("cpu"))}
 
+    def scalings(self) -> dict[Tensor, int]:
+        saved = {plain_name(name): n for metadata in self._metadata for name, n in metadata.scalings.items()}
+        named = ((param, plain_name(name)) for param, name, _ in list_params(self._groups) if saved)
+        return {param: saved[name] for param, name in named if name in saved}
+
     def recent_norms(self) -> Sequence[float]:
         return max((metadata.recent_norms for metadata in self._metadata), key=len, default=())
 

@@ -33,6 +33,7 @@ class GroupMetadata(NamedTuple):
     masters: int = 0
     late: int = 0  # how many of the optimizer's parameters joined it after it was built
     place: int = 0  # with any such, the group's number, counted from 1, which a flat checkpoint would lose
+    scalings: Mapping[str, int] = {}  # by name, how often `scale_weight_` has drawn noise since the last step
     extras: Mapping[str, Any] = {}  # a copy of the keys that a fresh optimizer may lack
     options: Mapping[str, Any] = {}  # those of the whole optimizer that are not at their defaults
 
@@ -42,7 +43,7 @@ class GroupMetadata(NamedTuple):
 
 
 # The type of each field in JSON, unless it is `int`.
-_KINDS: dict[str, Any] = dict.fromkeys(("given", "extras", "options"), dict)
+_KINDS: dict[str, Any] = dict.fromkeys(("given", "scalings", "extras", "options"), dict)
 _KINDS |= {"follows": list, "recent_norms": list, "clock": int | None}
 
 

@@ -50,10 +50,12 @@ RULES = [{"pattern": r"^b\.|embed", "lr_scale": 2}, {"pattern": r"^a\.weight", "
 SCHEDULERS = {
     "none": lambda optimizer: None,
     "torch's": lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up),
+    "cycling": lambda o: torch.optim.lr_scheduler.OneCycleLR(o, [g["lr"] for g in o.param_groups], 40),
     "ours": lambda o: OptimizerParamScheduler(
         o, 0.01, 0.05, 0.01, 2, 9, "cosine", 0.1, 0.1, None, "constant"
     ),
 }
+TORCHS = ("torch's", "cycling")
 SETTINGS = {"max_grad_norm": (None, 2.0), "skip_above": (None, 100.0), "skip_above_median": (None, 3.0)}
 GROUP_OPTIONS = {"ema_decay": (None, 0.8), "cautious_weight_decay": (False, True), "maximize": (False, True)}
 
@@ -82,15 +84,14 @@ def draw_config(rng, dtypes):
         "dtype": dtype,
         "options": options | {"rules": rules, "decay_vectors": rng.random() < 0.5},
         "frozen": [name for name in MAY_START_FROZEN if rng.random() < 0.4],
-        "scheduler": rng.choice(list(SCHEDULERS)),
+        "scheduler": (scheduler := rng.choice(list(SCHEDULERS))),
+        "has_tensor_lr": scheduler == "none" and rng.random() < 0.5,
     }
 
 
 def draw_program(rng, config, length=14):
     """Returns events, each a method of `Run` with its arguments."""
-    addable = (
-        [] if config["way"] == "children" or config["scheduler"] == "torch's" else list(config["frozen"])
-    )
+    addable = [] if config["way"] == "children" or config["scheduler"] in TORCHS else list(config["frozen"])
     program = []
     for _ in range(length):
         kind = rng.choice(["step"] * 8 + ["freeze"] * 2 + ["add", "setting", "option", "cast", "scale", "lr"])
@@ -143,7 +144,8 @@ class Run:
                 setattr(
                     layer, key, nn.Parameter(self.placed(param.detach()), name not in self.config["frozen"])
                 )
-        options = self.config["options"] | {"lr": 0.05, "weight_decay": 0.1}
+        lr = torch.tensor(0.05, dtype=FP64) if self.config["has_tensor_lr"] else 0.05
+        options = self.config["options"] | {"lr": lr, "weight_decay": 0.1}
         if not repeats_settings:  # which the checkpoint has
             options = {
                 k: v for k, v in options.items() if k not in (*SETTINGS, "master_weights", "state_dtype")
@@ -228,7 +230,7 @@ class Run:
 
     def lr(self, factor):
         for group in self.optimizer.param_groups:
-            group["lr"] *= factor
+            group["lr"] = group["lr"] * factor
 
     # Detours
 
@@ -293,7 +295,7 @@ class Run:
         saved = self.optimizer.state_dict()
         saved = saved if way == "live" else through_a_file(saved)
         keeps = (
-            way == "keep_options" and self.config["scheduler"] != "torch's"
+            way == "keep_options" and self.config["scheduler"] not in TORCHS
         )  # whose rates it would work out
         self.optimizer.load_state_dict(saved, keep_options=keeps)
 
