@@ -164,7 +164,7 @@ class Planner:
             plans.append(DevicePlan(operands, backend, key.workspace_cap, tasks, workspace))
         plan = Plan(key, params_of(groups), plans)
         devices = plan.bind(grads, store)  # which has the last checks
-        store.confirm(info.param for info in infos if grads[info.position] is not None)
+        store.drop_unused()
         self.plan = plan
         return devices
 

@@ -107,6 +107,8 @@ class Checkpoint:
             if is_by_name([saved]) and not _is_same_group(group, saved):
                 unmatched.append(label)
                 saved = saved if "lr" in saved else group
+            elif not (saved["params"] or "lr" in saved):  # the flat form has no keys for an empty group
+                saved = group
             with error_context(label):
                 merged = merge_saved(group, _copied(without_lists(saved)), store.choices)
             # A link to another group counts places, so it is the checkpoint's only in the checkpoint's order.

@@ -83,7 +83,7 @@ class StateStore:
         template: Takes a parameter and its name, and returns a tensor that is sharded as its moments are.
         rng_counter: Rounding noise is drawn by this count of steps. Unlike a step count, it is never reset
             and goes on past 2²⁴. While it is `None`, the next step starts it at `first_rng_counter`.
-        provisional: What each provisional entry was made for.
+        provisional: What each entry was made for, unless it has been found to have had an update.
         filled: The optional slots that we have filled, and for which options. Other keys are a user's.
         unstarted: The names of the parameters whose averages still follow their weights, until an update.
         starting: Those of them that a step has since had a gradient for, with their step counts before it.
@@ -158,7 +158,10 @@ class StateStore:
     def _complete_one(self, param: Tensor, name: str, slots: Slots, signature: object) -> None:
         made_for = _made_for(param, signature)
         if entry := self.entries.get(param):
-            if self.provisional.get(param, made_for) == made_for or not _is_blank(entry):
+            if self.provisional.get(param, made_for) == made_for:
+                return
+            if not _is_blank(entry):
+                del self.provisional[param]
                 return
         elif not param.requires_grad and gradient_of(param) is None:
             return
@@ -256,10 +259,8 @@ class StateStore:
         sizes = dtensor.local(self.template(param, name)).detach().to("meta")
         return _blank_entry(sizes, self._slots_for(group), self.precision)
 
-    def confirm(self, params: Iterable[Tensor]) -> None:
-        """Notes that these parameters are being updated, and drops the state that they no longer need."""
-        for param in params:
-            self.provisional.pop(param, None)
+    def drop_unused(self) -> None:
+        """Drops the state that is no longer needed. It is for a step that has passed its checks."""
         while self._unused:  # an idle parameter's too, or it would be stale if its option came back
             param, keys = self._unused.popitem()
             for key in keys:

@@ -91,10 +91,10 @@ def read_factor(target: Target, factor: float | Tensor) -> Tensor:
 def scale(target: Target, factor: Tensor) -> None:
     (param, name, runtime), store = target, target.runtime.run.store
     runtime.consolidated = None
-    has_master = store.precision.master(param.dtype)
-    entry = store.entries.get(param, {})
-    needs_state = bool(entry) or param.requires_grad or gradient_of(param) is not None
-    if has_master and needs_state and MASTER_KEY not in entry:
+    entry, has_master = store.entries.get(param, {}), bool(store.precision.master(param.dtype))
+    if has_master and not (param.requires_grad or gradient_of(param) is not None):
+        has_master = bool(entry.get("step"))  # an entry that only a read has made must not count
+    if has_master and MASTER_KEY not in entry:
         store.complete(runtime.run.groups)
     stored = dtensor.local(store.entries.get(param, {}).get(MASTER_KEY)) if has_master else None
     # Under ZeRO-1, each rank has one slice of the master.
