@@ -14,6 +14,7 @@ from .algorithms.selection import BY_NAME, naming
 from .common import parse, validate
 from .common.clip_scopes import has_scope
 from .common.option import ANY, FLAG, group_defaults, option
+from .common.torch_private import is_flat_parameter
 from .distributed.data_parallel import ddp_group
 from .distributed.experts import check_divide_factors
 from .distributed.parallelism import ParallelOptions
@@ -21,7 +22,7 @@ from .distributed.plain_shards import GROUP_ARGUMENTS
 from .engine.policy import STEP_SETTINGS
 from .groups.assemble import GroupingOptions, ModelGroups, for_hidden, make_groups
 from .groups.assign import Assignment
-from .groups.model_tree import ModelTree, is_model
+from .groups.model_tree import ModelTree, chunks_of, is_model
 from .groups.mup import MuP, read_mup
 from .groups.name_rules import NameRule, read_rules
 from .presets import Preset
@@ -87,8 +88,7 @@ def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) 
                 f"{type(params).__name__}. For model.parameters(), route=True finds it."
             )
     GROUP_OPTIONS["per_head"].check("per_head", validate.flag("per_head", arguments["per_head"]))
-    ranks = {"model": None if frameworks.is_alone() else module_behind(params), "splits_over_ddp": False}
-    return Blueprint(muon, params, _defaults(arguments, muon), arguments | ranks)
+    return Blueprint(muon, params, _defaults(arguments, muon), arguments)
 
 
 def from_model(
@@ -128,10 +128,27 @@ def from_model(
         mup=mup,
         writes_multipliers=preset.has_multipliers or bool(is_scaled),
     )
+    _refuse_flat_parameters(model, arguments | {"mup": mup, "hyperball": hidden["hyperball"]})
     found = make_groups(model, grouping)
     check_divide_factors(model)
     arguments |= {"model": model, "splits_over_ddp": muon and preset.splits_over_ddp}
     return Blueprint(muon, found.groups, defaults, arguments, found)
+
+
+def _refuse_flat_parameters(model: Model, arguments: Arguments) -> None:
+    """FSDP1 joins matrices and vectors in one vector, on which options that tell them apart are lost."""
+    spares_vectors = not arguments["decay_vectors"] and arguments["weight_decay"]
+    needs = {
+        "mup": arguments["mup"],
+        "hyperball": arguments["hyperball"],
+        "decay_vectors=False": spares_vectors,
+    }
+    params = (param for chunk in chunks_of(model) for param in chunk.parameters())
+    if (name := next(filter(needs.get, needs), None)) and any(map(is_flat_parameter, params)):
+        raise ValueError(
+            f"{name} must tell matrices from vectors, but FSDP1 has flattened them together. Leave it out, "
+            "or use FSDP2. For decay, FSDP1's use_orig_params=True is enough."
+        )
 
 
 def _defaults(arguments: Arguments, muon: bool) -> Group:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -91,8 +91,22 @@ def links_of(groups: Sequence[Group]) -> list[tuple[Tensor, Tensor, float]]:
     return [(value, *origin(value)) for value in _values(groups) if id(value) in _LINKS]
 
 
-def note_loaded(groups: Sequence[Group]) -> None:
-    """Takes the values that a load has written as they are, so that only later writes are followed."""
-    for value in _values(groups):
-        if id(value) in _LINKS:
-            _LINKS[id(value)] = _Link(value, *origin(value))
+def note_loaded(groups: Sequence[Group], defaults: Group, held: Container[int]) -> None:
+    """Links the tensors that a load has made or filled, at the saved multipliers, from their values on.
+
+    Args:
+        held: The ids of the options that the groups had before. Those that follow nothing are the user's.
+    """
+    for group in groups:
+        for key, multiplier in zip(_KEYS, ("lr_mult", "wd_mult")):
+            if not isinstance(value := group.get(key), Tensor):
+                continue
+            source, factor = origin(value) if id(value) in held else (defaults.get(key), None)
+            if source is defaults.get(key):
+                factor = group.get(multiplier) or factor
+            if isinstance(source, Tensor) and source is not value and factor is not None:
+                link(value, source, factor)
+
+
+def ids_in(groups: Sequence[Group]) -> set[int]:
+    return set(map(id, _values(groups)))

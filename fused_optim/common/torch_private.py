@@ -21,7 +21,8 @@ from .param_groups import unwrapped
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+FSDP1_MODULE_NAME = "_fsdp_wrapped_module"
+WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", FSDP1_MODULE_NAME)
 """Where `torch.compile`, activation checkpointing and FSDP1 keep the module that they wrap."""
 
 
@@ -251,6 +252,11 @@ def fsdp1_shards(chunks: Sequence[torch.nn.Module]) -> tuple[Any, list[Tensor]] 
         return None
     flats = [handle.flat_param for handle in handles]
     return handles[0].process_group, [param for flat in flats for param in (flat, *(flat._params or ()))]
+
+
+def is_whole_wrapper(wrapper: torch.nn.Module) -> bool:
+    """Returns false for a DDP or an FSDP1 whose constructor has not finished."""
+    return not vars(wrapper).keys().isdisjoint(("_comm_hooks", "_handle"))
 
 
 def ignored_by_ddp(module: Any) -> list[Tensor]:

@@ -108,6 +108,7 @@ class Agreement:
 
     Attributes:
         grad_placements: The placements of the gradients that must be redistributed, by number.
+        replicated: The plain tensors of which every rank has a copy, each with the index of its flag.
     """
 
     def __init__(
@@ -135,6 +136,14 @@ class Agreement:
             for mesh, lowest in zip(meshes, zip(*leaders))
         }
         self.flag_indices, self.flag_count = self.number([1] * len(self.common))
+        self.replicated = [
+            (one, index)
+            for one, index in zip(self.common, self.flag_indices)
+            if not (
+                dtensor.is_dtensor(one.param) or hasattr(one.param, "main_grad") or one.sharding.is_marked
+            )
+            and len(one.sharding.mesh) == stage.size == one.sharding.mesh.sizes[-1]
+        ]
         self.grad_placements = self._merge_placements(earlier, reports, seen)
 
     def _merge_placements(

@@ -66,6 +66,8 @@ def clip_grad_norm_(
 
 def _norm(group: Group, parallelism: Parallelism) -> Tensor:
     params = group["params"]
+    if any(map(torch_private.is_flattened_by_fsdp1, params)):
+        parallelism.follow_wrappers(params)
     stage, pipeline = parallelism.find_ranks(params, measures=True)
     parallelism.check_norm([group], pipeline is not None)
     for complete_gradients in frameworks.before_step(params).values():

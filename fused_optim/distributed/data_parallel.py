@@ -7,7 +7,6 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,6 +18,32 @@ from .rank_group import RankGroup
 
 _AVERAGING_HOOKS = {"allreduce_hook", "fp16_compress_hook", "bf16_compress_hook", "powerSGD_hook"}
 _LOCAL_HOOKS = {"post_localSGD_hook", "noop_hook"}
+
+
+_WRAPPERS: "weakref.WeakKeyDictionary[nn.Module, int]" = weakref.WeakKeyDictionary()  # numbered by age
+wrappers_made = 0
+
+
+def _note_wrapper(module: nn.Module, label: str, _: object) -> None:
+    """Trainers wrap a model after its optimizer is built, and tell it nothing. torch calls this for each."""
+    global wrappers_made
+    is_ddp = label == "module" and isinstance(module, DistributedDataParallel)
+    if is_ddp or label == torch_private.FSDP1_MODULE_NAME:
+        _WRAPPERS[module] = wrappers_made = wrappers_made + 1
+
+
+nn.modules.module.register_module_module_registration_hook(_note_wrapper)
+
+
+def wrappers_of(params: Sequence[Tensor]) -> list[nn.Module]:
+    """Returns the newest of torch's wrappers around each of these parameters."""
+    left, found = set(map(id, params)) if _WRAPPERS else set(), []
+    for wrapper in sorted(_WRAPPERS, key=_WRAPPERS.__getitem__, reverse=True):
+        is_wanted = left and torch_private.is_whole_wrapper(wrapper)
+        if is_wanted and not left.isdisjoint(held := set(map(id, wrapper.parameters()))):
+            left -= held
+            found.append(wrapper)
+    return found
 
 
 class RanksApart(Exception):
@@ -48,7 +73,7 @@ class DataParallel:
         return type(None), ()
 
     @classmethod
-    def of(cls, model: Model, stage: RankGroup | None, *, splits_work: bool) -> "DataParallel | None":
+    def of(cls, model: Model, stage: RankGroup | None) -> "DataParallel | None":
         """Returns `None` if the model shows no such ranks. `stage` is the group that the user has named."""
         if not frameworks.is_distributed():
             return None
@@ -59,20 +84,12 @@ class DataParallel:
             return None
         tree = ModelTree(model)
         roots = [node.module for node in tree.nodes if node.parent is None]
-        own = {param for root in (*roots, *wrappers) for param in torch_private.ignored_by_ddp(root)}
+        own = {param for root in roots for param in torch_private.ignored_by_ddp(root)}
         weights = [one for one in tree.weights.values() if not dtensor.is_dtensor(one.param)]
         is_as_wrapped = all(map(torch_private.reduces_all_that_trains, wrappers))
         late = (one for one in weights if not (is_as_wrapped and one.param.requires_grad))
         unchecked = {one.name: one.param for one in late if one.param not in own}
-        return cls(ranks, own, list(map(weakref.ref, wrappers)), unchecked, splits_work and bool(group))
-
-    @classmethod
-    def of_flat_parameters(cls, params: Sequence[Tensor]) -> "DataParallel | None":
-        """Returns that of FSDP1's flat parameters, if they are sharded over all ranks."""
-        flat = list(filter(torch_private.is_flat_parameter, params))
-        if flat and all(torch_private.fsdp1_shard_count(param) == dist.get_world_size() for param in flat):
-            return cls(RankGroup(dist.group.WORLD), set(flat))
-        return None
+        return cls(ranks, own, list(map(weakref.ref, wrappers)), unchecked)
 
     def is_joining(self) -> bool:
         """Returns whether `join()` lets ranks run out of batches, after which they take no more steps."""

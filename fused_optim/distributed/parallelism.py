@@ -1,6 +1,7 @@
 """This holds what the user says about the ranks, and adds what the parameters' meshes show."""
 
 import contextlib
+import gc
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.parameter import is_lazy
 from typing_extensions import TypedDict
 
@@ -22,8 +24,9 @@ from ..tensors import dtensor, frameworks
 from ..tensors.dtensor import Placement
 from ..tensors.meshes import dim_names, lost_dim, root_size
 from ..tensors.sharding import Mesh, Sharding, zero_slice
-from ..types import Replicas
-from .data_parallel import DataParallel, RanksApart, first_that_differs
+from ..types import Model, Replicas
+from . import data_parallel
+from .data_parallel import DataParallel, RanksApart, ddp_group, first_that_differs
 from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, placement_of, whole_shape
 from .rank_group import RankGroup
 
@@ -122,12 +125,24 @@ class Parallelism:
                 self.marked[key] = count
             else:
                 self.patterns.append((validate.pattern(key), count))
-        if (model := options.get("model")) is not None and not self.shards:
-            self.data_parallel = DataParallel.of(model, stage, splits_work=options["splits_over_ddp"])
-        if self.data_parallel:
-            unchecked = self.data_parallel.unchecked
-            self.data_parallel.unchecked = {n: p for n, p in unchecked.items() if not self.mark(p, n)}
+        if (model := options.get("model")) is not None:
+            self._read_wrappers(model, splits_work=options["splits_over_ddp"] and bool(ddp_group(model)))
         return self
+
+    def _read_wrappers(self, model: Model, *, splits_work: bool) -> None:
+        old, new = self.data_parallel, None if self.shards else DataParallel.of(model, self.stage)
+        if new:
+            self.data_parallel, new.splits_work, new.is_apart = new, splits_work, bool(old and old.is_apart)
+            new.unchecked = {name: p for name, p in new.unchecked.items() if not self.mark(p, name)}
+
+    def follow_wrappers(self, params: Sequence[Tensor]) -> None:
+        """Takes note of a DDP or an FSDP1 that the optimizer was not given, or that has been made since."""
+        old = self.data_parallel
+        known = [one() for one in old.wrappers] if old else []
+        if any(isinstance(one, DDP) and one not in known for one in data_parallel.wrappers_of(params)):
+            gc.collect()  # or ranks could differ in which deleted wrappers they still see
+        if (found := data_parallel.wrappers_of(params)) and set(found) != set(known):
+            self._read_wrappers(found, splits_work=bool(old and old.splits_work))
 
     def to_plain(self) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(self)}
@@ -175,8 +190,6 @@ class Parallelism:
 
     def _implied_stage(self, params: Sequence[Any], measures: bool) -> RankGroup | None:
         """Returns a wrapper's ranks, if they are to split the work, or hold different parts of the norm."""
-        if measures and not self.data_parallel:
-            self.data_parallel = DataParallel.of_flat_parameters(params)
         wrapper = self.data_parallel
         is_needed = wrapper and (wrapper.splits_work or (measures and not wrapper.own.isdisjoint(params)))
         return wrapper.ranks if wrapper and is_needed else None
@@ -317,8 +330,8 @@ def _check_fsdp1(listed: Sequence[tuple[Tensor, str]]) -> None:
     is_whole = (param.ndim > 1 or torch_private.fsdp1_shard_count(param) == 1 for param, _ in flattened)
     if flattened and not any(is_whole) and not frameworks.is_alone():
         raise ValueError(
-            f"{flattened[0][1]}: the gradient norm needs the ranks over which FSDP1 has sharded it. Build "
-            'the optimizer from the model, or pass them as process_group, with replicas={".": 1}.'
+            f"{flattened[0][1]}: the gradient norm needs the ranks over which FSDP1 has sharded it. Pass "
+            'them as process_group, with replicas={".": 1}.'
         )
 
 

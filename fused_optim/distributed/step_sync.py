@@ -144,9 +144,11 @@ class StepSync:
         agreement = self.agreement
         assert agreement
         digest = numbers.digest(agreement)
+        lacking = [not is_changed and grads[one.position] is None for one, _ in agreement.replicated]
         flags = [
             *[False] * agreement.flag_count,
             *digest,
+            *lacking,
             self._parallelism.gradients_may_differ(),
             is_changed,
         ]
@@ -158,6 +160,13 @@ class StepSync:
             self._parallelism.check_gradients_alike(groups, self.stage)
         if is_changed:
             return None
-        if flags[agreement.flag_count :] != digest:
+        end = agreement.flag_count + len(digest)
+        if flags[agreement.flag_count : end] != digest:
             raise numbers.disagreement(agreement, self.stage)
+        for one, index in compress(agreement.replicated, flags[end:]):
+            if flags[index]:
+                raise RuntimeError(
+                    f"{one.name}: some ranks have a gradient for it and others have none, so their copies "
+                    "would drift apart. Reduce it, or if it is a rank's own, list it in replicas."
+                )
         return [flags[index] for index in agreement.flag_indices]

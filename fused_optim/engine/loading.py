@@ -116,10 +116,11 @@ def load(
     # Assign
     held_groups.replace_items(old.store.entries, new.store.entries)
     new.store.entries = old.store.entries
+    held = derived.ids_in(old.groups)
     held_groups.write_into(old.groups, new.groups)
     new.set_groups(old.groups)
     runtime.assign(new)
-    derived.note_loaded(new.groups)
+    derived.note_loaded(new.groups, new.defaults, held)
     runtime.after_load = [lambda run, _: growth.warn_of_frozen_additions(run.groups)]
     if is_scheduled:  # the scheduler's own load may yet bring back the old rates
         runtime.after_load.append(lambda run, owner: rebase_schedulers(run.groups, owner))

@@ -1,5 +1,6 @@
 """One object holds all that a run remembers. Everything else in the engine is a cache."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -22,19 +23,31 @@ from .record import SkipCounter
 
 
 class LrLink:
-    """This keeps the lr of a group that we added at a ratio to another group's, unless someone sets it."""
+    """This keeps the lr of a group that we added at a ratio to another group's, unless someone sets it.
 
-    def __init__(self, follower: Group, leader: Group, ratio: float):
-        self._follower, self._leader, self._ratio = follower, leader, ratio
-        self._seen = follower["lr"], leader["lr"]
+    A scheduler that multiplies all rates, the first group's too, does not count as setting it.
+    """
+
+    def __init__(self, follower: Group, leader: Group, first: Group, ratio: float):
+        self._groups, self._ratio = (follower, leader, first), ratio
+        self._seen = [group.get("lr") for group in self._groups]
 
     def follow(self) -> None:
-        own, leaders = self._follower.get("lr"), self._leader.get("lr")
-        if isinstance(own, Tensor) or isinstance(leaders, Tensor) or not isinstance(leaders, int | float):
+        rates: list[Any] = [group.get("lr") for group in self._groups]
+        if not all(isinstance(lr, int | float) for lr in (*rates[:2], *self._seen[:2])):
+            self._seen = rates
             return
-        if own == self._seen[0] and leaders != self._seen[1]:
-            own = self._follower["lr"] = leaders * self._ratio
-        self._seen = own, leaders
+        if rates[1] != self._seen[1] and (rates[0] == self._seen[0] or self._is_only_scheduled(rates)):
+            rates[0] = self._groups[0]["lr"] = rates[1] * self._ratio
+        self._seen = rates
+
+    def _is_only_scheduled(self, rates: list[Any]) -> bool:
+        seen: list[Any] = self._seen
+        if not all(isinstance(lr, float) and lr for lr in (rates[2], *seen)):
+            return False
+        own, leaders, schedules = (now / then for now, then in zip(rates, seen))
+        was_in_step = math.isclose(seen[0], seen[1] * self._ratio)
+        return was_in_step and math.isclose(own, schedules) and not math.isclose(leaders, schedules)
 
 
 class RunState:
@@ -115,7 +128,8 @@ class RunState:
             if "follows" in str(self.groups[index].get("fused_optim")):  # only then is the JSON parsed
                 distance, ratio = read_metadata(self.groups[index]).follows or (0, 1)
                 if distance and 0 <= index + distance < len(self.groups):
-                    self.links.append(LrLink(self.groups[index], self.groups[index + int(distance)], ratio))
+                    leader = self.groups[index + int(distance)]
+                    self.links.append(LrLink(self.groups[index], leader, self.groups[0], ratio))
 
     def listed_ids(self, *, recount: bool = False) -> set[int]:
         """Returns the parameters' ids. Only new groups are read, so adding many takes linear time."""

@@ -12,6 +12,7 @@ from ..common import torch_private
 from ..common.clip_scopes import has_scope
 from ..common.param_groups import Group, list_params, params_of
 from ..common.schedulers import resize_schedulers
+from ..distributed import data_parallel
 from ..distributed.agreement import NoiseSalt
 from ..distributed.data_parallel import DataParallel, RanksApart
 from ..distributed.parallelism import NEEDS_REPLICAS
@@ -54,6 +55,7 @@ class Runtime:
         self.after_load: list[Callable[[RunState, object], None]] = []
         self.defers_next_save = False
         self._is_mid_step = False
+        self._wrappers_seen = 0
         self._hooks: dict[Hashable, Callable[[], None]] = {}  # of `framework_hooks`
         self.run = run
         self.assign(run)
@@ -143,6 +145,8 @@ class Runtime:
             store.reload()
         store.scalings, self.consolidated = {}, None
         groups = self.settle_groups()
+        if self._wrappers_seen != data_parallel.wrappers_made:
+            self._look_for_wrappers()
         if wrapper := self.run.parallelism.data_parallel:
             self._follow_ddp(wrapper)
         while self.after_load:
@@ -158,6 +162,13 @@ class Runtime:
         self._is_mid_step = True
         if not self.graphs.is_captured:
             self.last = None
+
+    def _look_for_wrappers(self) -> None:
+        how, self._wrappers_seen = self.run.parallelism, data_parallel.wrappers_made
+        before = how.data_parallel
+        how.follow_wrappers(params_of(self.run.groups))
+        if how.data_parallel is not before and not self.graphs.is_captured:
+            self.planner.forget()
 
     def _follow_ddp(self, wrapper: DataParallel) -> None:
         how = self.run.parallelism

@@ -104,7 +104,10 @@ class MuP:
         tied_logits.node_at(tree.nodes, at)  # which raises for a wrong name
         for untied in [node.module for node in tree.nodes if saved_logits.was_untied(node.module)]:
             embedding: Any = untied.get_input_embeddings()  # type: ignore[operator]
-            self._logit_factor(tree.weights[id(embedding.weight)])  # which may raise
+            if saved_logits.was_untied(untied):  # unless it shares the config of one that is tied by now
+                saved_logits.check_saved_factor(
+                    untied, self._logit_factor(tree.weights[id(embedding.weight)])
+                )
             saved_logits.tie_again(untied)
         routing = Routing(tree := ModelTree(model))
         changes = []

@@ -17,7 +17,7 @@ from ..common import torch_private
 from ..tensors import dtensor
 
 _FACTOR = "_fused_optim_saved_logit_scale"  # an attribute of the head
-_UNTIED = "fused_optim_untied_head"  # a key of a saved config
+_UNTIED = "fused_optim_untied_head"  # a key of a saved config, with the factor
 
 
 class ScaledHead(dict[str, Any]):
@@ -100,7 +100,7 @@ def _save_pretrained(model: Any, *arguments: Any, **keywords: Any) -> Any:
     # A model that ties other weights too needs the flag for those. transformers never ties unequal ones.
     shared = len(list(model.named_parameters(remove_duplicate=False))) - len(list(model.parameters()))
     config, before = vars(model.config), dict(vars(model.config))
-    config.update({_UNTIED: True, "tie_word_embeddings": shared > 1})
+    config.update({_UNTIED: factor, "tie_word_embeddings": shared > 1})
     try:
         return save(*call.args, **call.kwargs)
     finally:
@@ -133,7 +133,14 @@ def _is_multiple(head: Tensor, embedding: Tensor, factor: float) -> bool:
 def was_untied(model: nn.Module) -> bool:
     """Returns whether transformers has made this model from the files of `_save_pretrained`."""
     is_pretrained = hasattr(type(model), "base_model_prefix")
-    return is_pretrained and getattr(model.config, _UNTIED, False)
+    return is_pretrained and bool(getattr(model.config, _UNTIED, False))
+
+
+def check_saved_factor(model: Any, factor: float) -> None:
+    if (saved := getattr(model.config, _UNTIED)) != factor:
+        raise ValueError(
+            f"This model was saved with its logits times {saved:g}, but this MuP gives {factor:g}."
+        )
 
 
 def tie_again(model: Any) -> None:

@@ -91,7 +91,7 @@ def with_builtin_values(state_dict: dict[str, Any]) -> dict[str, Any]:
             if type(value) in (list, tuple):
                 group[key] = type(value)(map(validate.as_builtin, value))
             else:
-                group[key] = validate.as_builtin(value)
+                group[key] = value if isinstance(value, Tensor) else validate.as_plain(value)
     return state_dict
 
 

@@ -284,9 +284,12 @@ class StateStore:
             entry = self.entries.get(param, {})
             if MASTER_KEY in entry and self.precision.has_masters and not self.precision.master(param.dtype):
                 self._stale_masters.append((name, entry))
-            for format in () if self.precision.state_dtype else moments_of(param.dtype):
-                if isinstance(moment := entry.get(format.key), Tensor) and moment.dtype in _WIDENED:
-                    entry[format.key] = moment.to(torch.promote_types(moment.dtype, format.dtype))
+            dtypes = {} if self.precision.state_dtype else {f.key: f.dtype for f in moments_of(param.dtype)}
+            if param.dtype == torch.float64:
+                dtypes |= {slot.key: param.dtype for slot in self.every_slot if slot.is_optional}
+            for key, dtype in dtypes.items():
+                if isinstance(value := entry.get(key), Tensor) and value.dtype in _WIDENED:
+                    entry[key] = value.to(torch.promote_types(value.dtype, dtype))
 
     def _places(self, param: Tensor, entry: Entry) -> Iterator[offload.StateTensor]:
         """Yields the tensors that offloading moves. A user's own keys stay where they are."""

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from fused_optim import AdamW, Muon, build_optimizer
+from fused_optim import AdamW, Muon, build_optimizer, clip_grad_norm_
 from tests.support.ranks import counting_collectives, device
 
 pytestmark = pytest.mark.ranks
@@ -25,6 +25,15 @@ SPLITTING = {
     "unasked": lambda model, **options: build_optimizer(model, optimizer_type="muon", **SHARED, **options),
     "asked": lambda model, **options: Muon(model, process_group=dist.group.WORLD, **SHARED, **options),
 }
+
+
+def before_wrapping(model):
+    optimizer = Muon(model.module, process_group=dist.group.WORLD, **SHARED)
+    optimizer.load_state_dict(optimizer.state_dict())
+    return optimizer
+
+
+SPLITTING["inner model"] = lambda model, **_: before_wrapping(model)
 every_way = pytest.mark.parametrize("way", SPLITTING)
 
 
@@ -101,9 +110,13 @@ def test_uneven_batches_under_join_train(way):
 
 
 @pytest.mark.parametrize("block", ["no_sync", "join"])
-def test_zero_refuses_steps_that_are_a_ranks_own(block):
-    model = DistributedDataParallel(layers())
-    optimizer = AdamW(model, use_distributed_optimizer=True)
+@pytest.mark.parametrize("given", ["wrapper", "earlier wrapper", "tensors"])
+def test_zero_refuses_steps_that_are_a_ranks_own(block, given):
+    model = first = DistributedDataParallel(layers())
+    params = [{"params": list(model.parameters())}] if given == "tensors" else model
+    optimizer = AdamW(params, use_distributed_optimizer=True, process_group=dist.group.WORLD)
+    if given == "earlier wrapper":
+        model = DistributedDataParallel(first.module)
     with getattr(model, block)():
         backward(model, 0)
         with pytest.raises(RuntimeError, match=rf"{block}\(\).*With ZeRO-1"):
@@ -154,7 +167,7 @@ def test_a_layer_that_is_unfrozen_under_ddp_is_refused_until_it_is_wrapped_again
     inner[1].requires_grad_(False)
     model = DistributedDataParallel(inner)
     inner[1].requires_grad_(is_unfrozen_first)
-    optimizer = SPLITTING.get(way, AdamW)(model.parameters() if way == "tensors" else model)
+    optimizer = SPLITTING.get(way, AdamW)(list(inner.parameters()) if way == "tensors" else model)
     inner.requires_grad_()
     backward(model, 0)
     with pytest.raises(RuntimeError, match=r"1\.weight: its gradient differs.*wrap the model again"):
@@ -168,17 +181,44 @@ def test_a_layer_that_is_unfrozen_under_ddp_is_refused_until_it_is_wrapped_again
     assert_same_on_all_ranks(inner[1].weight)
 
 
+def test_an_optimizer_that_was_built_before_the_wrapper_refuses_an_unfrozen_layer():
+    inner = layers()
+    inner[1].requires_grad_(False)
+    optimizer, model = AdamW(inner), DistributedDataParallel(inner)
+    backward(model, 0)
+    optimizer.step()
+    inner.requires_grad_()
+    backward(model, 1)
+    with pytest.raises(RuntimeError, match="wrap the model again"):
+        optimizer.step()
+
+
+def test_a_replica_with_a_gradient_on_only_some_ranks_is_refused():
+    optimizer = SPLITTING["asked"](model := DistributedDataParallel(layers()))
+    backward(model, 0)
+    if dist.get_rank() == 1:
+        model.module[2].bias.grad = None
+    with pytest.raises(RuntimeError, match=r"2\.bias: some ranks have a gradient"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("options", [{"decay_vectors": False}, {"hyperball": True}, {"mup": "spectral"}])
+def test_options_that_fsdp1s_flat_parameter_would_lose_are_refused(options):
+    with pytest.raises(ValueError, match="FSDP1 has flattened them together"):
+        AdamW(FullyShardedDataParallel(layers(), device_id=device()), **options)
+
+
 @pytest.mark.parametrize("strategy", ["FULL_SHARD", "NO_SHARD"])
-@pytest.mark.parametrize(
-    ("given", "use_orig_params"), [("model", True), ("generator", True), ("model", False), ("tensors", False)]
-)
+@pytest.mark.parametrize("given", ["model", "tensors"])
+@pytest.mark.parametrize("use_orig_params", [False, True])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_under_fsdp1_the_norm_is_the_whole_models(strategy, given, use_orig_params):
     whole, options = layers(), {"sharding_strategy": ShardingStrategy[strategy], "device_id": device()}
     sharded = FullyShardedDataParallel(copy.deepcopy(whole), use_orig_params=use_orig_params, **options)
-    params = {"model": sharded, "generator": sharded.parameters(), "tensors": list(sharded.parameters())}
+    params = {"model": sharded, "tensors": list(sharded.parameters())}
     optimizer = AdamW(params[given], max_grad_norm=1.0)
     for model in (whole, sharded):
         model(torch.ones(6, device=device(), dtype=torch.float64)).sum().backward()
     optimizer.step()
     assert_close(optimizer.grad_norm, nn.utils.clip_grad_norm_(whole.parameters(), 1.0))
+    assert_close(clip_grad_norm_(sharded.parameters(), 1.0), optimizer.grad_norm)

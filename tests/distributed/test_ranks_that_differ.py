@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim import AdamW, Muon, build_optimizer, clip_grad_norm_, describe
 from fused_optim.common import torch_private
-from fused_optim.distributed import step_sync
+from fused_optim.distributed import data_parallel, step_sync
 from tests.support.layouts import full, mesh, start
 from tests.support.ranks import device
 
@@ -248,7 +248,8 @@ def test_adamw_under_fsdp1_clips_once_its_shards_are_marked():
     sharded = FullyShardedDataParallel(sharded, device_id=device(), use_orig_params=True)
     for model in (whole, sharded):
         model(torch.ones(8, device=device())).sum().backward()
-    assert_refused(AdamW(list(sharded.parameters()), max_grad_norm=1.0), "ranks over which FSDP1 has sharded")
+    with mock.patch.dict(data_parallel._WRAPPERS, clear=True):  # as if it was made before our import
+        assert_refused(AdamW(sharded.parameters(), max_grad_norm=1.0), "ranks over which FSDP1 has sharded")
     optimizer = AdamW(
         sharded.parameters(), max_grad_norm=1.0, process_group=dist.group.WORLD, replicas={".": 1}
     )

@@ -91,6 +91,8 @@ def test_save_pretrained_writes_a_model_that_needs_no_hook_and_that_resumes(tmp_
 
     loaded = type(model).from_pretrained(tmp_path)
     torch.testing.assert_close(logits(loaded), expected)
+    with pytest.raises(ValueError, match="was saved with its logits times"):
+        MuP(width=7, base_width=1).scale_tied_logits(loaded)
     resumed = scaled(pretrained(family))
     resumed.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
     for one in (scaled(loaded), resumed):

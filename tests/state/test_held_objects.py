@@ -2,14 +2,15 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from fused_optim import AdamW, MultiOptimizer, Muon
-from tests.support.models import Moe, train
-from tests.support.tensors import assert_identical
+from tests.support.models import Moe, by_name, train
+from tests.support.tensors import assert_identical, through_a_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint overwrites")
 
@@ -137,3 +138,47 @@ def test_a_frozen_weights_master_does_not_outlive_a_step_in_float32():
     with pytest.warns(UserWarning, match="its master is dropped"):
         train(model, optimizer, [1])
     assert not any("master_param" in entry for entry in optimizer.state.values())
+
+
+@pytest.mark.parametrize("scale", [None, 2, 5])
+def test_a_loaded_group_follows_a_tensor_lr_at_its_saved_scale(scale):
+    def start(scale):
+        (model := Moe()).out.requires_grad_(False)
+        lr, rules = torch.tensor(0.5), [{"pattern": "^out|embed", "lr_scale": scale}] if scale else None
+        return model, lr, AdamW(model, lr, rules=rules)
+
+    model, _, old = start(2)
+    train(model.requires_grad_(), old, [0])
+    model, lr, optimizer = start(scale)
+    optimizer.load_state_dict(copy.deepcopy(old.state_dict()))
+    lr.fill_(0.125)
+    train(model.requires_grad_(), optimizer, [1])
+    rates = {name: float(rate) for name, rate in by_name(optimizer, "lr").items()}
+    assert rates == {name: 0.25 if name.startswith(("out", "embed")) else 0.125 for name in rates}
+
+
+def test_all_parts_of_an_added_group_follow_its_lr_under_a_scheduler():
+    (model := Moe()).layers[0].requires_grad_(False)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer := Muon(model, 0.5), 1, 0.5)
+    count = len(optimizer.param_groups)
+    optimizer.add_param_group({"params": model.layers[0].requires_grad_().parameters(), "lr": 0.25})
+    train(model, optimizer, [0], scheduler)
+    optimizer.param_groups[-1]["lr"] = 0.01
+    train(model, optimizer, [1])
+    assert [group["lr"] for group in optimizer.param_groups[count:]] == [0.01] * 3
+
+
+def test_a_run_with_small_state_goes_on_in_float64():
+    optimizer = Muon(model := Moe(), algorithm="normuon", hyperball=True, ema_decay=0.5)
+    train(model, optimizer, [0])
+    resumed = Muon(twin := copy.deepcopy(model).double(), algorithm="normuon", hyperball=True, ema_decay=0.5)
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train(model.double(), optimizer, [1])
+    train(twin, resumed, [1])
+    assert_identical(model.state_dict(), twin.state_dict())
+
+
+def test_an_array_of_betas_is_saved_as_numbers():
+    optimizer = AdamW(Moe())
+    optimizer.param_groups[0]["betas"] = np.array([0.5, 0.75])
+    assert through_a_file(optimizer.state_dict())["param_groups"][0]["betas"] == (0.5, 0.75)
