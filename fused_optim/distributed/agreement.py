@@ -136,15 +136,12 @@ class Agreement:
             for mesh, lowest in zip(meshes, zip(*leaders))
         }
         self.flag_indices, self.flag_count = self.number([1] * len(self.common))
-        self.replicated = [
-            (one, index)
-            for one, index in zip(self.common, self.flag_indices)
-            if not (
-                dtensor.is_dtensor(one.param) or hasattr(one.param, "main_grad") or one.sharding.is_marked
-            )
-            and len(one.sharding.mesh) == stage.size == one.sharding.mesh.sizes[-1]
-        ]
+        self.replicated = [pair for pair in zip(self.common, self.flag_indices) if self._is_on_all(pair[0])]
         self.grad_placements = self._merge_placements(earlier, reports, seen)
+
+    def _is_on_all(self, one: ParamInfo) -> bool:
+        is_plain = not (dtensor.is_dtensor(one.param) or one.sharding.is_marked)
+        return is_plain and len(one.sharding.mesh) == self._stage.size == one.sharding.mesh.sizes[-1]
 
     def _merge_placements(
         self, earlier: Mapping[int, GradPlacement], reports: Sequence[_Seen], seen: _Seen

@@ -147,8 +147,6 @@ class Runtime:
         groups = self.settle_groups()
         if self._wrappers_seen != data_parallel.wrappers_made:
             self._look_for_wrappers()
-        if wrapper := self.run.parallelism.data_parallel:
-            self._follow_ddp(wrapper)
         while self.after_load:
             self.after_load.pop()(self.run, self)
         if device := cuda_graphs.capturing_device():
@@ -170,7 +168,8 @@ class Runtime:
         if how.data_parallel is not before and not self.graphs.is_captured:
             self.planner.forget()
 
-    def _follow_ddp(self, wrapper: DataParallel) -> None:
+    def _follow_join(self, wrapper: DataParallel) -> None:
+        """Steps alone or raises, without a message, since some ranks may never come."""
         how = self.run.parallelism
         if not wrapper.is_apart and wrapper.is_joining():
             if not how.can_step_alone(params_of(self.run.groups)):
@@ -219,6 +218,8 @@ class Runtime:
             failure: An error that this rank has met. It is raised when the other ranks can hear of it.
         """
         groups = self.run.groups
+        if wrapper := self.run.parallelism.data_parallel:
+            self._follow_join(wrapper)
 
         def read() -> Hyperparameters:
             if failure:

@@ -193,6 +193,18 @@ def test_an_optimizer_that_was_built_before_the_wrapper_refuses_an_unfrozen_laye
         optimizer.step()
 
 
+def test_a_layer_that_is_frozen_after_wrapping_can_be_unfrozen():
+    model = DistributedDataParallel(inner := layers(), find_unused_parameters=True)
+    inner[1].requires_grad_(False)
+    optimizer = AdamW(inner)
+    for step in range(3):
+        backward(model, step)
+        optimizer.step()
+        inner.requires_grad_()
+    assert not torch.equal(inner[1].weight, layers()[1].weight)
+    assert_same_on_all_ranks(inner[1].weight)
+
+
 def test_a_replica_with_a_gradient_on_only_some_ranks_is_refused():
     optimizer = SPLITTING["asked"](model := DistributedDataParallel(layers()))
     backward(model, 0)
