@@ -71,6 +71,16 @@ def test_a_symmetric_product_is_its_lower_half_mirrored(kernel, side):
     assert torch.equal(exact(out), lower + lower.tril(-1).mT)
 
 
+@pytest.mark.parametrize("kernel", [k for k in KERNELS if k.is_triton and k.name != "blas"], ids=str)
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_each_matrix_has_its_own_gain(kernel, symmetric):
+    left = torch.randint(-2, 3, (3, 144, 16)).to(kernel.device, torch.float16)
+    addend, gains = left @ left.mT, torch.tensor([0.5, 1.0, 0.125], device=kernel.device)
+    out, shift = torch.empty_like(addend), 4.0 * symmetric
+    run(kernel, Product(left, left.mT, out, 1.0, addend, 2.0, symmetric, 1.0, shift, gains))
+    assert torch.equal(exact(out), (3 * exact(addend) + shift * torch.eye(144)) * exact(gains)[:, None, None])
+
+
 @pytest.mark.parametrize("side", [384, 385, 401, 639, 1025])
 def test_a_product_in_panels_is_symmetric_to_the_bit(side):
     left, right, out = torch.randn(2, side, 8), torch.randn(2, 8, side), torch.empty(2, side, side)

@@ -41,7 +41,8 @@ class TensorCores:
             buffers, steps, method.form, lambda product: [lambda: self._run(*product)], blas.full_precision
         )
 
-    def _run(self, left, right, out, alpha, addend, beta, symmetric, gain, shift):
+    def _run(self, left, right, out, alpha, addend, beta, symmetric, gain, shift, gains):
+        assert gains is None
         result = alpha * (left.float() @ right.float())
         if addend is not None:
             result += beta * addend.float()

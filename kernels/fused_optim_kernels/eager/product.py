@@ -67,6 +67,7 @@ def bind_whole(product: Product) -> list[Launch]:
 
 def _whole(product: Product) -> Launch:
     left, right, out, alpha, addend, beta, *_ = product
+    assert product.gains is None
     if addend is None:
         addend, beta = out, 0.0  # BLAS then ignores its values, NaN included
     elif alpha == 0:  # as in a cubic step. In bfloat16 on a CPU, torch's baddbmm then gives garbage.

@@ -8,10 +8,10 @@ from ..interface import Launch, Product
 from . import tiles
 from .floats import decode, encode
 from .launch import bound, target_of
-from .tiles import UNIT, dot_operand, lower_half, own_tile, tile_offsets, with_diagonal
+from .tiles import UNIT, dot_operand, gain_of, lower_half, own_tile, tile_offsets, with_diagonal
 
 
-@triton.jit(do_not_specialize=tiles.SIZES)
+@triton.jit(do_not_specialize=tiles.UNSPECIALISED)
 def _product(
     left: tl.tensor,
     right: tl.tensor,
@@ -21,6 +21,7 @@ def _product(
     beta: tl.float32,
     diagonal_gain: tl.float32,
     diagonal_shift: tl.float32,
+    gains: tl.int64,
     height_units: tl.int32,
     width_units: tl.int32,
     depth_units: tl.int32,
@@ -52,11 +53,14 @@ def _product(
 
     offsets = item * height * width + tile_offsets(rows, columns, height, width, False)
     mask = (rows[:, None] < height) & (columns[None, :] < width)
-    total *= alpha
+    gain = gain_of(gains, item)
+    total *= alpha * gain
     if addend is not None:
-        total += beta * decode(tl.load(addend + offsets, mask, other=0), tl.float32)
+        total += beta * gain * decode(tl.load(addend + offsets, mask, other=0), tl.float32)
     if SYMMETRIC and row == column:
-        result = encode(with_diagonal(total, diagonal_gain, diagonal_shift, TILE), out.dtype.element_ty)
+        result = encode(
+            with_diagonal(total, diagonal_gain, diagonal_shift * gain, TILE), out.dtype.element_ty
+        )
         result = lower_half(result, tl.trans(result), TILE)
     else:
         result = encode(total, out.dtype.element_ty)

@@ -15,7 +15,7 @@ Kernels take sizes in these units, so that one compiled kernel knows every size'
 """
 
 UNIT = tl.constexpr(ALIGNMENT)
-SIZES = ["height_units", "width_units", "depth_units"]
+UNSPECIALISED = ["gains", "height_units", "width_units", "depth_units"]
 _BAND = tl.constexpr(8)  # rows of tiles that run together, and so share their operands in L2
 
 
@@ -32,9 +32,10 @@ def count_programs(product: Product, tile: int) -> int:
 
 def scalars(product: Product) -> tuple[float | int, ...]:
     """Returns a product kernel's arguments between its tensors and its tile sizes."""
-    left, right, out, alpha, addend, beta, symmetric, gain, shift = product
+    left, right, out, alpha, addend, beta, symmetric, gain, shift, gains = product
     return (
         *map(float, (alpha, 0 if addend is None else beta, gain, shift)),
+        0 if gains is None else gains.data_ptr(),  # as an address, so that its absence compiles nothing
         *(size // ALIGNMENT for size in (*out.shape[1:], left.shape[2])),
         *(not left.is_contiguous(), not right.is_contiguous(), symmetric),
     )
@@ -80,6 +81,12 @@ def dot_operand(tile: tl.tensor) -> tl.tensor:
         return decode(tile, tl.float32)
     else:
         return tile
+
+
+@triton.jit
+def gain_of(gains: tl.tensor, item: tl.tensor) -> tl.tensor:
+    """Returns a matrix's entry in `Product.gains`, or 1 if their address is 0."""
+    return tl.load(gains.to(tl.int64).to(tl.pointer_type(tl.float32)) + item, gains != 0, other=1.0)
 
 
 @triton.jit

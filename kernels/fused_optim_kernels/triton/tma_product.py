@@ -12,7 +12,7 @@ from ..interface import Launch, Product
 from . import tiles
 from .floats import decode, encode
 from .launch import bound
-from .tiles import UNIT, dot_operand, lower_half, own_tile, with_diagonal
+from .tiles import UNIT, dot_operand, gain_of, lower_half, own_tile, with_diagonal
 
 # With 4 warps and 3 stages, two programs share a multiprocessor: one multiplies while the other stores.
 _TILE, _DEPTH = 128, 64
@@ -34,7 +34,7 @@ def _load(
         return batch.load([item, row, column]).reshape(HEIGHT, WIDTH)
 
 
-@triton.jit(do_not_specialize=tiles.SIZES)
+@triton.jit(do_not_specialize=tiles.UNSPECIALISED)
 def _tma_product(
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
@@ -44,6 +44,7 @@ def _tma_product(
     beta: tl.float32,
     diagonal_gain: tl.float32,
     diagonal_shift: tl.float32,
+    gains: tl.int64,
     height_units: tl.int32,
     width_units: tl.int32,
     depth_units: tl.int32,
@@ -60,11 +61,12 @@ def _tma_product(
         right_tile = dot_operand(_load(right, item, done, column, TILE_DEPTH, TILE, RIGHT_TRANSPOSED))
         total = tl.dot(left_tile, right_tile, total, input_precision="ieee")
 
-    total *= alpha
+    gain = gain_of(gains, item)
+    total *= alpha * gain
     if addend is not None:
-        total += beta * decode(_load(addend, item, row, column, TILE, TILE, False), tl.float32)
+        total += beta * gain * decode(_load(addend, item, row, column, TILE, TILE, False), tl.float32)
     if SYMMETRIC and row == column:
-        result = encode(with_diagonal(total, diagonal_gain, diagonal_shift, TILE), out.dtype)
+        result = encode(with_diagonal(total, diagonal_gain, diagonal_shift * gain, TILE), out.dtype)
         result = lower_half(result, tl.trans(result), TILE)
     else:
         result = encode(total, out.dtype)
