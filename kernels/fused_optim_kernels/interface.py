@@ -129,7 +129,7 @@ class Product(NamedTuple):
     # The diagonal of a symmetric result is then multiplied by the gain, and the shift is added to it.
     diagonal_gain: float = 1.0
     diagonal_shift: float = 0.0
-    # A float32 factor for each matrix's whole result. It is read at each launch, and only by Triton's kernels.
+    # A float32 factor for each matrix's whole result. Only Triton's kernels take it.
     gains: Tensor | None = None
 
 

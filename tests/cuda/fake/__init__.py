@@ -40,6 +40,16 @@ def recording():
     log.extend(whole_log()[start:])
 
 
+@contextlib.contextmanager
+def unlogged():
+    """In this block nothing is logged and no bytes move, so that the host's own time can be measured."""
+    _library().fake_set_logging(False)
+    try:
+        yield
+    finally:
+        _library().fake_set_logging(True)
+
+
 def take_violations():
     """Returns the problems so far. Any that a test does not take make it fail."""
     log = whole_log()

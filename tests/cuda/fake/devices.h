@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <string>
 
+#include "log.h"
+
 // Each device is an H100, as far as its limits go.
 constexpr int kMajor = 9, kMinor = 0, kMultiprocessors = 132, kRegisters = 65536, kWarp = 32;
 constexpr int kThreadsPerBlock = 1024, kThreadsPerMultiprocessor = 2048;
@@ -33,4 +35,4 @@ int home_of(const void* address);
 void expect_on(int device, const void* address, const std::string& what);
 
 // Whether a copy of this size moves its bytes. Larger ones would touch the memory of large models.
-inline bool moves_bytes(size_t size) { return size <= (size_t{4} << 20); }
+inline bool moves_bytes(size_t size) { return is_logging && size <= (size_t{4} << 20); }

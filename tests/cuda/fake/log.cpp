@@ -12,20 +12,25 @@ std::string quoted(const std::string& text) { return '"' + text + '"'; }
 
 }  // namespace
 
+bool is_logging = true;
+
 std::unique_lock<std::recursive_mutex> lock() {
   static auto* mutex = new std::recursive_mutex;
   return std::unique_lock(*mutex);
 }
 
-Record::Record(const char* type) : line_("{\"type\":" + quoted(type)) {}
+Record::Record(const char* type) {
+  if (is_logging) line_ = "{\"type\":" + quoted(type);
+}
 
 Record::~Record() {
+  if (!is_logging) return;
   auto held = lock();
   unread() += line_ + "}\n";
 }
 
 Record& Record::number(const char* key, long value) {
-  line_ += "," + quoted(key) + ":" + std::to_string(value);
+  if (is_logging) line_ += "," + quoted(key) + ":" + std::to_string(value);
   return *this;
 }
 
@@ -34,11 +39,12 @@ Record& Record::address(const char* key, const void* value) {
 }
 
 Record& Record::text(const char* key, const std::string& value) {
-  line_ += "," + quoted(key) + ":" + quoted(value);
+  if (is_logging) line_ += "," + quoted(key) + ":" + quoted(value);
   return *this;
 }
 
 Record& Record::clock(const Clock& value) {
+  if (!is_logging) return *this;
   std::string pairs;
   for (auto [stream, count] : value) {
     pairs += (pairs.empty() ? "" : ",") + quoted(std::to_string(stream)) + ":" + std::to_string(count);
@@ -48,6 +54,8 @@ Record& Record::clock(const Clock& value) {
 }
 
 void violation(const std::string& problem) { Record("Violation").text("problem", problem); }
+
+extern "C" void fake_set_logging(bool value) { is_logging = value; }
 
 // Returns the lines since the last call. They stay valid until the next.
 extern "C" const char* fake_read_log() {

@@ -11,6 +11,9 @@ using Clock = std::map<long, long>;
 // Autograd and NCCL's watchdog call from threads of their own, so every entry point holds this lock.
 std::unique_lock<std::recursive_mutex> lock();
 
+// While this is false, nothing is logged and no bytes move, so that the host's own time can be measured.
+extern bool is_logging;
+
 // One line, which is written when the object dies.
 class Record {
  public:
