@@ -1,6 +1,6 @@
 """The time that the host needs to launch a step on a GPU, beside torch's, on the fake CUDA.
 
-torch's and Triton's launch code is real there. The driver's own time, some microseconds a launch, is left out.
+torch's and Triton's launch code is real there. The driver's own time, a few µs a launch, is left out.
 """
 
 import os
@@ -34,7 +34,9 @@ def with_new_gradients(params):
 
 def seconds_of_steps(algorithm, model, rounds, renews):
     """Returns our times and torch's, from steps that alternate."""
-    os.environ["FUSED_OPTIM_TUNING"] = "off"  # times mean nothing here, so this takes an H100's untuned methods
+    os.environ["FUSED_OPTIM_TUNING"] = (
+        "off"  # times mean nothing here, so this takes an H100's untuned methods
+    )
     ours, theirs = ([nn.Parameter(torch.empty(shape, device="cuda")) for shape in model] for _ in range(2))
     with_new_gradients(ours + theirs)
     if algorithm == "AdamW":

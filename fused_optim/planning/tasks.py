@@ -65,12 +65,12 @@ class MatrixBatch:
         self.workspace_bytes = len(names) * kind.transform.workspace_bytes(kind)
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
-        self.slots, self._iteration = self._kind.transform.bind(self._kind, self._names, workspace, tuner)
+        self.slots, self.iteration = self._kind.transform.bind(self._kind, self._names, workspace, tuner)
 
     def transform(self) -> Tensor:
         """Returns the results, which are laid out as `slots` is."""
-        self._iteration.run()
-        return self._iteration.result
+        self.iteration.run()
+        return self.iteration.result
 
 
 def in_batches(matrices: list[T], kind: BatchKind, workspace_cap: int) -> Iterator[list[T]]:
@@ -96,13 +96,19 @@ class MatrixUpdate(Task):
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
         self._batch.bind(workspace, tuner)
+        from_moments = self._batch.iteration.from_moments
+        self._pack_and_transform = from_moments and from_moments(self.table)
 
     def run(self, backend: Backend, operands: Operands) -> None:
         if self._is_padded:
             self._batch.slots.zero_()
-        backend.update(Pass.MOMENTUM_AND_NORM, self.table, operands)
-        backend.update(Pass.PACK, self.table, operands, self._batch.slots)
-        results = self._batch.transform()
+        if self._pack_and_transform:
+            self._pack_and_transform(operands)
+        else:
+            backend.update(Pass.MOMENTUM_AND_NORM, self.table, operands)
+            backend.update(Pass.PACK, self.table, operands, self._batch.slots)
+            self._batch.transform()
+        results = self._batch.iteration.result
         if not self._stacks:
             backend.update(Pass.APPLY, self.table, operands, results)
         for stack in self._stacks:

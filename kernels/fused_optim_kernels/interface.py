@@ -152,6 +152,8 @@ class Iteration(NamedTuple):
 
     run: Launch
     result: Tensor  # the buffer in which `run` leaves it
+    # If a backend can save bytes that way, this binds MOMENTUM_AND_NORM, PACK and `run` to a table, as one.
+    from_moments: Callable[[Table], Callable[[Operands], None]] | None = None
 
 
 class Backend(Protocol):

@@ -84,15 +84,20 @@ def bind(
     form: str,
     bind_product: Callable[[Product], Sequence[Launch]],
     context: Callable[[torch.device], AbstractContextManager[object]],
+    gains: Tensor | None = None,
 ) -> Iteration:
-    """Does all the host's work that need not be repeated. The launches then run inside `context`."""
+    """Does all the host's work that need not be repeated. The launches then run inside `context`.
+
+    With `gains`, the input counts as multiplied by their second row. The first has their squares.
+    """
     x, next_x, r, *squares = buffers
     device, launches = x.device, list[Launch]()
     for index, run in enumerate(runs_of(steps, x.shape[1], x.shape[2], x.dtype, form)):
-        launches += bind_product(_gram_matrix(x, r, run))
+        squared, gain = (None, None) if index or gains is None else gains
+        launches += bind_product(_gram_matrix(x, r, run)._replace(gains=squared))
         if index == 0 and is_degree_9(steps):
             launches.append(_rescaling(x, r))
-        for item in _run(run, x, next_x, r, squares):
+        for item in _run(run, x, next_x, r, squares, gain):
             launches += bind_product(item) if isinstance(item, Product) else [item]
         x, next_x = next_x, x
 
@@ -135,7 +140,7 @@ def _rescaling(x: Tensor, r: Tensor) -> Launch:
 
 
 def _run(
-    run: Run, x: Tensor, next_x: Tensor, r: Tensor, squares: Sequence[Tensor]
+    run: Run, x: Tensor, next_x: Tensor, r: Tensor, squares: Sequence[Tensor], gains: Tensor | None
 ) -> Iterator[Product | Launch]:
     """Takes X, whose R is given, through a run and into `next_x`. R is scaled as X is; Z and Q are not."""
     polynomial = functools.partial(_polynomial, r=r, scratch=next_x.view(-1)[: r.numel()].view_as(r))
@@ -149,7 +154,7 @@ def _run(
     z, a = squares[0], run[0][0]
     if len(run) == 1:
         yield from polynomial(run[0], 0.0, z)
-        yield times(z, a, x, next_x, symmetric=False)
+        yield times(z, a, x, next_x, symmetric=False)._replace(gains=gains)
         return
 
     _, q, spare = squares
@@ -161,7 +166,7 @@ def _run(
         yield functools.partial(Tensor.copy_, q, z)
         yield functools.partial(Tensor.add_, q.diagonal(dim1=1, dim2=2), a)
         factor = z
-    for step in run[1:]:
+    for number, step in enumerate(run[1:], 2):
         # Rounded factors commute only nearly. In this order, R follows what Q does to X.
         left, right = (factor, r) if is_tall else (r, factor)
         yield Product(left, right, spare, addend=r if a else None, beta=a, symmetric=True)
@@ -169,7 +174,8 @@ def _run(
         factor, a = z, step[0]
         yield from polynomial(step, 0.0, z)
         # A step of degree 9 is too steep for the error of mirroring.
-        yield times(z, a, q, spare, symmetric=not is_degree_9(run))
+        product = times(z, a, q, spare, symmetric=not is_degree_9(run))
+        yield product._replace(gains=gains if number == len(run) else None)
         q, spare = spare, q
     yield times(q, 0.0, x, next_x, symmetric=False)
 

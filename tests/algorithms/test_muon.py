@@ -179,7 +179,7 @@ def test_grouped_query_attention_splits_into_q_k_and_v(target):
 def test_a_matrix_that_is_walked_in_many_pieces(target, monkeypatch, shape):
     monkeypatch.setattr("fused_optim_kernels.eager.walk._SLAB", 1000)
     if target.backend == "triton":
-        monkeypatch.setattr("fused_optim_kernels.triton.walk._SUM_BLOCK", 2)
+        monkeypatch.setattr("fused_optim_kernels.triton.walk.SUM_BLOCK", 2)
     grad, view = torch.randn(shape), {"transposed": True, "split": 2}
     # With no iteration to even it out, any error in the norm shows.
     update = update_of(target, grad, view, ns_steps=0)

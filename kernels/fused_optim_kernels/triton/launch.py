@@ -1,7 +1,9 @@
 """Compiles and launches kernels, for every other module here."""
 
+import copy
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -13,7 +15,10 @@ from ..interface import Launch
 from .floats import INTERPRETED
 
 # Without fused multiply-adds, a GPU rounds as the interpreter and the other backends do.
-COMPILE_OPTIONS = {"enable_fp_fusion": False}
+_COMPILE_OPTIONS = {"enable_fp_fusion": False}
+
+Kernel = Callable[..., object]
+"""This launches a compiled kernel. It takes the number of programs, and then the kernel's arguments."""
 
 
 class Target(NamedTuple):
@@ -29,7 +34,7 @@ class Target(NamedTuple):
         return 90 <= self.capability < 120
 
 
-def launching_on(device: torch.device) -> AbstractContextManager[object]:
+def _launching_on(device: torch.device) -> AbstractContextManager[object]:
     """Makes `device` current, since Triton launches on the current device, and not on the tensors'."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
@@ -38,9 +43,63 @@ def launching_on(device: torch.device) -> AbstractContextManager[object]:
 def target_of(device: torch.device) -> Target:
     if INTERPRETED:
         return Target("interpreter", 0, 32)
-    with launching_on(device):
+    with _launching_on(device):
         target = triton.runtime.driver.active.get_current_target()
     return Target(target.backend, target.arch if target.backend == "cuda" else 0, target.warp_size)
+
+
+class _CompiledKernel:
+    """This launches a compiled kernel on its device's current stream, with little work for the host."""
+
+    def __init__(self, kernel: Any, device: torch.device):
+        """Loads the kernel. `device` must be the current one."""
+        self._kernel, self._device, self._driver = kernel, device, triton.runtime.driver.active
+        self._launcher, self._index = kernel.run, self._driver.get_current_device()
+        self._heading = kernel.function, kernel.packed_metadata, None, None, None  # the last three: no hooks
+
+    def _needs_tritons_launch(self) -> bool:
+        is_profiled = getattr(triton.knobs.runtime.launch_enter_hook, "calls", True)
+        return bool(is_profiled or self._driver.get_current_device() != self._index)
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        if self._needs_tritons_launch():
+            with _launching_on(self._device):
+                self._kernel[programs, 1, 1](*arguments)
+        else:
+            stream = self._driver.get_current_stream(self._index)
+            self._launcher(programs, 1, 1, stream, *self._heading, *arguments)
+
+    def with_encoded_descriptors(self, programs: int, arguments: Sequence[Any]) -> Launch | None:
+        """Returns a launch that encodes its TMA descriptors once, where Triton's does so every time.
+
+        Triton wraps its C launcher in a function that encodes them. This notes what that wrapper passes on.
+        It returns `None` if there is no such wrapper.
+        """
+        wrapper: Any = getattr(self._launcher, "launch", None)
+        in_c = inspect.isfunction(wrapper) and inspect.getclosurevars(wrapper).nonlocals.get("launcher")
+        metadata = self._kernel.metadata
+        if not in_c or not getattr(metadata, "tensordesc_meta", None):
+            return None
+        if metadata.global_scratch_size or metadata.profile_scratch_size:  # which each launch allocates
+            return None
+        from triton.backends.nvidia.driver import wrap_handle_tensordesc
+
+        noted, spy = list[tuple[Any, ...]](), copy.copy(self._launcher)
+        signature = self._kernel.src.signature
+        spy.launch = wrap_handle_tensordesc(
+            lambda *got: noted.append(got), signature, metadata.tensordesc_meta
+        )
+        with _launching_on(self._device):
+            spy(programs, 1, 1, 0, *self._heading, *arguments)
+        after_stream = noted[0][4:]
+
+        def launch() -> None:
+            if self._needs_tritons_launch():
+                self(programs, *arguments)
+            else:
+                in_c(programs, 1, 1, self._driver.get_current_stream(self._index), *after_stream)
+
+        return launch
 
 
 def compiled(
@@ -49,8 +108,8 @@ def compiled(
     arguments: Sequence[Any],
     registers: int | None = None,
     **options: int,
-) -> Any:
-    """Returns a kernel to launch as `kernel[programs, 1, 1](*arguments)`, without Triton's dispatch.
+) -> Kernel:
+    """Returns a kernel that launches on `device`'s current stream, without Triton's dispatch.
 
     That dispatch takes ten times as long as the launch. But it is also what notices another dtype, alignment
     or constant, so later arguments must match these. A dtype stands for an aligned tensor.
@@ -58,19 +117,22 @@ def compiled(
     Without a cap on `registers`, NVIDIA's assembler spills a few to fit one more program on a multiprocessor.
     """
     if INTERPRETED:
-        return function
+        return lambda programs, *given: function[programs, 1, 1](*given)
     if registers and target_of(device).maker == "cuda":
         options["maxnreg"] = registers
-    with launching_on(device):
-        return function.warmup(*arguments, grid=(1,), **options, **COMPILE_OPTIONS)
+    with _launching_on(device):
+        return _CompiledKernel(function.warmup(*arguments, grid=(1,), **options, **_COMPILE_OPTIONS), device)
 
 
 def bound(
     function: Any, device: torch.device, programs: int, arguments: Sequence[Any], **options: Any
 ) -> Launch:
-    """Returns a launch that can be repeated while `device` is the current one."""
-    with launching_on(device):
-        return functools.partial(compiled(function, device, arguments, **options)[programs, 1, 1], *arguments)
+    """Returns a launch that can be repeated."""
+    kernel = compiled(function, device, arguments, **options)
+    encoded = (
+        kernel.with_encoded_descriptors(programs, arguments) if isinstance(kernel, _CompiledKernel) else None
+    )
+    return encoded or functools.partial(kernel, programs, *arguments)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from ..line_table import LineOperands, LinePass, LineTable
 from ..table import Operand, Operands
 from . import constants as c
 from .floats import load
-from .launch import compiled, launching_on, target_of
+from .launch import Kernel, compiled, target_of
 from .masters import load_weight, store_weight
 from .noise import random_bits, weight_noise
 from .passes import (
@@ -217,7 +217,7 @@ def _run_tile(
 @functools.cache
 def _tile_kernel(
     kind: LinePass, variant: Variant, real: torch.dtype, device: torch.device
-) -> tuple[Any, tuple[Any, ...]]:
+) -> tuple[Kernel, tuple[Any, ...]]:
     """Returns the kernel and its constants. Each tensor that it takes is a whole allocation, so aligned."""
     constants = int(kind), variant, c.FINGERPRINT
     tensors = (*[torch.int64] * 3, torch.int32, torch.int64, torch.float64, real, real, *[torch.float64] * 3)
@@ -230,18 +230,18 @@ def update_lines(
 ) -> None:
     variant = variant_for(kind, table, operands)
     kernel, constants = _tile_kernel(kind, variant, table.compute_dtype, table.device)
-    with launching_on(table.device):
-        kernel[table.chunk_segments.numel(), 1, 1](
-            table.records,
-            table.dims,
-            table.place_records,
-            table.chunk_segments,
-            operands.addresses,
-            operands.step_scalars,
-            *lines,
-            table.norm_sums,
-            skips_of(operands),
-            lines.numbers.stride(0),
-            0 if matrices is None else matrices.data_ptr(),
-            *constants,
-        )
+    kernel(
+        table.chunk_segments.numel(),
+        table.records,
+        table.dims,
+        table.place_records,
+        table.chunk_segments,
+        operands.addresses,
+        operands.step_scalars,
+        *lines,
+        table.norm_sums,
+        skips_of(operands),
+        lines.numbers.stride(0),
+        0 if matrices is None else matrices.data_ptr(),
+        *constants,
+    )

@@ -1,8 +1,7 @@
 """Lists the kernels that can run Newton-Schulz on a batch. The first is used where nothing has been timed."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,8 +11,8 @@ from ..eager import product as blas
 from ..interface import Iteration, Launch, Method, Product
 from ..introspection import warn
 from ..restarts import Polynomial
-from . import on_chip, product, tma_product
-from .launch import Target, launching_on, target_of
+from . import coarse, on_chip, product, tma_product
+from .launch import Target, target_of
 
 ON_CHIP = Method("on-chip")
 
@@ -65,17 +64,16 @@ def methods(batch: Tensor) -> list[Method]:
     return [ON_CHIP, *found] if fits and batch.dtype == torch.float16 else found
 
 
-@contextmanager
-def _launching(device: torch.device) -> Iterator[None]:
-    with launching_on(device), blas.full_precision(device):
-        yield
-
-
 def iteration(buffers: Sequence[Tensor], steps: tuple[Polynomial, ...], method: Method) -> Iteration:
-    if method == ON_CHIP and steps:
-        return on_chip.iteration(buffers[0], steps)
-
     def bind(one: Product) -> list[Launch]:
-        return PRODUCT_KERNELS[method.symmetric if one.symmetric else method.general](one)
+        is_general = not one.symmetric and one.gains is None  # cuBLAS takes no gains
+        return PRODUCT_KERNELS[method.general if is_general else method.symmetric](one)
 
-    return newton_schulz.bind(buffers, steps, method.form, bind, _launching)
+    if method.symmetric == "blas" or not steps:
+        return newton_schulz.bind(buffers, steps, method.form, bind, blas.full_precision)
+    gains = coarse.new_gains(buffers[0])
+    if method == ON_CHIP:
+        found = on_chip.iteration(buffers[0], steps, gains[1])
+    else:
+        found = newton_schulz.bind(buffers, steps, method.form, bind, blas.full_precision, gains)
+    return coarse.with_packing(found, buffers[0], gains)

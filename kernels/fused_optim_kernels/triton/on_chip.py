@@ -16,7 +16,7 @@ from .. import newton_schulz, restarts
 from ..interface import Iteration
 from ..restarts import Polynomial
 from ..table import matrix_scale, upload
-from .launch import bound, launching_on, target_of
+from .launch import bound, target_of
 from .tiles import ALIGNMENT, UNIT
 
 LARGEST_SIDE = 64
@@ -93,10 +93,11 @@ def _run_factor(
     return q
 
 
-@triton.jit(do_not_specialize=["runs", "side_units", "length_units"])
+@triton.jit(do_not_specialize=["gains", "runs", "side_units", "length_units"])
 def _iterate(
     x: tl.tensor,
     schedule: tl.tensor,
+    gains: tl.tensor,
     runs: tl.int32,
     side_units: tl.int32,
     length_units: tl.int32,
@@ -118,9 +119,9 @@ def _iterate(
             r += part * (1 / _SCALE)  # scaled here, which keeps the long sum from tensor cores' truncation
 
         count, shrinkage, along = tl.load(schedule).to(tl.int32), tl.load(schedule + 1), tl.arange(0, SIDE)
-        gain = tl.full((), 1, tl.float32)
+        gain = tl.load(gains + tl.program_id(0), run == 0, other=1.0)
         if DEGREE_9:
-            norm = tl.maximum(tl.sqrt_rn(tl.sum(r * r)) * (1 / _SCALE), _SMALLEST_NORM)
+            norm = tl.maximum(tl.sqrt_rn(tl.sum(r * r)) * (gain * gain * (1 / _SCALE)), _SMALLEST_NORM)
             gain = tl.where(run == 0, tl.div_rn(gain, tl.sqrt_rn(norm)), gain)
         r *= gain * gain * tl.where(along[:, None] == along[None, :], 1.0, 1 - shrinkage)
         q = gain * _run_factor(r, schedule + _RUN_WORDS, count, DEGREE_9, SPLIT, SIDE)
@@ -152,7 +153,8 @@ def _splits(tile: int, device: torch.device) -> bool:
     return tile < LARGEST_SIDE or target_of(device).capability == 90
 
 
-def iteration(x: Tensor, steps: tuple[Polynomial, ...]) -> Iteration:
+def iteration(x: Tensor, steps: tuple[Polynomial, ...], gains: Tensor) -> Iteration:
+    """Binds the iteration, which first multiplies each matrix by its gain."""
     count, rows, columns = x.shape
     side, length = sorted((rows, columns))
     tile = triton.next_power_of_2(side)
@@ -169,16 +171,11 @@ def iteration(x: Tensor, steps: tuple[Polynomial, ...]) -> Iteration:
         *(
             x,
             upload(words, torch.float32, x.device).float(),
+            gains,
             len(runs),
             side // ALIGNMENT,
             length // ALIGNMENT,
         ),
         *(newton_schulz.is_degree_9(steps), splits, rows > columns, tile, _CHUNK_ELEMENTS // tile),
     )
-    launch = bound(_iterate, x.device, count, arguments, registers=255, num_warps=4, num_stages=3)
-
-    def run_on_its_device() -> None:
-        with launching_on(x.device):
-            launch()
-
-    return Iteration(run_on_its_device, x)
+    return Iteration(bound(_iterate, x.device, count, arguments, registers=255, num_warps=4, num_stages=3), x)

@@ -25,7 +25,9 @@ def segment_constants(
     """Returns the values that stay the same along a segment, in the order that `run_block` unpacks."""
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
     eps = tl.load(step_scalars + c.EPS)
-    if PASS == c.PACK:
+    if VARIANT.is_coarse:
+        scale = tl.load(segment_sum)
+    elif PASS == c.PACK:
         norm = tl.sqrt(tl.load(segment_sum))
         scale = VARIANT.matrix_scale / tl.where(norm < eps, eps, norm)
     else:
@@ -189,7 +191,7 @@ def run_block(
         direction = tl.where(nesterov, momentum * beta1 + grad * rest1, momentum)
         if PASS == c.MOMENTUM_AND_NORM:
             directions = plus_squares(directions, guarded(sound, direction, float("nan"), VARIANT), True)
-        elif PASS == c.PACK:
+        if VARIANT.used[c.MATRIX]:
             store(at[c.MATRIX], direction * scale, mask)
     else:
         tl.static_assert(False, "a pass in PASSES needs a branch here")

@@ -1,12 +1,15 @@
 """Computes the step scalars in one launch. eager/prepare.py is the specification."""
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..interface import Control
 from . import constants as c
-from .launch import COMPILE_OPTIONS, launching_on
+from .launch import Kernel, compiled
 
 _BLOCK = 128
 
@@ -17,7 +20,7 @@ def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.where(base == 0, 0.0, tl.exp(exponent * tl.log(tl.where(base == 0, 1.0, base))))
 
 
-@triton.jit(do_not_specialize=["param_count", "skip_nonfinite", "opens_step"])
+@triton.jit(do_not_specialize=["sum_squares", "param_count", "skip_nonfinite", "opens_step"])
 def _prepare(
     group_scalars: tl.tensor,
     groups: tl.tensor,
@@ -93,21 +96,27 @@ def _prepare(
     tl.store(out + c.ONE_MINUS_EMA_DECAY, 1 - tl.load(scalars + c.GROUP_EMA_DECAY), inside)
 
 
+@functools.cache
+def _kernel(has_norm: bool, device: torch.device) -> Kernel:
+    wide = torch.float64
+    tensors = wide, torch.int64, torch.float32, wide if has_norm else None, wide, wide
+    return compiled(_prepare, device, (*tensors, 0, 0.0, 0, 0, _BLOCK, c.FINGERPRINT))
+
+
 def prepare(control: Control, step_scalars: Tensor) -> None:
-    param_count = len(control.groups)
-    with launching_on(step_scalars.device):
-        _prepare[(triton.cdiv(param_count, _BLOCK),)](
-            control.group_scalars,
-            control.groups,
-            control.steps,
-            control.sum_squares,
-            step_scalars,
-            control.skips,
-            param_count,
-            control.max_norm,
-            int(control.skip_nonfinite),
-            int(control.opens_step),
-            BLOCK=_BLOCK,
-            FINGERPRINT=c.FINGERPRINT,
-            **COMPILE_OPTIONS,
-        )
+    param_count = control.groups.numel()
+    _kernel(control.sum_squares is not None, step_scalars.device)(
+        -(-param_count // _BLOCK),
+        control.group_scalars,
+        control.groups,
+        control.steps,
+        control.sum_squares,
+        step_scalars,
+        control.skips,
+        param_count,
+        float(control.max_norm),
+        int(control.skip_nonfinite),
+        int(control.opens_step),
+        _BLOCK,
+        c.FINGERPRINT,
+    )

@@ -28,11 +28,14 @@ class Variant(NamedTuple):
     tracks_gradient: bool
     guards: bool
     guard_limit: float
+    is_coarse: bool  # whether it packs by the scales of coarse.py
 
 
-def variant_for(kind: Pass | LinePass, table: Table, operands: Operands) -> Variant:
+def variant_for(kind: Pass | LinePass, table: Table, operands: Operands, is_coarse: bool = False) -> Variant:
     formats, guards = tuple(table.formats.items()), operands.skips is not None
-    return variant_of(kind, formats, table.compute_dtype, operands.stochastic, operands.tracking, guards)
+    return variant_of(
+        kind, formats, table.compute_dtype, operands.stochastic, operands.tracking, guards, is_coarse
+    )
 
 
 def skips_of(operands: Operands) -> Tensor:
@@ -48,9 +51,12 @@ def variant_of(
     stochastic: bool,
     tracking: Tracking,
     guards: bool,
+    is_coarse: bool,
 ) -> Variant:
     is_lines = isinstance(kind, LinePass)
     needed = operands_of(kind, dict(formats)) if isinstance(kind, LinePass) else OPERANDS_OF[kind]
+    if is_coarse:
+        needed = needed | {Operand.MATRIX}
     used = {operand: format for operand, format in formats if operand in needed}
     each = [used.get(operand, torch.float32) for operand in Operand]
     stored = [torch.int8 if isinstance(format, Int8Format) else format for format in each]
@@ -70,4 +76,5 @@ def variant_of(
         tracks_gradient=tracking == Tracking.EVERYTHING and not is_lines and kind in UPDATES_MOMENTS,
         guards=guards and (kind == LinePass.APPLY if is_lines else kind != Pass.SUM_SQUARES),
         guard_limit=guard_limit(real),
+        is_coarse=is_coarse,
     )

@@ -12,16 +12,17 @@ from ..interface import Pass, unknown_pass
 from ..table import Norm, Operand, Operands, Table
 from . import constants as c
 from .floats import store
-from .launch import compiled, launching_on, target_of
+from .launch import Kernel, compiled, target_of
 from .passes import PASSES, raise_flag, run_block, segment_constants
 from .variant import Variant, skips_of, variant_for
 
 THREADS = 128
 REGISTERS = 168  # three programs fit a multiprocessor, even where all are used
-_SUM_BLOCK = 512  # chunks
+SUM_BLOCK = 512  # chunks
 _DENSE_BLOCK = tl.constexpr(1024)  # 16 bytes a thread, even for 16-bit types
 _STRIDED_BLOCK = tl.constexpr(256)  # 64-bit offsets for every element must not crowd the registers
 _OPERANDS = tl.constexpr(len(Operand))
+ALREADY_PACKED = tl.constexpr(-1.0)  # in the place of a coarse scale
 
 
 @triton.jit
@@ -92,7 +93,7 @@ def _plus_totals(totals: tl.tuple, sums: tl.tuple, PASS: tl.constexpr, VARIANT: 
         weights += tl.sum(sums[2])
     if PASS == c.MOMENTUM_AND_NORM:
         directions += tl.sum(sums[3])
-    if VARIANT.guards and not VARIANT.used[c.MATRIX]:
+    if VARIANT.guards and PASS != c.PACK and PASS != c.APPLY:
         guarded |= tl.max(sums[4].to(tl.int32))
     return gradients, updates, weights, directions, guarded
 
@@ -246,8 +247,11 @@ def _run_chunk(
         active = tl.load(addresses + tl.load(segment + c.TENSOR + c.GRAD)) != 0
     else:
         active = tl.load(step_scalars + c.ACTIVE) != 0
+    if VARIANT.is_coarse and PASS == c.PACK:  # noqa: SIM102 - a test at compile time
+        if tl.load(segment_sums + segment_index) == ALREADY_PACKED:
+            return
     is_sound_matrix = active
-    if VARIANT.guards and VARIANT.used[c.MATRIX]:
+    if VARIANT.guards and (PASS == c.PACK or PASS == c.APPLY):
         is_sound_matrix = tl.load(segment_sums + segment_index) < float("inf")
         if PASS == c.PACK:
             active &= is_sound_matrix
@@ -301,10 +305,22 @@ def _run_chunk(
     if PASS == c.SUM_SQUARES:
         if totals[0] * 0 != 0:  # NaN or infinite
             raise_flag(step_scalars + c.IS_NONFINITE)
-    elif VARIANT.guards and not VARIANT.used[c.MATRIX]:  # noqa: SIM102 - the outer test is at compile time
+    elif VARIANT.guards and PASS != c.PACK and PASS != c.APPLY:  # noqa: SIM102 - a test at compile time
         if totals[4] != 0:
             raise_flag(step_scalars + c.IS_NONFINITE)
             raise_flag(skips + c.LATEST_SKIP)
+
+
+@triton.jit
+def sum_of_segment(segment: tl.tensor, chunk_sums: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    chunk = tl.load(segment + c.FIRST_CHUNK)
+    end = chunk + tl.cdiv(tl.load(segment + c.NUMEL), c.CHUNK)
+    sums = tl.zeros((BLOCK,), tl.float64)
+    while chunk < end:
+        chunks = chunk + tl.arange(0, BLOCK)
+        sums += tl.load(chunk_sums + chunks, chunks < end, other=0)
+        chunk += BLOCK
+    return tl.sum(sums)
 
 
 @triton.jit
@@ -316,18 +332,11 @@ def _sum_segments(
     FINGERPRINT: tl.constexpr,
 ) -> None:
     segment = segments + tl.program_id(0).to(tl.int64) * c.SEGMENT_WORDS
-    chunk = tl.load(segment + c.FIRST_CHUNK)
-    end = chunk + tl.cdiv(tl.load(segment + c.NUMEL), c.CHUNK)
-    sums = tl.zeros((BLOCK,), tl.float64)
-    while chunk < end:
-        chunks = chunk + tl.arange(0, BLOCK)
-        sums += tl.load(chunk_sums + chunks, chunks < end, other=0)
-        chunk += BLOCK
-    tl.store(segment_sums + tl.program_id(0), tl.sum(sums))
+    tl.store(segment_sums + tl.program_id(0), sum_of_segment(segment, chunk_sums, BLOCK))
 
 
 @functools.cache
-def _chunk_kernel(kind: Pass, variant: Variant, device: torch.device) -> tuple[Any, tuple[Any, ...]]:
+def _chunk_kernel(kind: Pass, variant: Variant, device: torch.device) -> tuple[Kernel, tuple[Any, ...]]:
     """Returns the kernel and its constants. Each tensor that it takes is a whole allocation, so aligned."""
     constants = int(kind), variant, c.FINGERPRINT
     tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 5)
@@ -336,38 +345,45 @@ def _chunk_kernel(kind: Pass, variant: Variant, device: torch.device) -> tuple[A
 
 
 @functools.cache
-def _sum_kernel(device: torch.device) -> Any:
+def _sum_kernel(device: torch.device) -> Kernel:
     return compiled(
-        _sum_segments, device, (torch.int64, torch.float64, torch.float64, _SUM_BLOCK, c.FINGERPRINT)
+        _sum_segments, device, (torch.int64, torch.float64, torch.float64, SUM_BLOCK, c.FINGERPRINT)
+    )
+
+
+def run_chunks(
+    kind: Pass, table: Table, operands: Operands, matrices: Tensor | None, scales: Tensor | None = None
+) -> None:
+    """Launches a pass. With coarse `scales`, it packs each segment by its own, and not by its norm."""
+    variant = variant_for(kind, table, operands, scales is not None)
+    kernel, constants = _chunk_kernel(kind, variant, table.device)
+    kernel(
+        table.chunk_segments.numel(),
+        table.records,
+        table.dims,
+        table.chunk_segments,
+        operands.addresses,
+        operands.step_scalars,
+        table.chunk_sums,
+        table.segment_sums if scales is None else scales,
+        table.norm_sums,
+        skips_of(operands),
+        0 if matrices is None else matrices.data_ptr(),
+        *constants,
     )
 
 
 def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
     if kind not in PASSES:
         raise unknown_pass("triton", kind)
-    variant = variant_for(kind, table, operands)
-    kernel, constants = _chunk_kernel(kind, variant, table.device)
-    with launching_on(table.device):
-        kernel[table.chunk_segments.numel(), 1, 1](
-            table.records,
-            table.dims,
-            table.chunk_segments,
-            operands.addresses,
-            operands.step_scalars,
-            table.chunk_sums,
-            table.segment_sums,
-            table.norm_sums,
-            skips_of(operands),
-            0 if matrices is None else matrices.data_ptr(),
-            *constants,
-        )
-        if kind == Pass.MOMENTUM_AND_NORM:
-            _sum_by_segment(table, table.chunk_sums)
+    run_chunks(kind, table, operands, matrices)
+    if kind == Pass.MOMENTUM_AND_NORM:
+        _sum_by_segment(table, table.chunk_sums)
 
 
 def _sum_by_segment(table: Table, chunk_sums: Tensor) -> None:
-    _sum_kernel(table.device)[len(table.segments), 1, 1](
-        table.records, chunk_sums, table.segment_sums, _SUM_BLOCK, c.FINGERPRINT
+    _sum_kernel(table.device)(
+        len(table.segments), table.records, chunk_sums, table.segment_sums, SUM_BLOCK, c.FINGERPRINT
     )
 
 
@@ -378,6 +394,5 @@ def sum_squares(table: Table, operands: Operands) -> Tensor:
 
 def segment_squares(table: Table, operands: Operands) -> Tensor:
     update(Pass.SUM_SQUARES, table, operands)
-    with launching_on(table.device):
-        _sum_by_segment(table, table.norm_sums[Norm.GRADIENT])
+    _sum_by_segment(table, table.norm_sums[Norm.GRADIENT])
     return table.segment_sums
