@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,7 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
 
 
 def params_of(groups: Sequence[Group]) -> list[Tensor]:
-    return list(chain.from_iterable([group["params"] for group in groups]))
+    return list(chain.from_iterable(map(itemgetter("params"), groups)))
 
 
 def param_name(group: Group, group_index: int, index: int) -> str:

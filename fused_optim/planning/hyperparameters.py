@@ -3,9 +3,9 @@
 import math
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
 from numbers import Real
-from operator import is_, itemgetter
+from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -26,6 +26,7 @@ from ..types import Scalar
 
 _SCHEDULED = {"lr": GroupScalar.LR, "weight_decay": GroupScalar.WEIGHT_DECAY}  # new in every step
 _ABSENT = object()
+_COLUMNS = len(GroupScalar)
 _Values: TypeAlias = "array[float]"
 
 
@@ -55,7 +56,7 @@ class Hyperparameters(NamedTuple):
             positions = upload_integers(self.on_device, device)
             values = torch.stack([value.to(device).reshape(()) for value in self.on_device.values()])
             table.index_copy_(0, positions, values.to(table.dtype))
-        return table.view(-1, len(GroupScalar))
+        return table.view(-1, _COLUMNS)
 
 
 def _is_immutable(value: object, depth: int = 2) -> bool:
@@ -80,7 +81,7 @@ class OptionReader:
     def __init__(self, choices: Choices, settings: Settings):
         self._choices, self._settings = choices, settings
         self._keys = (*(one.name for one in options_of(choices) if one.name not in _SCHEDULED), *settings)
-        self._group_keys: list[list[str]] | None = None
+        self._group_keys: tuple[list[int], list[str]] | None = None
         self._last_settings: list[Any] | None = None
         self._cycle = MomentumCycle() if len(choices) > 1 else None
 
@@ -122,15 +123,15 @@ class OptionReader:
                 check_no_decay(groups[index], type(self._algorithms[index]))
         values, on_device = self._values[:], dict(self._on_device)
         for key, column in _SCHEDULED.items():
-            values[column :: len(GroupScalar)] = _read_column(groups, key, on_device, is_stepping)
+            values[column::_COLUMNS] = _read_column(groups, key, on_device, is_stepping)
         return self._algorithms, values, on_device
 
     def _options(self, groups: Sequence[Group]) -> Iterator[Any]:
-        return chain.from_iterable([getter(group) for getter, group in zip(self._getters, groups)])
+        return compress(chain.from_iterable(map(dict.values, groups)), self._are_options)
 
     def _is_unchanged(self, groups: Sequence[Group]) -> bool:
         # By identity: `==` on a tensor would wait for its device.
-        has_same_keys = list(map(list, groups)) == self._group_keys
+        has_same_keys = _keys_of(groups) == self._group_keys
         if not (has_same_keys and all(map(is_, self._options(groups), self._last_options))):
             return False
         return not self._lists or all(
@@ -151,20 +152,22 @@ class OptionReader:
             algorithms.append(algorithm)
             for column, number in enumerate(scalars, 1):
                 if isinstance(number, Tensor) and column not in _SCHEDULED.values():
-                    on_device[index * len(GroupScalar) + column] = number
+                    on_device[index * _COLUMNS + column] = number
             values.extend(_on_host([math.nan, *scalars]))
 
         self._algorithms, self._values, self._on_device = algorithms, values, on_device
         self._scopes = {i: scope for i, group in enumerate(groups) if (scope := scope_of(group))}
         self._undecayed = [i for i, group in enumerate(groups) if algorithms[i].without_decay(group)]
-        present = [tuple(filter(group.__contains__, self._keys)) for group in groups]
-        getters = {keys: itemgetter(*keys) for keys in set(present)}
-        self._getters = [getters[keys] for keys in present]
+        self._are_options = list(map(set(self._keys).__contains__, chain.from_iterable(groups)))
         self._last_options = list(self._options(groups))
         distinct = dict(zip(map(id, self._last_options), self._last_options)).values()
         self._lists = [(value, tuple(value)) for value in distinct if type(value) is list]
         if all(_is_immutable(tuple(value) if type(value) is list else value) for value in distinct):
-            self._group_keys = list(map(list, groups))
+            self._group_keys = _keys_of(groups)
+
+
+def _keys_of(groups: Sequence[Group]) -> tuple[list[int], list[str]]:
+    return list(map(len, groups)), list(chain.from_iterable(groups))
 
 
 def read_rate(group: Group, key: str, *, is_stepping: bool = False) -> Scalar:
@@ -198,7 +201,7 @@ def _read_column(
         with error_context(group_label(group, index)):
             values[index] = read_rate(group, key, is_stepping=is_stepping)
         if isinstance(values[index], Tensor):
-            on_device[index * len(GroupScalar) + _SCHEDULED[key]] = values[index]
+            on_device[index * _COLUMNS + _SCHEDULED[key]] = values[index]
     return _on_host(values)
 
 

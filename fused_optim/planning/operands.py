@@ -1,7 +1,7 @@
 """This finds one device's gradients, weights and state in each step, and checks that they are as planned."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import compress
+from itertools import chain, compress
 from operator import attrgetter, getitem, is_, is_not, not_
 from typing import Any, NamedTuple, cast
 
@@ -56,19 +56,19 @@ class LocalParam(NamedTuple):
 
 
 class _DeviceIntegers:
-    """This keeps a list on the device, and sends it again only when it changes."""
+    """This keeps some lists on the device as one vector, and sends that again only when it changes."""
 
     def __init__(self, device: torch.device):
         self._device = device
-        self._values: list[int] | None = None
+        self._parts: tuple[list[int], ...] = ()
 
-    def of(self, values: list[int]) -> Tensor:
+    def of(self, *parts: list[int]) -> Tensor:
         if cuda_graphs.capturing_device():
             # A graph needs a copy that no later step frees, and fills it only when it is replayed.
-            return upload_integers(values, self._device)
-        if values != self._values:
-            self._tensor = upload_integers(values, self._device)
-            self._values = values
+            return upload_integers(chain.from_iterable(parts), self._device)
+        if parts != self._parts:  # which is quick while they are the same lists
+            self._tensor = upload_integers(chain.from_iterable(parts), self._device)
+            self._parts = parts
         return self._tensor
 
 
@@ -194,7 +194,7 @@ class DeviceOperands:
         self._adopt_steps(entries, is_captured)
 
         groups = self._groups if all(present) else [g if has else -1 for g, has in zip(self._groups, present)]
-        on_device = self._addresses_on_device.of(grad_addresses + addresses)
+        on_device = self._addresses_on_device.of(grad_addresses, addresses)
         operands = Operands(grads + outputs, on_device, self.step_scalars, self._is_stochastic)
         return operands, self._groups_on_device.of(groups), present
 
@@ -207,7 +207,8 @@ class DeviceOperands:
                 raise
             return self._bind_gradients(list(map(_resolved, grads)))
         # A parameter that has been frozen is dropped, or its matrices would keep their slots.
-        if not all(map(attrgetter("requires_grad"), compress(self.params, map(not_, present)))):
+        idle = compress(self.params, map(not_, present)) if False in present else ()
+        if not all(map(attrgetter("requires_grad"), idle)):
             raise OutOfDate
         return grads, addresses, present
 

@@ -5,8 +5,8 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import repeat
-from operator import attrgetter, is_not
+from itertools import chain, repeat
+from operator import attrgetter, is_not, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +81,8 @@ class PlanKey(NamedTuple):
 
     @classmethod
     def of(cls, groups: Sequence[Group], hyper: Hyperparameters, store: StateStore) -> "PlanKey":
-        ids, sizes = list(map(id, params_of(groups))), [len(group["params"]) for group in groups]
+        lists = list(map(itemgetter("params"), groups))
+        ids, sizes = list(map(id, chain.from_iterable(lists))), list(map(len, lists))
         return cls(ids, sizes, hyper.algorithms, store.precision, hyper.backend, hyper.workspace_cap)
 
 

@@ -1,8 +1,8 @@
 """Revalidates tensors on every step: users reallocate gradients, replace `p.data` and edit state."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress, count
-from operator import gt, ne
+from itertools import compress, count, repeat
+from operator import gt, is_not, ne
 from typing import Any
 
 import torch
@@ -44,10 +44,12 @@ class LayoutGuard:
 
         `on_change` is a further check, too slow to run unless a tensor has moved or changed.
         """
-        addresses, sizes = list[int](), list[int]()
+        addresses: list[int] = []
+        sizes: list[int] = []
+        has_all = present is None or False not in present
         for start in range(0, len(tensors), _BLOCK):
             block = tensors[start : start + _BLOCK]
-            if present is None or all(present[start : start + _BLOCK]):
+            if has_all or all(map(is_not, block, repeat(None))):
                 if not self._block_guards.get(start, _fails)(*block):
                     self._check_layouts(block, start)
                     self._block_guards[start] = metadata_guard(block)
