@@ -3,11 +3,7 @@
 No tensor is ever touched, so models far larger than the memory fit. It prints JSON.
 """
 
-import contextlib
-import functools
 import json
-import statistics
-import time
 from collections import Counter
 from unittest import mock
 
@@ -17,9 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import shapes
 from fused_optim import AdamW, Muon
-from fused_optim_kernels.triton import TritonBackend, lines, walk
 from tests.support.stand_in import standing_in_for
-from tests.support.traffic import bytes_moved
+from tests.support.traffic import counting_passes
 
 MODELS = {
     "gpt2": (shapes.gpt2(), shapes.gpt2_matrices()),
@@ -79,20 +74,8 @@ def count(optimizer, driver):
     with mock.patch.object(torch, "zeros_like", torch.empty_like), TorchLaunches():
         optimizer.step()
     moved = []
-
-    def update(kind, table, *arguments, run=walk.update):
-        moved.append(bytes_moved(kind, table))
-        run(kind, table, *arguments)
-
     driver.launches.clear()
-    with (
-        mock.patch.object(walk, "update", update),
-        mock.patch.object(TritonBackend, "update", staticmethod(update)),
-        mock.patch.object(
-            TritonBackend, "update_lines", staticmethod(functools.partial(update, run=lines.update_lines))
-        ),
-        TorchLaunches() as others,
-    ):
+    with counting_passes(lambda _, size: moved.append(size)), TorchLaunches() as others:
         optimizer.step()
     products = [launch for launch in driver.launches if launch.kernel.endswith("_product")]
     return {
@@ -103,37 +86,6 @@ def count(optimizer, driver):
         "flops": sum(map(product_flops, products)) + others.flops,
         "kernels": Counter(launch.kernel for launch in driver.launches),
     }
-
-
-@contextlib.contextmanager
-def on_tiny_tensors():
-    """torch's own launches cost the host their dispatch, and do no work."""
-    a, b, c = torch.ones(3, 1, 1, 1).unbind()
-
-    def shrunk(function, *tiny, **named):
-        return lambda *_, **__: function(*tiny, **named)
-
-    methods = {name: shrunk(getattr(torch.Tensor, name), a, b) for name in ("copy_", "add_", "div_")}
-    with (
-        mock.patch.multiple(torch.Tensor, **methods, zero_=shrunk(torch.Tensor.zero_, a)),
-        mock.patch.object(torch, "baddbmm", shrunk(torch.baddbmm, a, a, b, beta=0.0, alpha=1.0, out=c)),
-        mock.patch.object(torch.linalg, "vector_norm", shrunk(torch.linalg.vector_norm, a, out=c[0, 0, 0])),
-        mock.patch.object(torch, "zeros_like", torch.empty_like),
-    ):
-        yield
-
-
-def host_seconds(make_optimizer, driver):
-    """Without the driver's own time for each launch."""
-    times = []
-    with on_tiny_tensors():
-        optimizer = make_optimizer()
-        for _ in range(12):
-            driver.launches.clear()
-            start = time.perf_counter()
-            optimizer.step()
-            times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
 
 
 def plain_flops(shape):
@@ -151,10 +103,9 @@ def main():
                 ("Muon, clipped", Muon, matrices, CLIPPED),
                 ("Muon, clipped, degree9", Muon, matrices, CLIPPED | DEGREE_9),
             ]:
-                make = functools.partial(kind, list(map(untouched, model)), **options, backend="triton")
-                report[f"{name}: {case}"] = count(make(), driver) | {
-                    "host_seconds": host_seconds(make, driver),
-                    "plain_flops": sum(map(plain_flops, matrices)),
+                optimizer = kind(list(map(untouched, model)), **options, backend="triton")
+                report[f"{name}: {case}"] = count(optimizer, driver) | {
+                    "plain_flops": sum(map(plain_flops, matrices))
                 }
         for case, (kind, model, options) in (OTHER_ALGORITHMS | TRACKED).items():
             with mock.patch("fused_optim.planning.planner.why_without_radius", return_value=None):

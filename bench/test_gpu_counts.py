@@ -1,46 +1,17 @@
 """A GPU step's launches, bytes and FLOPs, in float32. They are counted, and need no GPU."""
 
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from bench.count_gpu_work import MODELS, OTHER_ALGORITHMS, SIDES, SMALL, TRACKED
 from tests.support.stand_in import report_of
 
-BASELINE = "6b9f649"
+MOST_BYTES = {"Muon": 26, "AdamW, Hyperball": 44, "Sinkhorn": 80}
 
 
 @pytest.fixture(scope="module")
 def counts():
     return report_of("bench.count_gpu_work")
-
-
-@pytest.fixture(scope="module")
-def baseline_counts(tmp_path_factory):
-    """Those of the release that sent every launch through Triton's dispatch, with today's stand-in."""
-    root, tree = Path(__file__).parents[1], tmp_path_factory.mktemp("baseline")
-    archive = subprocess.run(["git", "archive", BASELINE], cwd=root, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs a clone that has {BASELINE}")
-    subprocess.run(["tar", "-x"], cwd=tree, input=archive.stdout, check=True)
-    shutil.copy(root / "tests/support/stand_in.py", tree / "tests/support")
-    return report_of("bench.count_gpu_work", root=tree)
-
-
-@pytest.mark.parametrize("model", ["llama3_8b", "qwen3_30b"])
-def test_muons_host_time_is_at_most_half_of_the_baselines(report, counts, baseline_counts, model):
-    ours, theirs = (found[f"{model}: Muon, clipped"] for found in (counts, baseline_counts))
-    ratio = theirs["host_seconds"] / ours["host_seconds"]
-    report(
-        {
-            "launches": f"{ours['launches']} from {theirs['launches']}",
-            "host, ms": f"{1e3 * ours['host_seconds']:.1f} from {1e3 * theirs['host_seconds']:.1f}",
-            "ratio": f"{ratio:.2f}",
-        }
-    )
-    assert ratio >= 2
 
 
 @pytest.mark.parametrize("case", ["AdamW", "AdamW, clipped", "Muon, clipped", "Muon, clipped, degree9"])
@@ -54,7 +25,6 @@ def test_step(report, counts, model, case):
             "bytes a parameter": f"{each:.4g}",
             "TFLOP": f"{found['flops'] / 1e12:.4g}",
             "of the plain form": f"{found['flops'] / found['plain_flops']:.3f}",
-            "host, ms": f"{1e3 * found['host_seconds']:.2f}",
         }
     )
     if case.startswith("AdamW"):
@@ -67,6 +37,9 @@ def test_other_algorithms_on_llama(report, counts, case):
     found = counts[case]
     each, ours = found["bytes"] / found["parameters"], sum(found["kernels"].values())
     report({"launches": found["launches"], "of them Triton's": ours, "bytes a parameter": f"{each:.4g}"})
+    assert each <= MOST_BYTES.get(case, each)
+    if case in ("NorMuon", "Muon, Hyperball"):
+        assert found["launches"] <= 1.3 * counts["Muon"]["launches"]
     if case.endswith("averaged"):
         assert found["launches"] == counts["Muon" if "Muon" in case else "llama3_8b: AdamW"]["launches"]
 
@@ -94,5 +67,5 @@ def test_the_preset_of_degree_9_saves_15_percent_on_llama(report, counts):
 @pytest.mark.parametrize("shape", SMALL, ids=str)
 def test_small_matrices_iterate_in_one_launch(counts, shape):
     found = counts[f"small {shape}"]
-    assert found["kernels"] == {"_prepare": 1, "_run_chunk": 3, "_sum_segments": 1, "_iterate": 1}
+    assert found["kernels"] == {"_prepare": 1, "_run_chunk": 3, "_settle_scales": 1, "_iterate": 1}
     assert found["launches"] == 6

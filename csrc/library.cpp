@@ -50,6 +50,7 @@ void run_chunks(Kernel* kernel, const Launch& launch, int threads) {
 }
 
 bool has_loop_for(const Launch& launch) {
+  if (launch.lines && launch.lines->updates_moments && is_int8(launch.formats[kState0])) return false;
   if (launch.lines) return launch.lines->pass >= 0 && launch.lines->pass < kLinePasses;
   if (launch.pass < 0 || launch.pass >= kPasses) return false;
   if (launch.pass == kSumSquares) return true;

@@ -3,8 +3,10 @@
 
 constexpr int64_t kSums = 16;  // independent accumulators, and a multiple of every kWidth
 
-inline unsigned used_by(LinePass pass, const Format* formats) {
-  const unsigned direction = formats[kMatrix] != kAbsent   ? bit(kMatrix)
+inline unsigned used_by(const Lines& lines, const Format* formats) {
+  const LinePass pass = lines.pass;
+  const unsigned direction = lines.updates_moments         ? bit(kGrad) | kMoments
+                             : formats[kMatrix] != kAbsent ? bit(kMatrix)
                              : formats[kState2] != kAbsent ? bit(kState0) | bit(kState2)
                              : formats[kState1] != kAbsent ? bit(kState0) | bit(kState1)
                                                            : bit(kState0) | bit(kGrad);
@@ -40,8 +42,17 @@ class TileWalker {
         tile_(chunk - segment_.first_chunk) {}
 
   void run() {
-    if (!k_.active) return;
-    const unsigned used = used_by(lines_.pass, launch_.formats);
+    k_.tracks_weights &= lines_.pass == kApplyLines;
+    k_.tracks_gradient = lines_.updates_moments && launch_.tracking == kTracksEverything;
+    if (k_.active) walk();
+    totals_.store_tracked(launch_, k_, segment_.first_chunk + tile_);
+    if (totals_.is_guarded) raise_flag(launch_.skips->latest);
+    if (totals_.is_guarded && lines_.updates_moments) raise_flag(is_nonfinite());
+  }
+
+ private:
+  void walk() {
+    const unsigned used = used_by(lines_, launch_.formats);
     bool is_float32 = true;
     for (int op = 0; op < kOperands; ++op) {
       formats_[op] = !(used & bit(op)) ? kAbsent : is_int8(launch_.formats[op]) ? kFloat32 : launch_.formats[op];
@@ -53,7 +64,7 @@ class TileWalker {
     }
     const Real* inner_factors = static_cast<const Real*>(lines_.inner_factors);
     for (int64_t j = 0; j < padded_; ++j) factors_[j] = j < count_ ? inner_factors[inner_index(j)] : 0;
-    if (launch_.step_scalars[segment_.param_index].is_nonfinite != 0) std::fill_n(factors_, count_, Real(NAN));
+    if (!lines_.updates_moments && is_nonfinite() != 0) std::fill_n(factors_, count_, Real(NAN));
     std::fill_n(across_, padded_, 0.0);
 
     double products[3] = {};
@@ -61,6 +72,10 @@ class TileWalker {
       const int64_t index = place_.outer_start + i * place_.outer_step;
       const Real factor = static_cast<const Real*>(lines_.outer_factors)[index];
       gather(i);
+      if (lines_.updates_moments) {
+        is_float32 ? update_moments<true>(i) : update_moments<false>(i);
+        scatter(i, kMoments);
+      }
       is_float32 ? run_line<true>(i, factor) : run_line<false>(i, factor);
       std::fill(update_ + count_, update_ + padded_, 0);
       if (lines_.pass == kSumAlong) {
@@ -72,20 +87,17 @@ class TileWalker {
         products[1] += dot(weight_, update_, padded_);
         products[2] += dot(update_, update_, padded_);
       } else {
-        scatter(i);
+        scatter(i, kWeights | bit(kAverage));
       }
     }
     if (lines_.pass == kSumAcross) {
       for (int64_t j = 0; j < count_; ++j) layer(place_.across_layer + block_)[inner_index(j)] = across_[j];
     } else if (lines_.pass == kSumProducts) {
       std::copy_n(products, 3, layer(place_.products_layer + tile_) + 3 * place_.matrix);
-    } else if (lines_.pass == kApplyLines) {
-      totals_.store_tracked(launch_, k_, segment_.first_chunk + tile_);
-      if (totals_.is_guarded) raise_flag(launch_.skips->latest);
     }
   }
 
- private:
+  double& is_nonfinite() const { return launch_.step_scalars[segment_.param_index].is_nonfinite; }
   double* layer(int64_t number) const { return lines_.numbers + number * lines_.layer_size; }
   int64_t inner_index(int64_t j) const { return place_.inner_start + (start_ + j) * place_.inner_step; }
   char* base_of(int op) const { return op == kMatrix ? launch_.matrices : launch_.addresses[segment_.tensor[op]]; }
@@ -117,18 +129,48 @@ class TileWalker {
     }
   }
 
-  void scatter(int64_t i) const {
-    for (int op : {kParam, kMaster, kAverage}) {
-      if (formats_[op] == kAbsent || at_[op] != buffers_[op]) continue;
+  void scatter(int64_t i, unsigned written) const {
+    for (int op = 0; op < kOperands; ++op) {
+      if (!(written & bit(op)) || formats_[op] == kAbsent || at_[op] != buffers_[op]) continue;
       copy_elements</*kGather=*/false>(at_[op], locate(op, i), size_of(formats_[op]), inner_.stride[op], count_);
     }
+  }
+
+  // The counter of the noise at the start of line i.
+  typename L::Bits first_counter(int64_t i) const {
+    return (lane_numbers<L>() + uint32_t(i * inner_.size + start_)) * kGolden + k_.noise_key;
+  }
+
+  // As the elementwise passes do. `run_line` then finds the line in the cache.
+  template <bool kIsFloat32>
+  __attribute__((flatten)) void update_moments(int64_t i) {
+    const Constants<Real> k = k_;
+    const bool is_adam = formats_[kState1] != kAbsent;
+    Format format[kOperands];
+    char* at[kOperands];
+    for (int op = 0; op < kOperands; ++op) format[op] = kIsFloat32 ? kFloat32 : formats_[op], at[op] = at_[op];
+    Squares<L> squares;
+    auto counter = first_counter(i);
+    for (int64_t j = 0, end = padded_; j < end; j += L::kWidth, counter += uint32_t(L::kWidth) * kGolden) {
+      const Consecutive<L> io{format, at, j, scramble(counter)};
+      if (k.tracks_gradient) L::add_squares(squares.gradient, io.load(kGrad));
+      const Vec grad = io.load(kGrad) * k.grad_scale;
+      const Vec size = is_adam ? io.load(kState1) * k.beta2 + grad * k.one_minus_beta2 * grad : absolute(grad);
+      const auto guard = Guard<L, true>::of(size, k, squares);
+      io.store_moment(kState0, guard.choose(averaged<L>(io, k, grad), io.load(kState0)));
+      if (!is_adam) continue;
+      const Vec second = guard.choose(size, io.load(kState1));
+      io.store_moment(kState1, second);
+      if (k.amsgrad) io.store_moment(kState2, larger(io.load(kState2), second));
+    }
+    if (k.tracks_gradient || squares.is_guarded) squares.add_to(totals_, k);
   }
 
   template <bool kIsFloat32>
   __attribute__((flatten)) void run_line(int64_t i, Real factor) {
     const Constants<Real> k = k_;
     const LinePass pass = lines_.pass;
-    const bool is_slot = formats_[kMatrix] != kAbsent, is_momentum = formats_[kGrad] != kAbsent;
+    const bool is_slot = formats_[kMatrix] != kAbsent, is_momentum = !is_slot && launch_.formats[kState1] == kAbsent;
     const Real unscale = 1 / launch_.matrix_scale;
     Format format[kOperands];
     char* at[kOperands];
@@ -137,7 +179,7 @@ class TileWalker {
       at[op] = at_[op];
     }
     Squares<L> squares;
-    auto counter = (lane_numbers<L>() + uint32_t(i * inner_.size + start_)) * kGolden + k.noise_key;
+    auto counter = first_counter(i);
     for (int64_t j = 0, end = padded_; j < end; j += L::kWidth, counter += uint32_t(L::kWidth) * kGolden) {
       const Consecutive<L> io{format, at, j, scramble(counter)};
       if (k.tracks_weights && j % squares.kRun == 0) squares.end_run();

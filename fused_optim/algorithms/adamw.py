@@ -4,7 +4,8 @@ m ← β₁m + (1 − β₁)g
 v ← β₂v + (1 − β₂)g²
 p ← (1 − lr·wd)p − lr/(1 − β₁ᵗ) · m / (√(v/(1 − β₂ᵗ)) + ε)
 
-AMSGrad divides by the largest v so far. Under Hyperball the pass only updates the moments.
+AMSGrad divides by the largest v so far.
+Under Hyperball, the pass that sums each matrix updates the moments. 8-bit ones take this pass first.
 """
 
 from dataclasses import dataclass
@@ -66,6 +67,8 @@ class AdamWAlgorithm(Algorithm):
     def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Launches:
         if self.ball_view is None:
             return [(Pass.ADAMW, whole)]
+        if not isinstance(formats[Operand.STATE0], int8_formats.Int8Format):
+            return [(Pass.SUM_SQUARES, whole)]
         regions = dict(whole.regions)
         regions.pop(Operand.AVERAGE, None)
         return [(Pass.ADAMW, whole._replace(regions=regions, gain=0))]

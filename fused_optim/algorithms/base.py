@@ -105,7 +105,10 @@ class Algorithm:
         return None
 
     def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Launches:
-        """Divides a parameter into segments, which between them have each element once."""
+        """Divides a parameter into segments, which between them have each element once.
+
+        A segment with `SUM_SQUARES` only counts in the gradient's norm. `finish` updates its moments.
+        """
         return ()
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fused_optim_kernels.int8_formats import Int8Format
-from fused_optim_kernels.interface import Backend, Pass, StepScalar
+from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Format, Formats, Operand, Region, Segment
 
 from . import hyperball
@@ -37,12 +37,7 @@ class MatrixAlgorithm(Algorithm):
         return self.view if self.hyperball else None
 
     def finish(self, stack: Stack) -> None:
-        if self.hyperball:
-            hyperball.descend(stack)
-        else:
-            lr = stack.scalar(StepScalar.LR)
-            step = torch.mul(lr, self.scale(*stack.fans), out=stack.scratch("step", *lr.shape))
-            stack.apply(stack.scalar(StepScalar.DECAY), step)
+        hyperball.descend(stack)
 
     def slot_dtype(self, param_format: Format, backend: Backend) -> torch.dtype:
         if self.dtype:

@@ -8,10 +8,6 @@ W ← (1 − lr·wd)W − lr·s·Ô·‖O‖/‖Ô‖
 
 from dataclasses import dataclass, replace
 
-import torch
-
-from fused_optim_kernels.interface import StepScalar
-
 from ..types import Group
 from .base import Algorithm, GroupScalars
 from .matrix_view import MatrixView
@@ -20,7 +16,6 @@ from .options import named
 from .slots import Axis, Slots, StateSlot, long_side
 from .stack import Stack
 
-_FLOOR = 1e-10
 _MOMENTS = (
     StateSlot("row_exp_avg_sq", along=Axis.ROWS, is_for_long_side=True),
     StateSlot("column_exp_avg_sq", along=Axis.COLUMNS, is_for_long_side=True),
@@ -29,7 +24,7 @@ _MOMENTS = (
 
 @dataclass(frozen=True)
 class NorMuonAlgorithm(MuonAlgorithm):
-    """This names NorMuon's options and state, and works out its factors."""
+    """This names NorMuon's options and state, and runs its passes."""
 
     NAME = "NorMuon"
     OPTIONS = (*MuonAlgorithm.OPTIONS, *named("normuon_beta2", "normuon_rows"))
@@ -39,17 +34,15 @@ class NorMuonAlgorithm(MuonAlgorithm):
 
     def finish(self, stack: Stack) -> None:
         side = Axis.ROWS if self.by_rows else long_side(stack.fans)
-        squares = stack.squares(side)
-        moment, pair = stack.scratch("moment", *squares.shape), stack.scratch("pair", 2, *squares.shape)
-        mean = torch.div(squares, stack.fans[1 - side], out=pair[0])
-        torch.lerp(stack.load(_MOMENTS[side]), mean, stack.scalar(StepScalar.ONE_MINUS_BETA2), out=moment)
+        squares, moment = stack.squares_in_layers(side), stack.load(_MOMENTS[side])
+        backend, scalars = stack.backend, stack.scalars
+        stack.factors[side], totals = backend.normuon_factors(scalars, squares, moment, stack.fans[1 - side])
         stack.store(_MOMENTS[side], moment)
-        pair[0].copy_(squares)
-        torch.div(squares, moment.clamp_(min=_FLOOR), out=pair[1])
-        before, after = stack.total(pair, side)
-        ratio = before.div_(after.clamp_(min=torch.finfo(after.dtype).tiny))
-        stack.factors[side] = torch.div(ratio, moment, out=moment).sqrt_()
-        super().finish(stack)
+        if self.hyperball:  # which divides by ‖Ô‖ itself
+            super().finish(stack)
+        else:
+            totals = stack.over_ranks(totals, side)
+            stack.apply(backend.normuon_rates(scalars, totals, self.scale(*stack.fans)))
 
     @property
     def stacked_view(self) -> MatrixView:

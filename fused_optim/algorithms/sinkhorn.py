@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fused_optim_kernels.int8_formats import Int8Format
 from fused_optim_kernels.interface import Backend, Pass, StepScalar
+from fused_optim_kernels.line_table import LINE_EPS
 from fused_optim_kernels.table import Formats, Operand, Segment
 
 from ..types import Group
@@ -25,8 +26,16 @@ from .options import named
 from .slots import AVERAGE, Axis
 from .stack import Stack
 
-_EPS = 1e-20
 _LARGEST_FACTOR = 2.0**126  # the kernels may take them as float32
+
+
+def _divide(stack: Stack, side: Axis, norms: Tensor, least: Tensor | float = 0) -> None:
+    """Divides each row or column by its norm, and drops those whose norm is at most `least`."""
+    factors = stack.factors[side]
+    if factors is None:
+        factors = stack.factors[side] = stack.scratch(f"{side.name} factors", *norms.shape).fill_(1)
+    is_small = torch.le(norms, least, out=stack.scratch("is small", *norms.shape, dtype=torch.bool))
+    factors.div_(norms.add_(LINE_EPS)).clamp_(max=_LARGEST_FACTOR).masked_fill_(is_small, 0)
 
 
 @dataclass(frozen=True)
@@ -48,18 +57,21 @@ class SinkhornAlgorithm(Algorithm):
     scale: float
 
     def finish(self, stack: Stack) -> None:
-        for side in (Axis(step % 2) for step in range(self.steps)):
-            norms, factors = stack.squares(side).sqrt_(), stack.factors[side]
-            least: Tensor | float = 0
-            if factors is None:
-                factors = stack.factors[side] = stack.scratch(f"{side.name} factors", *norms.shape).fill_(1)
-                if side == Axis.ROWS:
-                    least = stack.total(norms, side).mul_(self.threshold).div_(stack.fans[0])
-            is_small = torch.le(norms, least, out=stack.scratch("is small", *norms.shape, dtype=torch.bool))
-            factors.div_(norms.add_(_EPS)).clamp_(max=_LARGEST_FACTOR).masked_fill_(is_small, 0)
-        lr = stack.scalar(StepScalar.LR)
-        keep, step = stack.scratch("rates", 2, *lr.shape)
-        stack.apply(keep.fill_(1), torch.mul(lr, self.scale * math.sqrt(stack.fans[1]), out=step))
+        norms = stack.squares(Axis.ROWS).sqrt_()
+        total = torch.sum(norms, 1, keepdim=True, out=stack.scratch("total", len(norms), 1))
+        least = stack.over_ranks(total[None], Axis.ROWS)[0].mul_(self.threshold).div_(stack.fans[0])
+        _divide(stack, Axis.ROWS, norms, least)
+        columns = None
+        for remaining in reversed(range(self.steps // 2)):
+            if columns is None:
+                columns = stack.squares(Axis.COLUMNS)
+            _divide(stack, Axis.COLUMNS, columns.sqrt_())
+            both = stack.squares_of_both() if remaining else None
+            rows, columns = both or (stack.squares(Axis.ROWS), None)
+            _divide(stack, Axis.ROWS, rows.sqrt_())
+        rates = stack.scratch("rates", len(norms), 2).fill_(1)
+        torch.mul(stack.scalar(StepScalar.LR), self.scale * math.sqrt(stack.fans[1]), out=rates[:, 1:])
+        stack.apply(rates)
 
     @property
     def stacked_view(self) -> MatrixView:
@@ -87,4 +99,4 @@ class SinkhornAlgorithm(Algorithm):
 
     def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Launches:
         is_int8 = isinstance(formats[Operand.STATE0], Int8Format)
-        return [(Pass.MOMENTUM if is_int8 else Pass.MOMENTUM_AND_NORM, whole)]
+        return [(Pass.MOMENTUM if is_int8 else Pass.SUM_SQUARES, whole)]

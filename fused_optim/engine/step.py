@@ -219,7 +219,7 @@ def _record(parts: Sequence[_Planned], policy: Policy, norm: GradNorm | None) ->
         if runtime.graphs.is_captured and isinstance(last, GradNorm) and norm:
             last.copy_(norm)  # a graph's replays and the steps between them must write to the same tensors
             kept = last
-        sums = [device.sums(hyper.track_norms or policy.measures) for device in devices]
+        sums = [device.sums(hyper.track_norms, policy.measures) for device in devices]
         infos, ranks = [one.infos for one in sums], (runtime.stage, runtime.pipeline)
         records.append(StepRecord(sums, infos, kept, hyper.guards, hyper.track_norms, *ranks))
         runtime.end_step(records[-1], is_scaled=policy.loss_scale is not None)

@@ -123,8 +123,8 @@ class BoundPlan(NamedTuple):
             # Unlike `index_add_`, this adds in a fixed order on a GPU.
             yield parts[0].new_zeros(count).index_put_((scopes,), torch.cat(parts), accumulate=True)
 
-    def sums(self, has_gradients: bool) -> StepSums:
-        return StepSums(self.plan.operands.infos, self.plan.norm_sums, self.present, has_gradients)
+    def sums(self, is_tracked: bool, is_measured: bool = False) -> StepSums:
+        return StepSums(self.plan.operands.infos, self.plan.norm_sums, self.present, is_tracked, is_measured)
 
     def control(
         self, hyper: Hyperparameters, decision: ClipDecision, skips: Tensor, opens_step: bool

@@ -158,7 +158,7 @@ class OptionReader:
         self._algorithms, self._values, self._on_device = algorithms, values, on_device
         self._scopes = {i: scope for i, group in enumerate(groups) if (scope := scope_of(group))}
         self._undecayed = [i for i, group in enumerate(groups) if algorithms[i].without_decay(group)]
-        self._are_options = list(map(set(self._keys).__contains__, chain.from_iterable(groups)))
+        self._are_options = list(map(set(self._keys).__contains__, _keys_of(groups)[1]))
         self._last_options = list(self._options(groups))
         distinct = dict(zip(map(id, self._last_options), self._last_options)).values()
         self._lists = [(value, tuple(value)) for value in distinct if type(value) is list]
@@ -167,7 +167,7 @@ class OptionReader:
 
 
 def _keys_of(groups: Sequence[Group]) -> tuple[list[int], list[str]]:
-    return list(map(len, groups)), list(chain.from_iterable(groups))
+    return list(map(len, groups)), list(chain.from_iterable(map(dict.keys, groups)))
 
 
 def read_rate(group: Group, key: str, *, is_stepping: bool = False) -> Scalar:

@@ -25,7 +25,8 @@ class NormSums:
 
     def __init__(self, operands: DeviceOperands, tasks: Sequence[Task]):
         self.infos, self._step_scalars = operands.infos, operands.step_scalars
-        self._of_gradients = [task.table for task in tasks if task.table and task.replicas]
+        self._measured = [task.table for task in tasks if task.table and task.replicas]
+        self._of_gradients = [table for task in tasks for table in task.gradient_tables()]
         self._of_weights = [table for task in tasks for table in task.weight_tables()]
 
     def guarded(self) -> Tensor:
@@ -37,15 +38,15 @@ class NormSums:
         """Flags each parameter whose gradient was not finite in any step of this plan."""
         return self._step_scalars[:, StepScalar.IS_NONFINITE : StepScalar.WAS_NONFINITE + 1].sum(1)
 
-    def collect(self, present: Sequence[bool]) -> Tensor:
+    def collect(self, present: Sequence[bool], is_measured: bool) -> Tensor:
         """Returns this rank's sums, as (`Norm`s and `IS_UPDATED`) x parameters."""
         scalars = self._step_scalars
         plain, in_lines = scalars.new_zeros(2, len(Norm), len(self.infos))
-        for table in self._of_gradients:
+        for table in self._measured if is_measured else self._of_gradients:
             _add(plain, table, slice(Norm.UPDATE))
         for table in self._of_weights:
             _add(in_lines if isinstance(table, LineTable) else plain, table, slice(Norm.UPDATE, None))
-        # Under Hyperball, AdamW's own pass goes over the weights too, and leaves them as they are.
+        # Under Hyperball, the pass on 8-bit moments goes over the weights too, and leaves them as they are.
         flags = [*present, *(info.algorithm.stacked_view is not None for info in self.infos)]
         has_gradient, is_stacked = upload_integers(flags, scalars.device).bool().view(2, -1)
         is_updated = scalars[:, StepScalar.ACTIVE] != 0
@@ -66,14 +67,17 @@ class StepSums:
     infos: Sequence[ParamInfo]
     source: NormSums
     present: Sequence[bool]
-    has_gradients: bool  # whether the step summed their squares
+    is_tracked: bool  # whether the passes of the update summed squares
+    is_measured: bool  # whether a pass before them summed the gradients'
     kept: Tensor | None = None
 
     def collect(self) -> Tensor:
         """Returns the sums. If the step summed no gradients, there is only the row of `NormSums.guarded`."""
         if self.kept is not None:
             return self.kept
-        return self.source.collect(self.present) if self.has_gradients else self.source.guarded()
+        if self.is_tracked or self.is_measured:
+            return self.source.collect(self.present, self.is_measured)
+        return self.source.guarded()
 
     def ever_nonfinite(self) -> Tensor:
         """Returns `NormSums.ever_nonfinite`. After `keep`, it knows only of this step."""

@@ -46,6 +46,7 @@ class LocalParam(NamedTuple):
     device: torch.device
     backend: Backend
     scratch: Scratch
+    step_scalars: Tensor  # of all the device's parameters
 
     @property
     def is_empty(self) -> bool:
@@ -183,7 +184,7 @@ class DeviceOperands:
                 next_index += len(format.keys)
             regions = {operand: Region(at, 0, layouts[at].strides) for operand, at in indices.items()}
             whole = Segment(number, layouts[count + number].shape, regions, info.noise_id)
-            yield LocalParam(info, whole, formats, lines, self.device, backend, scratch)
+            yield LocalParam(info, whole, formats, lines, self.device, backend, scratch, self.step_scalars)
 
     def locate(
         self, all_grads: Sequence[Tensor | None], state: Mapping[Tensor, Entry], is_captured: bool

@@ -1,5 +1,6 @@
 """Runs an algorithm's `finish` on batches of matrices, by row and column passes and small all-reduces."""
 
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from fused_optim_kernels import line_table
 from fused_optim_kernels.copies import Packed
-from fused_optim_kernels.interface import StepScalar
+from fused_optim_kernels.interface import StackScalars, StepScalar
 from fused_optim_kernels.line_table import Box, Layers, LineOperands, LinePass, LineTable
-from fused_optim_kernels.table import Operand, Operands, sum_dtype, upload, upload_integers
+from fused_optim_kernels.table import Operand, Operands, upload, upload_integers
 
 from ..algorithms.slots import Axis, StateSlot
 from .matrices import AllReduce, LocalMatrix
@@ -29,8 +30,8 @@ class MatrixStack:
         info, backend, device = first.info, first.backend, first.device
         self._algorithm, self._sharding, self.fans = info.algorithm, info.sharding, part.fans
         self._dims = part.dims[:1], part.dims[1:], part.dims  # by `Axis`
-        self._backend, self._device, self._all_reduce = backend, device, all_reduce
-        self._params = upload_integers([matrix.param.whole.param_index for matrix in matrices], device)
+        self.backend, self._device, self._all_reduce = backend, device, all_reduce
+        params = upload_integers([matrix.param.whole.param_index for matrix in matrices], device)
         limits = (max(_LEAST_ROUNDING, torch.finfo(one.param.info.param.dtype).eps) for one in matrices)
         self.rounding = upload(array("d", limits), torch.float64, device)[:, None]
         rows, columns = (max(1, *lengths) for lengths in zip(*map(LocalMatrix.lengths, matrices)))
@@ -55,31 +56,46 @@ class MatrixStack:
         self._state = {
             one.key: self._pack(matrices, one, one.along) for one in slots if one.along is not None
         }
-        self._scratch = first.scratch
+        self._scratch, has_slots = first.scratch, slot_dtype is not None
+        real = torch.float64 if torch.float64 in self._ones else torch.float32
+        self.scalars = StackScalars(first.step_scalars, params, real, first.scratch.get)
+        self.moment_tables = [table for table in self.tables if not (has_slots or table.is_int8)]
+        self._is_shared = [bool(info.sharding.axes(dims)) for dims in self._dims]
+        self._has_whole_rows = not has_slots and self._can_hold_rows(columns)
         self.run(None)
 
-    def _pack(self, matrices: Sequence[LocalMatrix], slot: StateSlot, axis: Axis) -> list[Packed]:
-        boxes = defaultdict(list)
+    def _can_hold_rows(self, length: int) -> bool:
+        if (
+            self._is_shared[Axis.COLUMNS]
+            or length * self.scalars.real.itemsize > self.backend.whole_line_bytes
+        ):
+            return False
+        return all(table.outer_side == Axis.ROWS and table.has_whole_lines(length) for table in self.tables)
+
+    def _pack(
+        self, matrices: Sequence[LocalMatrix], slot: StateSlot, axis: Axis
+    ) -> tuple[list[Packed], bool]:
+        """Returns a slot's copies, and whether they leave gaps, as where the matrices' shards differ."""
+        boxes, size = defaultdict(list), 0
         for index, matrix in enumerate(matrices):
             for shape, own, packed in matrix.state_boxes(slot):
                 packed = packed._replace(offset=packed.offset + index * self._shapes[axis][1])
                 boxes[matrix.param.lines[slot.key][1]].append((shape, own, packed))
-        return [Packed(some, dtype, self._device) for dtype, some in boxes.items()]
+                size += math.prod(shape)
+        copies = [Packed(some, dtype, self._device) for dtype, some in boxes.items()]
+        return copies, size < math.prod(self._shapes[axis])
 
     def run(self, operands: Operands | None, slots: Tensor | None = None) -> None:
-        """Runs `finish`. Without operands it launches and sends nothing, and only allocates its scratch."""
+        """Runs `finish`. Without operands it runs no pass and sends nothing, and so allocates its scratch."""
         self.factors: list[Tensor | None] = [None, None]
-        self._operands, self._slots = operands, slots
-        self._scalars = self.scratch("scalars", len(self._params), len(StepScalar))
+        self._operands, self._slots, self._to_update = operands, slots, self.moment_tables
         try:
-            if operands:
-                torch.index_select(operands.step_scalars, 0, self._params, out=self._scalars)
             self._algorithm.finish(self)
         finally:
-            del self._operands, self._slots, self._scalars, self.factors  # or the gradients would stay alive
+            del self._operands, self._slots, self.factors  # or the gradients would stay alive
 
     def scratch(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._scratch.get(name, shape, dtype or sum_dtype(self._device))
+        return self._scratch.get(name, shape, dtype or self.scalars.step_scalars.dtype)
 
     def _factors(self, side: int, dtype: torch.dtype) -> Tensor:
         own = self.factors[side]
@@ -87,63 +103,75 @@ class MatrixStack:
             return self._ones[dtype][side]
         return own if own.dtype == dtype else self.scratch(f"cast {side}", *own.shape, dtype=dtype).copy_(own)
 
-    def _launch(self, kinds: Sequence[LinePass], numbers: Tensor) -> None:
+    def _launch(self, kinds: Sequence[LinePass], numbers: Tensor, line_sums: Tensor | None = None) -> None:
         """Runs a pass on each table. `kinds` has the pass for an outer axis of rows, and of columns."""
         for table in self.tables:
             side, real = table.outer_side, table.compute_dtype
-            lines = LineOperands(self._factors(side, real), self._factors(1 - side, real), numbers)
+            factors = self._factors(side, real), self._factors(1 - side, real)
+            lines = LineOperands(*factors, numbers, line_sums, table in self._to_update)
             if self._operands:
-                self._backend.update_lines(kinds[side], table, self._operands, lines, self._slots)
+                self.backend.update_lines(kinds[side], table, self._operands, lines, self._slots)
 
-    def _sums(self, name: str, kinds: Sequence[LinePass], axis: Axis, shape: tuple[int, int]) -> Tensor:
-        partial = self.scratch("partial sums", self._partial_sums[axis].count, *shape).zero_()
-        self._launch(kinds, partial)
-        return torch.sum(partial, 0, out=self.scratch(name, *shape))
+    def _layers(self, kinds: Sequence[LinePass], axis: Axis, line_sums: Tensor | None = None) -> Tensor:
+        """Returns the sums for each row, column or matrix."""
+        count, length = self._shapes[axis]
+        shape = self._partial_sums[axis].count, count, line_table.PRODUCTS if axis == Axis.WHOLE else length
+        layers = self.scratch("partial sums", *shape).zero_()
+        self._launch(kinds, layers, line_sums)
+        if self._to_update:  # only now is it known which gradients are not finite
+            is_flagged = self.scratch("is flagged", count, 1, dtype=torch.bool)
+            torch.ne(self.scalar(StepScalar.IS_NONFINITE), 0, out=is_flagged)
+            layers[0].masked_fill_(is_flagged, math.nan)
+            self._to_update = []
+        return self.over_ranks(layers, Axis.WHOLE if axis == Axis.WHOLE else Axis(1 - axis))
 
-    def _over_ranks(self, sums: Tensor, axis: int) -> Tensor:
+    def _added(self, layers: Tensor) -> Tensor:
+        return torch.sum(layers, 0, out=self.scratch("squares", *layers.shape[1:]))
+
+    def over_ranks(self, layers: Tensor, axis: Axis) -> Tensor:
+        if not self._is_shared[axis]:
+            return layers
+        sums = torch.sum(layers, 0, keepdim=True, out=self.scratch("sums over ranks", 1, *layers.shape[1:]))
         return self._all_reduce(sums, self._sharding, self._dims[axis]) if self._operands else sums
 
     def scalar(self, column: StepScalar) -> Tensor:
-        return self._scalars[:, column, None]
+        table, params = self.scalars[:2]
+        rows = torch.index_select(table, 0, params, out=self.scratch("scalars", len(params), len(StepScalar)))
+        return rows[:, column, None]
 
     def squares(self, axis: Axis) -> Tensor:
-        kinds = [LinePass.SUM_ALONG, LinePass.SUM_ACROSS]
-        if axis != Axis.ROWS:
-            kinds.reverse()
-        return self._over_ranks(self._sums("squares", kinds, axis, self._shapes[axis]), 1 - axis)
+        return self._added(self.squares_in_layers(axis))
 
-    def total(self, values: Tensor, axis: Axis) -> Tensor:
-        sums = torch.sum(values, -1, keepdim=True, out=self.scratch("total", *values.shape[:-1], 1))
-        return self._over_ranks(sums, axis)
+    def squares_in_layers(self, axis: Axis) -> Tensor:
+        kinds = LinePass.SUM_ALONG, LinePass.SUM_ACROSS
+        return self._layers(kinds if axis == Axis.ROWS else kinds[::-1], axis)
+
+    def squares_of_both(self) -> tuple[Tensor, Tensor] | None:
+        if not self._has_whole_rows:
+            return None
+        rows = self.scratch("row squares", *self._shapes[Axis.ROWS]).zero_()
+        return rows, self._added(self._layers([LinePass.SUM_BOTH], Axis.COLUMNS, rows))
 
     def products(self) -> Tensor:
-        shape = len(self._params), line_table.PRODUCTS
-        sums = self._sums("products", [LinePass.SUM_PRODUCTS] * 2, Axis.WHOLE, shape)
-        return self._over_ranks(sums, Axis.WHOLE).T[..., None]
+        return self._layers([LinePass.SUM_PRODUCTS] * 2, Axis.WHOLE)
 
     def load(self, slot: StateSlot) -> Tensor:
         assert slot.along is not None
-        values = self.scratch(slot.key, *self._shapes[slot.along]).zero_()
+        values, (copies, has_gaps) = self.scratch(slot.key, *self._shapes[slot.along]), self._state[slot.key]
+        if has_gaps:
+            values.zero_()
         if self._operands:
-            for packed in self._state[slot.key]:
-                packed.read(self._backend, self._operands, values)
+            for packed in copies:
+                packed.read(self.backend, self._operands, values)
         return values
 
     def store(self, slot: StateSlot, values: Tensor) -> None:
-        # For an idle matrix the limit is NaN, which nothing is below.
-        limit = torch.mul(
-            self.scalar(StepScalar.ACTIVE), torch.inf, out=self.scratch("limit", len(values), 1)
-        )
-        is_taken = torch.lt(values, limit, out=self.scratch("is taken", *values.shape, dtype=torch.bool))
-        loaded = self.scratch(slot.key, *values.shape)
-        torch.where(is_taken, values, loaded, out=loaded)
         if self._operands:
-            for packed in self._state[slot.key]:
-                packed.write(self._backend, self._operands, loaded)
+            for packed in self._state[slot.key][0]:
+                packed.write(self.backend, self._operands, values)
 
-    def apply(self, keep: Tensor, step: Tensor) -> None:
-        numbers = torch.cat([keep, step], 1, out=self.scratch("keep and step", len(keep), 2))
-        self._launch([LinePass.APPLY] * 2, numbers)
+    def apply(self, rates: Tensor) -> None:
+        self._launch([LinePass.APPLY] * 2, rates)
 
 
 def stacks_of(

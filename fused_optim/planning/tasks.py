@@ -44,6 +44,26 @@ class Task:
         """Returns the tables over which it may update weights."""
         return [self.table] if self.table else []
 
+    def gradient_tables(self) -> Iterable[Table]:
+        """Returns the tables in which its own passes leave the gradients' sums, if they are tracked."""
+        return [self.table] if self.table and self.replicas else []
+
+
+class Measured(Task):
+    """This only brings a table's gradients to the norm. A stack updates those parameters."""
+
+    def __init__(self, table: Table, replicas: int):
+        self.table, self.replicas = table, replicas
+
+    def run(self, backend: Backend, operands: Operands) -> None:
+        pass
+
+    def weight_tables(self) -> Iterable[Table]:
+        return ()
+
+    def gradient_tables(self) -> Iterable[Table]:
+        return ()
+
 
 class SinglePass(Task):
     """This is one launch over a table."""
@@ -130,6 +150,9 @@ class StackUpdate(Task):
     def weight_tables(self) -> Iterable[Table]:
         return self._stack.tables
 
+    def gradient_tables(self) -> Iterable[Table]:
+        return self._stack.moment_tables
+
 
 class _Launch(NamedTuple):
     """Segments that agree in all of this can share their launches."""
@@ -165,6 +188,8 @@ def local_tasks(
         if not isinstance(launch.kind, Pass):
             for some in in_batches(segments, launch.kind, batch_cap):
                 tasks.append(_matrix_update(launch, launch.kind, some, params))
+        elif launch.kind == Pass.SUM_SQUARES:
+            tasks.append(Measured(Table(segments, dict(launch.formats), device), launch.replicas))
         elif launch.kind in backend.passes:
             table = Table(segments, dict(launch.formats), device)
             tasks.append(SinglePass(launch.kind, table, launch.replicas))

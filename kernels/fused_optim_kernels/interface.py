@@ -18,6 +18,13 @@ SMALLEST_EPS = 2.0**-110
 """With `eps=0`, a zero gradient still gives no 0/0. Scaled for float16, 1/eps still fits float32."""
 
 
+SMALLEST_MOMENT = 1e-10
+"""NorMuon divides by the root of no smaller second moment."""
+
+SMALLEST_NORM = 1e-10
+"""Hyperball divides by no smaller norm."""
+
+
 def guard_limit(dtype: torch.dtype) -> float:
     """Half the range of `dtype`. The guard keeps each moment below it, so that none can round to infinity."""
     return 2.0**1023 if dtype == torch.float64 else 2.0**127
@@ -112,6 +119,16 @@ class Control(NamedTuple):
     opens_step: bool  # false for the second plan that a step runs on one device, which shares `skips`
 
 
+class StackScalars(NamedTuple):
+    """This is what the operations on a stack's small vectors know of its matrices."""
+
+    step_scalars: Tensor  # the device's
+    params: Tensor  # int64: each matrix's row of `step_scalars`
+    real: torch.dtype  # of the factors
+    # This returns a tensor of any values, given a name, a shape and a dtype. It allocates only at first.
+    scratch: Callable[[str, tuple[int, ...], torch.dtype], Tensor]
+
+
 class Product(NamedTuple):
     """`out = alpha * left @ right + beta * addend`, for batches of matrices.
 
@@ -164,6 +181,7 @@ class Backend(Protocol):
     matrix_dtype: torch.dtype  # Newton-Schulz's default
     matrix_alignment: int  # a batch's dimensions must be multiples of this
     line_tile: tuple[int, int]  # the outer and inner sides of one unit of a `LineTable`'s work
+    whole_line_bytes: float  # of the longest line that SUM_BOTH takes, in the dtype of the arithmetic
 
     def largest_batch(self, device: torch.device) -> float:
         """The bytes of workspace beyond which a Newton-Schulz batch gets slower."""
@@ -199,6 +217,30 @@ class Backend(Protocol):
 
         The direction of a parameter with `IS_NONFINITE` is NaN, which the sums carry to the other ranks.
         With `operands.skips`, APPLY keeps each weight whose update is not finite, and reports that there.
+        A sum that updates the moments guards them as `update` does. It sets that flag, and never reads it.
+        """
+
+    # The next three take sums in layers, as (layers, matrices, ...), and add those up. The rates that two of
+    # them return are each matrix's keep and step. State stays as it is where its matrix is idle, or where the
+    # new value is not finite.
+
+    def normuon_factors(
+        self, stack: StackScalars, squares: Tensor, moment: Tensor, length: int
+    ) -> tuple[Tensor, Tensor]:
+        """Averages each line's mean square into `moment`. The lines have `length` elements.
+
+        It returns each line's factor, and layers of each matrix's ‖D‖² without and with those factors.
+        """
+
+    def normuon_rates(self, stack: StackScalars, totals: Tensor, scale: float) -> Tensor:
+        """Returns the rates for `scale` times lr, with D brought back to its norm without the factors."""
+
+    def hyperball_rates(
+        self, stack: StackScalars, products: Tensor, radius: Tensor, rounding: Tensor
+    ) -> Tensor:
+        """Returns the rates that keep each matrix on its sphere, from the sums of SUM_PRODUCTS.
+
+        A norm that differs from `radius` by more than `rounding`, relatively, becomes the new radius.
         """
 
     def methods(self, batch: Tensor) -> list[Method]:

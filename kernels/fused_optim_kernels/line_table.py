@@ -25,9 +25,13 @@ class LinePass(IntEnum):
     SUM_ACROSS = 1  # D², for each index of the inner axis
     SUM_PRODUCTS = 2  # W², W·D and D², for each matrix
     APPLY = 3  # W ← keep·W − step·D
+    # SUM_ALONG, and SUM_ACROSS with each line divided by its norm, in one read. Lines must be whole.
+    SUM_BOTH = 4
 
 
 PRODUCTS = 3
+LINE_EPS = 1e-20
+"""Added to a line's norm before dividing by it."""
 
 
 class Place(NamedTuple):
@@ -49,6 +53,9 @@ class LineOperands(NamedTuple):
     outer_factors: Tensor  # matrices x (rows or columns), in the table's `compute_dtype`
     inner_factors: Tensor
     numbers: Tensor  # in high precision: zeroed partial sums, or for APPLY each matrix's keep and step
+    line_sums: Tensor | None = None  # matrices x lines, zeroed. SUM_BOTH leaves its sums along lines here.
+    # Whether a sum first updates the moments, as ADAMW or MOMENTUM would. 8-bit ones cannot be.
+    updates_moments: bool = False
 
 
 class Box(NamedTuple):
@@ -66,14 +73,16 @@ def runs_along_rows(box: Box) -> bool:
     return min((d for d, size in enumerate(shape) if size > 1), key=strides.__getitem__, default=2) >= 2
 
 
-def operands_of(kind: LinePass, formats: Formats) -> set[Operand]:
+def operands_of(kind: LinePass, formats: Formats, updates_moments: bool = False) -> set[Operand]:
     """Returns the operands that a pass reads or writes. `used_by` in csrc/lines.h mirrors it."""
     used = {Operand.GRAD, Operand.STATE0}
-    if Operand.MATRIX in formats:
+    if updates_moments:
+        used |= {Operand.STATE1, Operand.STATE2}
+    elif Operand.MATRIX in formats:
         used = {Operand.MATRIX}
     elif Operand.STATE1 in formats:
         used = {Operand.STATE0, Operand.STATE2 if Operand.STATE2 in formats else Operand.STATE1}
-    if kind >= LinePass.SUM_PRODUCTS:
+    if kind in (LinePass.SUM_PRODUCTS, LinePass.APPLY):
         used |= {Operand.PARAM, Operand.MASTER}
     return (used | ({Operand.AVERAGE} if kind == LinePass.APPLY else set())) & formats.keys()
 
@@ -168,6 +177,14 @@ class LineTable(Table):
                 )
         super().__init__(segments, formats, device)
         self.place_records = upload_integers(itertools.chain.from_iterable(self.places), device)
+
+    def has_whole_lines(self, length: int) -> bool:
+        """Returns whether every segment's lines have this length, and are contiguous, as SUM_BOTH needs."""
+        return not self.is_int8 and all(
+            segment.shape[1] == length
+            and {place.inner_step, *(r.strides[1] for r in segment.regions.values())} == {1}
+            for segment, place in zip(self.segments, self.places)
+        )
 
     def _tiles(self, segment: Segment) -> list[int]:
         return [-(-size // most) for size, most in zip(segment.shape, self._tile)]

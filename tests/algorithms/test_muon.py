@@ -298,3 +298,38 @@ def test_empty_weights_are_passed_over(target):
     expected = exact(params[2]) - reference.muon_update(exact(params[2].grad))
     Muon(params, lr=1, weight_decay=0, backend=target.backend).step()
     assert relative_error(params[2], expected) < ns_error(target)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((16, 48), {}),
+        ((16, 48), {"ns_coefficients": "degree9", "ns_steps": 3}),
+        ((80, 144), {}),
+        ((144, 80), {"ns_coefficients": "degree9", "ns_steps": 3}),
+        ((80, 80), {}),
+    ],
+    ids=str,
+)
+def test_neither_a_gradients_size_nor_the_last_ones_changes_the_update(target, shape, options):
+    """A GPU packs each matrix by a power of 8 that it takes from the last step, if that still fits."""
+    grads = target.randn(3, *shape) * torch.tensor([1e-3, 3.0, 1e20], device=target.device)[:, None, None]
+
+    def update(*earlier):
+        param = torch.nn.Parameter(torch.zeros_like(grads))
+        optimizer = Muon([param], 1.0, 0, momentum=0, backend=target.backend, **options)
+        for param.grad in (*earlier, grads):
+            param.data.zero_()
+            optimizer.step()
+        return param.detach()
+
+    fresh = update()
+    # The first matrix's scale stays, the second's would overflow, and the third's would underflow.
+    assert torch.equal(
+        update(grads * torch.tensor([1, 1e-6, 1e9], device=target.device)[:, None, None]), fresh
+    )
+    exact = torch.nn.Parameter(torch.zeros(3, *shape, dtype=torch.float64))
+    exact.grad = grads.double().cpu()
+    Muon([exact], 1.0, 0, momentum=0, backend="eager", **options).step()
+    errors = (fresh.cpu() - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))
+    assert errors.max() < (0.02 if options else 0.007)  # about twice the error of normalising first

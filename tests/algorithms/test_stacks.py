@@ -269,3 +269,34 @@ def test_a_users_own_key_of_the_same_name_is_left_alone():
     optimizer.load_state_dict(optimizer.state_dict(), keep_options=True)
     optimizer.step()
     assert optimizer.state[param]["ema"] == "mine"
+
+
+@pytest.mark.parametrize("width", [24, 29, 1100])
+def test_sinkhorn_on_whole_rows_follows_the_formulas(target, width):
+    """Contiguous rows take one pass for a row's norm and the columns' next sums, aligned or not."""
+    shape = (2, 131, width) if width < 100 else (5, width)
+    rule = {"algorithm": "sinkhorn", "sinkhorn_steps": 5, "sinkhorn_threshold": 0.3}
+    assert_follows(*run(target, [(shape, rule)], random.Random(0), torch.float32, steps=2), 1e-5)
+
+
+@pytest.mark.parametrize("rule", [RULES["adam ball"] | {"amsgrad": True}, {"algorithm": "sinkhorn"}], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.filterwarnings("ignore:The gradient of")
+def test_a_pass_over_lines_leaves_the_specifications_moments_and_guards_them(target, rule, dtype):
+    def stepped(backend):
+        torch.manual_seed(0)
+        sound, spoilt = params = [target.param(2, 9, 24, dtype=dtype) for _ in range(2)]
+        optimizer = Muon([{"params": params, **rule}], backend=backend, track_norms=True)
+        optimizer.step()
+        before = copy.deepcopy((spoilt.detach(), optimizer.state[spoilt]))
+        spoilt.grad[1, 3, 5] = torch.inf
+        optimizer.step()
+        assert torch.equal(spoilt, before[0])
+        assert optimizer.skipped_steps == 1
+        moments = [{k: v for k, v in optimizer.state[p].items() if v.shape == p.shape} for p in params]
+        assert all(value[1, 3, 5] == before[1][key][1, 3, 5] for key, value in moments[1].items())
+        gradient = next(iter(optimizer.norms().values())).gradient
+        assert gradient == pytest.approx(sound.grad.double().norm().item())
+        return moments
+
+    assert_close(stepped(target.backend), stepped("eager"), rtol=0, atol=0)

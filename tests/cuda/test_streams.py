@@ -1,8 +1,11 @@
 """A step's work is on the current stream, or in the graph that is being captured."""
 
+import sys
+
 import pytest
 import torch
 
+from fused_optim import Muon
 from tests.cuda import fake
 from tests.cuda.fake.records import Operation, Wait
 from tests.cuda.models import STEADY_STEPS, layers, with_gradients
@@ -17,6 +20,31 @@ def test_all_of_a_step_is_on_the_current_stream(kind):
         for _ in range(STEADY_STEPS):
             optimizer.step()
     assert {operation.stream for operation in log.of(Operation)} == {side.cuda_stream}
+
+
+def test_a_steady_step_encodes_no_tma_descriptor_and_a_profiler_sees_every_launch():
+    import triton
+
+    optimizer, called, seen = Muon(with_gradients(layers())), set(), []
+    optimizer.step()
+
+    def steps_launches():
+        with fake.recording() as log:
+            sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+            optimizer.step()
+            sys.setprofile(None)
+        return [launch.name for launch in log.triton_launches()]
+
+    quick = steps_launches()
+    assert "_tma_product" in quick
+    assert "make_tensordesc_arg" not in called
+    hooks = triton.knobs.runtime.launch_enter_hook
+    hooks.add(hook := lambda metadata: seen.append(metadata.get()["name"]))
+    try:
+        assert steps_launches() == quick == seen
+    finally:
+        hooks.remove(hook)
+    assert "make_tensordesc_arg" in called
 
 
 @pytest.mark.parametrize("earlier_steps", [1, 4, 5])  # the capture falls on and after a periodic read

@@ -12,7 +12,7 @@ from fused_optim_kernels.table import CHUNK, Operand, Region, Segment, Table
 from tests.support.fences import Fences, checked_accesses
 from tests.support.products import Kernel, run
 from tests.support.targets import TARGETS, Target
-from tests.support.traffic import bytes_moved
+from tests.support.traffic import counting_passes
 
 INTERPRETER = Target("triton", "cpu")
 pytestmark = [
@@ -31,32 +31,54 @@ def test_adamw_moves_each_byte_once(max_grad_norm, each):
     assert sum(traffic[tensor.data_ptr()] for tensor in (param, param.grad, *moments)) == each * 9300
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_count_from_the_tables_is_the_interpreters(kind, dtype):
-    from fused_optim_kernels.triton import TritonBackend, walk
-
-    passes = set()
-
-    def outside_the_tables():
-        return sum(traffic[start] for start, end in fences.extents() if end - start > 4096)
-
-    def update(kind, table, *arguments, run=walk.update):
-        before = outside_the_tables()
-        run(kind, table, *arguments)
-        assert outside_the_tables() - before == bytes_moved(kind, table)
-        passes.add(kind)
-
+def bytes_of_a_second_step(kind, dtype, change=1, **options):
+    """Returns the bytes a parameter of each pass, by the interpreter's count and by the tables'."""
+    found, expected, shape = [], [], (48, 100)
     with (
         Fences() as fences,
         checked_accesses(fences) as traffic,
-        mock.patch.object(walk, "update", update),
-        mock.patch.object(TritonBackend, "update", staticmethod(update)),
+        mock.patch("fused_optim_kernels.triton.on_chip.bound"),  # Newton-Schulz's own bytes do not count
     ):
-        param = INTERPRETER.param(48, 100, dtype=dtype)
-        kind([param], max_grad_norm=1, master_weights="float32", backend="triton").step()
-    assert passes - {Pass.SUM_SQUARES} == (
-        {Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY} if kind is Muon else {Pass.ADAMW}
-    )
+
+        def count():
+            # The tables and the vectors are smaller.
+            return sum(traffic[start] for start, end in fences.extents() if end - start > 4096)
+
+        param = INTERPRETER.param(*shape, dtype=dtype)
+        optimizer = kind([param], backend="triton", **options)
+        optimizer.step()
+        param.grad *= change
+        totals = [count()]
+
+        def after_each(name, size):
+            totals.append(count())
+            found.append((name.name, (totals[-1] - totals[-2]) / param.numel()))
+            expected.append((name.name, size // param.numel()))  # without a radius's few bytes
+
+        with counting_passes(after_each):
+            optimizer.step()
+    return found, expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options", "each"),
+    [
+        (AdamW, torch.bfloat16, {"max_grad_norm": 1, "master_weights": "float32"}, 32),
+        (AdamW, torch.float32, {"hyperball": True}, 40),
+        (Muon, torch.float32, {"momentum": 0}, 24),
+        (Muon, torch.bfloat16, {"momentum": 0, "max_grad_norm": 1, "master_weights": "float32"}, 28),
+        (Muon, torch.float32, {"algorithm": "sinkhorn"}, 76),
+    ],
+)
+def test_the_count_from_the_tables_is_the_interpreters(kind, dtype, options, each):
+    found, expected = bytes_of_a_second_step(kind, dtype, **options)
+    assert found == expected
+    assert sum(size for _, size in found) == each
+
+
+def test_a_matrix_whose_norm_has_jumped_is_packed_again():
+    found, _ = bytes_of_a_second_step(Muon, torch.float32, change=8, momentum=0)
+    assert found == [("MOMENTUM_AND_NORM", 14), ("PACK", 10), ("APPLY", 10)]
 
 
 def test_an_access_past_a_buffer_is_stopped():
@@ -145,6 +167,6 @@ def test_the_norm_of_a_matrix_of_many_chunks_has_them_all():
     table = Table(rows, {Operand.PARAM: torch.float32, Operand.GRAD: torch.float32}, torch.device("cpu"))
     table.chunk_sums.copy_(torch.arange(sum(chunks)))
     # The chunks' own kernel would take the interpreter minutes.
-    with mock.patch.object(walk, "_chunk_kernel", return_value=(mock.MagicMock(), ())):
+    with mock.patch.object(walk, "_chunk_kernel", return_value=(mock.Mock(), ())):
         walk.update(Pass.MOMENTUM_AND_NORM, table, mock.Mock(stochastic=False))
     assert table.segment_sums.tolist() == [part.sum() for part in table.chunk_sums.split(chunks)]

@@ -33,7 +33,12 @@ def test_machine_code(gpu, extent, request):
         "_prepare",
         "_run_chunk",
         "_run_tile",
+        "_sum_both",
         "_sum_segments",
+        "_settle_scales",
+        "_normuon_factors",
+        "_normuon_rates",
+        "_hyperball_rates",
         "_iterate",
         *PRODUCTS,
     }
@@ -45,7 +50,7 @@ def test_machine_code(gpu, extent, request):
     assert {variant["constants"]["PASS"] for variant in kernels["_run_chunk"]} == {kind.name for kind in Pass}
     for variant in kernels["_run_chunk"]:
         check_vectors(variant, gpu)
-    for variant in kernels["_run_tile"]:
+    for variant in kernels["_run_tile"] + kernels["_sum_both"]:
         assert any(name.startswith("LDG.E.128") or "dwordx4" in name for name in variant["instructions"]), (
             variant
         )
@@ -83,12 +88,12 @@ def check_vectors(variant, gpu):
     kind, stored = variant["constants"]["PASS"], variant["constants"]["stored"]
     width = max(BYTES[dtype] for dtype in stored.values())
     widest = {operand for operand, dtype in stored.items() if BYTES[dtype] == width}
-    read = widest - {"MATRIX"} if kind == "PACK" else widest
+    read = widest if kind == "APPLY" else widest - {"MATRIX"}
     vectors = 8 * width // 16  # a thread has 8 elements of each operand
     # The loop is compiled twice: for an aligned gradient, and for any.
     copies = 2 if "GRAD" in stored else 1
     loads = vectors * (copies * len(read) - ("GRAD" in read))
-    stores = vectors * copies * len(widest & WRITTEN.get(kind, {"STATE0"}))
+    stores = vectors * copies * len(widest & WRITTEN.get(kind, {"STATE0", "MATRIX"}))
 
     names = ("global_load_dwordx4", "global_store_dwordx4") if gpu == "gfx942" else ("LDG.E.128", "STG.E.128")
     found = [variant["instructions"].get(name, 0) for name in names]

@@ -37,7 +37,7 @@ def kernels():
     found = {}
     for module in modules:
         with open(module.__file__, encoding="utf-8") as source:
-            names = re.findall(r"(?:^\s+(?=_\w+\[\()|\b(?:compiled|bound)\(\s*)(_\w+)", source.read(), re.M)
+            names = re.findall(r"\b(?:compiled|bound|_launch)\(\s*(_\w+)", source.read(), re.M)
         found |= {name: getattr(module, name) for name in names}
     return found
 
@@ -78,7 +78,7 @@ def describe(function, kernel):
         stored, used = constants["VARIANT"][:2]
         operands = {operand.name: stored[operand] for operand in Operand if used[operand]}
         kinds = LinePass if "places" in function.arg_names else Pass
-        constants = {"PASS": kinds(constants["PASS"]).name, "stored": operands}
+        constants = {"PASS": kinds(constants.get("PASS", LinePass.SUM_BOTH)).name, "stored": operands}
     return {
         "constants": constants,
         "signature": {name: str(kind) for name, kind in kernel.src.signature.items()},
@@ -128,6 +128,14 @@ def step_the_line_passes(modes):
             one_of_each(Target("triton", "cpu"), dtype, track_norms=tracks, **options)[1].step()
 
 
+def step_on_whole_rows():
+    """The longest rows that a program holds, in each dtype of the arithmetic, and the most operands."""
+    for dtype in (torch.float32, torch.bfloat16, torch.float64):
+        params = [CPU.param(2, TritonBackend.whole_line_bytes // max(4, dtype.itemsize), dtype=dtype)]
+        Muon(params, algorithm="sinkhorn", backend="triton").step()
+        AdamW(params, hyperball=True, amsgrad=True, track_norms=True, backend="triton").step()
+
+
 def step_the_rarer_variants():
     for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         step_in(dtype, max_grad_norm=1)
@@ -168,10 +176,12 @@ def main(gpu, extent):
     with standing_in_for(gpu) as driver:
         step_the_common_variants()
         if extent == "common":
-            Muon([CPU.param(32, 64)], algorithm="sinkhorn", backend="triton").step()
+            for options in ({"algorithm": "sinkhorn"}, {"algorithm": "normuon"}, {"hyperball": True}):
+                Muon([CPU.param(32, 64)], **options, backend="triton").step()
         else:
             step_the_rarer_variants()
-            step_the_line_passes([MODES["bf16+stochastic+int8"]])
+            step_the_line_passes([MODES["bf16+stochastic+int8"], (torch.bfloat16, {})])
+            step_on_whole_rows()
         if extent == "every mode":
             step_the_line_passes([*MODES.values(), (torch.float32, {}), (torch.float64, {})])
         compiled = {name: [describe(f, kernel) for kernel in variants(f)] for name, f in kernels().items()}

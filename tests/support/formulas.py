@@ -101,7 +101,9 @@ class Formulas:
             state["m"] = 0.95 * state.get("m", 0) + 0.05 * g
             u = 0.95 * state["m"] + 0.05 * g if options.get("nesterov", True) else state["m"]
             if name == "sinkhorn":
-                return w - 0.18 * lr * sinkhorn(u, threshold=options.get("sinkhorn_threshold", 1e-3))
+                return w - 0.18 * lr * sinkhorn(
+                    u, options.get("sinkhorn_steps", 11), options.get("sinkhorn_threshold", 1e-3)
+                )
             d = newton_schulz(u, options.get("steps", [JORDAN] * 5))
         if name == "normuon":
             beta2, dim = (

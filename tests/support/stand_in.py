@@ -68,8 +68,9 @@ def standing_in_for(gpu):
         yield driver
 
 
-def report_of(module, *arguments, root=Path(__file__).parents[2]):
-    """Runs a module of the tree at `root` outside the interpreter, and returns the JSON that it prints."""
+def report_of(module, *arguments):
+    """Runs a module outside the interpreter, and returns the JSON that it prints."""
+    root = Path(__file__).parents[2]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(root), str(root / "kernels"), *sys.path])
     command = [sys.executable, "-m", module, *arguments]

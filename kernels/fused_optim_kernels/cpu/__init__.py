@@ -28,7 +28,11 @@ class CpuBackend:
     matrix_dtype = torch.float32
     matrix_alignment = 1
     line_tile = (256, 1024)  # as in csrc/launch.h
+    whole_line_bytes: float = 0  # it has no such pass
 
+    normuon_factors = staticmethod(EagerBackend.normuon_factors)
+    normuon_rates = staticmethod(EagerBackend.normuon_rates)
+    hyperball_rates = staticmethod(EagerBackend.hyperball_rates)
     largest_batch = staticmethod(EagerBackend.largest_batch)
     methods = staticmethod(EagerBackend.methods)
     iteration = staticmethod(EagerBackend.iteration)
@@ -68,8 +72,9 @@ class CpuBackend:
         lines: LineOperands,
         matrices: Tensor | None,
     ) -> None:
-        addresses = map(Tensor.data_ptr, (table.place_records, *lines))
-        self._run(kind, table, operands, matrices, library.Lines(*addresses, lines.numbers.stride(0), kind))
+        addresses = map(Tensor.data_ptr, (table.place_records, *lines[:3]))
+        given = library.Lines(*addresses, lines.numbers.stride(0), kind, lines.updates_moments)
+        self._run(kind, table, operands, matrices, given)
 
     def _run(
         self,

@@ -9,7 +9,7 @@ import torch  # noqa: F401 - loaded first, so that the library shares torch's Op
 
 from ..table import Operand
 
-_ABI_VERSION = 7
+_ABI_VERSION = 8
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
 
@@ -40,6 +40,7 @@ class Lines(ctypes.Structure):
         ("numbers", ctypes.c_void_p),
         ("layer_size", ctypes.c_int64),
         ("kind", ctypes.c_int32),
+        ("updates_moments", ctypes.c_int32),
     )
 
 

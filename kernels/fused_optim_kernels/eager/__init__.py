@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import newton_schulz
 from ..interface import Iteration, Method, Pass
 from ..restarts import Polynomial
-from . import lines, product
+from . import factors, lines, product
 from .passes import PASSES, segment_squares, sum_squares, update
 from .prepare import prepare
 
@@ -21,12 +21,16 @@ class EagerBackend:
     matrix_dtype = torch.float32
     matrix_alignment = 1
     line_tile = lines.TILE
+    whole_line_bytes = math.inf
 
     sum_squares = staticmethod(sum_squares)
     segment_squares = staticmethod(segment_squares)
     prepare = staticmethod(prepare)
     update = staticmethod(update)
     update_lines = staticmethod(lines.update_lines)
+    normuon_factors = staticmethod(factors.normuon_factors)
+    normuon_rates = staticmethod(factors.normuon_rates)
+    hyperball_rates = staticmethod(factors.hyperball_rates)
     passes: Container[Pass] = PASSES
 
     @staticmethod

@@ -48,8 +48,9 @@ def adam_direction(slab: Slab, first: Tensor, second: Tensor) -> Tensor:
     return first / (second.sqrt() * slab.k[C.ROOT_DEBIAS2] + slab.k[C.EPS])
 
 
-def _adamw(slab: Slab) -> None:
-    k, grad = slab.k, gradient(slab)
+def update_adams_moments(slab: Slab, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the two moments that the direction takes, unrounded, and which elements were updated."""
+    k = slab.k
     second = slab.load(STATE1) * k[C.BETA2] + grad * k[C.ONE_MINUS_BETA2] * grad
     is_sound = slab.guard(second < guard_limit(slab.dtype))  # a finite gradient's square may overflow too
     first = torch.where(is_sound, _averaged(slab, grad), slab.load(STATE0))
@@ -59,10 +60,16 @@ def _adamw(slab: Slab) -> None:
     if STATE2 in slab.views:
         second = torch.maximum(slab.load(STATE2), second)
         slab.store_state(STATE2, second)
+    return first, second, is_sound
+
+
+def _adamw(slab: Slab) -> None:
+    grad = gradient(slab)
+    first, second, is_sound = update_adams_moments(slab, grad)
     _descend(slab, adam_direction(slab, first, second), slab.segment.gain, grad, is_sound)
 
 
-def _momentum(slab: Slab) -> None:
+def update_momentum(slab: Slab) -> None:
     grad = gradient(slab)
     is_sound = slab.guard(grad.abs() < guard_limit(slab.dtype))
     slab.store_state(STATE0, torch.where(is_sound, _averaged(slab, grad), slab.load(STATE0)))
@@ -70,7 +77,7 @@ def _momentum(slab: Slab) -> None:
 
 def _momentum_and_norm(slab: Slab) -> None:
     if not slab.table.is_int8:
-        _momentum(slab)
+        update_momentum(slab)
     grad = gradient(slab)
     is_sound = slab.guard(grad.abs() < guard_limit(slab.dtype))
     direction = torch.where(is_sound, muon_direction(slab, grad), math.nan)
@@ -96,7 +103,7 @@ def _apply(slab: Slab) -> None:
 
 PASSES = {
     Pass.ADAMW: _adamw,
-    Pass.MOMENTUM: _momentum,
+    Pass.MOMENTUM: update_momentum,
     Pass.MOMENTUM_AND_NORM: _momentum_and_norm,
     Pass.PACK: _pack,
     Pass.APPLY: _apply,

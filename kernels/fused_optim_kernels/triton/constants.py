@@ -4,7 +4,7 @@ import zlib
 
 import triton.language as tl
 
-from .. import int8_formats, interface, table
+from .. import int8_formats, interface, line_table, table
 from ..interface import GroupScalar, Pass, Skips, StepScalar
 from ..line_table import LinePass, Place
 from ..table import Operand, SegmentField
@@ -15,7 +15,7 @@ def _constants(*values: float) -> list[tl.constexpr]:
 
 
 CHUNK, DIM_WORDS = _constants(table.CHUNK, table.DIM_WORDS)
-CLIP_EPS, SMALLEST_EPS = _constants(interface.CLIP_EPS, interface.SMALLEST_EPS)
+CLIP_EPS, SMALLEST_EPS, LINE_EPS = _constants(interface.CLIP_EPS, interface.SMALLEST_EPS, line_table.LINE_EPS)
 EARLIER_SKIPS, SKIP_STREAK, LATEST_SKIP = _constants(*Skips)
 BLOCK, SMALLEST_SCALE, INFINITE_SCALE = _constants(
     int8_formats.BLOCK, int8_formats.SMALLEST_SCALE, int8_formats.INFINITE_SCALE
@@ -25,7 +25,7 @@ GROUP_SCALARS, STEP_SCALARS = _constants(len(GroupScalar), len(StepScalar))
 SUM_SQUARES, ADAMW, MOMENTUM_AND_NORM, PACK, APPLY, MOMENTUM = _constants(*Pass)
 PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER, AVERAGE = _constants(*Operand)
 GRADIENT_NORM, UPDATE_NORM, WEIGHT_NORM = _constants(*table.Norm)
-SUM_ALONG, SUM_ACROSS, SUM_PRODUCTS, APPLY_LINES = _constants(*LinePass)
+SUM_ALONG, SUM_ACROSS, SUM_PRODUCTS, APPLY_LINES, SUM_BOTH = _constants(*LinePass)
 (
     MATRIX_NUMBER,
     OUTER_START,

@@ -11,10 +11,10 @@ from torch import Tensor
 from ..line_table import LineOperands, LinePass, LineTable
 from ..table import Operand, Operands
 from . import constants as c
-from .floats import load
+from .floats import decode, load
 from .launch import Kernel, compiled, target_of
 from .masters import load_weight, store_weight
-from .noise import random_bits, weight_noise
+from .noise import random_bits, round_stochastically, weight_noise
 from .passes import (
     adam_direction,
     descended,
@@ -82,6 +82,44 @@ def _direction(
 
 
 @triton.jit
+def _stored(pointers: tl.tensor, value: tl.tensor, noise: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Stores a moment, and returns it as later passes will find it."""
+    rounded = round_stochastically(value, noise, pointers.dtype.element_ty)
+    tl.store(pointers, rounded, mask)
+    return decode(rounded, value.dtype)
+
+
+@triton.jit
+def _update_moments(
+    at: tl.tuple,
+    grad: tl.tensor,
+    noise: tl.tensor,
+    mask: tl.tensor,
+    constants: tl.tuple,
+    VARIANT: tl.constexpr,
+) -> tl.tuple:
+    """Does what the elementwise passes do. It returns the direction, and which elements were updated."""
+    grad_scale, beta1, rest1, beta2, rest2, root_debias2, eps, _, _, nesterov, _, _, _ = constants
+    grad *= grad_scale
+    first, size = load(at[c.STATE0], mask, grad.dtype), tl.abs(grad)
+    if VARIANT.used[c.STATE1]:
+        second = load(at[c.STATE1], mask, grad.dtype)
+        size = second * beta2 + grad * rest2 * grad
+    sound = is_sound(size, VARIANT)
+    first = _stored(at[c.STATE0], guarded(sound, first * beta1 + grad * rest1, first, VARIANT), noise, mask)
+    if VARIANT.used[c.STATE1]:
+        second = guarded(sound, size, second, VARIANT)
+        divisor = _stored(at[c.STATE1], second, noise >> 16, mask)
+        if VARIANT.used[c.STATE2]:
+            peak = load(at[c.STATE2], mask, grad.dtype)
+            divisor = _stored(at[c.STATE2], tl.where(peak > second, peak, second), noise >> 16, mask)
+        direction = adam_direction(first, divisor, root_debias2, eps)
+    else:
+        direction = tl.where(nesterov, first * beta1 + grad * rest1, first)
+    return direction, sound
+
+
+@triton.jit
 def _walk_tile(
     bases: tl.tuple,
     origins: tl.tuple,
@@ -95,8 +133,10 @@ def _walk_tile(
     VARIANT: tl.constexpr,
 ) -> None:
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
-    LINES: tl.constexpr = 4 if DENSE else 1  # at a time. 64-bit offsets for each element crowd the registers.
-    outer_factors, inner_factors, numbers, layer_size, norm_sums, skips, is_nonfinite = lines
+    # So many lines go at a time. 64-bit offsets for each element crowd the registers, as do Adam's operands.
+    DENSE_LINES: tl.constexpr = 2 if VARIANT.updates_moments and VARIANT.used[c.STATE1] else 4
+    LINES: tl.constexpr = DENSE_LINES if DENSE else 1
+    outer_factors, inner_factors, numbers, layer_size, norm_sums, skips, flag = lines
     _, _, _, _, _, _, _, _, _, _, cautious, key, ema = constants
     width, height = tl.load(dims), tl.load(dims + c.DIM_WORDS)
     if DENSE:
@@ -106,11 +146,12 @@ def _walk_tile(
     inner = (strip * _INNER + tl.arange(0, _INNER))[None, :]
     inner_index = tl.load(place + c.INNER_START) + inner * tl.load(place + c.INNER_STEP)
     inner_factor = tl.load(inner_factors + inner_index, inner < width, other=0)
-    inner_factor = tl.where(is_nonfinite, float("nan"), inner_factor)
+    if not VARIANT.updates_moments:
+        inner_factor = tl.where(tl.load(flag) != 0, float("nan"), inner_factor)
     matrix = tl.load(place + c.MATRIX_NUMBER)
 
     squares = tl.zeros((LINES, _INNER), tl.float64)
-    weights, products = squares, squares
+    weights, products, gradients = squares, squares, squares
     is_guarded = tl.zeros((LINES, _INNER), tl.int1)
     start, end = block * _OUTER, tl.minimum(height, (block + 1) * _OUTER)
     while start < end:
@@ -128,15 +169,22 @@ def _walk_tile(
         )
         outer_index = tl.load(place + c.OUTER_START) + outer * tl.load(place + c.OUTER_STEP)
         outer_factor = tl.load(outer_factors + outer_index, outer < end, other=0)
-        update = _direction(at, origins, mask, constants, VARIANT) * outer_factor * inner_factor
+        noise = random_bits(key, outer * width + inner)
+        if VARIANT.updates_moments:
+            grad = load(at[c.GRAD], mask, REAL)
+            gradients = plus_squares(gradients, grad, VARIANT.tracks_gradient)
+            direction, sound = _update_moments(at, grad, noise, mask, constants, VARIANT)
+            is_guarded |= ~sound
+        else:
+            direction = _direction(at, origins, mask, constants, VARIANT)
+        update = direction * outer_factor * inner_factor
         if PASS == c.APPLY_LINES:
             keep, step = tl.load(numbers + 2 * matrix).to(REAL), tl.load(numbers + 2 * matrix + 1).to(REAL)
             before = load_weight(at, mask, VARIANT)
             sound = is_sound(tl.abs(update * step), VARIANT)
             is_guarded |= ~sound
             value = guarded(sound, descended(before, update, keep, cautious, step), before, VARIANT)
-            noise = weight_noise(random_bits(key, outer * width + inner), update)
-            value = store_weight(at, value, noise, ema, mask, VARIANT)
+            value = store_weight(at, value, weight_noise(noise, update), ema, mask, VARIANT)
             squares = plus_squares(squares, value - before, VARIANT.tracks_weights)
             weights = plus_squares(weights, value, VARIANT.tracks_weights)
         else:
@@ -163,9 +211,13 @@ def _walk_tile(
     elif VARIANT.tracks_weights:
         store_norm(norm_sums, c.UPDATE_NORM, tl.sum(squares))
         store_norm(norm_sums, c.WEIGHT_NORM, tl.sum(weights))
+    if VARIANT.tracks_gradient:
+        store_norm(norm_sums, c.GRADIENT_NORM, tl.sum(gradients))
     if VARIANT.guards:  # noqa: SIM102 - this test is at compile time
         if tl.max(is_guarded.to(tl.int32)) != 0:
             raise_flag(skips + c.LATEST_SKIP)
+            if VARIANT.updates_moments:
+                raise_flag(flag)
 
 
 @triton.jit(do_not_specialize=["layer_size", "matrices"])
@@ -198,8 +250,8 @@ def _run_tile(
             places + segment_index * c.PLACE_WORDS,
             tl.program_id(0) - tl.load(segment + c.FIRST_CHUNK),
         )
-        is_nonfinite = tl.load(step_scalars + c.IS_NONFINITE) != 0
-        lines = (outer_factors, inner_factors, numbers, layer_size, norm_sums, skips, is_nonfinite)
+        flag = step_scalars + c.IS_NONFINITE
+        lines = (outer_factors, inner_factors, numbers, layer_size, norm_sums, skips, flag)
 
         # A GPU trusts an alignment hint, so every one is checked against this step's addresses.
         dense = tl.load(dims) % _LANES == 0
@@ -212,6 +264,8 @@ def _run_tile(
             _walk_tile(bases, origins, dims, place, tile, lines, constants, True, PASS, VARIANT)
         else:
             _walk_tile(bases, origins, dims, place, tile, lines, constants, False, PASS, VARIANT)
+    elif VARIANT.tracks_gradient:
+        store_norm(norm_sums, c.GRADIENT_NORM, tl.zeros((), tl.float64))
 
 
 @functools.cache
@@ -228,7 +282,7 @@ def _tile_kernel(
 def update_lines(
     kind: LinePass, table: LineTable, operands: Operands, lines: LineOperands, matrices: Tensor | None
 ) -> None:
-    variant = variant_for(kind, table, operands)
+    variant = variant_for(kind, table, operands, updates_moments=lines.updates_moments)
     kernel, constants = _tile_kernel(kind, variant, table.compute_dtype, table.device)
     kernel(
         table.chunk_segments.numel(),
@@ -238,7 +292,7 @@ def update_lines(
         table.chunk_segments,
         operands.addresses,
         operands.step_scalars,
-        *lines,
+        *lines[:3],
         table.norm_sums,
         skips_of(operands),
         lines.numbers.stride(0),

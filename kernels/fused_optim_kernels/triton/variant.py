@@ -29,13 +29,20 @@ class Variant(NamedTuple):
     guards: bool
     guard_limit: float
     is_coarse: bool  # whether it packs by the scales of coarse.py
+    updates_moments: bool
 
 
-def variant_for(kind: Pass | LinePass, table: Table, operands: Operands, is_coarse: bool = False) -> Variant:
+def variant_for(
+    kind: Pass | LinePass,
+    table: Table,
+    operands: Operands,
+    *,
+    is_coarse: bool = False,
+    updates_moments: bool = False,
+) -> Variant:
     formats, guards = tuple(table.formats.items()), operands.skips is not None
-    return variant_of(
-        kind, formats, table.compute_dtype, operands.stochastic, operands.tracking, guards, is_coarse
-    )
+    modes = operands.stochastic, operands.tracking, guards, is_coarse, updates_moments
+    return variant_of(kind, formats, table.compute_dtype, *modes)
 
 
 def skips_of(operands: Operands) -> Tensor:
@@ -52,9 +59,15 @@ def variant_of(
     tracking: Tracking,
     guards: bool,
     is_coarse: bool,
+    updates_moments: bool,
 ) -> Variant:
-    is_lines = isinstance(kind, LinePass)
-    needed = operands_of(kind, dict(formats)) if isinstance(kind, LinePass) else OPERANDS_OF[kind]
+    if isinstance(kind, LinePass):
+        needed, updates_weights = operands_of(kind, dict(formats), updates_moments), kind == LinePass.APPLY
+        guards &= updates_weights or updates_moments
+    else:
+        needed, updates_weights = OPERANDS_OF[kind], Operand.PARAM in OPERANDS_OF[kind]
+        updates_moments = kind in UPDATES_MOMENTS
+        guards &= kind != Pass.SUM_SQUARES
     if is_coarse:
         needed = needed | {Operand.MATRIX}
     used = {operand: format for operand, format in formats if operand in needed}
@@ -72,9 +85,10 @@ def variant_of(
         int8=torch.int8 in stored,
         stochastic=stochastic and stored[Operand.PARAM].itemsize == 2,
         matrix_scale=matrix_scale(stored[Operand.MATRIX]),
-        tracks_weights=bool(tracking) and (kind == LinePass.APPLY if is_lines else Operand.PARAM in needed),
-        tracks_gradient=tracking == Tracking.EVERYTHING and not is_lines and kind in UPDATES_MOMENTS,
-        guards=guards and (kind == LinePass.APPLY if is_lines else kind != Pass.SUM_SQUARES),
+        tracks_weights=bool(tracking) and updates_weights,
+        tracks_gradient=tracking == Tracking.EVERYTHING and updates_moments,
+        guards=guards,
         guard_limit=guard_limit(real),
         is_coarse=is_coarse,
+        updates_moments=updates_moments,
     )

@@ -93,7 +93,7 @@ def _plus_totals(totals: tl.tuple, sums: tl.tuple, PASS: tl.constexpr, VARIANT: 
         weights += tl.sum(sums[2])
     if PASS == c.MOMENTUM_AND_NORM:
         directions += tl.sum(sums[3])
-    if VARIANT.guards and PASS != c.PACK and PASS != c.APPLY:
+    if VARIANT.guards and VARIANT.updates_moments:
         guarded |= tl.max(sums[4].to(tl.int32))
     return gradients, updates, weights, directions, guarded
 
@@ -305,7 +305,7 @@ def _run_chunk(
     if PASS == c.SUM_SQUARES:
         if totals[0] * 0 != 0:  # NaN or infinite
             raise_flag(step_scalars + c.IS_NONFINITE)
-    elif VARIANT.guards and PASS != c.PACK and PASS != c.APPLY:  # noqa: SIM102 - a test at compile time
+    elif VARIANT.guards and VARIANT.updates_moments:  # noqa: SIM102 - a test at compile time
         if totals[4] != 0:
             raise_flag(step_scalars + c.IS_NONFINITE)
             raise_flag(skips + c.LATEST_SKIP)
@@ -355,7 +355,7 @@ def run_chunks(
     kind: Pass, table: Table, operands: Operands, matrices: Tensor | None, scales: Tensor | None = None
 ) -> None:
     """Launches a pass. With coarse `scales`, it packs each segment by its own, and not by its norm."""
-    variant = variant_for(kind, table, operands, scales is not None)
+    variant = variant_for(kind, table, operands, is_coarse=scales is not None)
     kernel, constants = _chunk_kernel(kind, variant, table.device)
     kernel(
         table.chunk_segments.numel(),
