@@ -1,6 +1,5 @@
 """A GPU step's launches, bytes and FLOPs, in float32. They are counted, and need no GPU."""
 
-
 import pytest
 
 from bench.count_gpu_work import MODELS, OTHER_ALGORITHMS, SIDES, SMALL, TRACKED

@@ -133,8 +133,8 @@ def _walk_tile(
     VARIANT: tl.constexpr,
 ) -> None:
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
-    # So many lines go at a time. 64-bit offsets for each element crowd the registers, as do Adam's operands.
-    DENSE_LINES: tl.constexpr = 2 if VARIANT.updates_moments and VARIANT.used[c.STATE1] else 4
+    # So many lines go at a time. 64-bit offsets for each element crowd the registers, as do float64 moments.
+    DENSE_LINES: tl.constexpr = 2 if VARIANT.updates_moments and VARIANT.real == "fp64" else 4
     LINES: tl.constexpr = DENSE_LINES if DENSE else 1
     outer_factors, inner_factors, numbers, layer_size, norm_sums, skips, flag = lines
     _, _, _, _, _, _, _, _, _, _, cautious, key, ema = constants
