@@ -5,7 +5,7 @@ import torch
 
 from fused_optim import Muon
 from tests.support import reference
-from tests.support.iterations import TensorCores, iterate, largest_singular_value, low_rank
+from tests.support.iterations import TensorCores, coarse_gains, iterate, largest_singular_value, low_rank
 from tests.support.spectra import SPECTRA, matrix_with, orthogonalized
 from tests.support.targets import HAS_GPU, HAS_TRITON
 
@@ -30,7 +30,10 @@ def test_newton_schulz_error(report, spectrum):
     [*((name, count) for name in ("default", "polar_express") for count in range(5, 21)), ("degree9", 3)],
 )
 def test_low_rank_input_stays_bounded_in_the_float16_gram_form(report, schedule, count):
-    """Each count has 100,000 draws. Zero rows change nothing, so these stand for larger matrices too."""
+    """Each count has 100,000 draws. Zero rows change nothing, so these stand for larger matrices too.
+
+    Each draw runs twice: normalised, as a sharded matrix is packed, and with a coarse scale.
+    """
     steps = {"default": [reference.JORDAN] * count, "polar_express": reference.POLAR_EXPRESS[:count]}
     steps = steps.get(schedule, reference.DEGREE_9)
     generator, largest = torch.Generator().manual_seed(count), 0
@@ -41,8 +44,10 @@ def test_low_rank_input_stays_bounded_in_the_float16_gram_form(report, schedule,
         (19_000, 8, 24),
         (1000, 64, 128),
     ]:
-        result = iterate(TensorCores(), low_rank(draws, *shape, generator), steps, torch.float16)
-        largest = max(largest, largest_singular_value(result))
+        batch = low_rank(draws, *shape, generator)
+        for gains in (None, coarse_gains(draws, torch.Generator().manual_seed(count))):
+            result = iterate(TensorCores(gains=gains), batch, steps, torch.float16)
+            largest = max(largest, largest_singular_value(result))
     report({"largest singular value": f"{largest:.3f}"})
     assert largest < (1.4 if schedule == "degree9" else 1.3)
 

@@ -1,8 +1,12 @@
 """A GPU step's launches, bytes and FLOPs, in float32. They are counted, and need no GPU."""
 
 import pytest
+import torch
 
 from bench.count_gpu_work import MODELS, OTHER_ALGORITHMS, SIDES, SMALL, TRACKED
+from bench.modes import Mode
+from bench.training import held_out_losses
+from fused_optim import Muon
 from tests.support.stand_in import report_of
 
 MOST_BYTES = {"Muon": 26, "AdamW, Hyperball": 44, "Sinkhorn": 80}
@@ -68,3 +72,24 @@ def test_small_matrices_iterate_in_one_launch(counts, shape):
     found = counts[f"small {shape}"]
     assert found["kernels"] == {"_prepare": 1, "_run_chunk": 3, "_settle_scales": 1, "_iterate": 1}
     assert found["launches"] == 6
+
+
+@pytest.mark.sweep
+def test_few_matrices_are_packed_twice_in_training(report):
+    """The count of 24 bytes holds while a matrix's norm keeps its power of 8. This trains on the CPU."""
+    powers = []
+
+    def note_the_powers(model, optimizer):
+        clip = min(1, 1 / optimizer.grad_norm.item())
+        moments = [
+            (p, entry["momentum_buffer"])
+            for p, entry in optimizer.state.items()
+            if "momentum_buffer" in entry
+        ]
+        norms = torch.stack([(clip * p.grad).lerp(momentum, 0.95).norm() for p, momentum in moments])
+        powers.append(((1024 / norms).log2() / 3).ceil())
+
+    held_out_losses(Muon, Mode(torch.float32), 0, 0.01, "cpu", after_step=note_the_powers)
+    share = (torch.stack(powers).diff(dim=0) != 0).float().mean().item()
+    report({"matrices packed twice": f"{share:.1%}", "bytes a parameter": f"{24 + 10 * share:.2f}"})
+    assert 24 + 10 * share <= MOST_BYTES["Muon"]

@@ -12,7 +12,14 @@ from fused_optim import Muon
 from fused_optim.algorithms.ns_coefficients import bounded_in, parse_coefficients
 from fused_optim_kernels import restarts
 from tests.support import reference
-from tests.support.iterations import TensorCores, iterate, largest_singular_value, low_rank, random_schedule
+from tests.support.iterations import (
+    TensorCores,
+    coarse_gains,
+    iterate,
+    largest_singular_value,
+    low_rank,
+    random_schedule,
+)
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 BUILT_IN = {"default": [reference.JORDAN] * 20, "polar_express": reference.POLAR_EXPRESS}
@@ -24,6 +31,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The rounding 
 
 def draws(count, rows, columns, seed=0):
     return low_rank(count, rows, columns, torch.Generator().manual_seed(seed))
+
+
+def half_of_them_coarse(count):
+    """Returns tensor cores on which every other matrix is packed by a coarse scale."""
+    gains = coarse_gains(count, torch.Generator().manual_seed(count))
+    gains[::2] = 1
+    return TensorCores(gains=gains)
 
 
 def exact_peak(steps):
@@ -44,13 +58,15 @@ def update_of(target, batch, **options):
 @pytest.mark.parametrize("schedule", BUILT_IN)
 def test_a_built_in_schedule_stays_below_1_3_in_float16(schedule, count):
     for shape in [(4, 16), (16, 4)]:
-        result = iterate(TensorCores(), draws(3000, *shape, count), BUILT_IN[schedule][:count], torch.float16)
+        batch = draws(3000, *shape, count).repeat_interleave(2, 0)
+        result = iterate(half_of_them_coarse(6000), batch, BUILT_IN[schedule][:count], torch.float16)
         assert largest_singular_value(result) < 1.3
 
 
 @pytest.mark.parametrize("shape", [(4, 16), (16, 4), (4, 4)])
 def test_the_preset_of_degree_9_stays_below_1_4_in_float16(shape):
-    result = iterate(TensorCores(), draws(5000, *shape), reference.DEGREE_9, torch.float16)
+    batch = draws(5000, *shape).repeat_interleave(2, 0)
+    result = iterate(half_of_them_coarse(10_000), batch, reference.DEGREE_9, torch.float16)
     assert largest_singular_value(result) < 1.4
 
 

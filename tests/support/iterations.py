@@ -22,7 +22,10 @@ def bind(backend, batch, steps, dtype, method=None):
 
 def iterate(backend, batch, steps, dtype, method=None):
     slots, iteration = bind(backend, batch, steps, dtype, method)
-    slots.copy_(batch.double() / batch.double().norm(dim=(1, 2), keepdim=True) * matrix_scale(dtype))
+    norms = batch.double().norm(dim=(1, 2), keepdim=True)
+    if getattr(backend, "gains", None) is not None:
+        norms *= backend.gains[:, None, None]
+    slots.copy_(batch.double() / norms * matrix_scale(dtype))
     iteration.run()
     return iteration.result.double().cpu() / matrix_scale(dtype)
 
@@ -30,19 +33,21 @@ def iterate(backend, batch, steps, dtype, method=None):
 class TensorCores:
     """Sums in float32, rounds each result once and mirrors it, as the Triton products do, but quickly."""
 
-    def __init__(self, mirrors=True):
-        self.flops, self._mirrors = 0, mirrors
+    def __init__(self, mirrors=True, gains=None):
+        """With `gains`, one for each matrix, it takes its input as a GPU packs it: divided by those."""
+        self.flops, self._mirrors, self.gains = 0, mirrors, gains
 
     def methods(self, batch):
         return [Method(form) for form in newton_schulz.forms(batch)]
 
     def iteration(self, buffers, steps, method):
-        return newton_schulz.bind(
-            buffers, steps, method.form, lambda product: [lambda: self._run(*product)], blas.full_precision
-        )
+        def bind_product(product):
+            return [lambda: self._run(*product)]
+
+        gains = None if self.gains is None else torch.stack([self.gains.square(), self.gains])
+        return newton_schulz.bind(buffers, steps, method.form, bind_product, blas.full_precision, gains)
 
     def _run(self, left, right, out, alpha, addend, beta, symmetric, gain, shift, gains):
-        assert gains is None
         result = alpha * (left.float() @ right.float())
         if addend is not None:
             result += beta * addend.float()
@@ -50,8 +55,13 @@ class TensorCores:
             result.diagonal(dim1=1, dim2=2).mul_(gain).add_(shift)
         if symmetric and self._mirrors:
             result = torch.where(torch.ones(out.shape[1:], dtype=torch.bool).tril(), result, result.mT)
-        out.copy_(result)
+        out.copy_(result if gains is None else result * gains[:, None, None])
         self.flops += (1 if symmetric else 2) * out.numel() * left.shape[2]
+
+
+def coarse_gains(count, generator):
+    """Returns gains as a GPU's packing leaves them: above 1/8, and at most 1."""
+    return 8 ** -torch.rand(count, generator=generator)
 
 
 def low_rank(count, rows, columns, generator):
