@@ -71,8 +71,12 @@ def untouched(shape):
 
 
 def product_flops(launch):
-    *_, depth_units, _, _, _, side, tile_depth = launch.arguments
-    return launch.programs * 2 * side**2 * -(-16 * depth_units // tile_depth) * tile_depth
+    if launch.kernel == "_tma_product":  # whose tiles may be wide, and more than its programs
+        *_, depth_units, _, _, _, tiles, _, width, height, tile_depth = launch.arguments
+    else:
+        *_, depth_units, _, _, _, height, tile_depth = launch.arguments
+        tiles, width = launch.programs, height
+    return tiles * 2 * height * width * -(-16 * depth_units // tile_depth) * tile_depth
 
 
 def count(optimizer, driver):

@@ -20,7 +20,7 @@ from fused_optim_kernels.restarts import Polynomial
 
 FOLDER_VARIABLE = "FUSED_OPTIM_TUNING_DIR"
 
-_KERNELS = 1  # raise it when a method's speed or bits change
+_KERNELS = 2  # raise it when a method's speed or bits change
 _LARGEST_FILE = 2**16
 _UNREADABLE = (OSError, ValueError, RecursionError)
 

@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -14,9 +15,10 @@ CASES = [
     ((2, 80, 48, 144), torch.float16),
     ((2, 80, 48, 144), torch.bfloat16),
     ((2, 80, 48, 144), torch.float32),
-    ((1, 592, 16, 528), torch.float32),  # past one band of tiles, and several panels on the CPU
+    ((1, 592, 16, 528), torch.float32),  # many small tiles, and several panels on the CPU
     ((2, 272, 80, 144), torch.float16),  # several large tiles, with ragged edges
 ]
+TMA_CASES = [((1, 400, 464, 272), torch.bfloat16)]  # several wide tiles, and more turns than any has stages
 
 
 @pytest.mark.parametrize(
@@ -24,8 +26,8 @@ CASES = [
     [
         (kernel, shape, dtype)
         for kernel in KERNELS
-        for shape, dtype in CASES
-        if dtype != torch.float32 or kernel.name not in ("tma", "tile128")
+        for shape, dtype in CASES + TMA_CASES * kernel.name.startswith("tma")
+        if dtype != torch.float32 or kernel.name in ("panels", "blas", "tile64")
     ],
     ids=str,
 )
@@ -61,7 +63,7 @@ def test_a_product_is_exact_but_for_its_rounding(kernel, shape, dtype, form):
 
 
 @pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel.is_triton], ids=str)
-@pytest.mark.parametrize("side", [48, 144])
+@pytest.mark.parametrize("side", [48, 144, 400])
 def test_a_symmetric_product_is_its_lower_half_mirrored(kernel, side):
     """Newton-Schulz's factors commute only up to rounding, but their product must be symmetric to the bit."""
     left, right = torch.randint(-3, 4, (2, 1, side, side)).to(kernel.device, torch.float16)
@@ -79,6 +81,28 @@ def test_each_matrix_has_its_own_gain(kernel, symmetric):
     out, shift = torch.empty_like(addend), 4.0 * symmetric
     run(kernel, Product(left, left.mT, out, 1.0, addend, 2.0, symmetric, 1.0, shift, gains))
     assert torch.equal(exact(out), (3 * exact(addend) + shift * torch.eye(144)) * exact(gains)[:, None, None])
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((64, 4096), []),
+        ((256, 512), ["tma", "tma-persistent"]),
+        ((3072, 768), ["tma", "tma-persistent", "tma-deep"]),
+        ((1152, 1152), ["tma", "tma-persistent"]),  # half of its last wide tiles would be padding
+        ((1024, 4096), ["tma", "tma-wide-persistent", "tma-wide", "tma-persistent", "tma-deep"]),
+        ((4096, 14336), ["tma", "tma-wide-persistent", "tma-wide"]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("capability", [80, 90, 100, 120])
+@pytest.mark.interpreter
+def test_a_tma_configuration_is_offered_only_where_it_could_win(shape, expected, capability):
+    methods = pytest.importorskip("fused_optim_kernels.triton.methods")
+    with mock.patch.object(methods, "target_of", return_value=methods.Target("cuda", capability, 32)):
+        offered = methods.methods(torch.empty(0, *shape, dtype=torch.float16))
+    names = dict.fromkeys(method.symmetric for method in offered if method.symmetric.startswith("tma"))
+    assert list(names) == (expected if capability in (90, 100) else [])
 
 
 @pytest.mark.parametrize("side", [384, 385, 401, 639, 1025])

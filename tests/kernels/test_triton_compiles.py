@@ -13,6 +13,14 @@ MOMENTS, WEIGHTS = {"STATE0", "STATE1", "STATE2"}, {"PARAM", "MASTER", "AVERAGE"
 WRITTEN = {"ADAMW": MOMENTS | WEIGHTS, "APPLY": WEIGHTS, "PACK": {"MATRIX"}, "SUM_SQUARES": set()}
 TENSOR_CORES = {"sm_80": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "sm_120": "HMMA", "gfx942": "v_mfma"}
 PRODUCTS, WITH_TMA = ("_product", "_tma_product"), ("sm_90", "sm_100")
+# For each TMA configuration: its most KiB of shared memory, and its programs on an H100's multiprocessor.
+TMA_ROOM = {
+    "tma": (99, 2),
+    "tma-deep": (193, 1),
+    "tma-persistent": (193, 1),
+    "tma-wide": (193, 1),
+    "tma-wide-persistent": (209, 1),
+}
 
 
 # One test for each target, since compiling is all of its time.
@@ -38,6 +46,8 @@ def test_machine_code(gpu, extent, request):
         *PRODUCTS,
     }
     assert {name for name in kernels if not kernels[name]} == (set() if gpu in WITH_TMA else {"_tma_product"})
+    for variant in kernels.pop("_tma_product"):
+        check_tma_product(variant, gpu)
     for variant in (variant for variants in kernels.values() for variant in variants):
         assert variant["spills"] == 0, variant
         assert variant["shared"] <= min(GPUS[gpu], 99) * 1024, variant  # sm_86 and sm_89 run sm_80's code
@@ -51,16 +61,11 @@ def test_machine_code(gpu, extent, request):
         )
     for variant in kernels["_product"]:
         check_product(variant, gpu)
-    for variant in kernels["_tma_product"]:
-        instructions = " ".join(variant["instructions"])
-        assert all(name in instructions for name in ("UTMALDG", "UTMASTG", TENSOR_CORES[gpu])), variant
     for variant in kernels["_iterate"]:
         assert any("MMA" in name or "v_mfma" in name for name in variant["instructions"]), variant
     if gpu == "sm_90":
-        for variant in (variant for name in PRODUCTS for variant in kernels[name]):
-            assert programs_on_a_multiprocessor(variant) >= 2, variant
-            if "bf16" in variant["signature"]["out"]:
-                assert any(name.startswith("F2FP.BF16") for name in variant["instructions"]), variant
+        for variant in kernels["_product"]:
+            check_on_hopper(variant, programs=2)
     assert {variant["signature"]["max_norm"] for variant in kernels["_prepare"]} == {"fp64"}
     for variant in kernels["_prepare"]:  # programs run in order in the interpreter, which so hides races
         assert any(name.startswith(("BAR", "s_barrier")) for name in variant["instructions"]), variant
@@ -70,6 +75,54 @@ def test_machine_code(gpu, extent, request):
     assert report["recompiled"] == 0
     assert few == many
     assert {stream for _, stream in few} == {STREAM}
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    [
+        ("sm_90", "float16"),
+        pytest.param("sm_90", "bfloat16", marks=pytest.mark.thorough),
+        pytest.param("sm_100", "float16", marks=pytest.mark.thorough),
+        pytest.param("sm_100", "bfloat16", marks=pytest.mark.thorough),
+    ],
+)
+def test_every_tma_configuration(gpu, dtype):
+    report = report_of("tests.support.compile_tma", gpu, dtype)
+    assert report.keys() == TMA_ROOM.keys()
+    for name, found in report.items():
+        assert len(found["variants"]) == 4, name  # general products compile nothing more
+        for variant in found["variants"]:
+            check_tma_product(variant, gpu)
+        # Of the 64 squares, 36 are on or below the diagonal, and wide tiles compute 4 more.
+        assert found["flops"] == [(40 if "wide" in name else 36) / 64, 1], name
+
+
+def check_tma_product(variant, gpu):
+    from fused_optim_kernels.triton.tma_product import CONFIGURATIONS
+
+    compiled_as = variant["constants"]["TILE_WIDTH"], variant["warps"], variant["constants"]["PERSISTENT"]
+    (name,) = (
+        name
+        for name, one in CONFIGURATIONS.items()
+        if (one.width, one.warps, one.is_persistent) == compiled_as
+    )
+    kibibytes, programs = TMA_ROOM[name]
+    assert variant["spills"] == 0, variant
+    assert variant["shared"] <= min(GPUS[gpu], kibibytes) * 1024, variant
+    # Each stage holds a tile of both operands, unless the compiler has failed to pipeline the loads.
+    width, _, stages, _ = CONFIGURATIONS[name]
+    assert variant["shared"] >= stages * (128 + width) * 64 * 2, variant
+    instructions = " ".join(variant["instructions"])
+    assert all(wanted in instructions for wanted in ("UTMALDG", "UTMASTG", TENSOR_CORES[gpu])), variant
+    if gpu == "sm_90":
+        check_on_hopper(variant, programs)
+
+
+def check_on_hopper(variant, programs):
+    assert programs_on_a_multiprocessor(variant) >= programs, variant
+    if "bf16" in variant["signature"]["out"]:
+        assert any(name.startswith("F2FP.BF16") for name in variant["instructions"]), variant
 
 
 def programs_on_a_multiprocessor(variant):

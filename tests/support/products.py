@@ -22,8 +22,10 @@ class Kernel(NamedTuple):
 
 KERNELS = [Kernel("panels", "cpu"), *[Kernel("panels", "cuda")] * HAS_GPU]
 if HAS_TRITON:
+    from fused_optim_kernels.triton.tma_product import CONFIGURATIONS
+
     _has_tma = not HAS_GPU or (torch.version.cuda and 9 <= torch.cuda.get_device_capability()[0] < 12)
-    _names = ["blas", "tile64", "tile128", *["tma"] * bool(_has_tma)]
+    _names = ["blas", "tile64", "tile128", *(CONFIGURATIONS if _has_tma else ())]
     KERNELS += [Kernel(name, "cuda" if HAS_GPU else "cpu") for name in _names]
 
 

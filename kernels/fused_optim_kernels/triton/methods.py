@@ -18,7 +18,10 @@ from .launch import Target, launching_on, target_of
 ON_CHIP = Method("on-chip")
 
 PRODUCT_KERNELS: dict[str, Callable[[Product], list[Launch]]] = {
-    "tma": tma_product.bind,
+    **{
+        name: functools.partial(tma_product.bind, configuration=configuration)
+        for name, configuration in tma_product.CONFIGURATIONS.items()
+    },
     "tile128": functools.partial(product.bind, tile=128),
     "tile64": functools.partial(product.bind, tile=64),
     "blas": blas.bind_whole,
@@ -37,11 +40,11 @@ def _warn_of_old_gpu(capability: int) -> None:
     )
 
 
-def _own_kernels(side: int, dtype: torch.dtype, target: Target) -> list[str]:
+def _own_kernels(side: int, length: int, dtype: torch.dtype, target: Target) -> list[str]:
     if dtype == torch.float32 or side < 128:
         return ["tile64"]
     has_tma = target.is_hopper_or_later or target.maker == "interpreter"
-    large = ["tma", "tile128"] if has_tma else ["tile128"]
+    large = [*tma_product.configurations_for(side, length), "tile128"] if has_tma else ["tile128"]
     if dtype == torch.bfloat16 and target.capability == 90:
         large.remove("tile128")  # it spills under Hopper's register cap
     # Under 512, or with a last tile that is mostly padding, large tiles leave a triangle little to save.
@@ -49,19 +52,19 @@ def _own_kernels(side: int, dtype: torch.dtype, target: Target) -> list[str]:
 
 
 def methods(batch: Tensor) -> list[Method]:
-    target, side = target_of(batch.device), min(batch.shape[1:])
+    target, (side, length) = target_of(batch.device), sorted(batch.shape[1:])
     if _lacks_tensor_cores(target):
         _warn_of_old_gpu(target.capability)
     if batch.dtype == torch.float64 or _lacks_tensor_cores(target):  # not every target has a float64 `tl.dot`
         return [Method(form, "blas", "blas") for form in newton_schulz.forms(batch)]
     pairs = []
-    for kernel in _own_kernels(side, batch.dtype, target):
+    for kernel in _own_kernels(side, length, batch.dtype, target):
         mixed, alone = (kernel, "blas"), (kernel, kernel)
         # Where there is no triangle to skip, cuBLAS's warp specialisation should win on Hopper.
         pairs += [mixed, alone] if target.is_hopper_or_later else [alone, mixed]
     pairs.append(("blas", "blas"))
     found = [Method(form, *pair) for pair in pairs for form in newton_schulz.forms(batch)]
-    fits = side <= on_chip.LARGEST_SIDE and max(batch.shape[1:]) <= on_chip.LONGEST_SIDE
+    fits = side <= on_chip.LARGEST_SIDE and length <= on_chip.LONGEST_SIDE
     return [ON_CHIP, *found] if fits and batch.dtype == torch.float16 else found
 
 

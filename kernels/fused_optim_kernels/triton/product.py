@@ -8,7 +8,7 @@ from ..interface import Launch, Product
 from . import tiles
 from .floats import decode, encode
 from .launch import bound, target_of
-from .tiles import UNIT, dot_operand, gain_of, lower_half, own_tile, tile_offsets, with_diagonal
+from .tiles import UNIT, dot_operand, gain_of, lower_half, tile_at, tile_offsets, with_diagonal
 
 
 @triton.jit(do_not_specialize=tiles.UNSPECIALISED)
@@ -32,7 +32,7 @@ def _product(
     TILE_DEPTH: tl.constexpr,
 ) -> None:
     height, width, depth = height_units * UNIT, width_units * UNIT, depth_units * UNIT
-    item, row, column = own_tile(height, width, SYMMETRIC, TILE)
+    item, row, column = tile_at(tl.program_id(0), height, width, SYMMETRIC, TILE)
     item = item.to(tl.int64)
     rows, columns = row + tl.arange(0, TILE), column + tl.arange(0, TILE)
     inner = tl.arange(0, TILE_DEPTH)
@@ -82,7 +82,7 @@ def bind(product: Product, tile: int) -> list[Launch]:
         depth, warps, registers = 64, 8, 128 if target_of(out.device).capability == 90 else None
     arguments, programs = (
         (*tensors, *tiles.scalars(product), tile, depth),
-        tiles.count_programs(product, tile),
+        tiles.count_tiles(product, tile),
     )
     return [
         bound(_product, out.device, programs, arguments, registers=registers, num_warps=warps, num_stages=3)

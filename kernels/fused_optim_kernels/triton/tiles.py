@@ -16,7 +16,9 @@ Kernels take sizes in these units, so that one compiled kernel knows every size'
 
 UNIT = tl.constexpr(ALIGNMENT)
 UNSPECIALISED = ["gains", "height_units", "width_units", "depth_units"]
-_BAND = tl.constexpr(8)  # rows of tiles that run together, and so share their operands in L2
+# The tiles in a band of this many rows run together. Those that a GPU runs at once then make up nearly a
+# square, which is the shape that reads the fewest operands into L2.
+_BAND_HEIGHT = tl.constexpr(2048)
 
 
 def as_stored(batch: Tensor) -> Tensor:
@@ -24,7 +26,7 @@ def as_stored(batch: Tensor) -> Tensor:
     return batch.view(torch.uint16) if INTERPRETED and batch.dtype == torch.bfloat16 else batch
 
 
-def count_programs(product: Product, tile: int) -> int:
+def count_tiles(product: Product, tile: int) -> int:
     count, height, width = product.out.shape
     down, across = -(-height // tile), -(-width // tile)
     return count * (down * (down + 1) // 2 if product.symmetric else down * across)
@@ -52,17 +54,32 @@ def _lower_tile(index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def own_tile(height: tl.tensor, width: tl.tensor, SYMMETRIC: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
-    """Returns this program's matrix in the batch, and its tile's first row and column."""
+def _lower_tile_in_bands(index: tl.tensor, down: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
+    """Numbers the same tiles band by band: a band's rectangle column by column, and then its triangle."""
+    top = _lower_tile(index)[0] // BAND * BAND  # a band has the same numbers in either order
+    rows = tl.minimum(down - top, BAND)
+    index -= top * (top + 1) // 2
+    row, column = _lower_tile(tl.maximum(index - rows * top, 0))
+    in_rectangle = index < rows * top
+    return top + tl.where(in_rectangle, index % rows, row), tl.where(
+        in_rectangle, index // rows, top + column
+    )
+
+
+@triton.jit
+def tile_at(
+    index: tl.tensor, height: tl.tensor, width: tl.tensor, symmetric: tl.tensor, TILE: tl.constexpr
+) -> tl.tuple:
+    """Returns a square tile's matrix in the batch, and its first row and column."""
+    BAND: tl.constexpr = _BAND_HEIGHT // TILE
     down, across = tl.cdiv(height, TILE), tl.cdiv(width, TILE)
-    if SYMMETRIC:
+    if symmetric:
         tiles = down * (down + 1) // 2
-        row, column = _lower_tile(tl.program_id(0) % tiles)
+        row, column = _lower_tile_in_bands(index % tiles, down, BAND)
     else:
         tiles = down * across
-        index = tl.program_id(0) % tiles
-        row, column = tl.swizzle2d(index // across, index % across, down, across, _BAND)
-    return tl.program_id(0) // tiles, row * TILE, column * TILE
+        row, column = tl.swizzle2d(index % tiles // across, index % across, down, across, BAND)
+    return index // tiles, row * TILE, column * TILE
 
 
 @triton.jit
