@@ -25,7 +25,9 @@ _STEPS, _LR, _DECAY, _MOMENTUM = 2, 0.1, 0.1, 0.9
 _VECTORS = ((9300,), (33, 40), (5,))  # two chunks and a tail; a transposed gradient; a tail alone
 _WIDE, _LARGE = (32, 80), (512, 640)
 _FLOAT16_LIMIT = 2e-2  # of Newton-Schulz
-_SHAPE = (144, 240)  # for the product kernels: more than one large tile, with ragged edges
+_WITH_EVERY_KERNEL = (1024, 2048)  # a shape for which tuning has all the product kernels
+_SHAPE = (272, 432)  # on which they are checked: more than one of the widest tiles, with ragged edges
+_GPU_MATRICES = 64  # in a batch, which then has more tiles than a GPU has multiprocessors
 _GRAM_STEPS = 3  # which is one run of the Gram form
 
 
@@ -153,19 +155,25 @@ def _in_float64(case: Case, start: Sequence[Tensor], gradients: Sequence[Sequenc
 
 def methods_to_check(backend: Backend, device: torch.device) -> list[Method]:
     """Returns one method for each kernel, or none if the backend has no choice."""
-    methods = backend.methods(torch.empty(0, *_SHAPE, dtype=backend.matrix_dtype, device=device))
-    unmixed = [one for one in methods if one.form == "gram" and one.symmetric == one.general]
+
+    def methods_for(shape: tuple[int, int]) -> list[Method]:
+        return backend.methods(torch.empty(0, *shape, dtype=backend.matrix_dtype, device=device))
+
+    methods = dict.fromkeys(methods_for(_WITH_EVERY_KERNEL) + methods_for(_WIDE))
+    unmixed = [one for one in methods if one.form != "plain" and one.symmetric == one.general]
     return unmixed if len(methods) > 1 else []
 
 
 def error_of_method(backend: Backend, device: torch.device, method: Method) -> tuple[float, float]:
     """Returns the largest error divided by the largest entry, and its limit."""
-    dtype, matrix = backend.matrix_dtype, torch.randn(_SHAPE, generator=torch.Generator().manual_seed(0))
-    workspace = torch.empty(newton_schulz.workspace_bytes(*_SHAPE, dtype), dtype=torch.uint8, device=device)
-    buffers = newton_schulz.carve(workspace, 1, *_SHAPE, dtype)
+    shape = _WIDE if method.form == "on-chip" else _SHAPE
+    dtype, count = backend.matrix_dtype, 1 if device.type == "cpu" else _GPU_MATRICES
+    batch = torch.randn(count, *shape, generator=torch.Generator().manual_seed(0))
+    size = count * newton_schulz.workspace_bytes(*shape, dtype)
+    buffers = newton_schulz.carve(torch.empty(size, dtype=torch.uint8, device=device), count, *shape, dtype)
     iteration = backend.iteration(buffers, (DEFAULT,) * _GRAM_STEPS, method)
-    buffers[0].copy_(matrix * (matrix_scale(dtype) / matrix.norm()))
+    buffers[0].copy_(batch * (matrix_scale(dtype) / batch.norm(dim=(1, 2), keepdim=True)))
     iteration.run()
     found = iteration.result.cpu().double() / matrix_scale(dtype)
-    expected = _iterated(matrix.double(), _GRAM_STEPS)
+    expected = _iterated(batch.double(), _GRAM_STEPS)
     return ((found - expected).abs().max() / expected.abs().max()).item(), _FLOAT16_LIMIT

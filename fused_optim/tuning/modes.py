@@ -55,6 +55,12 @@ def first_proposed(key: str, proposal: str) -> str | None:
     return dist.group.WORLD.get_group_store().compare_set(_STORE_PREFIX + key, "", proposal).decode()
 
 
+def is_first_rank_to(task: str) -> bool:
+    """Returns whether this rank asked for the task before any other did."""
+    rank = str(dist.get_rank() if dist.is_available() and dist.is_initialized() else 0)
+    return first_proposed(f"rank to {task}", rank) == rank
+
+
 def ranks_can_agree(mode: str) -> bool:
     """Returns whether the ranks share a store. Raises unless all have changed their modes alike."""
     if (first := first_proposed(f"mode/{len(_modes)}", mode)) not in (mode, None):

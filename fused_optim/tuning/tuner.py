@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from fused_optim_kernels.table import matrix_scale
 
 from .cache import Cache, Choice, ShapeClass
 from .modes import begin_plan, current_mode, first_proposed, ranks_can_agree
+from .progress import Progress
 
 CLASS_SECONDS, PLAN_SECONDS = 60.0, 180.0  # after which no further method is tried. Compiling counts.
 
@@ -64,6 +65,35 @@ def describe_choices(device: torch.device, cached: bool = False) -> list[str]:
     return lines
 
 
+def _fastest(default: str, seconds: dict[str, float]) -> str:
+    best = default
+    for name, own in seconds.items():
+        if own < _MARGIN * seconds.get(best, math.inf):
+            best = name
+    return best
+
+
+def _in_stages(methods: dict[str, Method], seconds: dict[str, float]) -> Iterator[tuple[str, int]]:
+    """Yields each method to time, and about how many follow it. The caller fills in `seconds` meanwhile.
+
+    The first stage has each symmetric kernel's first method. The second has the winner's other forms and
+    general kernels. It has the other form of BLAS too, since that compiles nothing.
+    """
+    by_kernel: dict[str, list[str]] = {}
+    for name, method in methods.items():
+        by_kernel.setdefault(method.symmetric, []).append(name)
+
+    def second_stage() -> list[str]:
+        winner = methods[_fastest(next(iter(methods)), seconds)].symmetric
+        return [name for kernel in by_kernel if kernel in (winner, "blas") for name in by_kernel[kernel][1:]]
+
+    for done, names in enumerate(by_kernel.values(), 1):
+        yield names[0], len(by_kernel) - done + len(second_stage())
+    names = second_stage()
+    for done, name in enumerate(names, 1):
+        yield name, len(names) - done
+
+
 class Tuner:
     """A Tuner binds each batch of one device's plan to the best method for its shape."""
 
@@ -72,6 +102,7 @@ class Tuner:
         self._mode = begin_plan()
         self._is_tuning: bool | None = None  # known once there is a choice
         self._deadline = time.monotonic() + PLAN_SECONDS
+        self._progress = Progress(device)
         self._methods: dict[ShapeClass, Method] = {}
         self._iterations: dict[tuple[ShapeClass, int, int], Iteration] = {}
 
@@ -126,8 +157,8 @@ class Tuner:
         self, shape: ShapeClass, buffers: Sequence[Tensor], methods: dict[str, Method], cache: Cache
     ) -> Choice:
         deadline = min(self._deadline, time.monotonic() + CLASS_SECONDS)
-        best, seconds = next(iter(methods)), dict[str, float]()
-        for name, method in methods.items():
+        seconds: dict[str, float] = {}
+        for name, remaining in _in_stages(methods, seconds):
             if time.monotonic() >= deadline:
                 cache.warn_once(
                     "time",
@@ -135,17 +166,16 @@ class Tuner:
                     f"again, now that more kernels are compiled, delete {cache.folder} before the next run.",
                 )
                 break
+            self._progress.report(shape, name, remaining)
             try:
-                iteration = self._backend.iteration(buffers, shape.steps, method)
+                iteration = self._backend.iteration(buffers, shape.steps, methods[name])
             except Exception as error:  # Triton's errors share no class
                 warn(
                     f"Tuning leaves out the method {name}, which cannot be built for {self._device}: {error}"
                 )
                 continue
             seconds[name] = self._time(iteration, buffers[0])
-            if seconds[name] < _MARGIN * seconds.get(best, math.inf):
-                best = name
-        return Choice(best, seconds)
+        return Choice(_fastest(next(iter(methods)), seconds), seconds)
 
     def _time(self, iteration: Iteration, batch: Tensor) -> float:
         # On zeros a GPU draws less power, and runs faster. The global generator is the user's.

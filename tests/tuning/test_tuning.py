@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import re
 import shutil
@@ -8,13 +9,13 @@ from unittest import mock
 import pytest
 import torch
 
-from fused_optim.tuning import tuner
+from fused_optim.tuning import modes, progress, tuner
 
 pytest.importorskip("triton")
 
 from fused_optim import AdamW, Muon
 from fused_optim.__main__ import main
-from fused_optim.check.cases import CASES
+from fused_optim.check.cases import CASES, methods_to_check
 from fused_optim_kernels.triton import methods
 from tests.support import reference
 from tests.support.targets import HAS_GPU, Target
@@ -51,11 +52,86 @@ def test_the_fastest_method_runs_and_each_class_is_timed_once(tmp_path):
     with new_process(tmp_path, favouring(WINNER)) as (timed, used):
         optimizer = optimizer_of((16, 48), (2, 10, 40), max_workspace_bytes=0)
         optimizer.step()
-        assert len(timed) == 4 * len(set(timed)) == 4 * 7
+        assert len(timed) == 4 * len(set(timed)) == 4 * 4
         optimizer.max_workspace_bytes = 2**20  # a new plan
         optimizer.step()
         stepped()
-        assert (len(timed), used) == (4 * 7, [WINNER] * 5)
+        assert (len(timed), used) == (4 * 4, [WINNER] * 5)
+
+
+def test_only_the_best_symmetric_kernel_is_timed_with_other_forms_and_general_kernels(tmp_path):
+    def seconds_of(method):
+        form, symmetric, general = method.split("/")
+        return 10.0 - 4 * (symmetric == "tma-persistent") - 2 * (form == "plain") - (general == symmetric)
+
+    with (
+        new_process(tmp_path, seconds_of) as (timed, used),
+        mock.patch.object(methods, "target_of", return_value=methods.Target("cuda", 90, 32)),
+        mock.patch.dict(methods.PRODUCT_KERNELS, dict.fromkeys(methods.PRODUCT_KERNELS, lambda product: [])),
+    ):
+        stepped((128, 144))
+    kernels = ["tile64", "tma", "tma-persistent", "tile128", "blas"]
+    assert timed[::4] == [
+        *(f"gram/{kernel}/blas" for kernel in kernels),
+        "plain/tma-persistent/blas",
+        "gram/tma-persistent/tma-persistent",
+        "plain/tma-persistent/tma-persistent",
+        "plain/blas/blas",
+    ]
+    assert used == ["plain/tma-persistent/tma-persistent"]
+
+
+def test_progress_is_shown_every_few_seconds_and_not_when_the_cache_answers(tmp_path, caplog):
+    with (
+        new_process(tmp_path, favouring(WINNER)) as (timed, _),
+        mock.patch.object(progress, "time", mock.Mock(monotonic=lambda: 0.4 * len(timed))),
+    ):
+        stepped((16, 32), (16, 48))
+    heading, *lines = caplog.messages
+    assert "compiling and timing Muon's kernels" in heading
+    assert [line.removeprefix("fused_optim: tuning ") for line in lines] == [
+        f"shape 1, 16x32 float16 with ns_steps=5: {DEFAULT}, then about 3 more for this shape",
+        f"shape 1, 16x32 float16 with ns_steps=5: {WINNER}, then about 0 more for this shape",
+        f"shape 2, 16x48 float16 with ns_steps=5: {OTHER}, then about 1 more for this shape",
+    ]
+    caplog.clear()
+    with new_process(tmp_path, None):
+        stepped((16, 32), (16, 48))
+    assert not caplog.messages
+
+
+def test_progress_can_be_silenced(tmp_path, caplog):
+    with new_process(tmp_path, favouring(WINNER)), caplog.at_level(logging.ERROR, "fused_optim"):
+        caplog.handler.setLevel(logging.NOTSET)
+        stepped()
+    assert not caplog.messages
+
+
+def test_progress_reaches_stderr_where_logging_is_not_set_up(tmp_path, capsys):
+    with new_process(tmp_path, favouring(WINNER)), mock.patch.object(logging.root, "handlers", []):
+        stepped()
+    assert "tuning shape 1, 16x48" in capsys.readouterr().err
+
+
+def test_only_the_first_rank_to_tune_shows_progress(tmp_path, caplog):
+    world, spoke = mock.Mock(get_group_store=mock.Mock(return_value=torch.distributed.HashStore())), []
+    for rank in (2, 0, 1):
+        dist = mock.Mock(get_rank=mock.Mock(return_value=rank), group=mock.Mock(WORLD=world))
+        with new_process(tmp_path / str(rank), favouring(WINNER)), mock.patch.object(modes, "dist", dist):
+            stepped()
+        spoke.append(bool(caplog.messages))
+        caplog.clear()
+    assert spoke == [True, False, False]
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100, 120])
+def test_check_covers_every_kernel_that_tuning_could_choose(capability):
+    backend, sizes = TRITON.kernels(), (16, 64, 128, 512, 768, 1024, 2048, 4096, 16384)
+    with mock.patch.object(methods, "target_of", return_value=methods.Target("cuda", capability, 32)):
+        batches = [torch.empty(0, rows, columns, dtype=torch.float16) for rows in sizes for columns in sizes]
+        offered = {kernel for batch in batches for method in backend.methods(batch) for kernel in method[1:]}
+        checked = [method.symmetric for method in methods_to_check(backend, torch.device("cpu"))]
+    assert sorted(checked) == sorted(offered)
 
 
 def test_a_gain_within_the_noise_keeps_the_default(tmp_path):
