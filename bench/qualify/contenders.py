@@ -32,7 +32,12 @@ def flashoptim_adamw(params):
 
 
 def our_muon(params):
-    return fused_optim.Muon(params).step
+    """Every 3-D parameter here is a stack of matrices, even if it is as small as a `Conv1d`'s weight."""
+    groups = [
+        {"params": [param for param in params if param.ndim == ndim], "batch_dims": ndim - 2}
+        for ndim in sorted({param.ndim for param in params})
+    ]
+    return fused_optim.Muon(groups).step
 
 
 def _as_matrices(params):
@@ -93,7 +98,7 @@ def gram_iteration(x):
     x = x.mT if is_tall else x
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).half()
     if x.shape[-2] == x.shape[-1]:
-        return _plain_steps(x)
+        return _plain_steps(x)  # a square was not transposed
     x = _gram_run(_gram_run(x, 2), 3)
     return x.mT if is_tall else x
 
