@@ -64,19 +64,22 @@ def test_a_product_is_exact_but_for_its_rounding(kernel, shape, dtype, form):
 
 @pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel.is_triton], ids=str)
 @pytest.mark.parametrize("side", [48, 144, 400])
-def test_a_symmetric_product_is_its_lower_half_mirrored(kernel, side):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_symmetric_product_is_its_lower_half_mirrored(kernel, side, dtype):
     """Newton-Schulz's factors commute only up to rounding, but their product must be symmetric to the bit."""
-    left, right = torch.randint(-3, 4, (2, 1, side, side)).to(kernel.device, torch.float16)
-    out = torch.empty_like(left)
+    left = torch.randint(-3, 4, (1, side, 48)).to(kernel.device, dtype)
+    right = torch.randint(-3, 4, (1, 48, side)).to(kernel.device, dtype)
+    out = left.new_empty(1, side, side)
     run(kernel, Product(left, right, out, symmetric=True))
-    lower = (exact(left) @ exact(right)).tril()
+    lower = exact((exact(left) @ exact(right)).to(dtype)).tril()
     assert torch.equal(exact(out), lower + lower.tril(-1).mT)
 
 
 @pytest.mark.parametrize("kernel", [k for k in KERNELS if k.is_triton and k.name != "blas"], ids=str)
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_each_matrix_has_its_own_gain(kernel, symmetric):
-    left = torch.randint(-2, 3, (3, 144, 16)).to(kernel.device, torch.float16)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_each_matrix_has_its_own_gain(kernel, symmetric, dtype):
+    left = torch.randint(-2, 3, (3, 144, 16)).to(kernel.device, dtype)
     addend, gains = left @ left.mT, torch.tensor([0.5, 1.0, 0.125], device=kernel.device)
     out, shift = torch.empty_like(addend), 4.0 * symmetric
     run(kernel, Product(left, left.mT, out, 1.0, addend, 2.0, symmetric, 1.0, shift, gains))
