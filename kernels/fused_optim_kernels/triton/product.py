@@ -53,10 +53,11 @@ def _product(
 
     offsets = item * height * width + tile_offsets(rows, columns, height, width, False)
     mask = (rows[:, None] < height) & (columns[None, :] < width)
-    gain = gain_of(gains, item)
-    total *= alpha * gain
+    total *= alpha
     if addend is not None:
-        total += beta * gain * decode(tl.load(addend + offsets, mask, other=0), tl.float32)
+        total += beta * decode(tl.load(addend + offsets, mask, other=0), tl.float32)
+    gain = gain_of(gains, item)  # after the addend, since any earlier it spills on Hopper with Triton 3.6
+    total *= gain
     if SYMMETRIC and row == column:
         result = encode(
             with_diagonal(total, diagonal_gain, diagonal_shift * gain, TILE), out.dtype.element_ty
