@@ -87,5 +87,5 @@ def _report(name: str, measure: Callable[[], tuple[float, float]]) -> bool:
         print(f"  FAILED  {name}: {type(failure).__name__}: {failure}", flush=True)
         return False
     agrees = error <= limit
-    print(f"  {'ok' if agrees else 'FAILED':<8}{name:<46}error {error:.1e}, limit {limit:.0e}", flush=True)
+    print(f"  {'ok' if agrees else 'FAILED':<8}{name:<63}error {error:.1e}, limit {limit:.0e}", flush=True)
     return agrees

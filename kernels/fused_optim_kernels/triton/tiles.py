@@ -39,7 +39,8 @@ def scalars(product: Product) -> tuple[float | int, ...]:
         *map(float, (alpha, 0 if addend is None else beta, gain, shift)),
         0 if gains is None else gains.data_ptr(),  # as an address, so that its absence compiles nothing
         *(size // ALIGNMENT for size in (*out.shape[1:], left.shape[2])),
-        *(not left.is_contiguous(), not right.is_contiguous(), symmetric),
+        *(not left.is_contiguous(), not right.is_contiguous()),
+        int(symmetric),  # Triton 3.6's interpreter takes a bool only as a constant
     )
 
 

@@ -86,7 +86,7 @@ def _finish(
     out.store([item, row, column], result.reshape(1, TILE, TILE))
 
 
-@triton.jit(do_not_specialize=[*tiles.UNSPECIALISED, "tile_count", "symmetric"])
+@triton.jit(do_not_specialize=[*tiles.UNSPECIALISED, "symmetry", "tile_count"])
 def _tma_product(
     left: tl.tensor_descriptor,
     right: tl.tensor_descriptor,
@@ -102,7 +102,7 @@ def _tma_product(
     depth_units: tl.int32,
     LEFT_TRANSPOSED: tl.constexpr,
     RIGHT_TRANSPOSED: tl.constexpr,
-    symmetric: tl.int1,  # not a constant, so that tuning has fewer variants to compile
+    symmetry: tl.int32,  # 0 or 1. It is no constant, so that tuning has fewer variants to compile
     tile_count: tl.int32,
     PERSISTENT: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
@@ -111,6 +111,7 @@ def _tma_product(
 ) -> None:
     SQUARES: tl.constexpr = TILE_WIDTH // TILE
     height, width, depth = height_units * UNIT, width_units * UNIT, depth_units * UNIT
+    symmetric = symmetry != 0
     tl.assume(depth > 0)  # or flattening compiles a second loop, for sums of nothing
     turns = tl.cdiv(tile_count - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1
     for turn in tl.range(turns, flatten=PERSISTENT):
