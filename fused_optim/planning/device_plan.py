@@ -63,7 +63,8 @@ class DevicePlan:
         self.tasks = make_tasks(params, int(min(workspace_cap, backend.largest_batch(self.device))))
         self.norm_sums = NormSums(operands, self.tasks)
         self.workspace_bytes = max((task.workspace_bytes for task in self.tasks), default=0)
-        self._workspace, self._tuner = workspace, Tuner(backend, self.device)
+        shapes = len({batch.kind for task in self.tasks for batch in task.batches})
+        self._workspace, self._tuner = workspace, Tuner(backend, self.device, shapes)
         self.memory: Tensor | None = None  # the workspace's, to which the tasks are bound
 
     def bind(self, grads: Sequence[Tensor | None], store: StateStore, is_captured: bool) -> "BoundPlan":

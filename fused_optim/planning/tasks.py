@@ -28,11 +28,13 @@ class Task:
         table: What it updates. It is left out of a step in which none of that has a gradient. Without a
             table it always runs, as it must if other ranks wait for it.
         replicas: How many ranks have the table's gradients, or 0 if another task brings them to the norm.
+        batches: The matrix batches that it binds.
     """
 
     table: Table | None = None
     replicas = 0
     workspace_bytes = 0
+    batches: Sequence["MatrixBatch"] = ()
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
         """Gives it the workspace. All the tasks of a device share that, so none may keep anything in it."""
@@ -81,11 +83,11 @@ class MatrixBatch:
     """These matrices of one kind are transformed together, each in a slot of the workspace."""
 
     def __init__(self, kind: BatchKind, names: Sequence[str]):
-        self._kind, self._names = kind, names
+        self.kind, self._names = kind, names
         self.workspace_bytes = len(names) * kind.transform.workspace_bytes(kind)
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
-        self.slots, self.iteration = self._kind.transform.bind(self._kind, self._names, workspace, tuner)
+        self.slots, self.iteration = self.kind.transform.bind(self.kind, self._names, workspace, tuner)
 
     def transform(self) -> Tensor:
         """Returns the results, which are laid out as `slots` is."""
@@ -112,7 +114,7 @@ class MatrixUpdate(Task):
         """Any `stacks` apply the results, in the place of the plain pass."""
         self._stacks = stacks
         self._batch, self.table, self.replicas, self._is_padded = batch, table, replicas, is_padded
-        self.workspace_bytes = batch.workspace_bytes
+        self.batches, self.workspace_bytes = [batch], batch.workspace_bytes
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
         self._batch.bind(workspace, tuner)

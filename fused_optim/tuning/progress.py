@@ -20,25 +20,25 @@ class Progress:
     The lines have the level WARNING, because Python shows no lower level by default.
     """
 
-    def __init__(self, device: torch.device):
-        self._device = device
-        self._shapes: set[ShapeClass] = set()
+    def __init__(self, device: torch.device, shapes: int):
+        self._device, self._shapes = device, shapes
+        self._has_started = False
         self._last_line = -math.inf
         self._speaks = False
 
-    def report(self, shape: ShapeClass, method: str, remaining: int) -> None:
+    def report(self, number: int, shape: ShapeClass, method: str, remaining: int) -> None:
         """Notes that `method` is about to be compiled and timed, and that about `remaining` follow it."""
         # Rank 0 may own no matrix, or find its choices in the cache, while the job waits for another rank.
-        if not self._shapes and is_first_rank_to("report progress"):
+        if not self._has_started and is_first_rank_to("report progress"):
             self._speaks = True
             _logger.warning(
                 "fused_optim: compiling and timing Muon's kernels on %s. Later runs reuse the results.",
                 self._device,
             )
-        self._shapes.add(shape)
+        self._has_started = True
         if self._speaks and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             _logger.warning(
-                "fused_optim: tuning shape %d, %s: %s, then about %d more for this shape",
-                *(len(self._shapes), shape.label, method, remaining),
+                "fused_optim: tuning shape %d of %d, %s: %s, then about %d more for this shape",
+                *(number, self._shapes, shape.label, method, remaining),
             )

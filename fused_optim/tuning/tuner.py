@@ -97,12 +97,13 @@ def _in_stages(methods: dict[str, Method], seconds: dict[str, float]) -> Iterato
 class Tuner:
     """A Tuner binds each batch of one device's plan to the best method for its shape."""
 
-    def __init__(self, backend: Backend, device: torch.device):
+    def __init__(self, backend: Backend, device: torch.device, shapes: int):
+        """`shapes` is about how many shape classes the plan has. Only the progress lines use it."""
         self._backend, self._device = backend, device
         self._mode = begin_plan()
         self._is_tuning: bool | None = None  # known once there is a choice
         self._deadline = time.monotonic() + PLAN_SECONDS
-        self._progress = Progress(device)
+        self._progress = Progress(device, shapes)
         self._methods: dict[ShapeClass, Method] = {}
         self._iterations: dict[tuple[ShapeClass, int, int], Iteration] = {}
 
@@ -166,7 +167,7 @@ class Tuner:
                     f"again, now that more kernels are compiled, delete {cache.folder} before the next run.",
                 )
                 break
-            self._progress.report(shape, name, remaining)
+            self._progress.report(len(self._methods) + 1, shape, name, remaining)
             try:
                 iteration = self._backend.iteration(buffers, shape.steps, methods[name])
             except Exception as error:  # Triton's errors share no class

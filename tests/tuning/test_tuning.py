@@ -90,9 +90,9 @@ def test_progress_is_shown_every_few_seconds_and_not_when_the_cache_answers(tmp_
     heading, *lines = caplog.messages
     assert "compiling and timing Muon's kernels" in heading
     assert [line.removeprefix("fused_optim: tuning ") for line in lines] == [
-        f"shape 1, 16x32 float16 with ns_steps=5: {DEFAULT}, then about 3 more for this shape",
-        f"shape 1, 16x32 float16 with ns_steps=5: {WINNER}, then about 0 more for this shape",
-        f"shape 2, 16x48 float16 with ns_steps=5: {OTHER}, then about 1 more for this shape",
+        f"shape 1 of 2, 16x32 float16 with ns_steps=5: {DEFAULT}, then about 3 more for this shape",
+        f"shape 1 of 2, 16x32 float16 with ns_steps=5: {WINNER}, then about 0 more for this shape",
+        f"shape 2 of 2, 16x48 float16 with ns_steps=5: {OTHER}, then about 1 more for this shape",
     ]
     caplog.clear()
     with new_process(tmp_path, None):
@@ -110,7 +110,7 @@ def test_progress_can_be_silenced(tmp_path, caplog):
 def test_progress_reaches_stderr_where_logging_is_not_set_up(tmp_path, capsys):
     with new_process(tmp_path, favouring(WINNER)), mock.patch.object(logging.root, "handlers", []):
         stepped()
-    assert "tuning shape 1, 16x48" in capsys.readouterr().err
+    assert "tuning shape 1 of 1, 16x48" in capsys.readouterr().err
 
 
 def test_only_the_first_rank_to_tune_shows_progress(tmp_path, caplog):

@@ -183,9 +183,8 @@ class Exchange(Task):
 
         self._box_bytes = [largest(lambda r: r.outbox_sizes), largest(lambda r: r.inbox_sizes)]
         self._box_bytes *= min(_IN_FLIGHT, rounds)
-        scratch = max(
-            (batch.workspace_bytes for one in self.rounds for batch, _, _ in one.batches), default=0
-        )
+        self.batches = [batch for one in self.rounds for batch, _, _ in one.batches]
+        scratch = max((batch.workspace_bytes for batch in self.batches), default=0)
         self.workspace_bytes = sum(self._box_bytes) + scratch
 
     def bind(self, workspace: Tensor, tuner: Tuner) -> None:
