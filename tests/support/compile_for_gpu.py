@@ -111,6 +111,8 @@ def step_the_common_variants():
     """Every pass, every format, and every form of product on tensor cores."""
     step_in(torch.float32)
     step_in(torch.float32, max_grad_norm=1)
+    # This packs in a pass of its own, as the exchange between ranks does.
+    Muon([CPU.param(32, 64)], ns_steps=0, backend="triton").step()
     for mode in ("bf16+remainder", "bf16+stochastic+int8"):
         step_in(MODES[mode][0], **MODES[mode][1])
     AdamW([CPU.param(9)], track_norms=True, backend="triton").step()

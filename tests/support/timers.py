@@ -17,13 +17,14 @@ def new_process(folder, seconds_of, mode="on"):
         def __init__(self, run, name):
             self.run, self.name = run, name
 
-        def __call__(self):
+        def __call__(self, *arguments):
             used.append(self.name)
-            self.run()
+            self.run(*arguments)
 
     def iteration(buffers, steps, method, bind=TritonBackend.iteration):
         bound = bind(buffers, steps, method)
-        return bound._replace(run=Named(bound.run, str(method)))
+        from_moments = bound.from_moments and (lambda table: Named(bound.from_moments(table), str(method)))
+        return bound._replace(run=Named(bound.run, str(method)), from_moments=from_moments)
 
     def timer(run, device):
         timed.append(run.name)
