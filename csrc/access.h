@@ -20,7 +20,7 @@ struct Consecutive {
   void store(int op, Vec value) const { store_float<L>(format[op], at[op], i, value, to_nearest<L>(value)); }
 
   // bfloat16 is rounded stochastically: to nearest, a moment times 0.999 would never change.
-  void store_moment(int op, Vec value) const { store_float<L>(format[op], at[op], i, value, nudge_for(op, noise)); }
+  Vec store_moment(int op, Vec value) const { return store_float<L>(format[op], at[op], i, value, nudge_for(op, noise)); }
 
   // Returns it as it is stored.
   Vec store_weight(Vec value, bool stochastic, Vec salt) const {
@@ -28,7 +28,7 @@ struct Consecutive {
       store_master<L>(format, at, i, without_payload<L>(value));
       return typename L::Floats(value);
     }
-    if (!stochastic) return store_float<L>(format[kParam], at[kParam], i, value, to_nearest<L>(value));
+    if (rarely(!stochastic)) return store_float<L>(format[kParam], at[kParam], i, value, to_nearest<L>(value));
     const auto nudge = weight_nudge<L>(noise, salt);
     if (format[kParam] != kFloat16) return store_float<L>(format[kParam], at[kParam], i, value, nudge);
     const auto half = to_some_half<L>(value, nudge);
@@ -37,48 +37,57 @@ struct Consecutive {
   }
 };
 
-// One vector of a block. Its moments are 8-bit, and wait as float32's bits until the block is complete.
-template <class L, class Formats>
-struct InBlock : Consecutive<L> {
-  uint8_t* const* scales;
-  typename L::Bits* waiting;  // by operand
-
-  typename L::Vec load(int op) const {
-    if (op == kGrad) return Consecutive<L>::load(op);
-    const char* codes = this->at[op] + this->i;
-    const uint32_t scale = scales[op][uint64_t(this->i) / kBlock];
-    return op == kState0 ? decoded<L, Int8<Formats::kFormats[kState0]>>(codes, scale)
-                         : decoded<L, Int8<Formats::kFormats[kState1]>>(codes, scale);
-  }
-
-  void store_moment(int op, typename L::Vec value) const { waiting[op] = as_bits<L>(value); }
-};
-
 // The even or the odd elements of bfloat16 operands, held two to a 32-bit lane. This needs no
 // shuffles, and no care for NaN: one that came from bfloat16 has no low bits that could carry.
 template <class L>
 struct Alternate {
   using Vec = typename L::Vec;
   using Bits = typename L::Bits;
-  Bits* pairs;
-  bool is_high;
+  char* const* at;
+  int64_t i;
+  bool is_odd;
   Bits noise;
+  Bits* evens;  // by operand. They wait there, and are written with the odd ones.
 
-  Vec load(int op) const { return as_floats<L>(is_high ? pairs[op] & kHighHalf : pairs[op] << 16); }
+  Vec load(int op) const {
+    const Bits pairs = read<Bits>(at[op] + 2 * i);
+    return as_floats<L>(is_odd ? pairs & kHighHalf : pairs << 16);
+  }
   Vec load_weight() const { return load(kParam); }
 
   void store(int op, Vec value) const { store_nudged(op, value, to_nearest<L>(value)); }
-  void store_moment(int op, Vec value) const { store_nudged(op, value, nudge_for(op, noise)); }
+  Vec store_moment(int op, Vec value) const { return store_nudged(op, value, nudge_for(op, noise)); }
   Vec store_weight(Vec value, bool stochastic, Vec salt) const {
-    return store_nudged(kParam, value, stochastic ? weight_nudge<L>(noise, salt) : to_nearest<L>(value));
+    const Bits nudge = rarely(!stochastic) ? to_nearest<L>(value) : weight_nudge<L>(noise, salt);
+    return store_nudged(kParam, value, nudge);
   }
 
  private:
   Vec store_nudged(int op, Vec value, Bits nudge) const {
     const Bits bits = as_bits<L>(value) + nudge;
-    pairs[op] = is_high ? (bits & kHighHalf) | (pairs[op] & ~kHighHalf) : (pairs[op] & kHighHalf) | bits >> 16;
+    if (is_odd) {
+      write(at[op] + 2 * i, L::high_halves(evens[op], bits));
+    } else {
+      evens[op] = bits;
+    }
     return as_floats<L>(bits & kHighHalf);
   }
+};
+
+// One vector of a block. Its moments are 8-bit: their codes come widened, and they are stored by the block.
+template <class L, class Io>
+struct InBlock : Io {
+  const Widened<kBlock>* widened;  // by moment
+  int offset;                      // into those
+  uint8_t* const* scales;          // by operand
+  uint64_t block;
+
+  typename L::Vec load(int op) const {
+    if (op == kGrad) return Io::load(op);
+    return decoded<L>(widened[op - kState0].halves + offset, scales[op][block]);
+  }
+
+  void store_moment(int, typename L::Vec) const {}
 };
 
 constexpr int64_t kShortRun = 64;  // below this, finding each run costs more than gathering it

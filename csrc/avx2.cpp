@@ -29,14 +29,23 @@ struct Lanes {
     const __m256i words = __m256i(value);
     write(to, _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
   }
-  static Vec load_codes(const char* from, int shift, uint16_t mask) {
-    const __m128i words = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(read<int64_t>(from)));
-    return _mm256_cvtph_ps(_mm_slli_epi16(words, shift) & _mm_set1_epi16(mask));
+  static Bits high_halves(Bits first, Bits second) {
+    return Bits(_mm256_blend_epi16(__m256i(first >> 16), __m256i(second), 0xaa));
   }
-  static void store_u8(char* to, const Bits* values) {
-    const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(values[0]), __m256i(values[1])),
-                                              _mm256_packus_epi32(__m256i(values[2]), __m256i(values[3])));
-    write(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  static Bits high_times(Bits value, uint32_t factor) {
+    return Bits(_mm256_mullo_epi16(__m256i(value), _mm256_set1_epi32(factor << 16)));
+  }
+  static __m256i words(const Bits* two) { return _mm256_packs_epi32(__m256i(two[0]), __m256i(two[1])); }
+  template <bool kSigned, bool kInPairs>
+  static void store_codes(char* to, const Bits* codes, const Bits* values) {
+    // Saturating keeps a value's sign and whether it is zero, so the whole block is marked at once, as bytes.
+    const __m256i marks = _mm256_packs_epi16(words(values), words(values + 2));
+    __m256i bytes = _mm256_packus_epi16(words(codes), words(codes + 2));
+    bytes = kSigned ? bytes | (marks & _mm256_set1_epi8(-128))
+                    : _mm256_max_epu8(bytes, _mm256_min_epu8(marks, _mm256_set1_epi8(1)));
+    if (!kInPairs) return write(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    const __m128i alternating = _mm_setr_epi8(0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15);
+    write(to, _mm256_permute4x64_epi64(_mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(alternating)), 0xd8));
   }
   static std::pair<uint32_t, uint32_t> largest(Bits first, Bits second) {  // as for AVX-512
     const __m256i a = __m256i(first), b = __m256i(second);

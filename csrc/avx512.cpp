@@ -26,14 +26,14 @@ struct Lanes {
 
   static Bits load_u16(const char* from) { return Bits(_mm512_cvtepu16_epi32(read<__m256i>(from))); }
   static void store_u16(char* to, Bits value) { write(to, _mm512_cvtepi32_epi16(__m512i(value))); }
-  static Vec load_codes(const char* from, int shift, uint16_t mask) {
-    typedef uint16_t Words __attribute__((vector_size(32)));
-    const __m128i codes = read<__m128i>(from);
-    if (mask == 0xff << shift) return _mm512_cvtph_ps(__m256i(Words(_mm256_cvtepu8_epi16(codes)) << shift));
-    return _mm512_cvtph_ps(__m256i(Words(_mm256_cvtepi8_epi16(codes)) << shift & mask));
-  }
-  static void store_u8(char* to, const Bits* values) {
-    for (int i = 0; i < 2; ++i) write(to + kWidth * i, _mm512_cvtepi32_epi8(__m512i(values[i])));
+  static Bits high_halves(Bits first, Bits second) { return first >> 16 | (second & kHighHalf); }
+  static Bits high_times(Bits value, uint32_t factor) { return (value & kHighHalf) * factor; }
+  template <bool kSigned, bool kInPairs>
+  static void store_codes(char* to, const Bits* codes, const Bits* values) {
+    const Bits first = marked<kSigned>(codes[0], values[0]), second = marked<kSigned>(codes[1], values[1]);
+    if (kInPairs) return store_u16(to, first | second << 8);
+    write(to, _mm512_cvtepi32_epi8(__m512i(first)));
+    write(to + kWidth, _mm512_cvtepi32_epi8(__m512i(second)));
   }
   static std::pair<uint32_t, uint32_t> largest(Bits first, Bits second) {
     // The first goes in the even lanes and the second in the odd ones, so that one reduction serves both.

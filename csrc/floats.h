@@ -6,8 +6,10 @@
 //   load_u16, store_u16, load_half, store_half, sqrt, add_squares
 //   all_below           whether every lane is below a limit, which NaN is not
 //   plus_square         sum + value², which may be fused
-//   load_codes          signed bytes, widened to 16 bits, shifted, masked, and read as float16
-//   store_u8, largest   a whole block of 32, and the largest lane of each of two vectors
+//   high_halves         those of two vectors, side by side in each lane
+//   high_times          the high half of each lane times a factor, with zeros below it
+//   largest             the largest lane of each of two vectors
+//   store_codes         a block of 8-bit codes, each as `marked` gives it, from consecutive vectors or from pairs
 
 constexpr int64_t size_of(Format format) {
   return format == kFloat64 ? 8 : format == kFloat32 ? 4 : is_int8(format) ? 1 : 2;
@@ -25,6 +27,8 @@ template <class T>
 inline void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
+
+inline bool rarely(bool condition) { return __builtin_expect(condition, false); }
 
 constexpr uint32_t kHighHalf = 0xffff0000u, kSignBit = 0x80000000u;
 

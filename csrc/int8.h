@@ -27,9 +27,33 @@ constexpr auto kScales = [] {
   return bits;
 }();
 
-template <class L, class C>
-inline typename L::Floats decoded(const char* codes, uint32_t scale) {
-  return L::load_codes(codes, C::kToHalf, C::kInHalf) * read<float>(&kScales[scale]);
+// Codes, as the float16 values of which they are some bits.
+template <int kCount>
+struct alignas(2 * kCount) Widened {
+  uint16_t halves[kCount];
+};
+
+// With `kInPairs`, the even ones come first, and then the odd ones. Compilers vectorise both loops.
+template <class C, bool kInPairs, int kCount>
+inline void widen(const char* __restrict codes, Widened<kCount>& __restrict to) {
+  using Byte = std::conditional_t<C::kSigned, int8_t, uint8_t>;
+  using Word = std::conditional_t<C::kSigned, int16_t, uint16_t>;
+  if constexpr (kInPairs) {
+#pragma GCC unroll 1
+    for (int i = 0; i < kCount / 2; ++i) {
+      const uint16_t pair = read<uint16_t>(codes + 2 * i);
+      to.halves[i] = Word(pair << 8) >> (8 - C::kToHalf) & C::kInHalf;
+      to.halves[i + kCount / 2] = Word(pair) >> (8 - C::kToHalf) & C::kInHalf;
+    }
+  } else {
+#pragma GCC unroll 1
+    for (int i = 0; i < kCount; ++i) to.halves[i] = uint16_t(Byte(codes[i])) << C::kToHalf & C::kInHalf;
+  }
+}
+
+template <class L>
+inline typename L::Floats decoded(const uint16_t* halves, uint32_t scale) {
+  return L::load_half(reinterpret_cast<const char*>(halves)) * read<float>(&kScales[scale]);
 }
 
 // Decodes `count` elements, `stride` apart, from number `offset` of a tensor.
@@ -38,44 +62,58 @@ void decode(const char* codes, const uint8_t* scales, uint64_t offset, int64_t s
   while (count > 0) {
     const bool is_vector = stride == 1 && count >= L::kWidth && offset % kBlock <= kBlock - L::kWidth;
     const char alone[L::kWidth] = {codes[offset]};
-    const auto values = decoded<L, C>(is_vector ? codes + offset : alone, scales[offset / kBlock]);
+    Widened<L::kWidth> widened;
+    widen<C, /*kInPairs=*/false>(is_vector ? codes + offset : alone, widened);
+    const auto values = decoded<L>(widened.halves, scales[offset / kBlock]);
     const int64_t done = is_vector ? L::kWidth : 1;
     is_vector ? write(to, values) : write(to, read<float>(&values));
     to += done * sizeof(float), count -= done, offset += done * stride;
   }
 }
 
-template <class C, class Io>
-inline auto magnitude_of(const Io& io, int op) {
-  return C::kSigned ? io.waiting[op] & ~kSignBit : io.waiting[op];
+template <class L, class C>
+inline typename L::Bits magnitude_of(typename L::Floats value) {
+  return C::kSigned ? as_bits<L>(value) & ~kSignBit : as_bits<L>(value);
 }
 
 // The largest magnitude that each lane has in a block.
-template <class L, class C, class Io, int kVectors>
-inline typename L::Bits peaks(const Io (&block)[kVectors], int op) {
-  typename L::Bits most = magnitude_of<C>(block[0], op);
-  for (int i = 1; i < kVectors; ++i) most = larger(most, magnitude_of<C>(block[i], op));
+template <class L, class C, class Pending, int kVectors>
+inline typename L::Bits peaks(const Pending (&block)[kVectors], int op) {
+  typename L::Bits most = magnitude_of<L, C>(block[0].moment(op));
+  for (int n = 1; n < kVectors; ++n) most = larger(most, magnitude_of<L, C>(block[n].moment(op)));
   return most;
 }
 
-template <class L, class C, class Io, int kVectors>
-inline void encode(const Io (&block)[kVectors], int op, uint32_t largest) {
+// A first moment's code gets its sign. A positive second moment's never becomes zero.
+template <bool kSigned, class Bits>
+inline Bits marked(Bits code, Bits value) {
+  return kSigned ? code | (value >> 24 & 0x80u) : larger(code, smaller(value, Bits{} + 1u));
+}
+
+// Writes a block's codes, and returns its scale.
+template <class L, class C, bool kInPairs, class Pending, int kVectors>
+inline uint8_t encode(const Pending (&block)[kVectors], int op, uint32_t largest, char* to) {
   using Bits = typename L::Bits;
   Bits magnitudes[kVectors];
-  for (int i = 0; i < kVectors; ++i) magnitudes[i] = magnitude_of<C>(block[i], op);
-  if (__builtin_expect(largest > C::kLimit, false)) {
+  for (int n = 0; n < kVectors; ++n) magnitudes[n] = magnitude_of<L, C>(block[n].moment(op));
+  bool is_infinite = false;
+  if (rarely(largest > C::kLimit)) {
     for (Bits& magnitude : magnitudes) magnitude = smaller(magnitude, Bits{} + C::kLimit);
+    is_infinite = C::kSigned && largest >= 0x7f800000u;
+    largest = C::kLimit;
   }
-  const uint32_t top = (smaller(largest, C::kLimit) + (1u << C::kDropped) - 1) >> 23;
+  const uint32_t top = (largest + (1u << C::kDropped) - 1) >> 23;
   const uint32_t scale = larger(top + 16, kSmallestScale + C::kBinades) - C::kBinades;
-  block->scales[op][uint64_t(block->i) / kBlock] = C::kSigned && largest >= 0x7f800000u ? kInfiniteScale : scale;
 
-  const Bits base = Bits{} + kScales[scale - 14];
-  Bits found[kVectors];
-  for (int i = 0; i < kVectors; ++i) {
-    const Bits nudge = C::kSigned ? block[i].noise & ((1u << C::kDropped) - 1) : block[i].noise >> (32 - C::kDropped);
-    const Bits code = (to_uniform<L>(magnitudes[i], base) + (nudge - base)) >> C::kDropped;
-    found[i] = C::kSigned ? code | (block[i].waiting[op] >> 24 & 0x80u) : larger(code, smaller(magnitudes[i], Bits{} + 1u));
+  // As a float, it is loaded straight into the lanes.
+  const Bits base = as_bits<L>(read<float>(&kScales[scale - 14]) - typename L::Floats{});
+  Bits codes[kVectors], values[kVectors];
+  for (int n = 0; n < kVectors; ++n) {
+    const Bits noise = block[n].noise;
+    const Bits nudge = C::kSigned ? noise & ((1u << C::kDropped) - 1) : noise >> (32 - C::kDropped);
+    codes[n] = (to_uniform<L>(magnitudes[n], base) + (nudge - base)) >> C::kDropped;
+    values[n] = C::kSigned ? as_bits<L>(block[n].moment(op)) : magnitudes[n];
   }
-  L::store_u8(block->at[op] + block->i, found);
+  L::template store_codes<C::kSigned, kInPairs>(to, codes, values);
+  return is_infinite ? kInfiniteScale : scale;
 }

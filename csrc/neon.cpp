@@ -20,14 +20,19 @@ struct Lanes {
 
   static Bits load_u16(const char* from) { return Bits(vmovl_u16(read<uint16x4_t>(from))); }
   static void store_u16(char* to, Bits value) { write(to, vmovn_u32(uint32x4_t(value))); }
-  static Vec load_codes(const char* from, int shift, uint16_t mask) {
-    const int16x4_t words = vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from))));
-    return Vec(vcvt_f32_f16(vreinterpret_f16_u16(vreinterpret_u16_s16(words) << shift & mask)));
+  static Bits high_halves(Bits first, Bits second) { return Bits(vsriq_n_u32(uint32x4_t(second), uint32x4_t(first), 16)); }
+  static Bits high_times(Bits value, uint32_t factor) {
+    return Bits(vmulq_u16(uint16x8_t(value), uint16x8_t(vdupq_n_u32(factor << 16))));
   }
-  static void store_u8(char* to, const Bits* values) {
-    for (int i = 0; i < 8; i += 2) {
-      const uint16x8_t words = vcombine_u16(vmovn_u32(uint32x4_t(values[i])), vmovn_u32(uint32x4_t(values[i + 1])));
-      write(to + kWidth * i, vmovn_u16(words));
+  template <bool kSigned, bool kInPairs>
+  static void store_codes(char* to, const Bits* codes, const Bits* values) {
+    for (int n = 0; n < 8; n += 2) {
+      const Bits first = marked<kSigned>(codes[n], values[n]), second = marked<kSigned>(codes[n + 1], values[n + 1]);
+      if (kInPairs) {
+        store_u16(to + kWidth * n, first | second << 8);
+      } else {
+        write(to + kWidth * n, vmovn_u16(vcombine_u16(vmovn_u32(uint32x4_t(first)), vmovn_u32(uint32x4_t(second)))));
+      }
     }
   }
   static std::pair<uint32_t, uint32_t> largest(Bits first, Bits second) {

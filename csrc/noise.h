@@ -34,7 +34,7 @@ inline Bits nudge_for(int op, Bits noise) {
 
 template <class L>
 inline typename L::Bits weight_nudge(typename L::Bits noise, typename L::Floats salt) {
-  return (noise & 0xffffu) ^ (noise ^ (as_bits<L>(salt) & kHighHalf) * in_memory<kGolden>) >> 16;
+  return (noise & 0xffffu) ^ (noise ^ L::high_times(as_bits<L>(salt), in_memory<kGolden>)) >> 16;
 }
 
 // One of the two float16 values around this one.
@@ -45,8 +45,7 @@ inline typename L::Floats to_some_half(typename L::Floats value, typename L::Bit
   // No payload of a NaN may carry.
   const auto magnitude = as_floats<L>(smaller(bits & ~kSignBit, Bits{} + in_memory<0x7fc00000u>));
   // A subnormal moves up to the first binade, which has the same spacing.
-  const auto is_subnormal = magnitude < 0x1p-14f;
-  const auto moved = is_subnormal ? magnitude + 0x1p-14f : magnitude;
-  const auto rounded = as_floats<L>((as_bits<L>(moved) + (nudge >> 3)) & in_memory<~0x1fffu>);
-  return as_floats<L>(as_bits<L>(is_subnormal ? rounded - 0x1p-14f : rounded) | (bits & in_memory<kSignBit>));
+  const auto offset = magnitude < 0x1p-14f ? typename L::Floats{} + 0x1p-14f : typename L::Floats{};
+  const auto rounded = as_floats<L>((as_bits<L>(magnitude + offset) + (nudge >> 3)) & in_memory<~0x1fffu>);
+  return as_floats<L>(as_bits<L>(rounded - offset) | (bits & in_memory<kSignBit>));
 }

@@ -29,6 +29,15 @@ struct Constants {
   bool active : 1, nesterov : 1, amsgrad : 1, cautious : 1, stochastic : 1, int8 : 1;
   bool tracks_weights : 1, tracks_gradient : 1, guards : 1, keeps_matrix : 1;
   uint32_t noise_key;
+
+  // A loop that is given `as_usual()` is compiled without these choices.
+  bool is_usual() const { return stochastic && !amsgrad && !cautious && !tracks_weights; }
+  Constants as_usual() const {
+    Constants usual = *this;
+    usual.stochastic = true;
+    usual.amsgrad = usual.cautious = usual.tracks_weights = false;
+    return usual;
+  }
 };
 
 template <class Real>
@@ -141,10 +150,10 @@ inline void descend(const Io& io, const Constants<typename L::Real>& k, typename
                     Guard<L, kCanGuard> guard, Squares<L>& squares) {
   const typename L::Vec weight = io.load_weight();
   typename L::Vec decayed = weight * k.decay;
-  if (k.cautious) decayed = weight * update < 0 ? weight : decayed;
+  if (rarely(k.cautious)) decayed = weight * update < 0 ? weight : decayed;
   const typename L::Vec moved = guard.choose(decayed - update * k.step_size, weight);
   const typename L::Vec stored = io.store_weight(moved, k.stochastic, salt);
-  if (k.tracks_weights) {
+  if (rarely(k.tracks_weights)) {
     squares.update = L::plus_square(squares.update, stored - weight);
     squares.weight = L::plus_square(squares.weight, stored);
   }
@@ -165,76 +174,61 @@ inline void average_weights(const Format* format, char* const* at, typename L::R
   }
 }
 
-// A few vectors, each of whose operands one of `ios` loads and stores. They take each phase together, so that
-// their roots and quotients are under way at once. `moments_done` runs meanwhile.
-//
-// Choosing for each lane would slow the loops that are bound by arithmetic. So without `kCanGuard` it only looks,
-// and returns false, with nothing stored, if the guard may be needed.
-template <class L, Pass kPass, bool kCanGuard, class Io, int kCount, class Action>
-inline bool run_lanes(const Io (&ios)[kCount], const Constants<typename L::Real>& k, Squares<L>& squares,
-                      Action moments_done) {
+// What a pass that updates moments has worked out for one vector, before it stores anything.
+template <class L>
+struct Pending {
+  typename L::Vec grad, moments[3], root, guarded_size;
+  typename L::Bits noise;
+
+  typename L::Vec moment(int op) const { return moments[op - kState0]; }
+};
+
+// The first half of such a pass. It returns the size that the guard judges.
+template <class L, Pass kPass, bool kCanGuard, class Io>
+inline typename L::Vec begin_lanes(const Io& io, const Constants<typename L::Real>& k, Squares<L>& squares,
+                                   Pending<L>& pending) {
+  using Vec = typename L::Vec;
+  const Vec grad = io.load(kGrad) * k.grad_scale;
+  const Vec size = kPass == kAdamW ? io.load(kState1) * k.beta2 + grad * k.one_minus_beta2 * grad : absolute(grad);
+  const auto guard = Guard<L, kCanGuard>::of(size, k, squares);
+  if (kCanGuard) pending.guarded_size = guard.size;
+  pending.grad = grad;
+  pending.moments[0] = guard.choose(averaged<L>(io, k, grad), io.load(kState0));
+  if constexpr (kPass == kAdamW) {
+    Vec second = pending.moments[1] = guard.choose(size, io.load(kState1));
+    if (rarely(k.amsgrad)) second = pending.moments[2] = larger(io.load(kState2), second);
+    pending.root = L::sqrt(second);
+  }
+  return size;
+}
+
+// The second half, or the whole of a pass that updates no moment.
+template <class L, Pass kPass, bool kCanGuard, class Io>
+inline void finish_lanes(const Io& io, const Constants<typename L::Real>& k, Squares<L>& squares,
+                         const Pending<L>& pending) {
   using Real = typename L::Real;
   using Vec = typename L::Vec;
   using Guarded = Guard<L, kCanGuard>;
-  const auto each = [&](auto phase) {
-#pragma GCC unroll 8
-    for (int n = 0; n < kCount; ++n) phase(ios[n], n);
-  };
-  Vec g[kCount], v[kCount];
-  if constexpr (written_by(kPass) & bit(kState0)) {
-    Vec total;
-    each([&](const Io& io, int n) {
-      g[n] = io.load(kGrad) * k.grad_scale;
-      v[n] = kPass == kAdamW ? io.load(kState1) * k.beta2 + g[n] * k.one_minus_beta2 * g[n] : absolute(g[n]);
-      total = n ? total + v[n] : v[n];
-    });
-    if (!kCanGuard && k.guards && __builtin_expect(!L::all_below(total, kGuardLimit<Real>), false)) return false;
-    if (__builtin_expect(k.tracks_gradient, false)) {
-      each([&](const Io& io, int) { L::add_squares(squares.gradient, io.load(kGrad)); });
-    }
-  }
   if constexpr (kPass == kSumSquares) {
-    each([&](const Io& io, int) { L::add_squares(squares.own, io.load(kGrad)); });
+    L::add_squares(squares.own, io.load(kGrad));
   } else if constexpr (kPass == kAdamW) {
-    Vec m[kCount];
-    Guarded guards[kCount];
-    each([&](const Io& io, int n) {
-      const Guarded& guard = guards[n] = Guarded::of(v[n], k, squares);
-      m[n] = guard.choose(averaged<L>(io, k, g[n]), io.load(kState0));
-      v[n] = guard.choose(v[n], io.load(kState1));
-      io.store_moment(kState0, m[n]);
-      io.store_moment(kState1, v[n]);
-    });
-    if (k.amsgrad) each([&](const Io& io, int n) { io.store_moment(kState2, v[n] = larger(io.load(kState2), v[n])); });
-    each([&](const Io&, int n) { v[n] = L::sqrt(v[n]); });
-    each([&](const Io&, int n) { m[n] /= v[n] * k.root_debias2 + k.eps; });
-    moments_done();
-    each([&](const Io& io, int n) { descend<L>(io, k, m[n], g[n], guards[n], squares); });
+    const Vec update = pending.moment(kState0) / (pending.root * k.root_debias2 + k.eps);
+    io.store_moment(kState0, pending.moment(kState0));
+    io.store_moment(kState1, pending.moment(kState1));
+    if (rarely(k.amsgrad)) io.store_moment(kState2, pending.moment(kState2));
+    descend<L>(io, k, update, pending.grad, Guarded{pending.guarded_size}, squares);
   } else if constexpr (kPass == kApply) {
-    if (!kCanGuard && k.keeps_matrix) return false;
-    each([&](const Io& io, int) {
-      const Vec update = io.load(kMatrix);
-      descend<L>(io, k, update, update, Guarded{Vec{} + (k.keeps_matrix ? kGuardLimit<Real> : 0)}, squares);
-    });
+    const Vec update = io.load(kMatrix);
+    descend<L>(io, k, update, update, Guarded{Vec{} + (k.keeps_matrix ? kGuardLimit<Real> : 0)}, squares);
   } else if constexpr (kPass == kPack) {
-    each([&](const Io& io, int) {
-      const Vec u = k.nesterov ? averaged<L>(io, k, io.load(kGrad) * k.grad_scale) : io.load(kState0);
-      io.store(kMatrix, u * k.matrix_scale);
-    });
+    const Vec u = k.nesterov ? averaged<L>(io, k, io.load(kGrad) * k.grad_scale) : io.load(kState0);
+    io.store(kMatrix, u * k.matrix_scale);
+  } else if constexpr (kPass == kMomentumAndNorm) {
+    // Like PACK, it takes the momentum as stored, so that the norm is that of the packed matrix.
+    const Vec stored = k.int8 ? io.load(kState0) : io.store_moment(kState0, pending.moment(kState0));
+    const Vec u = k.nesterov ? stored * k.beta1 + pending.grad * k.one_minus_beta1 : stored;
+    L::add_squares(squares.own, Guarded{pending.guarded_size}.choose(u, Vec{} + Real(NAN)));
   } else {
-    static_assert(kPass == kMomentum || kPass == kMomentumAndNorm, "a new pass needs a branch here");
-    each([&](const Io& io, int n) {
-      const Guarded guard = Guarded::of(v[n], k, squares);
-      if (kPass == kMomentum || !k.int8) {
-        io.store_moment(kState0, guard.choose(averaged<L>(io, k, g[n]), io.load(kState0)));
-      }
-      if constexpr (kPass == kMomentumAndNorm) {
-        // Like PACK, it reads the momentum as stored, so that the norm is that of the packed matrix.
-        const Vec u = k.nesterov ? averaged<L>(io, k, g[n]) : io.load(kState0);
-        L::add_squares(squares.own, guard.choose(u, Vec{} + Real(NAN)));
-      }
-    });
-    if constexpr (kPass == kMomentum) moments_done();
+    static_assert(kPass == kMomentum, "a new pass needs a branch here");  // its 8 bits are stored by the block
   }
-  return true;
 }

@@ -17,7 +17,12 @@ struct Lanes {
 
   static Bits load_u16(const char* from) { return read<uint16_t>(from); }
   static void store_u16(char* to, Bits value) { write(to, uint16_t(value)); }
-  static void store_u8(char* to, const Bits* values) { std::copy_n(values, kBlock, to); }
+  static Bits high_halves(Bits first, Bits second) { return first >> 16 | (second & kHighHalf); }
+  static Bits high_times(Bits value, uint32_t factor) { return (value & kHighHalf) * factor; }
+  template <bool kSigned, bool kInPairs>
+  static void store_codes(char* to, const Bits* codes, const Bits* values) {
+    std::transform(codes, codes + kBlock, values, to, marked<kSigned, Bits>);
+  }
   static std::pair<uint32_t, uint32_t> largest(Bits first, Bits second) { return {first, second}; }
   static Vec sqrt(Vec value) { return std::sqrt(value); }
   static bool all_below(Vec value, Real limit) { return value < limit; }
@@ -29,11 +34,6 @@ struct Lanes {
     const Bits bits = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
     const float magnitude = exponent == 0 ? fraction * 0x1p-24f : read<float>(&bits);
     return code >> 15 ? -magnitude : magnitude;
-  }
-
-  static Floats load_codes(const char* from, int shift, uint16_t mask) {
-    const uint16_t half = uint32_t(read<int8_t>(from)) << shift & mask;
-    return load_half(reinterpret_cast<const char*>(&half));
   }
 
   static void store_half(char* to, Floats value) {

@@ -24,10 +24,6 @@ constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
 inline __m512i _mm512_cvtepu16_epi32(__m256i x) { return __m512i(__builtin_convertvector(Shorts(x), Ints)); }
 inline __m256i _mm512_cvtepi32_epi16(__m512i x) { return __m256i(__builtin_convertvector(Ints(x), Shorts)); }
 inline __m128i _mm512_cvtepi32_epi8(__m512i x) { return __m128i(__builtin_convertvector(Ints(x), Bytes)); }
-inline __m256i _mm256_cvtepu8_epi16(__m128i x) {
-  return __m256i(__builtin_convertvector(Vector<unsigned char, 16>(x), Shorts));
-}
-inline __m256i _mm256_cvtepi8_epi16(__m128i x) { return __m256i(__builtin_convertvector(Bytes(x), Shorts)); }
 inline __m512 _mm512_cvtph_ps(__m256i x) { return __builtin_convertvector(Halves(x), __m512); }
 inline __m256i _mm512_cvtps_ph(__m512 x, int) { return __m256i(__builtin_convertvector(x, Halves)); }
 inline __m512d _mm512_cvtps_pd(__m256 x) { return __builtin_convertvector(x, __m512d); }
