@@ -72,26 +72,38 @@ def _whole(product: Product) -> Launch:
         addend, beta = out, 0.0  # BLAS then ignores its values, NaN included
     elif alpha == 0:  # as in a cubic step. In bfloat16 on a CPU, torch's baddbmm then gives garbage.
         return partial(torch.mul, addend, beta, out=out)
-    return partial(torch.baddbmm, addend, left, right, beta=beta, alpha=alpha, out=out)
+    multiply = torch.baddbmm if out.ndim == 3 else torch.addmm
+    return partial(multiply, addend, left, right, beta=beta, alpha=alpha, out=out)
 
 
 def _in_panels(product: Product, panels: int) -> Iterator[Launch]:
     """Yields launches whose result is exactly symmetric. Mirroring only a part would leak Q's rounding."""
-    left, right, out, _, addend, *_ = product
-    side = out.shape[2]
+    out, side = product.out, product.out.shape[2]
     width = -(-side // (16 * panels)) * 16
-    starts = range(0, side, width)
-    for start in starts:
-        panel = slice(None), slice(start, None), slice(start, start + width)
-        part = product._replace(left=left[:, start:], right=right[:, :, panel[2]], out=out[panel])
-        yield _whole(part._replace(addend=None if addend is None else addend[panel]))
-        block = part.out[:, :width]
-        corner = out[:, : block.shape[1], -block.shape[1] :]  # free until the mirroring
+    # Each panel is mirrored while it is in cache. The first goes last, so that the top right corner is free.
+    for start in reversed(range(0, side, width)):
+        end = min(start + width, side)
+        yield from map(_whole, _panel(product, slice(start, None), slice(start, end)))
+        block, corner = out[:, start:end, start:end], out[:, : end - start, start - end :]
         yield partial(torch.add, block, block.mT, out=corner)
         yield partial(torch.mul, corner, 0.5, out=block)
-    for start in starts[:-1]:
-        end = start + width
-        yield partial(out[:, start:end, end:].copy_, out[:, end:, start:end].mT)
+        if end < side:
+            yield partial(out[:, start:end, end:].copy_, out[:, end:, start:end].mT)
+
+
+def _panel(product: Product, rows: slice, columns: slice) -> Iterator[Product]:
+    """Yields a part of the product. On a CPU it comes one matrix at a time.
+
+    There `addmm` hands strides to the library, where in 16 bits `baddbmm` first copies every slice.
+    """
+    left, right, out, _, addend, *_ = product
+    for item in range(len(out)) if out.is_cpu else [slice(None)]:
+        yield product._replace(
+            left=left[item, rows],
+            right=right[item, :, columns],
+            out=out[item, rows, columns],
+            addend=None if addend is None else addend[item, rows, columns],
+        )
 
 
 def _on_the_diagonal(product: Product) -> list[Launch]:
