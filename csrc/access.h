@@ -20,7 +20,9 @@ struct Consecutive {
   void store(int op, Vec value) const { store_float<L>(format[op], at[op], i, value, to_nearest<L>(value)); }
 
   // bfloat16 is rounded stochastically: to nearest, a moment times 0.999 would never change.
-  Vec store_moment(int op, Vec value) const { return store_float<L>(format[op], at[op], i, value, nudge_for(op, noise)); }
+  Vec store_moment(int op, Vec value) const {
+    return store_float<L>(format[op], at[op], i, value, nudge_for(op, noise));
+  }
 
   // Returns it as it is stored.
   Vec store_weight(Vec value, bool stochastic, Vec salt) const {
@@ -37,8 +39,8 @@ struct Consecutive {
   }
 };
 
-// The even or the odd elements of bfloat16 operands, held two to a 32-bit lane. This needs no
-// shuffles, and no care for NaN: one that came from bfloat16 has no low bits that could carry.
+// The even or the odd elements of bfloat16 operands, held two to a 32-bit lane. This needs no shuffles,
+// and no care for NaN: one that came from bfloat16 or from 8 bits has no low bits that could carry.
 template <class L>
 struct Alternate {
   using Vec = typename L::Vec;

@@ -177,7 +177,8 @@ inline void average_weights(const Format* format, char* const* at, typename L::R
 // What a pass that updates moments has worked out for one vector, before it stores anything.
 template <class L>
 struct Pending {
-  typename L::Vec grad, moments[3], root, guarded_size;
+  typename L::Vec grad, moments[3], root;
+  typename L::Vec guarded_size;  // only in a loop that can guard
   typename L::Bits noise;
 
   typename L::Vec moment(int op) const { return moments[op - kState0]; }

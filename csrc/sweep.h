@@ -1,4 +1,4 @@
-// The inner loop, over contiguous memory. Included inside an instruction set's namespace.
+// The inner loops, over contiguous memory. Included inside an instruction set's namespace.
 #include "access.h"
 #include "passes.h"
 
@@ -9,6 +9,7 @@ struct Pointers {
 };
 
 constexpr int64_t kPrefetchBytes = 256;  // worth about 5% of a clipped step; further gains nothing
+constexpr int64_t kLongestRun = 256;     // elements, whose scratch stays well inside L1
 
 // Formats that a loop is compiled for. With `Unknown`, it picks its loads and stores as it goes.
 template <Format kOfParam, Format kOfGrad = kOfParam, Format kOfMoments = kOfParam, Format kOfMaster = kAbsent>
@@ -35,17 +36,17 @@ class Sweeper {
   static constexpr bool kCanGuard = Formats::kFormats[kParam] == kAbsent;
   static constexpr int64_t kStride = kInBlocks ? kBlock : 2 * L::kWidth;  // the elements of one turn
   static constexpr int kVectors = kStride / L::kWidth;
+  static constexpr bool kIsNarrow = kInBlocks || (kPass == kAdamW && Formats::kFormats[kState0] == kBFloat16);
 
  public:
-  // A run stays in L1. With wide moments memory is the limit, so a run is one turn, which stays in registers.
-  static constexpr bool kIsNarrow = kInBlocks || (kPass == kAdamW && Formats::kFormats[kState0] == kBFloat16);
-  static constexpr int64_t kRun = kIsNarrow ? Squares<L>::kRun : kStride;
+  // With wide moments memory is the limit, so a run is one turn, which stays in registers.
+  static constexpr int64_t kRun = kIsNarrow ? std::min(kLongestRun, Squares<L>::kRun) : kStride;
 
   // What each loop leaves for the next.
   struct Turn {
     Pending<L> pending[kVectors];
     Widened<kInBlocks ? kBlock : 1> widened[3];  // by moment
-    uint32_t largest[3];
+    uint32_t largest[3];                         // likewise
   };
   using Turns = Turn[kRun / kStride];
 
@@ -126,6 +127,7 @@ class Sweeper {
     });
   }
 
+  // It draws for the turns in order, so the counter only ever steps forward.
   void draw_noise(Turn& turn) {
     constexpr uint32_t kToNext = kInPairs ? 1 : L::kWidth, kToNextTwo = 2 * L::kWidth - kToNext;
 #pragma GCC unroll 8
@@ -161,10 +163,12 @@ class Sweeper {
   void finish_turn(int64_t i, const Turn& turn, const Constants<Real>& k, Squares<L>& squares) const {
     each_operand(used_by(kPass), [&](int op) {
       const int64_t size = size_of(format_[op]);
-      const char* ahead = pointers_.at[op] + i * size + (kIsNarrow ? 2 * kRun * size : kPrefetchBytes);
+      const char* ahead = pointers_.at[op] + i * size + (kIsNarrow ? 2 * kLongestRun * size : kPrefetchBytes);
       for (int64_t line = 0; line < kStride * size; line += 64) __builtin_prefetch(ahead + line);
     });
-    each_vector(i, turn, [&](const auto& io, int n) { finish_lanes<L, kPass, kCanGuard>(io, k, squares, turn.pending[n]); });
+    each_vector(i, turn, [&](const auto& io, int n) {
+      finish_lanes<L, kPass, kCanGuard>(io, k, squares, turn.pending[n]);
+    });
   }
 
   void encode_moments(int64_t i, const Turn& turn) const {

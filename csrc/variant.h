@@ -28,7 +28,7 @@ class Variant {
     // a loop for each mix that its group_scalars lead to.
     if constexpr (kPass == kAdamW) {
       if (is_int8(formats[kState0])) loop = general_loop = sweep<L, kPass, UnknownButInt8<kPass>>;
-      consider<Leanest>();
+      consider<Leanest>();  // also for one lane, so that even its NaNs are those of the others
       if constexpr (L::kWidth > 1) {
         consider_moments<kFloat32, kFloat32, kAbsent>();
         consider_narrow_weights<kBFloat16, kAbsent, kFloat32, kRemainder>();
