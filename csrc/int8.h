@@ -56,17 +56,32 @@ inline typename L::Floats decoded(const uint16_t* halves, uint32_t scale) {
   return L::load_half(reinterpret_cast<const char*>(halves)) * read<float>(&kScales[scale]);
 }
 
+template <class L, class C, int kCount>
+inline void decode_vectors(const char* codes, uint32_t scale, char* to) {
+  Widened<kCount> widened;
+  widen<C, /*kInPairs=*/false>(codes, widened);
+  for (int i = 0; i < kCount; i += L::kWidth) write(to + i * sizeof(float), decoded<L>(widened.halves + i, scale));
+}
+
 // Decodes `count` elements, `stride` apart, from number `offset` of a tensor.
 template <class L, class C>
 void decode(const char* codes, const uint8_t* scales, uint64_t offset, int64_t stride, int64_t count, char* to) {
   while (count > 0) {
-    const bool is_vector = stride == 1 && count >= L::kWidth && offset % kBlock <= kBlock - L::kWidth;
-    const char alone[L::kWidth] = {codes[offset]};
-    Widened<L::kWidth> widened;
-    widen<C, /*kInPairs=*/false>(is_vector ? codes + offset : alone, widened);
-    const auto values = decoded<L>(widened.halves, scales[offset / kBlock]);
-    const int64_t done = is_vector ? L::kWidth : 1;
-    is_vector ? write(to, values) : write(to, read<float>(&values));
+    const uint32_t scale = scales[offset / kBlock];
+    int64_t done = stride == 1 ? std::min<int64_t>(count, kBlock - offset % kBlock) : 1;
+    if (done == kBlock) {
+      decode_vectors<L, C, kBlock>(codes + offset, scale, to);
+    } else if (done >= L::kWidth) {
+      decode_vectors<L, C, L::kWidth>(codes + offset, scale, to);
+      done = L::kWidth;
+    } else {
+      Widened<1> alone;
+      widen<C, /*kInPairs=*/false>(codes + offset, alone);
+      const uint16_t halves[L::kWidth] = {alone.halves[0]};
+      const auto values = decoded<L>(halves, scale);
+      write(to, read<float>(&values));
+      done = 1;
+    }
     to += done * sizeof(float), count -= done, offset += done * stride;
   }
 }

@@ -30,12 +30,11 @@ struct Constants {
   bool tracks_weights : 1, tracks_gradient : 1, guards : 1, keeps_matrix : 1;
   uint32_t noise_key;
 
-  // A loop that is given `as_usual()` is compiled without these choices.
-  bool is_usual() const { return stochastic && !amsgrad && !cautious && !tracks_weights; }
-  Constants as_usual() const {
+  // A loop that is given `as_usual` is compiled without these choices, and so keeps its values in registers.
+  bool is_usual() const { return stochastic && !amsgrad && !cautious; }
+  Constants as_usual(bool is_tracked) const {
     Constants usual = *this;
-    usual.stochastic = true;
-    usual.amsgrad = usual.cautious = usual.tracks_weights = false;
+    usual.stochastic = true, usual.amsgrad = usual.cautious = false, usual.tracks_weights = is_tracked;
     return usual;
   }
 };

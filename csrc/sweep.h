@@ -76,10 +76,13 @@ class Sweeper {
     } else {
       draw_noise(turns[0]);
     }
+    const auto finish = [&](const Constants<Real>& k) {
+      each_turn([&](int64_t i, Turn& turn) { finish_turn(i, turn, k, squares); });
+    };
     if (kInPairs && kPass == kAdamW && k_.is_usual()) {
-      each_turn([&](int64_t i, Turn& turn) { finish_turn(i, turn, k_.as_usual(), squares); });
+      k_.tracks_weights ? finish(k_.as_usual(true)) : finish(k_.as_usual(false));
     } else {
-      each_turn([&](int64_t i, Turn& turn) { finish_turn(i, turn, k_, squares); });
+      finish(k_);
     }
     if constexpr (kInBlocks) each_turn([&](int64_t i, Turn& turn) { encode_moments(i, turn); });
     if (rarely(k_.tracks_weights) && end % squares.kRun == 0) squares.end_run();
