@@ -9,7 +9,7 @@ from fused_optim import AdamW
     ("model", "dtype", "target"),
     [
         pytest.param(shapes.gpt2, torch.float32, 1.0, id="gpt2-float32"),
-        pytest.param(shapes.gpt2, torch.bfloat16, 1.3, id="gpt2-bfloat16"),
+        pytest.param(shapes.gpt2, torch.bfloat16, 1.75, id="gpt2-bfloat16"),
         pytest.param(shapes.moe, torch.float32, None, id="moe-float32"),
         pytest.param(shapes.lora, torch.float32, None, id="lora-float32"),
     ],

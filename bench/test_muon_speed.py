@@ -31,7 +31,7 @@ def plain_muon(params, lr=1e-3, weight_decay=0.1, momentum=0.95):
 @pytest.mark.parametrize(
     ("model", "target"),
     [
-        pytest.param(shapes.gpt2_matrices, 1.7, id="gpt2"),
+        pytest.param(shapes.gpt2_matrices, 2.45, id="gpt2"),
         pytest.param(shapes.moe_matrices, None, id="moe"),
         pytest.param(shapes.lora, None, id="lora"),
     ],
@@ -52,4 +52,4 @@ def test_muon_against_torch(compare, make_params, device):
     )
     ns_dtype = torch.bfloat16 if device.type == "cpu" and has_bfloat16 else None
     ours, theirs = Muon(make_params(model), ns_dtype=ns_dtype), torch.optim.Muon(make_params(model))
-    compare(ours.step, theirs.step, rounds=5, at_least=1.2)
+    compare(ours.step, theirs.step, rounds=5, at_least=1.5)

@@ -10,6 +10,7 @@ from tests.support.operations import second_step
 
 LEANEST = Mode(torch.bfloat16, "stochastic", torch.int8)
 MOST_BYTES = {AdamW: 6.3, Muon: 5.2}
+LEAST_SPEED = {Mode(torch.bfloat16, "stochastic"): 1.3, LEANEST: 1.0}
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
@@ -30,8 +31,7 @@ def test_bytes(report, make_params, kind, mode):
 def test_adamw_against_fused_float32(compare, make_params, mode):
     ours = AdamW(make_params(shapes.gpt2(), mode.dtype), **mode.options)
     theirs = torch.optim.AdamW(make_params(shapes.gpt2()), fused=True)
-    target = 1.3 if mode == Mode(torch.bfloat16, "stochastic") else 0.8
-    compare(ours.step, theirs.step, rounds=21, at_least=target)
+    compare(ours.step, theirs.step, rounds=21, at_least=LEAST_SPEED.get(mode, 0.8))
 
 
 @pytest.mark.parametrize("kind", [AdamW, Muon])

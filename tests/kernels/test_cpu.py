@@ -1,3 +1,4 @@
+import math
 import platform
 import re
 import shutil
@@ -10,6 +11,9 @@ from torch import nn
 
 from fused_optim import AdamW, Muon
 from fused_optim_kernels.cpu import library
+from fused_optim_kernels.eager import product as blas
+from fused_optim_kernels.interface import Product
+from tests.support.operations import Operations
 from tests.support.targets import CPU
 from tests.support.tensors import WRITABLE_LAYOUTS, Fenced, assert_identical, snapshot, take_steps
 
@@ -56,6 +60,38 @@ def test_every_16_bit_value_is_read_and_rounded_as_torch_does(dtype, factor):
     param.grad = torch.zeros_like(param)
     AdamW([param], lr=1, weight_decay=1 - factor, master_weights="nearest", backend="cpu").step()
     assert_identical(param.detach(), (values.float() * factor).to(dtype))
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.filterwarnings("ignore:The gradient of")
+@pytest.mark.parametrize("state_dtype", [None, torch.int8])
+@pytest.mark.parametrize("option", [None, "amsgrad", "cautious_weight_decay", "track_norms"])
+def test_narrow_moments_get_eagers_bits_before_and_after_a_nan(state_dtype, option):
+    """The loops take runs of elements, and the general one takes over at the run that needs the guard."""
+    options = {option: True} if option else {}
+
+    def stepped(backend):
+        torch.manual_seed(0)
+        param = nn.Parameter(torch.randn(9001, dtype=torch.bfloat16))
+        optimizer = AdamW([param], state_dtype=state_dtype, backend=backend, **options)
+        for spoilt in ([], [700], [0, 8999], []):
+            param.grad = torch.randn_like(param) * 10 ** torch.randn_like(param)
+            param.grad[spoilt] = math.nan
+            optimizer.step()
+        return snapshot(optimizer)
+
+    assert_identical(stepped("cpu"), stepped("eager"))
+
+
+def test_panels_never_go_to_baddbmm():
+    """On bfloat16 units it would copy each slice, and transpose those of a tall matrix as it did so."""
+    tall, out = torch.randn(2, 8, 384, dtype=torch.bfloat16), torch.empty(2, 384, 384, dtype=torch.bfloat16)
+    launches = blas.bind(Product(tall.mT, tall, out, symmetric=True))
+    with Operations() as operations:
+        for launch in launches:
+            launch()
+    assert (operations.counts["addmm"], operations.counts["baddbmm"], operations.allocated) == (6, 0, 0)
+    torch.testing.assert_close(out, tall.mT @ tall)
 
 
 def test_the_number_of_threads_changes_no_bit():
