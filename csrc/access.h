@@ -25,7 +25,7 @@ struct Consecutive {
   }
 
   // Returns it as it is stored.
-  Vec store_weight(Vec value, bool stochastic, Vec salt) const {
+  ALWAYS_INLINE Vec store_weight(Vec value, bool stochastic, Vec salt) const {
     if (format[kMaster] != kAbsent) {
       store_master<L>(format, at, i, without_payload<L>(value));
       return typename L::Floats(value);

@@ -28,6 +28,9 @@ inline void write(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// For the large parts of a loop's body. Clang's `flatten` inlines only a function's own calls.
+#define ALWAYS_INLINE __attribute__((always_inline)) inline
+
 inline bool rarely(bool condition) { return __builtin_expect(condition, false); }
 
 constexpr uint32_t kHighHalf = 0xffff0000u, kSignBit = 0x80000000u;

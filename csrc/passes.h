@@ -145,8 +145,8 @@ struct Guard {
 };
 
 template <class L, class Io, bool kCanGuard>
-inline void descend(const Io& io, const Constants<typename L::Real>& k, typename L::Vec update, typename L::Vec salt,
-                    Guard<L, kCanGuard> guard, Squares<L>& squares) {
+ALWAYS_INLINE void descend(const Io& io, const Constants<typename L::Real>& k, typename L::Vec update,
+                           typename L::Vec salt, Guard<L, kCanGuard> guard, Squares<L>& squares) {
   const typename L::Vec weight = io.load_weight();
   typename L::Vec decayed = weight * k.decay;
   if (rarely(k.cautious)) decayed = weight * update < 0 ? weight : decayed;
@@ -204,8 +204,8 @@ inline typename L::Vec begin_lanes(const Io& io, const Constants<typename L::Rea
 
 // The second half, or the whole of a pass that updates no moment.
 template <class L, Pass kPass, bool kCanGuard, class Io>
-inline void finish_lanes(const Io& io, const Constants<typename L::Real>& k, Squares<L>& squares,
-                         const Pending<L>& pending) {
+ALWAYS_INLINE void finish_lanes(const Io& io, const Constants<typename L::Real>& k, Squares<L>& squares,
+                                const Pending<L>& pending) {
   using Real = typename L::Real;
   using Vec = typename L::Vec;
   using Guarded = Guard<L, kCanGuard>;

@@ -50,11 +50,11 @@ class Sweeper {
   };
   using Turns = Turn[kRun / kStride];
 
-  Sweeper(const Format* formats, const Constants<Real>& k, const Pointers& pointers, int64_t position)
+  Sweeper(const Format* given, const Constants<Real>& k, const Pointers& pointers, int64_t position)
       : k_(k),
         pointers_(pointers),
         counter_((lane_numbers<L>() * (kInPairs ? 2u : 1u) + uint32_t(position)) * kGolden + k.noise_key) {
-    for (int op = 0; op < kOperands; ++op) format_[op] = kCanGuard ? formats[op] : Formats::kFormats[op];
+    if (kCanGuard) std::copy_n(given, kOperands, given_formats_);
   }
 
   // Choosing for each lane would slow the loops that are bound by arithmetic. So without `kCanGuard` it only looks,
@@ -90,12 +90,15 @@ class Sweeper {
   }
 
  private:
+  // Clang would not see that a copy of known formats is constant.
+  const Format* formats() const { return kCanGuard ? given_formats_ : Formats::kFormats; }
+
   // These two are unrolled, so that values stay in registers.
   template <class Action>
   void each_operand(unsigned operands, Action action) const {
 #pragma GCC unroll 8
     for (int op = 0; op < kOperands; ++op) {
-      const bool is_present = op == kState2 ? rarely(k_.amsgrad) : op != kMaster || format_[op] != kAbsent;
+      const bool is_present = op == kState2 ? rarely(k_.amsgrad) : op != kMaster || formats()[op] != kAbsent;
       if (operands & bit(op) && is_present) action(op);
     }
   }
@@ -117,7 +120,7 @@ class Sweeper {
         const int pair = n / 2 * L::kWidth, is_odd = n % 2;
         with_moments(Alternate<L>{pointers_.at, i + 2 * pair, is_odd != 0, noise, evens}, pair + is_odd * kBlock / 2);
       } else {
-        with_moments(Consecutive<L>{format_, pointers_.at, i + n * L::kWidth, noise}, n * L::kWidth);
+        with_moments(Consecutive<L>{formats(), pointers_.at, i + n * L::kWidth, noise}, n * L::kWidth);
       }
     }
   }
@@ -165,7 +168,7 @@ class Sweeper {
 
   void finish_turn(int64_t i, const Turn& turn, const Constants<Real>& k, Squares<L>& squares) const {
     each_operand(used_by(kPass), [&](int op) {
-      const int64_t size = size_of(format_[op]);
+      const int64_t size = size_of(formats()[op]);
       const char* ahead = pointers_.at[op] + i * size + (kIsNarrow ? 2 * kLongestRun * size : kPrefetchBytes);
       for (int64_t line = 0; line < kStride * size; line += 64) __builtin_prefetch(ahead + line);
     });
@@ -186,7 +189,7 @@ class Sweeper {
 
   const Constants<Real> k_;
   const Pointers pointers_;
-  Format format_[kOperands];
+  Format given_formats_[kOperands];
   Bits counter_;
 };
 
