@@ -105,7 +105,7 @@ class Sweeper {
 
   template <class Action>
   void each_vector(int64_t i, const Turn& turn, Action action) const {
-    [[maybe_unused]] Bits evens[kOperands];
+    [[maybe_unused]] Bits evens[kOperands] = {};
 #pragma GCC unroll 8
     for (int n = 0; n < kVectors; ++n) {
       const auto with_moments = [&](auto io, int offset) {
