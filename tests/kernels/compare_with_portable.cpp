@@ -63,7 +63,7 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   std::vector<float> factors(kInner);
   for (int64_t i = 0; i < kInner; ++i) factors[i] = 1 + i % 7 * 0.125f;
   std::vector<double> numbers(2 * kInner, launch.lines->pass == kApplyLines ? 0.5 : 0);
-  const Lines lines{&place, factors.data(), factors.data(), numbers.data(), kInner, launch.lines->pass};
+  const Lines lines{&place, factors.data(), factors.data(), numbers.data(), kInner, launch.lines->pass, launch.lines->updates_moments};
   launch.lines = &lines;
   kernel(launch, 0, 2);
   return lines.pass == kApplyLines ? 0 : std::inner_product(numbers.begin(), numbers.end(), numbers.begin(), 0.0);
@@ -132,15 +132,20 @@ int main() {
       // A slot, Adam's quotient and a momentum.
       for (auto [first, second, matrix] : {std::tuple{kAbsent, kAbsent, kFloat16},
                                            {kInt8AdamFirst, kInt8AdamSecond, kAbsent},
+                                           {kBFloat16, kBFloat16, kAbsent},
                                            {kFloat32, kAbsent, kAbsent}}) {
         Launch launch{};
-        const Lines lines{nullptr, nullptr, nullptr, nullptr, 0, pass};
+        Lines lines{nullptr, nullptr, nullptr, nullptr, 0, pass, 0};
         const Format formats[] = {param, param, first, second, kAbsent, matrix, master, kFloat32};
         std::copy_n(formats, kOperands, launch.formats);
         launch.pass = kApply;
         launch.stochastic = stochastic;
         launch.lines = &lines;
         if (!agree(launch, 1 + stochastic, 3)) return std::printf("line pass %d differs with %d, %d\n", pass, param, first);
+        ++launches;
+        if (pass == kApplyLines || first == kAbsent || is_int8(first)) continue;
+        lines.updates_moments = 1;
+        if (!agree(launch, 1 + stochastic, 3)) return std::printf("line pass %d moves %d, %d otherwise\n", pass, param, first);
         ++launches;
       }
     }

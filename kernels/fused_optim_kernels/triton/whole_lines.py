@@ -57,7 +57,7 @@ def _walk_lines(
     REAL: tl.constexpr = tl.dtype(VARIANT.real)
     outer_factors, inner_factors, numbers, line_sums, layer_size = lines
     grad_scale, beta1, rest1, _, _, _, _, _, _, nesterov, _, _, _ = constants
-    width, height = tl.load(dims).to(tl.int32), tl.load(dims + c.DIM_WORDS)
+    width = tl.load(dims).to(tl.int32)
     if ALIGNED:
         width = width // _UNIT * _UNIT
     inner, first_inner = tl.arange(0, LENGTH), tl.load(place + c.INNER_START)
@@ -66,8 +66,9 @@ def _walk_lines(
     inner_factor = tl.where(tl.load(step_scalars + c.IS_NONFINITE) != 0, float("nan"), inner_factor)
 
     across = tl.zeros((LENGTH,), tl.float64)
-    outer, end = block * _OUTER, tl.minimum(height, (block + 1) * _OUTER)
-    while outer < end:
+    outer = block * _OUTER
+    remaining = tl.minimum(tl.load(dims + c.DIM_WORDS) - outer, _OUTER).to(tl.int32)
+    while remaining > 0:
         momentum = load(_line(bases, dims, outer, c.STATE0, ALIGNED, VARIANT) + inner, mask, REAL)
         grad = load(_line(bases, dims, outer, c.GRAD, ALIGNED, VARIANT) + inner, mask, REAL)
         index = tl.load(place + c.OUTER_START) + outer * tl.load(place + c.OUTER_STEP)
@@ -78,8 +79,9 @@ def _walk_lines(
         wide *= 1 / (tl.sqrt(along) + tl.full((), c.LINE_EPS, tl.float64))
         across += wide * wide
         outer += 1
+        remaining -= 1
     layer = numbers + (tl.load(place + c.ACROSS_LAYER) + block) * layer_size
-    tl.store(layer + first_inner + inner, across, mask)
+    tl.store(layer + tl.load(place + c.INNER_START) + inner, across, mask)
 
 
 @triton.jit(do_not_specialize=["layer_size"])
