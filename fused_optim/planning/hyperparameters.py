@@ -192,7 +192,7 @@ def read_rate(group: Group, key: str, *, is_stepping: bool = False) -> Scalar:
 def _read_column(
     groups: Sequence[Group], key: str, on_device: dict[int, Tensor], is_stepping: bool
 ) -> _Values:
-    values: list[Any] = [group.get(key) for group in groups]
+    values: list[Any] = list(map(dict.get, groups, repeat(key)))
     are_plain = set(map(type, values)) <= {float, int}
     if are_plain and min(values, default=0) >= 0 and sum(values) <= validate.LARGEST_RATE:
         return array("d", values)
