@@ -120,6 +120,10 @@ inline void raise_flag(double& flag) {
 
 void prepare(const Control& control, StepScalars* step_scalars);
 
+// Copies the part below the diagonal of one band of a square matrix's rows to above it.
+constexpr int64_t kBand = 16;  // rows, whose mirror image in float32 fills whole cache lines
+void mirror_band(void* matrix, int64_t side, int64_t element_size, int64_t band);
+
 // Runs chunks [begin, end) of a launch. There is one for each instruction set.
 using Kernel = void(const Launch& launch, int64_t begin, int64_t end);
 Kernel run_portable, run_float64, run_avx2, run_avx512, run_neon;

@@ -83,6 +83,14 @@ void fused_optim_prepare(const Control* control, StepScalars* step_scalars) {
   prepare(*control, step_scalars);
 }
 
+// Makes a contiguous square matrix symmetric, from its lower half.
+void fused_optim_mirror(void* matrix, int64_t side, int64_t element_size, int threads) {
+  std::atomic<int64_t> remaining{(side + kBand - 1) / kBand};
+  on_threads(threads, [&] {
+    for (int64_t band; (band = --remaining) >= 0;) mirror_band(matrix, side, element_size, band);
+  });
+}
+
 // False, with nothing written, for a pass or an 8-bit format that has no loop.
 bool fused_optim_run(Kernel* kernel, const Launch* launch, int threads) {
   if (!has_loop_for(*launch)) return false;

@@ -157,7 +157,7 @@ def test_the_cpu_skips_most_of_the_upper_triangle():
     with FlopCounterMode(display=False) as counter:
         for launch in blas.bind(Product(left, left.mT, out, symmetric=True)):
             launch()
-    assert counter.get_total_flops() == 7 / 12 * 2 * 768 * 768 * 32
+    assert counter.get_total_flops() == 9 / 16 * 2 * 768 * 768 * 32
 
 
 def test_a_lowered_matmul_precision_does_not_reach_the_iteration():

@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fused_optim_kernels import cpu
 from fused_optim_kernels.eager import product as blas
 from fused_optim_kernels.interface import Product
 from tests.support.products import KERNELS, run
@@ -115,6 +116,17 @@ def test_a_product_in_panels_is_symmetric_to_the_bit(side):
         launch()
     assert torch.equal(out, out.mT)
     torch.testing.assert_close(out.diagonal(dim1=1, dim2=2), (left @ right).diagonal(dim1=1, dim2=2))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_the_cpus_mirror_copies_the_lower_half_and_nothing_else(dtype):
+    for side in (1, 3, 4, 31, 32, 33, 66, 387):
+        matrix = Fenced(torch.randn(side, side).to(dtype), "contiguous", "cpu")
+        lower = matrix.tensor.tril()
+        for launch in cpu.mirror(matrix.tensor, 96):
+            launch()
+        assert torch.equal(matrix.tensor, lower + lower.tril(-1).T)
+        matrix.assert_intact()
 
 
 @pytest.fixture

@@ -1,15 +1,17 @@
 """C++ SIMD kernels for the elementwise passes. Products go to torch's BLAS."""
 
 import ctypes
-from collections.abc import Container
+from collections.abc import Container, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from .. import int8_formats
-from ..eager import EagerBackend
-from ..interface import Control, Pass, unknown_pass
+from .. import int8_formats, newton_schulz
+from ..eager import EagerBackend, product
+from ..interface import Control, Iteration, Launch, Method, Pass, unknown_pass
 from ..line_table import LineOperands, LinePass, LineTable
+from ..restarts import Polynomial
 from ..table import Operand, Operands, Table, matrix_scale
 from . import library
 
@@ -18,6 +20,12 @@ _FORMATS = (
     *(None, torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int16),
     *(int8_formats.ADAM_FIRST, int8_formats.ADAM_SECOND, int8_formats.MOMENTUM),
 )
+
+
+def mirror(matrix: Tensor, width: int) -> Iterator[Launch]:
+    """Yields the launch that copies a contiguous matrix's lower half to its upper half."""
+    run, side, size = library.load().fused_optim_mirror, len(matrix), matrix.itemsize
+    yield lambda: run(matrix.data_ptr(), side, size, torch.get_num_threads())
 
 
 class CpuBackend:
@@ -35,10 +43,14 @@ class CpuBackend:
     hyperball_rates = staticmethod(EagerBackend.hyperball_rates)
     largest_batch = staticmethod(EagerBackend.largest_batch)
     methods = staticmethod(EagerBackend.methods)
-    iteration = staticmethod(EagerBackend.iteration)
 
     def __init__(self) -> None:
         self.instruction_set, self._kernel = library.choose_kernel()
+
+    @staticmethod
+    def iteration(buffers: Sequence[Tensor], steps: tuple[Polynomial, ...], method: Method) -> Iteration:
+        bind = partial(product.bind, mirror=mirror)
+        return newton_schulz.bind(buffers, steps, method.form, bind, product.full_precision)
 
     def sum_squares(self, table: Table, operands: Operands) -> Tensor:
         return self.segment_squares(table, operands).sum()

@@ -81,6 +81,8 @@ def load() -> ctypes.CDLL:
     library.fused_optim_find_kernel.restype = ctypes.c_void_p
     library.fused_optim_prepare.argtypes = (ctypes.POINTER(Control), ctypes.c_void_p)
     library.fused_optim_prepare.restype = None
+    library.fused_optim_mirror.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int)
+    library.fused_optim_mirror.restype = None
     library.fused_optim_run.argtypes = (ctypes.c_void_p, ctypes.POINTER(Arguments), ctypes.c_int)
     library.fused_optim_run.restype = ctypes.c_bool
     return library

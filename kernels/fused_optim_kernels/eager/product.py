@@ -1,6 +1,6 @@
 """Runs batched matrix products through torch's BLAS."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -11,9 +11,12 @@ from torch import Tensor
 from ..interface import Launch, Product
 
 # torch has no symmetric product, so the lower triangle is taken in panels of columns. Narrower
-# panels waste fewer FLOPs above the diagonal, but BLAS runs them more slowly. Two are slower than one.
-_NARROWEST_PANEL = 128
-_MOST_PANELS = 8
+# panels waste fewer FLOPs above the diagonal, but BLAS runs them more slowly. A few are slower than one.
+_NARROWEST_PANEL = 96
+_FEWEST_PANELS, _MOST_PANELS = 4, 8
+
+Mirror = Callable[[Tensor, int], Iterator[Launch]]
+"""This binds the mirroring of matrices whose lower triangle was computed in panels of some width."""
 
 _NARROW_SUMS = (
     "allow_fp16_accumulation",
@@ -52,11 +55,25 @@ def full_precision(device: torch.device) -> Iterator[None]:
             setattr(settings, name, value)
 
 
-def bind(product: Product) -> list[Launch]:
+def _mirror(matrices: Tensor, width: int) -> Iterator[Launch]:
+    """Yields launches that make the matrices exactly symmetric. Mirroring only a part leaks Q's rounding."""
+    side = matrices.shape[-1]
+    starts = range(0, side, width)
+    for start in starts:
+        end = min(start + width, side)
+        block, corner = matrices[..., start:end, start:end], matrices[..., : end - start, start - end :]
+        yield partial(torch.add, block, block.mT, out=corner)  # which is free until the loop below
+        yield partial(torch.mul, corner, 0.5, out=block)
+    for start in starts[:-1]:
+        end = start + width
+        yield partial(matrices[..., start:end, end:].copy_, matrices[..., end:, start:end].mT)
+
+
+def bind(product: Product, mirror: Mirror = _mirror) -> list[Launch]:
     """Returns the launches that compute a product. They must run under `full_precision`."""
     out = product.out
     panels = min(out.shape[2] // _NARROWEST_PANEL, _MOST_PANELS) if product.symmetric else 1
-    launches = list(_in_panels(product, panels)) if panels >= 3 else [_whole(product)]
+    launches = list(_in_panels(product, panels, mirror)) if panels >= _FEWEST_PANELS else [_whole(product)]
     return launches + _on_the_diagonal(product)
 
 
@@ -76,34 +93,23 @@ def _whole(product: Product) -> Launch:
     return partial(multiply, addend, left, right, beta=beta, alpha=alpha, out=out)
 
 
-def _in_panels(product: Product, panels: int) -> Iterator[Launch]:
-    """Yields launches whose result is exactly symmetric. Mirroring only a part would leak Q's rounding."""
-    out, side = product.out, product.out.shape[2]
-    width = -(-side // (16 * panels)) * 16
-    # Each panel is mirrored while it is in cache. The first goes last, so that the top right corner is free.
-    for start in reversed(range(0, side, width)):
-        end = min(start + width, side)
-        yield from map(_whole, _panel(product, slice(start, None), slice(start, end)))
-        block, corner = out[:, start:end, start:end], out[:, : end - start, start - end :]
-        yield partial(torch.add, block, block.mT, out=corner)
-        yield partial(torch.mul, corner, 0.5, out=block)
-        if end < side:
-            yield partial(out[:, start:end, end:].copy_, out[:, end:, start:end].mT)
+def _in_panels(product: Product, panels: int, mirror: Mirror) -> Iterator[Launch]:
+    """Yields the launches of the lower triangle's panels, and then those that mirror it.
 
-
-def _panel(product: Product, rows: slice, columns: slice) -> Iterator[Product]:
-    """Yields a part of the product. On a CPU it comes one matrix at a time.
-
-    There `addmm` hands strides to the library, where in 16 bits `baddbmm` first copies every slice.
+    A CPU takes one matrix at a time, and mirrors it while it is in cache. There `addmm` hands strides to the
+    library, where in 16 bits `baddbmm` first copies every slice.
     """
     left, right, out, _, addend, *_ = product
+    side = out.shape[2]
+    width = -(-side // (16 * panels)) * 16
     for item in range(len(out)) if out.is_cpu else [slice(None)]:
-        yield product._replace(
-            left=left[item, rows],
-            right=right[item, :, columns],
-            out=out[item, rows, columns],
-            addend=None if addend is None else addend[item, rows, columns],
-        )
+        for start in range(0, side, width):
+            rows, columns = slice(start, None), slice(start, start + width)
+            part = product._replace(
+                left=left[item, rows], right=right[item, :, columns], out=out[item, rows, columns]
+            )
+            yield _whole(part._replace(addend=None if addend is None else addend[item, rows, columns]))
+        yield from mirror(out[item], width)
 
 
 def _on_the_diagonal(product: Product) -> list[Launch]:
