@@ -90,7 +90,7 @@ def test_panels_never_go_to_baddbmm():
     with Operations() as operations:
         for launch in launches:
             launch()
-    assert (operations.counts["addmm"], operations.counts["baddbmm"], operations.allocated) == (6, 0, 0)
+    assert (operations.counts["addmm"], operations.counts["baddbmm"], operations.allocated) == (8, 0, 0)
     torch.testing.assert_close(out, tall.mT @ tall)
 
 
