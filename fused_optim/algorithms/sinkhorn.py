@@ -71,6 +71,7 @@ class SinkhornAlgorithm(Algorithm):
             _divide(stack, Axis.ROWS, rows.sqrt_())
         rates = stack.scratch("rates", len(norms), 2).fill_(1)
         torch.mul(stack.scalar(StepScalar.LR), self.scale * math.sqrt(stack.fans[1]), out=rates[:, 1:])
+        rates[:, 1:].add_(least.mul_(0))  # so a NaN on another rank stops the whole matrix, even in one step
         stack.apply(rates)
 
     @property

@@ -39,6 +39,6 @@ class Progress:
         if self._speaks and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             _logger.warning(
-                "fused_optim: tuning shape %d of %d, %s: %s, then about %d more for this shape",
+                "fused_optim: tuning shape %d of %d, %s: %s, then about %d more methods",
                 *(number, self._shapes, shape.label, method, remaining),
             )

@@ -333,3 +333,19 @@ def test_neither_a_gradients_size_nor_the_last_ones_changes_the_update(target, s
     Muon([exact], 1.0, 0, momentum=0, backend="eager", **options).step()
     errors = (fresh.cpu() - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))
     assert errors.max() < (0.02 if options else 0.007)  # about twice the error of normalising first
+
+
+@pytest.mark.parametrize("backend", ["cpu", "eager"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_matrixs_place_in_its_batch_changes_no_bit(backend, dtype):
+    """A resumed run has other batches if a matrix is idle in its first step."""
+    for shape in [(24, 5), (24, 17), (33, 129), (3, 50)]:
+        grads = torch.randn(3, *shape, dtype=dtype)
+        results = []
+        for some in (grads, grads[1:]):
+            params = [torch.nn.Parameter(torch.zeros_like(grad)) for grad in some]
+            for param, grad in zip(params, some):
+                param.grad = grad
+            Muon(params, backend=backend).step()
+            results.append(torch.stack(params[-2:]))
+        assert torch.equal(*results)

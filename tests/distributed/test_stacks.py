@@ -1,5 +1,7 @@
 """The algorithms that sum over rows and columns, averages and scalings, in a model under each parallelism."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -169,3 +171,16 @@ def test_qk_clip_takes_the_largest_of_all_ranks_logits():
         optimizer.qk_clip_({model.model.layers[0].self_attn: maxima[dist.get_rank()]})
     assert counts == {"all_reduce": 1}
     assert_close(list(map(full, model.parameters())), list(map(full, single.parameters())))
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_nan_on_one_rank_keeps_all_of_a_sinkhorn_matrix(steps):
+    ranks = DeviceMesh(device().type, list(range(dist.get_world_size())))
+    whole, grad = torch.randn(2, 13, 20, device=device())
+    grad[0, 1] = torch.nan
+    param = nn.Parameter(distribute_tensor(whole.clone(), ranks, [Shard(0)]))
+    param.grad = distribute_tensor(grad, ranks, [Shard(0)])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*had a NaN")
+        Muon([{"params": [param], "algorithm": "sinkhorn", "sinkhorn_steps": steps}]).step()
+    assert torch.equal(param.full_tensor(), whole)

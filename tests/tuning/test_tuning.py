@@ -90,9 +90,9 @@ def test_progress_is_shown_every_few_seconds_and_not_when_the_cache_answers(tmp_
     heading, *lines = caplog.messages
     assert "compiling and timing Muon's kernels" in heading
     assert [line.removeprefix("fused_optim: tuning ") for line in lines] == [
-        f"shape 1 of 2, 16x32 float16 with ns_steps=5: {DEFAULT}, then about 3 more for this shape",
-        f"shape 1 of 2, 16x32 float16 with ns_steps=5: {WINNER}, then about 0 more for this shape",
-        f"shape 2 of 2, 16x48 float16 with ns_steps=5: {OTHER}, then about 1 more for this shape",
+        f"shape 1 of 2, 16x32 float16 with ns_steps=5: {DEFAULT}, then about 3 more methods",
+        f"shape 1 of 2, 16x32 float16 with ns_steps=5: {WINNER}, then about 0 more methods",
+        f"shape 2 of 2, 16x48 float16 with ns_steps=5: {OTHER}, then about 1 more methods",
     ]
     caplog.clear()
     with new_process(tmp_path, None):

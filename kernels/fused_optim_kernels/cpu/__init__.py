@@ -34,7 +34,7 @@ class CpuBackend:
     name = "cpu"
     passes: Container[Pass] = {Pass.ADAMW, Pass.MOMENTUM, Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY}
     matrix_dtype = torch.float32
-    matrix_alignment = 1
+    matrix_alignment = EagerBackend.matrix_alignment
     line_tile = (256, 1024)  # as in csrc/launch.h
     whole_line_bytes: float = 0  # it has no such pass
 

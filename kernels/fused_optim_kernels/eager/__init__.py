@@ -19,7 +19,8 @@ class EagerBackend:
 
     name = "eager"
     matrix_dtype = torch.float32
-    matrix_alignment = 1
+    # A CPU's BLAS rounds by an operand's address. With this, every slot of a batch is aligned alike.
+    matrix_alignment = 4
     line_tile = lines.TILE
     whole_line_bytes = math.inf
 
