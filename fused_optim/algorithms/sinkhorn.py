@@ -61,6 +61,9 @@ class SinkhornAlgorithm(Algorithm):
         total = torch.sum(norms, 1, keepdim=True, out=stack.scratch("total", len(norms), 1))
         least = stack.over_ranks(total[None], Axis.ROWS)[0].mul_(self.threshold).div_(stack.fans[0])
         _divide(stack, Axis.ROWS, norms, least)
+        rates = stack.scratch("rates", len(norms), 2).fill_(1)
+        step = torch.mul(stack.scalar(StepScalar.LR), self.scale * math.sqrt(stack.fans[1]), out=rates[:, 1:])
+        step.add_(least.mul_(0))  # so a NaN on another rank stops the whole matrix, even with one step
         columns = None
         for remaining in reversed(range(self.steps // 2)):
             if columns is None:
@@ -69,9 +72,6 @@ class SinkhornAlgorithm(Algorithm):
             both = stack.squares_of_both() if remaining else None
             rows, columns = both or (stack.squares(Axis.ROWS), None)
             _divide(stack, Axis.ROWS, rows.sqrt_())
-        rates = stack.scratch("rates", len(norms), 2).fill_(1)
-        torch.mul(stack.scalar(StepScalar.LR), self.scale * math.sqrt(stack.fans[1]), out=rates[:, 1:])
-        rates[:, 1:].add_(least.mul_(0))  # so a NaN on another rank stops the whole matrix, even in one step
         stack.apply(rates)
 
     @property
