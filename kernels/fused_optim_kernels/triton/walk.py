@@ -223,6 +223,19 @@ def _store_norms(norm_sums: tl.tensor, totals: tl.tuple, PASS: tl.constexpr, VAR
         store_norm(norm_sums, c.WEIGHT_NORM, totals[2])
 
 
+@triton.jit
+def _report_nonfinite(
+    step_scalars: tl.tensor, skips: tl.tensor, totals: tl.tuple, PASS: tl.constexpr, VARIANT: tl.constexpr
+) -> None:
+    if PASS == c.SUM_SQUARES:
+        if totals[0] * 0 != 0:  # NaN or infinite
+            raise_flag(step_scalars + c.IS_NONFINITE)
+    elif VARIANT.guards and VARIANT.updates_moments:  # noqa: SIM102 - a test at compile time
+        if totals[4] != 0:
+            raise_flag(step_scalars + c.IS_NONFINITE)
+            raise_flag(skips + c.LATEST_SKIP)
+
+
 @triton.jit(do_not_specialize=["matrices"])
 def _run_chunk(
     segments: tl.tensor,
@@ -302,13 +315,7 @@ def _run_chunk(
     _store_norms(norm_sums, totals, PASS, VARIANT)
     if PASS == c.MOMENTUM_AND_NORM:
         tl.store(chunk_sums + chunk, totals[3])
-    if PASS == c.SUM_SQUARES:
-        if totals[0] * 0 != 0:  # NaN or infinite
-            raise_flag(step_scalars + c.IS_NONFINITE)
-    elif VARIANT.guards and VARIANT.updates_moments:  # noqa: SIM102 - a test at compile time
-        if totals[4] != 0:
-            raise_flag(step_scalars + c.IS_NONFINITE)
-            raise_flag(skips + c.LATEST_SKIP)
+    _report_nonfinite(step_scalars, skips, totals, PASS, VARIANT)
 
 
 @triton.jit
