@@ -210,7 +210,8 @@ def test_a_steady_step_reads_nothing_but_the_roll_call_and_a_cpus_skip_count(lay
     with HostReads() as host:
         optimizer.step()
     children = len(getattr(optimizer, "optimizers_dict", [optimizer]))
-    roll_calls = [("tolist", torch.uint8, "cpu")] * children
+    # Stages that share a norm also ask each other for errors, so that none waits for one that has raised.
+    roll_calls = [("tolist", torch.uint8, "cpu")] * (children + layout.startswith("pp"))
     # A GPU's count comes by a copy that nothing waits for, as tests/cuda/test_skips.py shows.
     skip_count = [("tolist", torch.float64, "cpu")] if device().type == "cpu" else []
     assert host.reads == roll_calls + skip_count, host.reads
