@@ -65,10 +65,8 @@ class MatrixStack:
         self.run(None)
 
     def _can_hold_rows(self, length: int) -> bool:
-        if (
-            self._is_shared[Axis.COLUMNS]
-            or length * self.scalars.real.itemsize > self.backend.whole_line_bytes
-        ):
+        row_bytes = length * self.scalars.real.itemsize
+        if self._is_shared[Axis.COLUMNS] or row_bytes > self.backend.whole_line_bytes:
             return False
         return all(table.outer_side == Axis.ROWS and table.has_whole_lines(length) for table in self.tables)
 
