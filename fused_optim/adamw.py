@@ -32,7 +32,8 @@ class AdamW(FusedOptimizer):
     Args:
         params: A model, a list of its chunks, or parameters and groups as in torch. `rules`, `mup` and
             `decay_vectors` need the model. A layer of the model that is frozen now joins when it is unfrozen.
-        route: It takes `model.parameters()` for the model itself, for loaders that pass nothing else.
+        route: The model, if `params` has only its tensors or groups. They are then routed, and keep their own
+            options. `True` finds the model behind `model.parameters()`, for loaders that pass nothing else.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class AdamW(FusedOptimizer):
         amsgrad: bool = GROUP_OPTIONS["amsgrad"].default,
         *,
         fused: bool | None = None,
-        route: bool = False,
+        route: bool | Model = False,
         **options: Unpack[AdamWOptions],
     ):
         arguments = with_defaults("AdamW", options, AdamWOptions, ADAMW)

@@ -1,6 +1,6 @@
 """Every entry point builds its optimizer here: from its arguments to a blueprint of groups and defaults."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from torch import nn
@@ -67,6 +67,8 @@ class Blueprint(NamedTuple):
 
 def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) -> Blueprint:
     """Returns a constructor's blueprint. `params` is a model, leads to one, or is tensors and groups."""
+    if is_model(arguments["route"]):
+        return from_model(arguments["route"], arguments, preset, muon=muon, given_groups=_as_groups(params))
     route, groups = validate.flag("route", arguments["route"]), None
     if answer := frameworks.ask(lambda framework: framework.read_params(params, route=route, muon=muon)):
         model, given = answer
@@ -75,7 +77,8 @@ def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) 
         if (model := module_behind(params)) is None:
             raise ValueError(
                 "route=True needs a model, or its parameters() or named_parameters() as they are returned, "
-                f"but got a {type(params).__name__}. Bare tensors cannot show which is an embedding."
+                f"but got a {type(params).__name__}. Bare tensors cannot show which is an embedding, so "
+                "pass route=model."
             )
         params = model
     if is_model(params) and not isinstance(params, nn.ParameterList):
@@ -85,10 +88,18 @@ def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) 
         if arguments[name] != unused and arguments[name] != []:
             raise ValueError(
                 f"{name} needs the model, as in {'Muon' if muon else 'AdamW'}(model, {name}=...), but got a "
-                f"{type(params).__name__}. For model.parameters(), route=True finds it."
+                f"{type(params).__name__}. With tensors or groups, pass route=model."
             )
     GROUP_OPTIONS["per_head"].check("per_head", validate.flag("per_head", arguments["per_head"]))
     return Blueprint(muon, params, _defaults(arguments, muon), arguments)
+
+
+def _as_groups(params: Any) -> list[Any]:
+    """Returns the groups that torch would make of a constructor's parameters."""
+    if is_model(params) and not isinstance(params, nn.ParameterList):
+        raise ValueError("route=model is for tensors or groups, but params is a model too. Leave route out.")
+    listed = list(params) if isinstance(params, Iterator | nn.ParameterList) else parse.items("params", params)
+    return listed if listed and isinstance(listed[0], Mapping) else [{"params": listed}]
 
 
 def from_model(

@@ -43,7 +43,8 @@ class Muon(FusedOptimizer):
             `lr` serves both.
         eps: A floor under the Frobenius norm ‖U‖, below which a matrix gets a smaller update. With `1e-30`,
             the update does not depend on the gradient's size. It never reaches AdamW's groups.
-        route: It takes `model.parameters()` for the model itself, for loaders that pass nothing else.
+        route: The model, if `params` has only its tensors or groups. They are then routed, and keep their own
+            options. `True` finds the model behind `model.parameters()`, for loaders that pass nothing else.
     """
 
     orthogonalize_fn = Setting[Callable[[Tensor], Tensor] | None]()
@@ -63,7 +64,7 @@ class Muon(FusedOptimizer):
         ns_steps: int = GROUP_OPTIONS["ns_steps"].default,
         adjust_lr_fn: ShapeScaleName | None = None,
         *,
-        route: bool = False,
+        route: bool | Model = False,
         matched_adamw_rms: float | None = None,
         adamw_betas: tuple[Scalar, Scalar] = MUON.betas,
         adamw_eps: float = MUON.eps,

@@ -29,7 +29,7 @@ from .transforms import MatrixTransform, NewtonSchulz, UserTransform
 MOMENTUM = StateSlot("momentum_buffer", Operand.STATE0, int8_formats.MOMENTUM)
 _USE_ADAMW = (
     "Put it in a group with use_muon=False, or pass the whole model, as Muon(model), to have it routed to "
-    "AdamW. route=True does that for model.parameters()."
+    "AdamW. route=model does that for tensors and groups, and route=True for model.parameters()."
 )
 
 

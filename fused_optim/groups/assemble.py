@@ -185,6 +185,8 @@ def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
     defaults = grouping.defaults | apart | (grouping.adamw_defaults if algorithm is AdamWAlgorithm else {})
     own = _own_options(assignment, grouping, defaults)
     factors = grouping.mup._factors(assignment, defaults | own) if grouping.mup else Factors()
+    if factors.eps != 1 and "eps" in (defaults | own):
+        own["eps"] = (defaults | own)["eps"] * factors.eps
     lr_mult = own.pop("lr_mult", 1.0)  # whose place a `max_lr` takes
     lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * (1 if "max_lr" in own else lr_mult)
     lr_scale, decay_scale = lr_scale * factors.lr, own.pop("wd_mult", 1.0) * factors.weight_decay

@@ -37,6 +37,7 @@ class Factors(NamedTuple):
 
     lr: float = 1.0
     weight_decay: float = 1.0
+    eps: float = 1.0
 
 
 class MuP:
