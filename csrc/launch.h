@@ -1,4 +1,4 @@
-// What Python hands to the kernels. These mirror table.py, line_table.py and interface.py, field for field.
+// What Python hands to the kernels. These mirror table.py, line_table.py, rule.py and interface.py, field for field.
 #pragma once
 
 // All standard headers come in here, before any file switches its instruction set: their inline
@@ -14,7 +14,7 @@
 namespace fused_optim {
 
 // Raise it with any change to this file, here and in cpu/library.py, so that a stale build is refused.
-constexpr int kAbiVersion = 8;
+constexpr int kAbiVersion = 9;
 constexpr int64_t kChunk = 8192;
 constexpr int64_t kTileOuter = 256, kTileInner = 1024;
 constexpr double kClipEps = 1e-6;
@@ -23,7 +23,7 @@ template <class Real>
 constexpr Real kGuardLimit = Real(sizeof(Real) == 8 ? 0x1p1023 : 0x1p127);
 
 enum Operand { kParam, kGrad, kState0, kState1, kState2, kMatrix, kMaster, kAverage, kOperands };
-enum Pass : int32_t { kSumSquares, kAdamW, kMomentumAndNorm, kPack, kApply, kMomentum, kPasses };
+enum Pass : int32_t { kSumSquares, kAdamW, kMomentumAndNorm, kPack, kApply, kMomentum, kRule, kDirection, kPasses };
 enum LinePass : int32_t { kSumAlong, kSumAcross, kSumProducts, kApplyLines, kLinePasses };
 enum Norm { kGradientNorm, kUpdateNorm, kWeightNorm, kNorms };
 enum Tracking : int32_t { kTracksNothing, kTracksWeights, kTracksEverything };
@@ -31,6 +31,12 @@ enum Format : int32_t {
   kAbsent, kFloat32, kBFloat16, kFloat16, kFloat64, kRemainder, kInt8AdamFirst, kInt8AdamSecond, kInt8Momentum
 };
 
+enum Op : int32_t {
+  kAdd, kSub, kMul, kDiv, kPow, kMax, kMin, kLess, kAtMost, kEqual, kWhere, kSqrt, kAbs, kSign, kLog, kBlend
+};
+constexpr int kMostOptions = 16, kMostCoefficients = 24;
+
+constexpr bool follows_rule(Pass pass) { return pass == kRule || pass == kDirection; }
 constexpr bool is_int8(Format format) { return format >= kInt8AdamFirst; }
 
 // A pass's loops are compiled for one 8-bit format of each moment. A launch with another is refused.
@@ -55,11 +61,30 @@ struct Dim {
 };
 
 struct GroupScalars {
-  double lr, weight_decay, beta1, beta2, eps, grad_factor, debias, nesterov, cautious, ema_decay;
+  double lr, weight_decay, beta1, beta2, eps, grad_factor, debias, nesterov, cautious, ema_decay, rule;
+  double options[kMostOptions];
 };
 
 struct Skips {
   double earlier, streak, latest;
+};
+
+// A program's first registers hold its inputs, and are never written.
+struct Instruction {
+  Op op;
+  int32_t result, arguments[4];
+};
+
+struct Program {
+  const Instruction* instructions;
+  const int32_t* outputs;
+  int32_t instruction_count, output_count, register_count;
+};
+
+struct Rule {
+  Program of_options, of_elements;
+  const double* constants;
+  int32_t constant_count, option_count, number;
 };
 
 struct Control {
@@ -70,12 +95,15 @@ struct Control {
   Skips* skips;
   double max_norm;
   int64_t param_count, skip_nonfinite, opens_step;
+  const Rule* rules;
+  int64_t rule_count;
 };
 
 struct StepScalars {
   double active, clock, grad_scale, decay, step_size;
   double beta1, one_minus_beta1, beta2, one_minus_beta2, root_debias2, eps, nesterov, cautious;
   double lr, one_minus_ema_decay, is_nonfinite, was_nonfinite, is_undecayed;
+  double coefficients[kMostCoefficients];
 };
 
 struct Place {
@@ -110,6 +138,7 @@ struct Launch {
   int32_t stochastic;
   Tracking tracking;
   const Lines* lines;  // if it is not null, its pass runs
+  const Rule* rule;    // for kRule and kDirection
 };
 
 // Several threads may raise one flag.

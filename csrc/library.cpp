@@ -56,6 +56,10 @@ bool has_loop_for(const Launch& launch) {
   if (launch.pass == kSumSquares) return true;
   const Format* formats = launch.formats;
   const Format first = formats[kState0];
+  if (follows_rule(launch.pass)) {
+    const auto is_alike = [&](int op) { return formats[op] == kAbsent || is_int8(formats[op]) == is_int8(first); };
+    return launch.rule && is_alike(kState1) && is_alike(kState2);
+  }
   if (!is_int8(first)) return launch.pass != kMomentum && std::none_of(formats, formats + kOperands, is_int8);
   const auto fits = [&](int op) { return formats[op] == kAbsent || formats[op] == later_moments_beside(first); };
   return first == int8_format_of(launch.pass) && fits(kState1) && fits(kState2);

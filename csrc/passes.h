@@ -6,7 +6,9 @@ constexpr unsigned kWeights = bit(kParam) | bit(kMaster), kMoments = bit(kState0
 
 constexpr unsigned written_by(Pass pass) {
   switch (pass) {
-    case kAdamW: return kWeights | kMoments;
+    case kAdamW:
+    case kRule: return kWeights | kMoments;
+    case kDirection: return kMoments | bit(kMatrix);
     case kMomentumAndNorm:
     case kMomentum: return bit(kState0);
     case kPack: return bit(kMatrix);
@@ -54,7 +56,7 @@ Constants<Real> constants_of(const Launch& launch, int64_t segment_index) {
   k.cautious = c.cautious != 0;
   k.stochastic = launch.stochastic;
   k.guards = launch.skips != nullptr;
-  if (k.guards && !launch.lines && used_by(launch.pass) & bit(kMatrix)) {
+  if (k.guards && !launch.lines && (launch.pass == kPack || launch.pass == kApply)) {
     k.keeps_matrix = !std::isfinite(launch.segment_sums[segment_index]);
     if (launch.pass == kPack && k.keeps_matrix) k.active = false;
   }

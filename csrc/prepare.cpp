@@ -2,6 +2,27 @@
 #include "launch.h"
 
 namespace fused_optim {
+namespace {
+
+#include "operations.h"
+
+struct OneDouble {
+  static constexpr int kWidth = 1;
+  using Real = double;
+  using Vec = double;
+  static double sqrt(double value) { return std::sqrt(value); }
+};
+
+void find_coefficients(const Rule& rule, const GroupScalars& group, double step, double* coefficients) {
+  const Program& program = rule.of_options;
+  double* registers = static_cast<double*>(__builtin_alloca(program.register_count * sizeof(double)));
+  registers[0] = step;
+  std::copy_n(rule.constants, rule.constant_count, std::copy_n(group.options, rule.option_count, registers + 1));
+  execute<OneDouble, 1>(program, reinterpret_cast<double(*)[1]>(registers));
+  for (int32_t n = 0; n < program.output_count; ++n) coefficients[n] = registers[program.outputs[n]];
+}
+
+}  // namespace
 
 void prepare(const Control& control, StepScalars* step_scalars) {
   double clip = 1;
@@ -42,6 +63,9 @@ void prepare(const Control& control, StepScalars* step_scalars) {
     c.cautious = group.cautious;
     c.lr = group.lr;
     c.one_minus_ema_decay = 1 - group.ema_decay;
+    for (const Rule* rule = control.rules; rule < control.rules + control.rule_count; ++rule) {
+      if (group.rule == rule->number) find_coefficients(*rule, group, step, c.coefficients);
+    }
   }
 }
 

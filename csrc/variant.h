@@ -7,7 +7,7 @@ class Variant {
   unsigned used = 0;
   Format formats[kOperands] = {};  // as the loop sees them
   bool is_decoded = false;         // an 8-bit momentum, whose segments need not start a block, comes as float32
-  decltype(sweep<L, kPass, Unknown>)*loop = nullptr, *general_loop = nullptr;  // only the second can guard
+  decltype(sweep<L, kApply, Unknown>)*loop = nullptr, *general_loop = nullptr;  // only the second can guard
 
   explicit Variant(const Launch& launch) {
     for (int op = 0; op < kOperands; ++op) {
@@ -16,7 +16,9 @@ class Variant {
       formats[op] = launch.formats[op];
     }
     if (written_by(kPass) & bit(kParam)) formats[kAverage] = launch.formats[kAverage];
-    if constexpr (kPass == kMomentum) {
+    if constexpr (follows_rule(kPass)) {
+      return;  // rule.h picks its own loops
+    } else if constexpr (kPass == kMomentum) {
       loop = general_loop = sweep<L, kPass, UnknownButInt8<kPass>>;
     } else {
       is_decoded = kPass != kAdamW && is_int8(formats[kState0]);

@@ -2,6 +2,7 @@
 // Included inside an instruction set's namespace.
 #include "variant.h"
 #include "lines.h"
+#include "rule.h"
 
 constexpr int64_t kTile = 256;  // a tile of doubles for each operand stays well inside L1
 
@@ -65,16 +66,25 @@ class SegmentWalker {
     return base_of(op) + segment_.byte_offset[op] + offset * size_of(launch_.formats[op]);
   }
 
-  void sweep_over(const Pointers& pointers, int64_t position, int64_t count) {
-    const auto run_from = [&](auto loop, int64_t done) {
+  // The elements after the first `valid` are zeros, which fill up a turn.
+  void sweep_over(const Pointers& pointers, int64_t position, int64_t count, int64_t valid) {
+    const auto after = [&](int64_t done) {
       Pointers rest{};
       for (int op = 0; op < kOperands; ++op) {
         if (uses(op)) rest.at[op] = pointers.at[op] + done * size_of(variant_.formats[op]);
         if (is_int8(variant_.formats[op])) rest.scales[op] = scales_of(op) + (position + done) / kBlock;
       }
-      return loop(variant_.formats, k_, rest, position + done, count - done, totals_);
+      return rest;
     };
-    if (const int64_t done = run_from(variant_.loop, 0); done < count) run_from(variant_.general_loop, done);
+    const auto run_from = [&](auto loop, int64_t done) {
+      return loop(variant_.formats, k_, after(done), position + done, count - done, totals_);
+    };
+    if constexpr (follows_rule(kPass)) {
+      const StepScalars& scalars = launch_.step_scalars[segment_.param_index];
+      sweep_rule<L, kPass>(*launch_.rule, scalars, variant_.formats, k_, after(0), position, count, valid, totals_);
+    } else if (const int64_t done = run_from(variant_.loop, 0); done < count) {
+      run_from(variant_.general_loop, done);
+    }
     if (uses(kAverage)) average_weights<L>(variant_.formats, pointers.at, k_.one_minus_ema_decay, count);
   }
 
@@ -83,7 +93,7 @@ class SegmentWalker {
     for (int op = 0; op < kOperands; ++op) {
       if (uses(op)) pointers.at[op] = locate(op, position);
     }
-    sweep_over(pointers, position, count);
+    sweep_over(pointers, position, count, count);
   }
 
   // Strided data and tails go through the same vector code, so layout never changes a result.
@@ -97,7 +107,7 @@ class SegmentWalker {
       std::memset(tiles[op], 0, padded * size_of(variant_.formats[op]));
       if (k_.active) transfer</*kGather=*/true>(op, tiles[op], position, count);
     }
-    if (k_.active) sweep_over(pointers, position, padded);
+    if (k_.active) sweep_over(pointers, position, padded, count);
     for (int op = 0; op < kOperands; ++op) {
       const bool is_written =
           uses(op) && (written_by(kPass) | bit(kAverage)) & bit(op) && !(op == kState0 && variant_.is_decoded);

@@ -2,18 +2,21 @@
 
 from . import _old_pickles, integrations, types  # noqa: F401
 from .adamw import AdamW, AdamWOptions
+from .ademamix import AdEMAMix
 from .diagnostics.coordinate_check import CoordinateCheck, coordinate_check
 from .diagnostics.describe import describe
 from .diagnostics.plot_norms import plot_norms
 from .distributed.clipping import clip_grad_norm_
 from .distributed.parallelism import RankOptions
 from .engine.norms import Norms, ParamNorms
+from .fusing import RuleOptions, fuse
 from .groups.mup import MuP
 from .integrations.megatron import MegatronOptimizer, get_megatron_optimizer
 from .integrations.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters, use_in_nanotron
 from .integrations.transformers import use_in_trainer
 from .integrations.veomni import BuildOptions, ConfigOptions, TrainerOptions, build_optimizer
 from .integrations.verl import OptimizerConfig
+from .lion import Lion
 from .loss_scaler import DynamicLossScaler, LossScalerOptions
 from .multi import MultiOptimizer
 from .muon import Muon, MuonOptions
@@ -24,7 +27,8 @@ from .schedule import OptimizerParamScheduler
 __version__ = "0.2.0"
 
 __all__ = [  # noqa: RUF022
-    "AdamW", "Muon", "MuP", "MultiOptimizer", "OptimizerParamScheduler", "DynamicLossScaler",
+    "AdamW", "Muon", "Lion", "AdEMAMix", "fuse",
+    "MuP", "MultiOptimizer", "OptimizerParamScheduler", "DynamicLossScaler",
     "clip_grad_norm_", "load_checkpoint", "describe", "plot_norms", "coordinate_check",
     # For frameworks
     "use_in_trainer", "build_optimizer", "OptimizerConfig", "get_megatron_optimizer",
@@ -32,5 +36,5 @@ __all__ = [  # noqa: RUF022
     # The types of results, and of keyword options
     "FusedOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms",
     "AdamWOptions", "MuonOptions", "BuildOptions", "TrainerOptions", "ConfigOptions", "RankOptions",
-    "LossScalerOptions",
+    "RuleOptions", "LossScalerOptions",
 ]  # fmt: skip

@@ -5,6 +5,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from . import builder
+from .algorithms import AdamWAlgorithm
 from .algorithms.options import GROUP_OPTIONS, AdamWGroupOptions
 from .common.option import spelt_out, with_defaults
 from .optimizer import FusedOptimizer
@@ -52,4 +53,4 @@ class AdamW(FusedOptimizer):
         arguments = with_defaults("AdamW", options, AdamWOptions, ADAMW)
         arguments.update(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         arguments.update(amsgrad=amsgrad, fused=fused, route=route)
-        self._build(builder.blueprint(params, arguments, ADAMW, muon=False))
+        self._build(builder.blueprint(params, arguments, ADAMW, [AdamWAlgorithm]))

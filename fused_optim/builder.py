@@ -1,19 +1,19 @@
 """Every entry point builds its optimizer here: from its arguments to a blueprint of groups and defaults."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fused_optim_kernels.introspection import module_behind
 
-from .algorithms import AdamWAlgorithm, NorMuonAlgorithm, shape_scale
+from .algorithms import AdamWAlgorithm, Algorithm, NorMuonAlgorithm, selection, shape_scale
 from .algorithms.options import GROUP_OPTIONS, SharedGroupOptions
-from .algorithms.selection import BY_NAME, naming
+from .algorithms.selection import BY_NAME, Choices, naming
 from .common import parse, validate
 from .common.clip_scopes import has_scope
-from .common.option import ANY, FLAG, group_defaults, option
+from .common.option import ANY, FLAG, group_defaults, option, parsers_of
 from .common.torch_private import is_flat_parameter
 from .distributed.data_parallel import ddp_group
 from .distributed.experts import check_divide_factors
@@ -28,7 +28,7 @@ from .groups.name_rules import NameRule, read_rules
 from .presets import Preset
 from .state.settings import SharedSettings
 from .tensors import dtensor, frameworks
-from .types import Group, Model
+from .types import Group, Model, MuonVariant
 
 Arguments = dict[str, Any]
 """These are all the arguments of `AdamW` or of `Muon`, by name, except for the parameters.
@@ -58,18 +58,22 @@ class SharedOptions(SharedGroupOptions, SharedSettings, ParallelOptions, total=F
 class Blueprint(NamedTuple):
     """This is all that an optimizer is made from. Making one changes nothing."""
 
-    muon: bool  # whether its groups choose their algorithms, or all have AdamW
+    choices: Choices  # of algorithms. Only `Muon` has several.
     params: Any  # as torch's constructor takes them
     defaults: Group
     arguments: Arguments
     found: ModelGroups | None = None  # what grouping has found, if there was a model
 
+    @property
+    def muon(self) -> bool:
+        return len(self.choices) > 1
 
-def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) -> Blueprint:
+
+def blueprint(params: Any, arguments: Arguments, preset: Preset, choices: Choices) -> Blueprint:
     """Returns a constructor's blueprint. `params` is a model, leads to one, or is tensors and groups."""
     if is_model(arguments["route"]):
-        return from_model(arguments["route"], arguments, preset, muon=muon, given_groups=_as_groups(params))
-    route, groups = validate.flag("route", arguments["route"]), None
+        return from_model(arguments["route"], arguments, preset, choices, given_groups=_as_groups(params))
+    route, groups, muon = validate.flag("route", arguments["route"]), None, len(choices) > 1
     if answer := frameworks.ask(lambda framework: framework.read_params(params, route=route, muon=muon)):
         model, given = answer
         params, groups = (given, None) if model is None else (model, given)
@@ -82,23 +86,25 @@ def blueprint(params: Any, arguments: Arguments, preset: Preset, *, muon: bool) 
             )
         params = model
     if is_model(params) and not isinstance(params, nn.ParameterList):
-        return from_model(params, arguments, preset, muon=muon, given_groups=groups)
+        return from_model(params, arguments, preset, choices, given_groups=groups)
 
     for name, unused in (("rules", None), ("mup", None), ("decay_vectors", True), ("split_fused", False)):
         if arguments[name] != unused and arguments[name] != []:
             raise ValueError(
-                f"{name} needs the model, as in {'Muon' if muon else 'AdamW'}(model, {name}=...), but got a "
+                f"{name} needs the model, as in {choices[0].NAME}(model, {name}=...), but got a "
                 f"{type(params).__name__}. With tensors or groups, pass route=model."
             )
     GROUP_OPTIONS["per_head"].check("per_head", validate.flag("per_head", arguments["per_head"]))
-    return Blueprint(muon, params, _defaults(arguments, muon), arguments)
+    return Blueprint(choices, params, _defaults(arguments, choices), arguments)
 
 
 def _as_groups(params: Any) -> list[Any]:
     """Returns the groups that torch would make of a constructor's parameters."""
     if is_model(params) and not isinstance(params, nn.ParameterList):
         raise ValueError("route=model is for tensors or groups, but params is a model too. Leave route out.")
-    listed = list(params) if isinstance(params, Iterator | nn.ParameterList) else parse.items("params", params)
+    if isinstance(params, Tensor):
+        raise TypeError("params must be a list of tensors or of groups, but is a tensor.")
+    listed = parse.items("params", params)
     return listed if listed and isinstance(listed[0], Mapping) else [{"params": listed}]
 
 
@@ -106,14 +112,17 @@ def from_model(
     model: Model,
     arguments: Arguments,
     preset: Preset,
+    choices: Choices,
     *,
-    muon: bool,
     given_groups: Any = None,
     more_rules: Sequence[NameRule] = (),
     matrix_options: Group | None = None,
+    other_options: Group | None = None,
 ) -> Blueprint:
     """Routes a model's parameters, applies the rules and μP, and finds the model's process groups."""
-    rules, mup = [*read_rules(arguments["rules"]), *more_rules], read_mup("mup", arguments["mup"])
+    muon = len(choices) > 1
+    parsers = {} if muon else parsers_of(choices[0].OPTIONS)
+    rules, mup = [*read_rules(arguments["rules"], parsers), *more_rules], read_mup("mup", arguments["mup"])
     for name in ("decay_vectors", "split_fused", "per_head"):
         validate.flag(name, arguments[name])
     hidden = for_hidden(arguments)
@@ -124,14 +133,15 @@ def from_model(
     arguments |= _muon_scale(arguments, mup) if muon else {"hyperball": False}
     for name in ("lr", "weight_decay"):  # which grouping multiplies
         validate.scalar(name, arguments[name])
-    defaults = _defaults(arguments, muon)
-    adamw = {"betas": arguments.get("adamw_betas"), "eps": arguments.get("adamw_eps"), "amsgrad": False}
+    defaults = _defaults(arguments, choices)
     is_scaled = rules or mup or given_groups is not None or not arguments["decay_vectors"]
     grouping = GroupingOptions(
         muon=muon,
         defaults=defaults,
-        adamw_defaults=adamw if muon else {},
+        elementwise=selection.other_algorithm(arguments) if muon else choices[0],
+        own_defaults={one: selection.own_defaults(one, arguments) for one in choices if muon},
         matrix_options=matrix_options or {},
+        other_options=other_options or {},
         for_hidden=hidden,
         given_groups=given_groups,
         rules=rules,
@@ -143,7 +153,7 @@ def from_model(
     found = make_groups(model, grouping)
     check_divide_factors(model)
     arguments |= {"model": model, "splits_over_ddp": muon and preset.splits_over_ddp}
-    return Blueprint(muon, found.groups, defaults, arguments, found)
+    return Blueprint(choices, found.groups, defaults, arguments, found)
 
 
 def _refuse_flat_parameters(model: Model, arguments: Arguments) -> None:
@@ -162,19 +172,33 @@ def _refuse_flat_parameters(model: Model, arguments: Arguments) -> None:
         )
 
 
-def _defaults(arguments: Arguments, muon: bool) -> Group:
+def _defaults(arguments: Arguments, choices: Choices) -> Group:
     """Returns what every group starts from. It has all the keys of the namesake in `torch.optim`."""
     given = arguments | {"per_head": False}  # each group has its own size of a head
-    if not muon:
+    if choices[0] is AdamWAlgorithm:
         torchs = {name: arguments[name] for name in ("lr", "foreach", "capturable", "fused")}
         return torchs | group_defaults(AdamWAlgorithm.OPTIONS, given)
-    name = parse.one_of("muon", "normuon", "sinkhorn")("algorithm", arguments["algorithm"] or "muon")
+    if len(choices) == 1:
+        defaults = {"lr": arguments["lr"], selection.NAME_KEY.name: choices[0].NAME.lower()}
+        return defaults | group_defaults((*choices[0].OPTIONS, GROUP_OPTIONS["capturable"]), given)
+    algorithm = _matrix_algorithm(arguments)
     if isinstance(given["ns_dtype"], str):
         given["ns_dtype"] = parse.dtype("ns_dtype", given["ns_dtype"])
-    defaults = {"lr": arguments["lr"], **naming(BY_NAME[name])}
+    defaults = {"lr": arguments["lr"], **naming(algorithm)}
     defaults |= group_defaults((*NorMuonAlgorithm.OPTIONS, GROUP_OPTIONS["capturable"]), given)
     shape_scale.select(defaults)
     return defaults
+
+
+def _matrix_algorithm(arguments: Arguments) -> type[Algorithm]:
+    if (named := selection.named_by(arguments)) and named.IS_ELEMENTWISE:
+        raise ValueError(
+            f"algorithm must be one of {', '.join(get_args(MuonVariant))}. For {named.NAME} on all that does "
+            f"not suit Muon, pass other_algorithm={named.NAME.lower()!r}."
+        )
+    return BY_NAME[
+        parse.one_of(None, *get_args(MuonVariant))("algorithm", arguments["algorithm"] or None) or "muon"
+    ]
 
 
 def _muon_scale(arguments: Arguments, mup: MuP | None) -> Arguments:

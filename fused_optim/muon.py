@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from . import builder
 from .algorithms.options import GROUP_OPTIONS, MuonGroupOptions
+from .algorithms.selection import ALGORITHMS, other_algorithm
 from .base import Setting
 from .common.option import spelt_out, with_defaults
 from .optimizer import FusedOptimizer
@@ -74,4 +75,6 @@ class Muon(FusedOptimizer):
         arguments.update(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov, eps=eps)
         arguments.update(ns_coefficients=ns_coefficients, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
         arguments.update(matched_adamw_rms=matched_adamw_rms, adamw_betas=adamw_betas, adamw_eps=adamw_eps)
-        self._build(builder.blueprint(params, arguments | {"route": route}, MUON, muon=True))
+        if other_algorithm(arguments).RULE and (adamw_betas, adamw_eps) != (MUON.betas, MUON.eps):
+            raise ValueError("adamw_betas and adamw_eps contradict other_algorithm. Set its betas in a rule.")
+        self._build(builder.blueprint(params, arguments | {"route": route}, MUON, ALGORITHMS))

@@ -8,7 +8,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from . import builder
-from .algorithms.selection import BY_NAME
+from .algorithms import selection
 from .base import BaseOptimizer, Setting
 from .common import derived, torch_private, validate
 from .common.param_groups import Group, params_of, restored_on_error
@@ -17,6 +17,7 @@ from .engine import growth, loading, saving
 from .engine.run_state import RunState
 from .engine.runtime import Runtime
 from .engine.skipped import record_skip
+from .groups.adapters import check_pairs
 from .groups.stray_keys import warn_of_idle_options
 from .state import settings
 from .state.lazy import LazyState
@@ -31,7 +32,7 @@ def _record_skip(optimizer: BaseOptimizer) -> None:
 
 
 class FusedOptimizer(BaseOptimizer):
-    """This is the base class of `AdamW` and `Muon`, for annotations and `isinstance`.
+    """This is the base class of all our optimizers but `MultiOptimizer`, for annotations and `isinstance`.
 
     The settings from `max_grad_norm` to `track_norms`, `fused_grad_scaler`, `backend` and
     `max_workspace_bytes` are also attributes, which can be set between steps. `master_weights`, `state_dtype`
@@ -50,8 +51,7 @@ class FusedOptimizer(BaseOptimizer):
         return optimizer
 
     def _build(self, blueprint: builder.Blueprint) -> None:
-        algorithms = list(BY_NAME) if blueprint.muon else ["adamw"]
-        plain = {"algorithms": algorithms, "defaults": blueprint.defaults}
+        plain = {"algorithms": selection.to_plain(blueprint.choices), "defaults": blueprint.defaults}
         plain["parallelism"] = Parallelism.of(blueprint.arguments).to_plain()
         plain["settings"], plain["unset"] = settings.from_arguments(blueprint.arguments)
         self._start(RunState(plain))
@@ -60,6 +60,7 @@ class FusedOptimizer(BaseOptimizer):
             super().__init__(params, blueprint.defaults)  # which calls `add_param_group` for each
             if blueprint.muon:
                 warn_of_idle_options(self.param_groups, self.defaults)
+                check_pairs(self.param_groups)
         del self._is_adding_routed
         if blueprint.found:
             derived.separate(self.param_groups)

@@ -27,4 +27,5 @@ BUILDER = Preset(1e-3, 0.01,  (0.9, 0.95),  1e-8, True,    None, None,      True
 CONFIG  = Preset(1e-3, 0.01,  (0.9, 0.999), 1e-8, False,   1.0,  "float32", True,  True)   # OptimizerConfig
 # fmt: on
 
+FUSED = ADAMW._replace(weight_decay=0.0)  # the optimizers that `fuse` makes. Their betas are their own.
 MUON_KWARGS = BUILDER._replace(weight_decay=0.0)  # for Muon's matrices, if `muon_kwargs` is given

@@ -14,8 +14,9 @@ from .common.validate import Scalar as Scalar
 Model = nn.Module | Sequence[nn.Module]
 Replicas = Mapping[str | Tensor, int]
 
-OptimizerType = Literal["adamw", "adam", "muon"]
-MuonVariant = Literal["muon", "normuon", "sinkhorn"]
+OptimizerType = Literal["adamw", "adam", "muon", "lion", "ademamix"]
+MuonVariant = Literal["muon", "normuon", "sinkhorn", "polora"]
+ElementwiseName = Literal["adamw", "lion", "ademamix"]
 BackendName = Literal["triton", "cpu", "eager"]
 MasterWeights = Literal["float32", "remainder", "stochastic", "nearest"]
 StateDtype = torch.dtype | Literal["float32", "fp32", "bfloat16", "bf16", "int8"]

@@ -5,4 +5,5 @@ from .base import Algorithm as Algorithm
 from .matrix import MatrixAlgorithm as MatrixAlgorithm
 from .muon import MuonAlgorithm as MuonAlgorithm
 from .normuon import NorMuonAlgorithm as NorMuonAlgorithm
+from .polora import PoloraAlgorithm as PoloraAlgorithm
 from .sinkhorn import SinkhornAlgorithm as SinkhornAlgorithm

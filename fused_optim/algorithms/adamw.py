@@ -10,30 +10,27 @@ Under Hyperball, the pass that sums each matrix updates the moments. 8-bit ones 
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from fused_optim_kernels import int8_formats
 from fused_optim_kernels.interface import Backend, Pass
 from fused_optim_kernels.table import Formats, Operand, Segment
 
 from ..types import Group
 from . import hyperball
-from .base import SHARED_OPTIONS, Algorithm, GroupScalars, Launches, check_matrix
-from .matrix_view import VIEW_OPTIONS, MatrixView
+from .base import SHARED_OPTIONS, Algorithm, GroupScalars, Launches
+from .elementwise import BALL_OPTIONS, ElementwiseAlgorithm
 from .options import named
 from .slots import AVERAGE, StateSlot
-from .stack import Stack
 
 
 @dataclass(frozen=True)
-class AdamWAlgorithm(Algorithm):
+class AdamWAlgorithm(ElementwiseAlgorithm):
     """This names AdamW's options, state and pass."""
 
     NAME = "AdamW"
     OPTIONS = (
         *SHARED_OPTIONS,
-        *named("betas", "amsgrad", "differentiable", "decoupled_weight_decay", "hyperball"),
-        *(option._replace(is_omitted=True) for option in VIEW_OPTIONS),  # for Hyperball
+        *named("betas", "amsgrad", "differentiable", "decoupled_weight_decay"),
+        *BALL_OPTIONS,
     )
     STATE = (
         StateSlot("exp_avg", Operand.STATE0, int8_formats.ADAM_FIRST, is_debiased=True),
@@ -44,17 +41,13 @@ class AdamWAlgorithm(Algorithm):
     )
     SAVED_MARK = "betas"
 
-    ball_view: MatrixView | None = None
-
     @classmethod
     def from_options(cls, given: Group) -> tuple[Algorithm, GroupScalars]:
         if given["differentiable"]:
             raise ValueError("differentiable=True is not supported: the kernels run outside autograd.")
         if given["decoupled_weight_decay"] is not None and not given["decoupled_weight_decay"]:
             raise ValueError("decoupled_weight_decay=False is not supported: that is Adam, not AdamW.")
-        if given["per_head"] and not given["hyperball"]:
-            raise ValueError("per_head changes nothing under AdamW, unless it has hyperball=True.")
-        view = MatrixView.of(given) if given["hyperball"] else None
+        view = cls.ball_view_of(given)
         return cls(view, slots=cls.slots_for(given)), GroupScalars.of(given, *given["betas"], debias=True)
 
     @classmethod
@@ -72,20 +65,3 @@ class AdamWAlgorithm(Algorithm):
         regions = dict(whole.regions)
         regions.pop(Operand.AVERAGE, None)
         return [(Pass.ADAMW, whole._replace(regions=regions, gain=0))]
-
-    def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
-        if self.ball_view:
-            advice = "Leave it out of that group or rule. AdamW(model, hyperball=True) does so itself."
-            check_matrix("Hyperball", param, advice)
-            self.ball_view.check(shape)
-
-    @property
-    def stacked_view(self) -> MatrixView | None:
-        return self.ball_view
-
-    def finish(self, stack: Stack) -> None:
-        hyperball.descend(stack)
-
-    @classmethod
-    def describe(cls, group: Group) -> str:
-        return super().describe(group if group.get("hyperball") else {"ema_decay": group.get("ema_decay")})

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, Pass
+from fused_optim_kernels.rule import MOST_OPTIONS, Rule
 from fused_optim_kernels.table import Formats, Segment
 
 from ..common.option import Option
@@ -20,6 +21,7 @@ from .stack import Stack
 from .transforms import BatchKind
 
 SHARED_OPTIONS = named("weight_decay", "eps", "maximize", "cautious_weight_decay", "ema_decay")
+WITHOUT_EPS = tuple(option for option in SHARED_OPTIONS if option.name != "eps")
 
 
 class GroupScalars(NamedTuple):
@@ -34,6 +36,15 @@ class GroupScalars(NamedTuple):
     nesterov: bool
     cautious: bool
     ema_decay: Scalar
+    rule: int = 0
+    rule_options: tuple[Scalar, ...] = ()
+
+    def row(self) -> list[Scalar]:
+        return [*self[:-1], *self.rule_options, *[0] * (MOST_OPTIONS - len(self.rule_options))]
+
+    @classmethod
+    def for_rule(cls, given: Group, rule: Rule, options: Iterable[Scalar]) -> "GroupScalars":
+        return cls.of(given | {"eps": 0}, 0)._replace(rule=rule.number, rule_options=tuple(options))
 
     @classmethod
     def of(
@@ -45,7 +56,7 @@ class GroupScalars(NamedTuple):
         return cls(given["weight_decay"], beta1, beta2, given["eps"], sign, debias, nesterov, cautious, ema)
 
 
-LaunchKind = Pass | BatchKind
+LaunchKind = Pass | Rule | BatchKind
 """Segments with equal kinds and formats share their launches, whichever groups they come from."""
 Launches = Iterable[tuple[LaunchKind, Segment]]
 
@@ -61,6 +72,10 @@ class Algorithm:
     OPTIONS: ClassVar[tuple[Option, ...]]
     STATE: ClassVar[Slots]
     SAVED_MARK: ClassVar[str]  # an option by which its saved groups are known, as torch's name no algorithm
+    IS_ELEMENTWISE: ClassVar[bool] = (
+        False  # and so among `Muon`'s groups, it is for those with `use_muon=False`
+    )
+    RULE: ClassVar[Rule | None] = None  # if one updates its moments
 
     slots: Slots = field(default=(), repr=False, kw_only=True)  # those of `STATE` in use
 
@@ -68,6 +83,11 @@ class Algorithm:
     def from_options(cls, given: Group) -> "tuple[Algorithm, GroupScalars]":
         """Builds it from a group's checked `OPTIONS`, and the optimizer's `orthogonalize_fn`."""
         raise NotImplementedError
+
+    @classmethod
+    def own_defaults(cls) -> Group:
+        """Returns the options that its groups in `Muon` start with, beside `defaults` or in their place."""
+        return {}
 
     @classmethod
     def slots_for(cls, group: Group) -> Slots:

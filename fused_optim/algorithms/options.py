@@ -99,10 +99,10 @@ class AdamWGroupOptions(TypedDict, total=False):
 class MuonGroupOptions(TypedDict, total=False):
     """Only `Muon` takes these."""
 
-    algorithm: Annotated[MuonVariant | None, option(
-        Kind(ANY.check, parse.one_of("muon", "normuon", "sinkhorn", "adamw")),
-        "The algorithm of the groups that name none and have no `use_muon=False`. A group or a rule can also "
-        'name `"adamw"`.', None, is_omitted=True)]
+    algorithm: Annotated[MuonVariant | None, option(ANY,
+        "The algorithm of the groups that name none and have no `use_muon=False`. Given a model, "
+        '`"polora"` is for its LoRA pairs alone. A group or a rule can also name `"adamw"`, `"lion"` or '
+        '`"ademamix"`.', None, is_omitted=True)]
     normuon_beta2: Annotated[Scalar, option(FRACTION, "NorMuon's β₂.", 0.95, is_omitted=True)]
     normuon_rows: Annotated[bool, option(FLAG,
         "It gives NorMuon a second moment for each row, even where the columns are more.",
@@ -116,7 +116,7 @@ class MuonGroupOptions(TypedDict, total=False):
 class _OnlyInGroups(TypedDict, total=False):
     """Only a group or a rule sets these."""
 
-    use_muon: Annotated[bool, option(FLAG, "`False` gives one of `Muon`'s groups AdamW.")]
+    use_muon: Annotated[bool, option(FLAG, "`False` gives one of `Muon`'s groups `other_algorithm`.")]
     batch_dims: Annotated[int | None, option(integer(0).or_none(),
         "How many leading dimensions count matrices. By default it is 1 for a 3-D weight, or else 0.", None)]
     transposed: Annotated[bool, option(FLAG, "The weight is stored (in, out).", False)]

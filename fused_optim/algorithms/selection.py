@@ -1,13 +1,15 @@
 """This module says which algorithm a group has. No other reads or writes `use_muon` and `algorithm`.
 
-`use_muon=False` is AdamW. Beside `True`, `algorithm` chooses among the others, and is left out for Muon.
+Beside `use_muon=False`, `algorithm` chooses among the elementwise ones, and is left out for AdamW. Beside
+`True`, it chooses among the others, and is left out for Muon.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from ..common import clip_scopes, parse, validate
-from ..common.option import Option, read_options
+from ..common.option import Option, parsers_of, read_options
 from ..types import Group
 from .adamw import AdamWAlgorithm
 from .base import Algorithm, GroupScalars
@@ -15,16 +17,72 @@ from .matrix import MatrixAlgorithm
 from .muon import MuonAlgorithm
 from .normuon import NorMuonAlgorithm
 from .options import named
+from .polora import PoloraAlgorithm
 from .sinkhorn import SinkhornAlgorithm
+from .traced import Definition, TracedAlgorithm, users_algorithm
 
 Choices = Sequence[type[Algorithm]]
 """These are the algorithms that an optimizer has. The first is its default."""
 
-ALGORITHMS: Choices = (MuonAlgorithm, NorMuonAlgorithm, SinkhornAlgorithm, AdamWAlgorithm)
-BY_NAME = {algorithm.NAME.lower(): algorithm for algorithm in ALGORITHMS}
-ALGORITHM_KEY, NAME_KEY = named("use_muon", "algorithm")
-_ONLY_IN_DION = ("dion", "dion2", "lion")
+A = TypeVar("A", bound=type[Algorithm])
+T = TypeVar("T")
+
+ALGORITHMS: list[type[Algorithm]] = []
+"""These are the algorithms that a group of `Muon` can name. Lion and AdEMAMix join from their own files."""
+BY_NAME: dict[str, type[Algorithm]] = {}
+PARSERS: dict[str, parse.Parser] = {}
+"""These read the options of all those algorithms, as a rule gives them."""
+
+ALGORITHM_KEY = named("use_muon")[0]
+NAME_KEY = named("algorithm")[0]._replace(parse=lambda name, value: parse.one_of(*BY_NAME)(name, value))
+_ONLY_IN_DION = ("dion", "dion2")
 _OF_THE_RULE = ("hyperball", "per_head")  # omitted options that a run cannot take up without `keep_options`
+
+
+def offer(algorithm: A) -> A:
+    """Lets groups, rules and configs choose an algorithm by its name."""
+    ALGORITHMS.append(algorithm)
+    BY_NAME[algorithm.NAME.lower()] = algorithm
+    PARSERS.update(parsers_of(options_of(ALGORITHMS)), betas=parse.all_betas)
+    return algorithm
+
+
+def per_algorithm(function: Callable[[type[Algorithm]], T]) -> Callable[[type[Algorithm]], T]:
+    """Caches a function of an algorithm, which must not be called before all of ours have been offered."""
+    return functools.cache(function)  # type: ignore[return-value]
+
+
+def to_plain(choices: Choices) -> list[Any]:
+    """Returns an optimizer's algorithms as built-in values: the names of ours, or a user's definition."""
+    if issubclass(own := choices[0], TracedAlgorithm) and own not in ALGORITHMS:
+        return [own.DEFINITION.to_plain()]
+    return [algorithm.NAME.lower() for algorithm in choices]
+
+
+def from_plain(plain: Sequence[Any]) -> Choices:
+    if len(plain) > 1:  # `Muon` has all of today's
+        return tuple(ALGORITHMS)
+    return (
+        BY_NAME[plain[0]] if isinstance(plain[0], str) else users_algorithm(Definition.from_plain(plain[0])),
+    )
+
+
+def other_algorithm(settings: Mapping[str, Any]) -> type[Algorithm]:
+    """Returns the algorithm of those of `Muon`'s groups that have `use_muon=False`, and name none."""
+    read = parse.one_of(None, *(name for name, algorithm in BY_NAME.items() if algorithm.IS_ELEMENTWISE))
+    return BY_NAME[read("other_algorithm", settings.get("other_algorithm")) or "adamw"]
+
+
+def own_defaults(algorithm: type[Algorithm], settings: Mapping[str, Any]) -> Group:
+    """Returns the options that one of `Muon`'s groups starts with, beside `defaults` or in their place."""
+    if algorithm is AdamWAlgorithm:
+        return {"betas": settings["adamw_betas"], "eps": settings["adamw_eps"], "amsgrad": False}
+    return algorithm.own_defaults()
+
+
+def is_named(group: Mapping[str, Any], algorithm: type[Algorithm]) -> bool:
+    name = group.get("algorithm")
+    return isinstance(name, str) and parse.spelling(name) == parse.spelling(algorithm.NAME)
 
 
 def named_by(group: Mapping[str, Any]) -> type[Algorithm] | None:
@@ -37,25 +95,23 @@ def algorithm_of(group: Mapping[str, Any], choices: Choices = ALGORITHMS) -> typ
     """Returns the algorithm of a live group, a saved one, or a rule's options. It checks nothing."""
     if len(choices) == 1 or "use_muon" not in group:
         return choices[0]
-    if not group["use_muon"]:
-        return AdamWAlgorithm
-    chosen = named_by(group)
-    return MuonAlgorithm if chosen is None or chosen is AdamWAlgorithm else chosen
+    usual, chosen = MuonAlgorithm if group["use_muon"] else AdamWAlgorithm, named_by(group)
+    return chosen if chosen and chosen.IS_ELEMENTWISE == usual.IS_ELEMENTWISE else usual
 
 
 def with_both_keys(given: Group) -> Group:
     """Returns a group or a rule with the `use_muon` that goes with the algorithm that it names."""
     if (chosen := named_by(given)) is None:
         return given
-    if bool(given.get("use_muon", chosen is not AdamWAlgorithm)) == (chosen is AdamWAlgorithm):
+    if bool(given.get("use_muon", not chosen.IS_ELEMENTWISE)) == chosen.IS_ELEMENTWISE:
         raise ValueError(f"algorithm={given['algorithm']!r} contradicts use_muon={given['use_muon']}.")
-    return given | {"use_muon": chosen is not AdamWAlgorithm}
+    return given | {"use_muon": not chosen.IS_ELEMENTWISE}
 
 
 def naming(algorithm: type[Algorithm]) -> Group:
     """Returns the fewest options by which a group has this algorithm."""
     name = {} if algorithm in (MuonAlgorithm, AdamWAlgorithm) else {"algorithm": algorithm.NAME.lower()}
-    return {"use_muon": algorithm is not AdamWAlgorithm} | name
+    return {"use_muon": not algorithm.IS_ELEMENTWISE} | name
 
 
 def uninherited(algorithm: type[Algorithm], defaults: Group) -> Group:
@@ -89,8 +145,16 @@ def read_group(group: Group, choices: Choices, fixed: Group) -> tuple[Algorithm,
         with_both_keys(group)
         if algorithm is AdamWAlgorithm and "amsgrad" not in group:
             raise ValueError("use_muon=False must be set before the group is added.")
-        if algorithm is not AdamWAlgorithm and group.get("amsgrad"):
-            raise ValueError("amsgrad=True needs use_muon=False.")
+        if not algorithm.own_defaults().keys() <= group.keys():
+            raise ValueError(f"{spelling(algorithm)} must be set before the group is added.")
+    if group.get("amsgrad") and not any(option.name == "amsgrad" for option in algorithm.OPTIONS):
+        raise ValueError(
+            f"amsgrad=True needs AdamW, which {algorithm.NAME} is not. In Muon that is use_muon=False."
+        )
+    if len(choices) == 1 and algorithm.RULE and not is_named(group, algorithm):
+        raise ValueError(
+            f"algorithm={group.get('algorithm')!r} contradicts this optimizer, which is {algorithm.NAME}."
+        )
     found = algorithm.from_options(read_options(algorithm.OPTIONS, group) | fixed)
     check_no_decay(group, algorithm)
     clip_scopes.scope_of(group)
@@ -117,12 +181,26 @@ def check_no_decay(group: Group, algorithm: type[Algorithm]) -> None:
         )
 
 
+def is_saved_by(saved: Group, algorithm: type[Algorithm]) -> bool:
+    """Returns whether a saved group had this algorithm. torch's, and other libraries', name none."""
+    if issubclass(algorithm, TracedAlgorithm):
+        if "format_version" in saved:
+            return is_named(saved, algorithm)
+        has_options = all(option.name in saved for option in algorithm.OWN_OPTIONS)
+        return has_options and not ("amsgrad" in saved or MuonAlgorithm.SAVED_MARK in saved)
+    if "use_muon" in saved:  # other Muons save no `ns_steps`
+        return algorithm_of(saved) is algorithm and (
+            algorithm.SAVED_MARK in saved or algorithm is MuonAlgorithm
+        )
+    is_traced = "format_version" in saved and "algorithm" in saved and "amsgrad" not in saved
+    return algorithm.SAVED_MARK in saved and not is_traced
+
+
 def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
     algorithm = algorithm_of(group, choices)
-    saved_as = algorithm_of(saved) if "use_muon" in saved else None
-    is_marked = algorithm.SAVED_MARK in saved or saved_as is MuonAlgorithm  # other Muons save no `ns_steps`
-    if saved_as not in (None, algorithm) or not is_marked:
-        had = f": it had {saved_as.NAME}" if saved_as else ""
+    if not is_saved_by(saved, algorithm):
+        name = algorithm_of(saved).NAME if "use_muon" in saved else saved.get("algorithm")
+        had = f": it had {name}" if isinstance(name, str) else ""
         raise ValueError(
             f"it uses {algorithm.NAME}, but the saved group did not{had}. "
             "To keep it, load with keep_options=True."
@@ -130,3 +208,7 @@ def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
     is_complete = "format_version" in saved or (algorithm.without_decay(group) and saved.get("weight_decay"))
     turned_off = {key: False for key in _OF_THE_RULE if is_complete and key in group}
     return algorithm.merge_saved(group | turned_off, saved)
+
+
+for _algorithm in (MuonAlgorithm, NorMuonAlgorithm, SinkhornAlgorithm, PoloraAlgorithm, AdamWAlgorithm):
+    offer(_algorithm)

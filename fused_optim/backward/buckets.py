@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.interface import GroupScalar
+from fused_optim_kernels.interface import GROUP_WIDTH
 from fused_optim_kernels.introspection import warn
 
 from ..common.param_groups import Group, first_of, list_params, params_of
@@ -102,7 +102,7 @@ class _Bucket(Subset):
 
     def prepare(self, hyper: Hyperparameters) -> BoundStep:
         """Binds its plan to the gradients that are ready. `hyper` is the whole optimizer's."""
-        width, values, on_device = len(GroupScalar), hyper.values[:0], {}
+        width, values, on_device = GROUP_WIDTH, hyper.values[:0], {}
         for row in self._rows:
             for place in range(row * width, (row + 1) * width) if hyper.on_device else ():
                 if place in hyper.on_device:

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
+from ..algorithms import PoloraAlgorithm
+from ..algorithms.selection import algorithm_of
 from ..common.clip_scopes import has_scope
 from ..common.param_groups import group_label, list_params, params_of
 from ..engine.runtime import Runtime
@@ -36,6 +38,11 @@ def check_options(runtime: Runtime) -> None:
             raise ValueError(
                 f"{group_label(group, index)}: step_in_backward() cannot have a group's max_grad_norm or "
                 "clip_scope, which need all its gradients before any update. Use step(), or set them to None."
+            )
+        if algorithm_of(group, runtime.run.algorithms) is PoloraAlgorithm:
+            raise ValueError(
+                f'{group_label(group, index)}: step_in_backward() cannot have algorithm="polora", which '
+                "needs both factors' gradients at once. Use step(): an adapter's gradients are small."
             )
     if settings["fused_grad_scaler"]:
         raise ValueError(LOSS_SCALING)

@@ -125,6 +125,14 @@ def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:
     return validate.betas(name, tuple(map(as_number, value)) if is_pair else value)
 
 
+def all_betas(name: str, value: Any) -> tuple[Scalar, ...]:
+    """Parses AdEMAMix's three, or a pair."""
+    value = validate.as_plain(as_sequence(value))
+    if validate.is_sequence(value) and len(value) == 3:
+        return (*betas(name, value[:2]), fraction(f"{name}[2]", value[2]))
+    return betas(name, value)
+
+
 def sizes(name: str, value: Any) -> int | tuple[int, ...]:
     value, read = validate.as_plain(as_sequence(value)), integer(least=1)
     if isinstance(value, tuple):

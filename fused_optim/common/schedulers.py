@@ -75,12 +75,12 @@ class MomentumCycle:
             if "max_momentum" not in group or "betas" not in group or "momentum" not in group:
                 continue
             momentum, betas = group["momentum"], group["betas"]
-            if not (validate.is_sequence(betas) and len(betas) == 2) or betas[0] is momentum:
+            if not (validate.is_sequence(betas) and len(betas) >= 2) or betas[0] is momentum:
                 self._seen[id(group)] = momentum
             elif self._seen.get(id(group)) is momentum:  # the user has set β₁, which a resume must keep
                 self._seen[id(group)] = group["momentum"] = betas[0]
             else:
-                self._seen[id(group)], group["betas"] = momentum, (momentum, betas[1])
+                self._seen[id(group)], group["betas"] = momentum, (momentum, *betas[1:])
 
 
 def _first_lr(group: Group) -> float:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from fused_optim_kernels.text import printable
 
-from ..algorithms import AdamWAlgorithm, MatrixAlgorithm
+from ..algorithms import MatrixAlgorithm
 from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
 from ..algorithms.transforms import UserTransform
 from ..common.clip_scopes import scope_of
@@ -56,8 +56,8 @@ def describe(optimizer: Optimizer) -> str:
 def _algorithm(optimizer: Optimizer, group: Group) -> str:
     choices = optimizer._runtime.run.algorithms if isinstance(optimizer, FusedOptimizer) else ALGORITHMS
     if ALGORITHM_KEY.name not in group:
-        options = AdamWAlgorithm.describe(group) if choices[0] is AdamWAlgorithm else ""
-        return type(optimizer).__name__ + options.removeprefix(AdamWAlgorithm.NAME)
+        options = choices[0].describe(group) if len(choices) == 1 else ""
+        return type(optimizer).__name__ + options.removeprefix(choices[0].NAME)
     algorithm = algorithm_of(group, choices)
     is_matrix = issubclass(algorithm, MatrixAlgorithm)
     function = getattr(optimizer, "orthogonalize_fn", None) if is_matrix else None

@@ -6,24 +6,27 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fused_optim_kernels.interface import GroupScalar
+from fused_optim_kernels.interface import GROUP_WIDTH, GroupScalar
 
 from .agreement import Agreement
 from .rank_group import RankGroup
 
-_WIDTH = len(GroupScalar)
+_NAMES = [column.name.lower() for column in GroupScalar]
+_NAMES += [f"number {n + 1} of the rule's options" for n in range(GROUP_WIDTH - len(GroupScalar))]
 
 
 class Numbers(NamedTuple):
     """This is what one rank's step goes by. Only the groups of parameters that ranks share are compared."""
 
     of_step: str  # its kind and its limits
-    of_groups: Sequence[float] = ()  # groups x GroupScalar
+    of_groups: Sequence[float] = ()  # groups x GROUP_WIDTH
 
     def digest(self, agreement: Agreement) -> list[bool]:
         """Returns a hash in which each bit goes with its opposite, so that every rank sees a difference."""
         values = array("f", self.of_groups)  # and not doubles, in which hosts' `cos` may differ
-        rows = dict.fromkeys(values[i * _WIDTH : (i + 1) * _WIDTH].tobytes() for i in agreement.groups)
+        rows = dict.fromkeys(
+            values[i * GROUP_WIDTH : (i + 1) * GROUP_WIDTH].tobytes() for i in agreement.groups
+        )
         bits = format(zlib.crc32(b"".join([self.of_step.encode(), *rows])), "032b")
         return [bit == value for bit in bits for value in "01"]
 
@@ -31,8 +34,8 @@ class Numbers(NamedTuple):
         yield self.of_step
         values = array("f", self.of_groups)
         for one in agreement.common if values else ():
-            for column in GroupScalar:
-                yield f"{column.name.lower()}={values[one.group * _WIDTH + column]:.9g} for {one.name}"
+            for column, name in enumerate(_NAMES):
+                yield f"{name}={values[one.group * GROUP_WIDTH + column]:.9g} for {one.name}"
 
     def disagreement(self, agreement: Agreement, stage: RankGroup) -> RuntimeError:
         """Returns the error that names the first difference. It is a collective."""

@@ -19,7 +19,7 @@ from ..planning.device_plan import BoundPlan
 from ..planning.hyperparameters import Hyperparameters
 from ..planning.matrices import LocalMatrix, why_without_radius
 from ..planning.operands import LocalParam
-from ..planning.planner import BoundStep, PlanKey, Planner, Subset
+from ..planning.planner import BoundStep, PlanKey, Planner, Subset, directed_tasks
 from ..planning.stacks import stacks_of
 from ..planning.tasks import Task, local_tasks
 from ..state.store import StateStore
@@ -161,7 +161,9 @@ def sharded_tasks(
                     regions = {operand: segment.regions[operand] for operand in param.formats}
                     yield Pass.MOMENTUM_AND_NORM, segment._replace(regions=regions)
 
-    tasks = local_tasks(params, batch_cap, divide, all_reduce)
+    tasks = directed_tasks(params, workspace_cap, all_reduce) + local_tasks(
+        params, batch_cap, divide, all_reduce
+    )
     cut = [(w, p) for p in params for w in weights.get(p.info.position, ()) if w.sharded_axes]
     make_stacks = functools.partial(stacks_of, all_reduce=all_reduce)
     for channel, rounds in ownership.rounds.items():

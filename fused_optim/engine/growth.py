@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms import AdamWAlgorithm, MatrixAlgorithm, MuonAlgorithm, shape_scale
+from ..algorithms import AdamWAlgorithm, MatrixAlgorithm, MuonAlgorithm, selection, shape_scale
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, options_of, uninherited, with_both_keys
 from ..common import clip_scopes, derived, validate
 from ..common.param_groups import Group, error_context, group_label, keep_params, list_params, params_of
@@ -91,11 +91,14 @@ def _completed(run: RunState, given: Group) -> Group:
     algorithm = algorithm_of(defaults | group, run.algorithms)
     if MuonAlgorithm in run.algorithms:
         shape_scale.select(group)
+        if algorithm is AdamWAlgorithm and not selection.named_by(group):
+            algorithm = selection.other_algorithm(run.settings)
+            group.update(selection.naming(algorithm) if algorithm is not AdamWAlgorithm else {})
         group.update(uninherited(algorithm, defaults) | group)
-        if algorithm is AdamWAlgorithm:
-            for key in ("betas", "eps"):
-                group.setdefault(key, group.pop(f"adamw_{key}", run.settings[f"adamw_{key}"]))
-            group.setdefault("amsgrad", False)
+        for key, default in selection.own_defaults(algorithm, run.settings).items():
+            group.setdefault(
+                key, group.pop(f"adamw_{key}", default) if algorithm is AdamWAlgorithm else default
+            )
     if algorithm.without_decay(defaults | group):
         group.setdefault("weight_decay", 0.0)
     group.update({key: _kept(group[key]) for key in _option_keys(run) if key in group})
@@ -190,7 +193,7 @@ def _catch_up_momentum(group: Group, leader: Group, *, is_in_betas: bool) -> Non
     if "max_momentum" not in leader:
         return
     if is_in_betas:
-        group["betas"] = (leader["betas"][0], group["betas"][1])
+        group["betas"] = (leader["betas"][0], *group["betas"][1:])
     else:
         group["momentum"] = leader["momentum"]
 

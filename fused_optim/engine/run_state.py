@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..algorithms import Algorithm, MatrixAlgorithm
-from ..algorithms.selection import BY_NAME
+from ..algorithms import Algorithm, MatrixAlgorithm, selection
 from ..common.param_groups import Group, error_context, group_label, param_name, params_of
 from ..distributed.parallelism import Parallelism
 from ..groups.model_info import ModelInfo
@@ -66,7 +65,7 @@ class RunState:
 
     def __init__(self, plain: Mapping[str, Any]):
         """Takes a plain form. It needs `algorithms`, `defaults` and `settings`, and the rest start empty."""
-        self.algorithms = tuple(BY_NAME[name] for name in plain["algorithms"])
+        self.algorithms = selection.from_plain(plain["algorithms"])
         self.defaults: Group = plain["defaults"]
         self.settings: Settings = dict(plain["settings"])
         self.unset: set[str] = set(plain.get("unset", ()))
@@ -93,7 +92,7 @@ class RunState:
         marked = [param for param in params_of(self.groups) if getattr(param, "_no_weight_decay", False)]
         store["undecayed"] = self.store.undecayed | dict.fromkeys(marked, True)
         return {
-            "algorithms": [algorithm.NAME.lower() for algorithm in self.algorithms],
+            "algorithms": selection.to_plain(self.algorithms),
             "defaults": self.defaults,
             "settings": self.settings,
             "unset": self.unset,

@@ -1,7 +1,7 @@
 """This makes a model's parameter groups: it routes, applies the rules and μP, and joins equal options."""
 
 import gc
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms import AdamWAlgorithm, MatrixAlgorithm, SinkhornAlgorithm
+from ..algorithms import AdamWAlgorithm, Algorithm, MatrixAlgorithm, PoloraAlgorithm, SinkhornAlgorithm
 from ..algorithms.selection import ALGORITHMS, NAME_KEY, algorithm_of, named_by, naming, uninherited
 from ..common import derived, torch_private, validate
 from ..types import Group, Model, Scalar
+from .adapters import paired_names
 from .assign import Assigner, Assignment, GroupedWeight
 from .gaps import unrouted_hint, warn_of_unsplit
 from .model_info import ModelInfo, ParamSlot
@@ -33,8 +34,10 @@ class GroupingOptions:
 
     muon: bool
     defaults: Group  # the optimizer's
-    adamw_defaults: Group  # where Muon's AdamW groups have others
+    elementwise: type[Algorithm]  # for all that does not get Muon
+    own_defaults: Mapping[type[Algorithm], Group]  # where the groups of an algorithm have others
     matrix_options: Group  # for Muon's groups, beneath the rules
+    other_options: Group  # likewise, for those of `elementwise`
     for_hidden: Group  # as `Assigner` takes it
     given_groups: Any
     rules: Sequence[NameRule]
@@ -93,7 +96,14 @@ def make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     members = list(map(GroupedWeight, weights))
     if grouping.given_groups is not None:
         members = read_groups(grouping.given_groups, tree, muon=grouping.muon, mup=grouping.mup is not None)
-    assigner = Assigner(routing, grouping.rules, grouping.for_hidden, muon=grouping.muon)
+    assigner = Assigner(
+        routing,
+        grouping.rules,
+        grouping.for_hidden,
+        muon=grouping.muon,
+        elementwise=grouping.elementwise,
+        paired=paired_names(weights) if named_by(grouping.for_hidden) is PoloraAlgorithm else (),
+    )
     assignments = assigner.assign(members)
     trained = [assignment for assignment in assignments if not assignment.frozen]
 
@@ -122,8 +132,9 @@ def make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
 
 def _warn_of_routing(trained: Sequence[Assignment], split_fused: bool) -> None:
     hint = unrouted_hint(trained)
-    if trained and all(one.algorithm is AdamWAlgorithm for one in trained):
-        warn(f"Muon found no hidden matrix to train, so AdamW updates all of this model. {hint}".strip())
+    if trained and all(one.algorithm.IS_ELEMENTWISE for one in trained):
+        name = trained[0].algorithm.NAME
+        warn(f"Muon found no hidden matrix to train, so {name} updates all of this model. {hint}".strip())
     elif hint:
         warn(hint)
     if split_fused:
@@ -169,8 +180,9 @@ class _Drafts:
 
 def _own_options(assignment: Assignment, grouping: GroupingOptions, defaults: Group) -> Group:
     algorithm = assignment.algorithm
-    own = (grouping.matrix_options if issubclass(algorithm, MatrixAlgorithm) else {}) | assignment.options
-    if algorithm is not AdamWAlgorithm or own.get("hyperball"):
+    own = grouping.other_options if algorithm is grouping.elementwise else {}
+    own = (grouping.matrix_options if issubclass(algorithm, MatrixAlgorithm) else own) | assignment.options
+    if not (algorithm.IS_ELEMENTWISE or algorithm is PoloraAlgorithm) or own.get("hyperball"):
         own |= assignment.view
     if algorithm.without_decay(defaults | own):
         own["weight_decay"] = 0.0
@@ -182,10 +194,11 @@ def _own_options(assignment: Assignment, grouping: GroupingOptions, defaults: Gr
 def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
     algorithm = assignment.algorithm
     apart = uninherited(algorithm, grouping.defaults)
-    defaults = grouping.defaults | apart | (grouping.adamw_defaults if algorithm is AdamWAlgorithm else {})
+    defaults = grouping.defaults | apart | grouping.own_defaults.get(algorithm, {})
     own = _own_options(assignment, grouping, defaults)
-    factors = grouping.mup._factors(assignment, defaults | own) if grouping.mup else Factors()
-    if factors.eps != 1 and "eps" in (defaults | own):
+    mup = None if algorithm is PoloraAlgorithm else grouping.mup  # whose lr is a spectral norm already
+    factors = mup._factors(assignment, defaults | own) if mup else Factors()
+    if factors.eps != 1 and any(option.name == "eps" for option in algorithm.OPTIONS):
         own["eps"] = (defaults | own)["eps"] * factors.eps
     lr_mult = own.pop("lr_mult", 1.0)  # whose place a `max_lr` takes
     lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * (1 if "max_lr" in own else lr_mult)
@@ -197,6 +210,8 @@ def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
     group = {key: value for key, value in own.items() if not _is_default(key, value, defaults)}
     if grouping.muon:
         group |= naming(algorithm) | {key: value for key, value in apart.items() if key == NAME_KEY.name}
+        if algorithm is AdamWAlgorithm and grouping.elementwise is not AdamWAlgorithm:
+            group[NAME_KEY.name] = "adamw"
     group |= {key: group[key] * lr_scale for key in ("max_lr", "min_lr") if key in group}  # for the scheduler
     if grouping.writes_multipliers:
         group["lr"], group["lr_mult"] = _scaled(lr, defaults["lr"], lr_scale)

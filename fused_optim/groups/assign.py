@@ -1,7 +1,7 @@
 """Settles each parameter's options: its own group's first, then the rules', then routing's."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,25 +9,39 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms import AdamWAlgorithm, Algorithm, MatrixAlgorithm, MuonAlgorithm, NorMuonAlgorithm
+from ..algorithms import AdamWAlgorithm, Algorithm, MatrixAlgorithm, MuonAlgorithm, PoloraAlgorithm
 from ..algorithms.matrix_view import MatrixView
-from ..algorithms.selection import ALGORITHM_KEY, NAME_KEY, algorithm_of, named_by, naming, spelling
+from ..algorithms.selection import (
+    ALGORITHM_KEY,
+    NAME_KEY,
+    algorithm_of,
+    named_by,
+    naming,
+    per_algorithm,
+    spelling,
+)
 from ..common import torch_private
 from ..common.param_groups import Group, error_context, first_of
 from ..tensors import frameworks
 from .attention import kind_at, projection_at
 from .layers import Role, Use
 from .model_tree import Weight
-from .name_rules import FOREIGN_KEYS, MUON_EPS, VIEW_KEYS, NameRule, warn_of_no_match
+from .name_rules import MUON_EPS, VIEW_KEYS, NameRule, foreign_keys, warn_of_no_match
 from .routing import Routing
 
 SHARDED_BY_HAND = (
     "its layer holds one shard as a plain tensor without marks, but Muon needs the whole matrix."
 )
-# A rule's `eps` is AdamW's, unless the same rule names Muon.
-_OWN_EPS = {MuonAlgorithm: MUON_EPS, NorMuonAlgorithm: MUON_EPS, AdamWAlgorithm: "eps"}
-_UNUSED = {one: keys | ({"eps", MUON_EPS} - {_OWN_EPS.get(one)}) for one, keys in FOREIGN_KEYS.items()}
-_UNUSED[AdamWAlgorithm] |= {*VIEW_KEYS}  # except under μP and Hyperball
+
+
+@per_algorithm
+def _unused(algorithm: type[Algorithm]) -> set[str]:
+    """Returns the keys of a rule that an algorithm does not take. `eps` is Muon's only beside Muon's name."""
+    if algorithm.IS_ELEMENTWISE:
+        return foreign_keys(algorithm) | {MUON_EPS, *VIEW_KEYS}  # except under μP and Hyperball
+    return foreign_keys(algorithm) | (
+        {"eps"} if issubclass(algorithm, MatrixAlgorithm) else {"eps", MUON_EPS}
+    )
 
 
 class GroupedWeight(NamedTuple):
@@ -74,9 +88,25 @@ class Assignment(NamedTuple):
 class Assigner:
     """An Assigner makes `Assignment`s, and remembers which rules had an effect."""
 
-    def __init__(self, routing: Routing, rules: Sequence[NameRule], for_hidden: Group, *, muon: bool):
-        """`for_hidden` has the hidden matrices' `algorithm`, `hyperball`, `per_head` and `split_fused`."""
+    def __init__(
+        self,
+        routing: Routing,
+        rules: Sequence[NameRule],
+        for_hidden: Group,
+        *,
+        muon: bool,
+        elementwise: type[Algorithm] = AdamWAlgorithm,
+        paired: Container[str] = (),
+    ):
+        """Takes what decides the assignments.
+
+        Args:
+            for_hidden: The hidden matrices' `algorithm`, `hyperball`, `per_head` and `split_fused`.
+            elementwise: The algorithm of all that does not get Muon.
+            paired: The names of the LoRA factors that get PoLoRA.
+        """
         self._routing, self._rules, self._muon = routing, rules, muon
+        self._elementwise, self._paired = elementwise, paired
         self._for_hidden = {key: value for key, value in for_hidden.items() if value}
         self._has_heads, self._unsized = False, list[str]()
         self._matched: set[NameRule] = set()
@@ -109,7 +139,7 @@ class Assigner:
         options = {key: rule.options[key] for key, rule in winners.items()} | member.options
 
         role = options.pop("role", None)
-        algorithm = self._choose_algorithm(use, role, options)
+        algorithm = self._choose_algorithm(weight, use, role, options)
         is_unrouted = options.pop(ALGORITHM_KEY.name, None) is None and (role or use.role) == "unknown"
         frozen = options.pop("frozen", False) and not unfrozen
         if not frozen:
@@ -123,7 +153,7 @@ class Assigner:
 
         view = {key: options.pop(key) for key in VIEW_KEYS if key in options}
         view = self._full_view(weight, use, view, has_matrices, frozen)
-        skipped = _UNUSED[algorithm]
+        skipped = _unused(algorithm)
         options = {"eps" if k == MUON_EPS else k: value for k, value in options.items() if k not in skipped}
         return Assignment(
             weight,
@@ -139,13 +169,22 @@ class Assigner:
             is_unrouted,
         )
 
-    def _choose_algorithm(self, use: Use, role: Role | None, options: Group) -> type[Algorithm]:
+    def _choose_algorithm(
+        self, weight: Weight, use: Use, role: Role | None, options: Group
+    ) -> type[Algorithm]:
         """Returns the algorithm, removes its name from `options`, and adds the default of `hyperball`."""
         suits_muon = use.suits_muon if role is None else role in ("input", "hidden")
-        routed = self._for_hidden | naming(MuonAlgorithm if self._muon and suits_muon else AdamWAlgorithm)
+        is_paired = weight.name in self._paired
+        routed = self._for_hidden | naming(
+            MuonAlgorithm if self._muon and (suits_muon or is_paired) else AdamWAlgorithm
+        )
         algorithm = algorithm_of(routed | options)
-        if named_by(options):
+        if named_by(options) and ALGORITHM_KEY.name in options:
             del options[NAME_KEY.name]
+        elif algorithm.IS_ELEMENTWISE:
+            algorithm = self._elementwise
+        elif algorithm is PoloraAlgorithm and not is_paired:
+            algorithm = MuonAlgorithm
         is_hidden = issubclass(algorithm, MatrixAlgorithm) or (suits_muon and not self._muon)
         if "hyperball" in routed and is_hidden:
             options.setdefault("hyperball", True)
@@ -191,10 +230,14 @@ class Assigner:
 
     def _check(self, weight: Weight, use: Use, algorithm: type[Algorithm]) -> None:
         with error_context(weight.name):
-            if algorithm is not AdamWAlgorithm and not self._muon:
-                raise ValueError(f'{spelling(algorithm)} contradicts optimizer_type="adamw".')
+            if algorithm is not self._elementwise and not self._muon:
+                chosen = 'algorithm="adamw"' if algorithm is AdamWAlgorithm else spelling(algorithm)
+                raise ValueError(
+                    f'{chosen} contradicts optimizer_type="{self._elementwise.NAME.lower()}". Only Muon has '
+                    "groups with different algorithms."
+                )
             is_unmarked_shard = use.shards != (1, 1) and frameworks.shard_of(weight.param) is None
-            if algorithm is not AdamWAlgorithm and is_unmarked_shard:
+            if not algorithm.IS_ELEMENTWISE and is_unmarked_shard:
                 raise ValueError(SHARDED_BY_HAND)
             if self._muon and torch_private.is_flat_parameter(weight.param):
                 raise ValueError(f"Muon needs whole matrices, but {frameworks.flat_partition(weight.param)}.")
@@ -204,7 +247,7 @@ class Assigner:
     ) -> None:
         """Warns of rules without effect. That is not an error, since a pipeline stage may hold no match."""
         always = VIEW_KEYS if views_matter else []
-        used = {rule for rule, key, algorithm in self._won if key in always or key not in _UNUSED[algorithm]}
+        used = {rule for rule, key, algorithm in self._won if key in always or key not in _unused(algorithm)}
         for rule in self._rules:
             if rule not in self._matched:
                 warn_of_no_match(rule, weights)

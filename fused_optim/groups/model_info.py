@@ -17,7 +17,7 @@ from ..common.param_groups import Group, first_of, params_of
 from ..common.torch_private import fsdp2_shards_by_gathered_id
 from ..tensors.gradients import gradient_of
 from .model_tree import Statistics
-from .name_rules import FOREIGN_KEYS, VIEW_KEYS
+from .name_rules import VIEW_KEYS, foreign_keys
 
 
 class ParamSlot(NamedTuple):
@@ -165,8 +165,15 @@ def _beneath(own: Group, options: Group) -> Group:
         own[ALGORITHM_KEY.name] != options.get(ALGORITHM_KEY.name, True)
         or named_by(own) not in (None, algorithm_of(options))
     ):
-        views = VIEW_KEYS if algorithm_of(own) is AdamWAlgorithm else ()
-        unused = {*FOREIGN_KEYS[algorithm_of(own)], *views, "eps", "hyperball", NAME_KEY.name} - own.keys()
+        views = VIEW_KEYS if algorithm_of(own).IS_ELEMENTWISE else ()
+        unused = {
+            *foreign_keys(algorithm_of(own)),
+            *views,
+            "eps",
+            "betas",
+            "hyperball",
+            NAME_KEY.name,
+        } - own.keys()
         return {key: value for key, value in part.items() if key not in unused}
     return part
 

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,25 +12,30 @@ from fused_optim_kernels.introspection import warn
 from ..algorithms import AdamWAlgorithm, Algorithm, MuonAlgorithm, NorMuonAlgorithm, selection, shape_scale
 from ..algorithms.matrix import MatrixAlgorithm
 from ..algorithms.matrix_view import VIEW_OPTIONS
-from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of
+from ..algorithms.selection import ALGORITHM_KEY, ALGORITHMS, algorithm_of, per_algorithm
 from ..common import clip_scopes, parse, validate
 from ..common.option import parsers_of
 from ..common.param_groups import Group, error_context
 from .model_tree import Weight, class_names
 
-PARSERS: dict[str, parse.Parser] = {
+_OF_GROUPING: dict[str, parse.Parser] = {
     "lr": parse.scalar,
     "lr_scale": parse.real,
     "frozen": parse.flag,
     "role": parse.one_of("embedding", "input", "hidden", "output", "vector", "filter"),
-    **parsers_of(selection.options_of(ALGORITHMS)),
 }
+PARSERS = ChainMap(selection.PARSERS, _OF_GROUPING)
 VIEW_KEYS = [option.name for option in VIEW_OPTIONS]
 MUON_EPS, PLAN_SCALE = "Muon's eps", "the plan's scale"  # keys that no user can write
 _NULLABLE = ("batch_dims", "split", "ns_dtype", "ema_decay")
-_OF_SOME_ALGORITHM = {key for algorithm in ALGORITHMS for key in parsers_of(algorithm.OPTIONS)}
-FOREIGN_KEYS = {one: _OF_SOME_ALGORITHM - parsers_of(one.OPTIONS).keys() for one in ALGORITHMS}
-"""These are, for each algorithm, the options that only other algorithms have."""
+
+
+@per_algorithm
+def foreign_keys(algorithm: type[Algorithm]) -> set[str]:
+    """Returns the options that only other algorithms have."""
+    return {key for other in ALGORITHMS for key in parsers_of(other.OPTIONS)} - parsers_of(
+        algorithm.OPTIONS
+    ).keys()
 
 
 @dataclass(eq=False)
@@ -43,10 +49,10 @@ class NameRule:
     is_about_classes: bool = False
 
 
-def parse_options(given: Mapping[str, Any]) -> Group:
+def parse_options(given: Mapping[str, Any], parsers: Mapping[str, parse.Parser] = PARSERS) -> Group:
     """Parses the options of one rule or group. `None` leaves an option unset, unless it is a valid value."""
     keys = [key for key, value in given.items() if key in _NULLABLE or not parse.is_none(value)]
-    found = selection.with_both_keys({key: PARSERS[key](key, given[key]) for key in keys})
+    found = selection.with_both_keys({key: parsers[key](key, given[key]) for key in keys})
     selection.check_no_decay(found, algorithm_of(found))
     algorithm = algorithm_of(found) if ALGORITHM_KEY.name in found else None
     _check_contradictions(found, algorithm)
@@ -60,12 +66,14 @@ def parse_options(given: Mapping[str, Any]) -> Group:
 
 
 def _check_contradictions(options: Group, algorithm: type[Algorithm] | None) -> None:
-    # Under `use_muon=True` alone, another rule or the optimizer may choose NorMuon.
-    may_be_normuon = algorithm is MuonAlgorithm and "algorithm" not in options
+    possible = [algorithm] if algorithm else []
+    if "algorithm" not in options:  # beside `use_muon` alone, another rule or the optimizer may choose these
+        possible += [NorMuonAlgorithm] if algorithm is MuonAlgorithm else []
+        possible += [one for one in ALGORITHMS if one.IS_ELEMENTWISE and algorithm is AdamWAlgorithm]
     for key, value in options.items():
-        is_idle_view = key in VIEW_KEYS and algorithm is AdamWAlgorithm and not options.get("hyperball")
-        is_open = may_be_normuon and key not in FOREIGN_KEYS[NorMuonAlgorithm]
-        if algorithm and ((key in FOREIGN_KEYS[algorithm] and not is_open) or is_idle_view) and value:
+        is_idle_view = key in VIEW_KEYS and not options.get("hyperball")
+        is_foreign = all(key in foreign_keys(one) for one in possible)
+        if algorithm and (is_foreign or (is_idle_view and algorithm.IS_ELEMENTWISE)) and value:
             raise ValueError(f"{key} contradicts {selection.spelling(algorithm)}.")
         if options.get("frozen") and key != "frozen":
             raise ValueError(f"{key} contradicts frozen=True.")
@@ -75,18 +83,19 @@ def _on_names(test: Callable[[str], object]) -> Callable[[Weight], bool]:
     return lambda weight: any(map(test, weight.names))
 
 
-def read_rules(rules: Any) -> list[NameRule]:
-    found = []
+def read_rules(rules: Any, own_parsers: Mapping[str, parse.Parser] | None = None) -> list[NameRule]:
+    """Reads `rules`. `own_parsers` are for the options of an algorithm that `fuse` has made."""
+    found, parsers = [], {**PARSERS, **(own_parsers or {})}
     for index, rule in enumerate(parse.items("rules", rules)):
         label = f"rules[{index}]"
         with error_context(label):
             given = parse.fields("a rule", rule)
             if "match" in given:
                 raise ValueError("a rule's regular expression is called 'pattern', not 'match'.")
-            validate.known_keys("an option of a rule", given, ["pattern", *PARSERS])
+            validate.known_keys("an option of a rule", given, ["pattern", *parsers])
             if "pattern" not in given:
                 raise ValueError("it has no 'pattern'.")
-            pattern, settings = validate.pattern(given.pop("pattern")), parse_options(given)
+            pattern, settings = validate.pattern(given.pop("pattern")), parse_options(given, parsers)
             if not settings:
                 hint = " None stands for an option's default." if given else ""
                 raise ValueError(f"it sets no option.{hint}")

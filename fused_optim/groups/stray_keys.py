@@ -7,8 +7,17 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms import MatrixAlgorithm
-from ..algorithms.selection import ALGORITHMS, BY_NAME, NAME_KEY, Choices, algorithm_of, named_by, options_of
+from ..algorithms import Algorithm, MatrixAlgorithm
+from ..algorithms.selection import (
+    ALGORITHMS,
+    BY_NAME,
+    NAME_KEY,
+    Choices,
+    algorithm_of,
+    is_named,
+    options_of,
+    per_algorithm,
+)
 from ..common import validate
 from ..common.param_groups import Group, group_label, param_name
 
@@ -24,28 +33,33 @@ _DIONS = {
     "flatten": "batch_dims",
     "rank_fraction": "nothing: Dion's own low-rank update is not here",
 }
-_OPTIONS = ("lr", *(option.name for option in options_of(ALGORITHMS)))
 _OF_OTHERS = ("max_momentum", "base_momentum", "initial_momentum")  # torch's schedulers'
 _WIDEST_KERNEL = 32
 
 
+@per_algorithm
+def _known_keys(algorithm: type[Algorithm]) -> tuple[str, ...]:
+    return "lr", *(option.name for option in options_of([*ALGORITHMS, algorithm]))
+
+
 @functools.lru_cache(maxsize=256)
-def _advice(key: str) -> str:
+def _advice(key: str, options: tuple[str, ...]) -> str:
+    if key in (*options, *_OF_OTHERS):
+        return ""
     if key in _DIONS:
         return f" It is dion's. Write {_DIONS[key]}."
-    if key in (*_OPTIONS, *_OF_OTHERS):
-        return ""
-    return validate.suggestion(key, _OPTIONS, validate.NEAR_ENOUGH_FOR_A_TYPO)
+    return validate.suggestion(key, options, validate.NEAR_ENOUGH_FOR_A_TYPO)
 
 
 def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
     algorithm = algorithm_of(group, choices)
-    if NAME_KEY.name in group and named_by(group) is not algorithm:
+    if NAME_KEY.name in group and not (algorithm.RULE or is_named(group, algorithm)):
         advice = f"Muon has {', '.join(BY_NAME)}.{validate.suggestion(group[NAME_KEY.name], BY_NAME)}"
         label = validate.shown(group[NAME_KEY.name])
         warn(f"{group_label(group, index)}: algorithm={label} is not read. {advice}")
-    for key in filter(lambda key: isinstance(key, str) and _advice(key), group):
-        warn(f"{group_label(group, index)}: {key}={validate.shown(group[key])} is not read.{_advice(key)}")
+    for key in group:
+        if isinstance(key, str) and (advice := _advice(key, _known_keys(algorithm))):
+            warn(f"{group_label(group, index)}: {key}={validate.shown(group[key])} is not read.{advice}")
     if issubclass(algorithm, MatrixAlgorithm) and group.get("batch_dims") is None:
         for place, param in enumerate(group["params"]):
             kernel = () if is_lazy(param) or param.ndim != 4 else param.shape[2:]

@@ -5,12 +5,13 @@ One that we do not implement passes only at a value where it changes nothing.
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from ..algorithms import ns_coefficients, shape_scale
 from ..common import parse, validate
+from ..types import ElementwiseName
 
 BETA_ALIASES = ("adam_beta1", "adam_beta2")
 MUON_KEYS = "_muon_keys"  # they are read when the config builds, since `optimizer` can be set later
@@ -43,7 +44,6 @@ _OFF_UNDER_COSINE: _Harmless = {
     "lr_decay_ratio": (parse.real, 1.0, " Set lr_decay_steps."),
 }
 _OFF_UNDER_MUON: _Harmless = {
-    "muon_scalar_optimizer": (parse.one_of("adam", "adamw", "lion"), "adam", ""),
     "use_layer_wise_distributed_optimizer": (parse.flag, False, " Muon's work is divided anyway."),
     "use_layer_wise_param_layout": (parse.flag, False, ""),
 }
@@ -61,7 +61,7 @@ _OF_MUONS_SCALE = (
 )
 _MUONS_RENAMED = {"muon_momentum": "muon_momentum", "muon_nesterov": "nesterov"}
 _MUONS_RENAMED |= {"muon_use_nesterov": "nesterov", "muon_num_ns_steps": "ns_steps"}
-_OF_MUON = (*_OF_MUONS_SCALE, *_MUONS_RENAMED, "muon_fp32_matmul_prec")
+_OF_MUON = (*_OF_MUONS_SCALE, *_MUONS_RENAMED, "muon_fp32_matmul_prec", "muon_scalar_optimizer")
 KEYS = (
     *(*RENAMED, *BETA_ALIASES, *_OFF, *_OFF_UNDER_COSINE, *_OFF_UNDER_MUON, *_INERT, *_OF_MUON),
     *("min_lr_ratio", "optimizer_impl"),
@@ -154,6 +154,9 @@ def _megatrons_precision(own: Mapping[str, Any]) -> dict[str, Any]:
 def muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
     _check_off(foreign, _OFF_UNDER_MUON)
     found = {name: foreign[key] for key, name in _MUONS_RENAMED.items() if key in foreign}
+    read_other = parse.one_of("adam", *get_args(ElementwiseName))
+    if (other := read_other("muon_scalar_optimizer", foreign.get("muon_scalar_optimizer", "adam"))) != "adam":
+        found["other_algorithm"] = other
     if "muon_fp32_matmul_prec" in foreign:
         precision = foreign["muon_fp32_matmul_prec"]
         validate.choice("muon_fp32_matmul_prec", precision, ("medium", "high", "highest"))
@@ -170,7 +173,7 @@ def muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
     if read(parse.flag, "muon_match_adamw_update_rms", False):
         if factor != 1:
             raise ValueError("muon_match_adamw_update_rms contradicts muon_extra_scale_factor.")
-        beta = float(parse.betas("betas", betas)[0])
+        beta = float(parse.all_betas("betas", betas)[0])
         factor = math.sqrt((1 - beta) / (1 + beta))
     if mode != "spectral" and factor != 1:
         raise ValueError("muon_extra_scale_factor is implemented only for muon_scale_mode='spectral'.")

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +15,17 @@ from fused_optim_kernels.introspection import warn
 
 from .. import builder
 from ..adamw import AdamW
-from ..algorithms import AdamWAlgorithm, MuonAlgorithm, shape_scale
+from ..ademamix import AdEMAMix
+from ..algorithms import AdamWAlgorithm, Algorithm, MuonAlgorithm, selection, shape_scale
 from ..algorithms.matrix_view import MatrixView
 from ..algorithms.options import GROUP_OPTIONS, AdamWGroupOptions, MuonGroupOptions, TorchOptions
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, naming
 from ..common import derived, parse, validate
-from ..common.option import ANY, declared, option, spelt_out
+from ..common.option import ANY, SCALAR, declared, option, parsers_of, spelt_out
 from ..common.param_groups import Group, error_context, first_of, list_params
 from ..groups.model_tree import ModelTree, class_names
 from ..groups.name_rules import MUON_EPS, VIEW_KEYS, parse_options, read_no_decay, read_plan
+from ..lion import Lion
 from ..multi import MultiOptimizer
 from ..muon import Muon
 from ..optimizer import FusedOptimizer
@@ -33,7 +35,9 @@ from ..tensors import dtensor
 from ..tensors.meshes import EXPERT_DIMS, is_expert, lost_dim
 from ..types import Model, OptimizerType, Scalar
 
-read_optimizer_type = parse.one_of("adamw", "adam", "muon")
+read_optimizer_type = parse.one_of(*get_args(OptimizerType))
+_CLASSES: dict[str, type[FusedOptimizer]] = {"adamw": AdamW, "muon": Muon, "lion": Lion, "ademamix": AdEMAMix}
+_OF_ADEMAMIX = ("alpha", "alpha_warmup_steps", "beta3_warmup_steps")
 
 OTHERS = "non_extra_parallel"
 _KEYS = ("lr", "momentum", "nesterov", "weight_decay", "ns_steps", "ns_coefficients", "eps", "adjust_lr_fn")
@@ -47,6 +51,9 @@ class BuildOptions(
 ):
     """These are the keyword options of `build_optimizer`, for type checkers."""
 
+    alpha: Annotated[float | None, option(SCALAR, "As in `AdEMAMix`.", None)]
+    alpha_warmup_steps: Annotated[int | None, option(SCALAR, "As in `AdEMAMix`.", None)]
+    beta3_warmup_steps: Annotated[int | None, option(SCALAR, "As in `AdEMAMix`.", None)]
     expert_mesh_dims: Annotated[Iterable[str], option(ANY,
         "A DTensor whose mesh has a dimension of one of these names is an expert.", EXPERT_DIMS)]
     muon_kwargs: Annotated[Mapping[str, Any] | None, option(ANY,
@@ -74,7 +81,7 @@ class TrainerOptions(BuildOptions, total=False):
 class ConfigOptions(TrainerOptions, total=False):
     """These are `build_optimizer`'s arguments, except for the lr and the decay, which a schedule owns."""
 
-    betas: tuple[float, float]
+    betas: tuple[float, ...]
     eps: float
 
 
@@ -82,8 +89,8 @@ class ConfigOptions(TrainerOptions, total=False):
 def build_optimizer(
     model: Model,
     lr: Scalar = BUILDER.lr,
-    betas: tuple[float, float] = BUILDER.betas,
-    eps: float = BUILDER.eps,
+    betas: tuple[float, ...] | None = BUILDER.betas,
+    eps: float | None = BUILDER.eps,
     weight_decay: float = BUILDER.weight_decay,
     fused: bool = False,
     optimizer_type: OptimizerType = "adamw",
@@ -96,7 +103,7 @@ def build_optimizer(
     lr_scaling_plan: Iterable[Any] | None = None,
     **options: Unpack[BuildOptions],
 ) -> FusedOptimizer | MultiOptimizer:
-    """Builds `AdamW(model)` or `Muon(model)` from VeOmni's arguments, which may be a config's text.
+    """Builds `AdamW(model)`, `Muon(model)` or another from VeOmni's arguments, which may be a config's text.
 
     A given group's own options come first, then the rules', the no-decay lists' and the arguments'. The
     scales of rules, the plan and μP multiply. With expert parallelism, it returns a `MultiOptimizer` of two,
@@ -104,8 +111,11 @@ def build_optimizer(
 
     Args:
         model: A model, or a list of its chunks. A frozen parameter joins when it is unfrozen.
-        eps: AdamW's, as are `betas`, under either `optimizer_type`.
-        optimizer_type: `"adamw"`, or `"muon"` for Muon on the hidden matrices and AdamW on the rest.
+        betas: Those of AdamW, or of the algorithm in its place. If they are left out, Lion and AdEMAMix have
+            their own defaults. A pair leaves AdEMAMix its default β₃.
+        eps: Likewise. It is never Muon's.
+        optimizer_type: `"adamw"`, `"lion"`, `"ademamix"`, or `"muon"` for Muon on the hidden matrices and
+            AdamW, or `other_algorithm`, on the rest.
         param_groups: Your own groups. The other arguments still apply to them. A parameter that they leave
             out is not updated, with a warning.
         no_decay_modules: Class names, or classes. Nothing beneath such a module or a subclass decays.
@@ -119,10 +129,16 @@ def build_optimizer(
     _check_keywords(options)
     given = {key: value for key, value in given.items() if not parse.is_none(value)}
     values = _defaults_of(build_optimizer) | given
-    is_muon = read_optimizer_type("optimizer_type", values["optimizer_type"]) == "muon"
+    name = read_optimizer_type("optimizer_type", values["optimizer_type"])
+    name = "adamw" if name == "adam" else name
+    is_muon, config = name == "muon", values["optimizer_config"]
     if values["muon_kwargs"] and not is_muon:
-        raise ValueError('muon_kwargs contradicts optimizer_type="adamw".')
-    arguments, config = _arguments(values, given.keys() & options.keys(), is_muon), values["optimizer_config"]
+        raise ValueError(f'muon_kwargs contradicts optimizer_type="{name}".')
+    elementwise = selection.other_algorithm(values) if is_muon else selection.BY_NAME[name]
+    own = _elementwise_options(elementwise, values)
+    arguments = _arguments(values, given.keys() & options.keys() - {*_OF_ADEMAMIX}, name)
+    if not is_muon or elementwise is AdamWAlgorithm:
+        arguments |= {"adamw_" * is_muon + key: value for key, value in own.items()}
     if adapters := shared_adapters(model):
         copies = torch.distributed.get_world_size() // adapters[0].device_mesh.size()  # type: ignore[attr-defined]
         arguments["replicas"] = dict.fromkeys(adapters, copies) | (arguments["replicas"] or {})
@@ -131,10 +147,11 @@ def build_optimizer(
         model,
         arguments,
         BUILDER,
-        muon=is_muon,
+        selection.ALGORITHMS if is_muon else [elementwise],
         given_groups=values["param_groups"],
         more_rules=[*read_plan(lr_scaling_plan), *read_no_decay(no_decay_modules, no_decay_params)],
         matrix_options=muon_options(config, values["muon_kwargs"], arguments["lr"]) if is_muon else {},
+        other_options=own if is_muon and elementwise is not AdamWAlgorithm else {},
     )
     check_whole_matrices(model, blueprint.params)
     dims = parse.items("expert_mesh_dims", values["expert_mesh_dims"])
@@ -158,21 +175,36 @@ def _check_keywords(keys: Iterable[str]) -> None:
             raise TypeError(f"build_optimizer has no argument {key!r}.{validate.suggestion(key, KEYWORDS)}")
 
 
-def _arguments(values: Group, keywords: set[str], is_muon: bool) -> builder.Arguments:
-    """Parses `build_optimizer`'s values, of which `keywords` were given, into those of `AdamW` or `Muon`."""
-    arguments = _defaults_of(Muon if is_muon else AdamW) | {"decay_vectors": BUILDER.decay_vectors}
+def _elementwise_options(algorithm: type[Algorithm], values: Group) -> Group:
+    """Parses `betas`, `eps` and their like. AdamW's defaults are no other algorithm's."""
+    given = {key: values[key] for key in ("betas", "eps", *_OF_ADEMAMIX) if values[key] is not None}
+    if algorithm is not AdamWAlgorithm:
+        if given["betas"] is BUILDER.betas:
+            del given["betas"]
+        else:
+            betas = parse.all_betas("betas", given["betas"])
+            given["betas"] = betas + algorithm.own_defaults()["betas"][len(betas) :]
+        if parse.as_number(given["eps"]) == BUILDER.eps:
+            del given["eps"]
+    parsers = parsers_of(algorithm.OPTIONS)
+    for key in given.keys() - parsers.keys():
+        raise ValueError(f"{key} is no option of {algorithm.NAME}, which this optimizer has. Leave it out.")
+    return {key: parsers[key](key, value) for key, value in given.items()}
+
+
+def _arguments(values: Group, keywords: set[str], name: str) -> builder.Arguments:
+    """Parses `build_optimizer`'s values, of which `keywords` were given, into those of a class."""
+    arguments = _defaults_of(_CLASSES[name]) | {"decay_vectors": BUILDER.decay_vectors}
     for key in sorted(keywords - {"expert_mesh_dims", "muon_kwargs", "optimizer_config"}):
         if key not in arguments:
-            raise ValueError(f'{key} contradicts optimizer_type="{"muon" if is_muon else "adamw"}".')
+            raise ValueError(f'{key} contradicts optimizer_type="{name}".')
         read = parse.flag if key in ("per_head", "differentiable") else declared(BuildOptions)[key].parse
         arguments[key] = read(key, values[key]) if read else values[key]
     arguments |= {key: parse.scalar(key, values[key]) for key in ("lr", "weight_decay")}
-    adamw = {"betas": parse.betas("betas", values["betas"]), "eps": parse.scalar("eps", values["eps"])}
-    if not is_muon:
-        return arguments | adamw
+    if name != "muon":
+        return arguments
     rms = parse.positive("matched_adamw_rms", values["matched_adamw_rms"])
     is_default = rms == shape_scale.ADAMW_RMS and arguments["adjust_lr_fn"] != shape_scale.MATCH_RMS
-    arguments.update(adamw_betas=adamw["betas"], adamw_eps=adamw["eps"])
     arguments["momentum"] = parse.fraction("muon_momentum", values["muon_momentum"])
     arguments["ns_steps"] = parse.integer(least=0)("ns_steps", values["ns_steps"])
     return arguments | {"matched_adamw_rms": None if is_default else rms}
@@ -188,7 +220,7 @@ def _assemble(
             return _veomnis_child(param, options, is_cut=has_cut(model))
         return "ep" if is_expert(param, dims) else "non_ep"
 
-    kind = Muon if whole.muon else AdamW
+    kind = _CLASSES[whole.choices[0].NAME.lower()]
     children = {name: kind._from(part) for name, part in _divide(whole, child_of, has_veomnis_names).items()}
     optimizer: FusedOptimizer | MultiOptimizer
     if list(children) == ["non_ep"]:
@@ -260,7 +292,7 @@ def _parallelism_of(param: Any) -> str:
 
 def _veomnis_child(param: Tensor, options: Mapping[str, Any], *, is_cut: bool) -> str:
     """Returns VeOmni's name for a parameter's optimizer. Its checkpoints hold a scheduler under each."""
-    is_muon = ALGORITHM_KEY.name in options and algorithm_of(options) is not AdamWAlgorithm
+    is_muon = ALGORITHM_KEY.name in options and not algorithm_of(options).IS_ELEMENTWISE
     if not is_cut:
         return "muon" if is_muon else "adamw"
     return "muon_" * is_muon + _parallelism_of(param)

@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 
 from fused_optim_kernels.introspection import warn
 
+from ..algorithms.selection import other_algorithm
 from ..common import parse, validate
 from ..common.param_groups import error_context, params_of
 from ..distributed.data_parallel import ddp_group
@@ -34,12 +35,13 @@ from . import veomni
 _PARSERS: dict[Any, parse.Parser] = {
     **{bool: parse.flag, float: parse.real, torch.dtype: parse.dtype},
     int: parse.integer(least=-math.inf),  # verl writes -1 for "not set"
-    **{"betas": parse.betas, "clip_grad": parse.norm_limit},
+    **{"betas": parse.all_betas, "clip_grad": parse.norm_limit},
     **dict.fromkeys(("loss_scale_window", "hysteresis"), parse.integer(least=1)),
     **dict.fromkeys(("initial_loss_scale", "min_loss_scale", "loss_scale"), parse.positive),
 }
 # The names by which Megatron and `build_optimizer` know the same things.
 _ALIASES = {"adam_eps": "eps", "optimizer_type": "optimizer", "max_grad_norm": "clip_grad"}
+_OF_BETAS = {"betas", *keys.BETA_ALIASES}
 _DERIVABLE = ("bf16", "fp16", "params_dtype", "initial_loss_scale", "min_loss_scale")
 
 
@@ -53,7 +55,7 @@ class OptimizerConfig:
 
     optimizer: OptimizerType = "adam"
     lr: float = CONFIG.lr
-    betas: tuple[float, float] = CONFIG.betas
+    betas: tuple[float, ...] = CONFIG.betas
     eps: float = CONFIG.eps
     weight_decay: float = CONFIG.weight_decay
     decay_vectors: bool = CONFIG.decay_vectors
@@ -114,6 +116,9 @@ class OptimizerConfig:
         vars(self).update({k: None for k, value in (_derived or {}).items() if getattr(self, k) == value})
         with error_context("override_optimizer_config"):
             overrides = self._overrides()
+        has_betas = (
+            not (self.betas is CONFIG.betas or parse.is_none(self.betas)) or overrides.keys() & _OF_BETAS
+        )
         for field in fields(self):
             value = overrides.get(field.name, getattr(self, field.name))
             parsers = map(_PARSERS.get, (field.name, field.type, *get_args(field.type)))
@@ -124,7 +129,10 @@ class OptimizerConfig:
             elif read := next(filter(None, parsers), None):
                 value = read(field.name, value)
             setattr(self, field.name, value)
-        self.betas = parse.betas("betas", list(map(overrides.get, keys.BETA_ALIASES, self.betas)))  # type: ignore[assignment]
+        betas: Any = parse.all_betas(
+            "betas", [*map(overrides.get, keys.BETA_ALIASES, self.betas), *self.betas[2:]]
+        )
+        self.betas = betas if has_betas else CONFIG.betas  # by which Lion knows to take its own
         read_rules(self.rules)
         read_mup("mup", self.mup)
         self._muon_arguments(self.optimizer)
@@ -247,6 +255,8 @@ class OptimizerConfig:
         ):
             del own["use_distributed_optimizer"]  # there is nothing to shard over
         own |= config._muon_arguments(arguments.get("optimizer_type") or config.optimizer) | extra | arguments
+        if own["betas"] is CONFIG.betas and _has_own_betas(own):
+            del own["betas"]
         own["rules"] = [*parse.items("rules", own["rules"]), *config._megatrons_muon_rules(model)]
         optimizer = veomni.build_optimizer(model, **own)
         if optimizer.max_grad_norm is None:
@@ -299,3 +309,9 @@ def _scatters_gradients(model: Model) -> bool:
     """Returns whether Megatron's DDP wraps the model, and expects a distributed optimizer."""
     configs = (getattr(chunk, "ddp_config", None) for chunk in chunks_of(model))
     return not is_alone() and any(getattr(one, "use_distributed_optimizer", False) for one in configs)
+
+
+def _has_own_betas(arguments: Mapping[str, Any]) -> bool:
+    """Returns whether `build_optimizer` would give `betas` to another algorithm than AdamW."""
+    name = veomni.read_optimizer_type("optimizer_type", arguments["optimizer_type"])
+    return bool(other_algorithm(arguments).RULE) if name == "muon" else name not in ("adam", "adamw")

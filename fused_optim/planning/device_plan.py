@@ -61,6 +61,7 @@ class DevicePlan:
         params = list(operands.local_params(backend))
         self.is_double = any(torch.float64 in param.formats.values() for param in params)
         self.tasks = make_tasks(params, int(min(workspace_cap, backend.largest_batch(self.device))))
+        self.rules = tuple(dict.fromkeys(filter(None, (param.info.algorithm.RULE for param in params))))
         self.norm_sums = NormSums(operands, self.tasks)
         self.workspace_bytes = max((task.workspace_bytes for task in self.tasks), default=0)
         shapes = len({batch.kind for task in self.tasks for batch in task.batches})
@@ -140,9 +141,8 @@ class BoundPlan(NamedTuple):
         if clip_factors is not None:
             scalars[:, GroupScalar.GRAD_FACTOR] *= clip_factors.to(plan.device, scalars.dtype)
         max_norm = hyper.max_grad_norm if hyper.max_grad_norm and clip_factors is None else math.inf
-        return Control(
-            scalars, self.groups, plan.operands.steps, sum_squares, max_norm, hyper.guards, skips, opens_step
-        )
+        decided = sum_squares, max_norm, hyper.guards
+        return Control(scalars, self.groups, plan.operands.steps, *decided, skips, opens_step, plan.rules)
 
     def apply(self, hyper: Hyperparameters, decision: ClipDecision, control: Control) -> None:
         """Runs the tasks, which update the weights."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.interface import GroupScalar
+from fused_optim_kernels.interface import GROUP_WIDTH, GroupScalar
 from fused_optim_kernels.table import upload, upload_integers
 
 from ..algorithms.base import Algorithm, GroupScalars
@@ -26,7 +26,6 @@ from ..types import Scalar
 
 _SCHEDULED = {"lr": GroupScalar.LR, "weight_decay": GroupScalar.WEIGHT_DECAY}  # new in every step
 _ABSENT = object()
-_COLUMNS = len(GroupScalar)
 _Values: TypeAlias = "array[float]"
 
 
@@ -34,7 +33,7 @@ class Hyperparameters(NamedTuple):
     """This is all that an optimizer's options say of one step."""
 
     algorithms: list[Algorithm]  # one for each group
-    values: _Values  # groups x GroupScalar
+    values: _Values  # groups x GROUP_WIDTH
     on_device: dict[int, Tensor]  # values that the host must not read, by position
     backend: str | None
     workspace_cap: int
@@ -56,7 +55,7 @@ class Hyperparameters(NamedTuple):
             positions = upload_integers(self.on_device, device)
             values = torch.stack([value.to(device).reshape(()) for value in self.on_device.values()])
             table.index_copy_(0, positions, values.to(table.dtype))
-        return table.view(-1, _COLUMNS)
+        return table.view(-1, GROUP_WIDTH)
 
 
 def _is_immutable(value: object, depth: int = 2) -> bool:
@@ -123,7 +122,7 @@ class OptionReader:
                 check_no_decay(groups[index], type(self._algorithms[index]))
         values, on_device = self._values[:], dict(self._on_device)
         for key, column in _SCHEDULED.items():
-            values[column::_COLUMNS] = _read_column(groups, key, on_device, is_stepping)
+            values[column::GROUP_WIDTH] = _read_column(groups, key, on_device, is_stepping)
         return self._algorithms, values, on_device
 
     def _options(self, groups: Sequence[Group]) -> Iterator[Any]:
@@ -150,10 +149,11 @@ class OptionReader:
                     alike[identities] = check_group(group, self._choices, self._settings)
             algorithm, scalars = alike[identities]
             algorithms.append(algorithm)
-            for column, number in enumerate(scalars, 1):
+            row = scalars.row()
+            for column, number in enumerate(row, 1):
                 if isinstance(number, Tensor) and column not in _SCHEDULED.values():
-                    on_device[index * _COLUMNS + column] = number
-            values.extend(_on_host([math.nan, *scalars]))
+                    on_device[index * GROUP_WIDTH + column] = number
+            values.extend(_on_host([math.nan, *row]))
 
         self._algorithms, self._values, self._on_device = algorithms, values, on_device
         self._scopes = {i: scope for i, group in enumerate(groups) if (scope := scope_of(group))}
@@ -201,7 +201,7 @@ def _read_column(
         with error_context(group_label(group, index)):
             values[index] = read_rate(group, key, is_stepping=is_stepping)
         if isinstance(values[index], Tensor):
-            on_device[index * _COLUMNS + _SCHEDULED[key]] = values[index]
+            on_device[index * GROUP_WIDTH + _SCHEDULED[key]] = values[index]
     return _on_host(values)
 
 

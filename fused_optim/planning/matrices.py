@@ -28,7 +28,7 @@ def alone(tensor: Tensor, sharding: Sharding, dims: Sequence[int]) -> Tensor:
     return tensor
 
 
-def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
@@ -46,7 +46,9 @@ class LocalMatrix(NamedTuple):
         """Returns matrix `number`, which counts this rank's batch within each part, like `Segment.matrix`."""
         parts, batch_shape = _parts_and_batch(param.info)
         part_number, within = divmod(number, math.prod(batch_shape))
-        batch = tuple(within // stride % size for stride, size in zip(_contiguous(batch_shape), batch_shape))
+        batch = tuple(
+            within // stride % size for stride, size in zip(contiguous_strides(batch_shape), batch_shape)
+        )
         return cls(param, parts[part_number], part_number, batch, segments)
 
     def _rows(self) -> Iterator[tuple[Piece, int]]:
@@ -68,7 +70,7 @@ class LocalMatrix(NamedTuple):
     def boxes(self, index: int) -> Iterator[Box]:
         """Yields a box for each piece. `index` is the matrix's position in its batch."""
         starts = {piece.local_start[0]: start for piece, start in self._rows()}
-        steps = _contiguous(self._in_shape())
+        steps = contiguous_strides(self._in_shape())
         for piece, segment in zip(self.part.pieces(self.param.info.sharding.spans()), self.segments):
             row, *column = piece.local_start
             yield Box(index, segment, (starts[row], dot(column, steps)), (piece.shape[1], 1, *steps))
@@ -81,13 +83,13 @@ class LocalMatrix(NamedTuple):
         if slot.along == Axis.ROWS:
             for piece, start in self._rows():
                 region = self.part.in_shard(piece, self.batch, state)
-                yield piece.shape, region, Region(0, start, _contiguous(piece.shape))
+                yield piece.shape, region, Region(0, start, contiguous_strides(piece.shape))
             return
         shape = self._in_shape() if slot.along == Axis.COLUMNS else (1,) * len(self.part.dims[1:])
         if 0 not in shape:
             out, *ins = (state.strides[dim] for dim in self.part.dims)
             offset = dot(self.batch, state.strides) + self.part_number * out
-            yield shape, Region(state.tensor, offset, tuple(ins)), Region(0, 0, _contiguous(shape))
+            yield shape, Region(state.tensor, offset, tuple(ins)), Region(0, 0, contiguous_strides(shape))
 
 
 def _parts_and_batch(info: ParamInfo) -> tuple[list[Part], tuple[int, ...]]:

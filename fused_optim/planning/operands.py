@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from fused_optim_kernels.interface import Backend, StepScalar
+from fused_optim_kernels.interface import STEP_WIDTH, Backend, StepScalar
 from fused_optim_kernels.table import Formats, Operand, Operands, Region, Segment, sum_dtype, upload_integers
 
 from ..algorithms.base import Algorithm, LaunchKind
@@ -158,7 +158,7 @@ class DeviceOperands:
         ]
         self._grad_guard = LayoutGuard(layouts, device)
 
-        self.step_scalars = torch.zeros(len(infos), len(StepScalar), dtype=sum_dtype(device), device=device)
+        self.step_scalars = torch.zeros(len(infos), STEP_WIDTH, dtype=sum_dtype(device), device=device)
         self.rng_counters = self.step_scalars[:, StepScalar.CLOCK]
         if any(undecayed := [store.is_undecayed(info.param, info.name) for info in infos]):
             self.step_scalars[:, StepScalar.IS_UNDECAYED] = upload_integers(undecayed, device)

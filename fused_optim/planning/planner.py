@@ -4,7 +4,6 @@ import contextlib
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter, is_not, itemgetter
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels import select_backend
 
-from ..algorithms import Algorithm
+from ..algorithms import Algorithm, PoloraAlgorithm
 from ..common.param_groups import Group, error_context, list_params, params_of
 from ..state.checks import check_live
 from ..state.noise import first_rng_counter, noise_id_of
@@ -27,10 +26,12 @@ from ..tensors.layout_guard import OutOfDate
 from ..tensors.sharding import Sharding
 from .cuda_graphs import GraphGuard, capturing_device
 from .device_plan import BoundPlan, DevicePlan, MakeTasks, Workspace
+from .directions import stacked_rules
 from .hyperparameters import Hyperparameters
-from .matrices import alone, why_without_radius
-from .operands import DeviceOperands, ParamInfo
-from .tasks import local_tasks
+from .matrices import AllReduce, alone, why_without_radius
+from .operands import DeviceOperands, LocalParam, ParamInfo
+from .pairs import pair_updates
+from .tasks import Task, local_tasks
 
 Gradients = Sequence[Tensor | None]  # by the parameter's position
 BoundStep = tuple[Hyperparameters, list[BoundPlan]]
@@ -67,6 +68,14 @@ class Subset:
 
 
 EVERYTHING = Subset()
+
+
+def directed_tasks(params: Sequence[LocalParam], workspace_cap: int, all_reduce: AllReduce) -> list[Task]:
+    """Returns the tasks that work on a rule's directions. Ranks must agree on the cap."""
+    return [
+        *pair_updates(params, workspace_cap, all_reduce),
+        *stacked_rules(params, workspace_cap, all_reduce),
+    ]
 
 
 class PlanKey(NamedTuple):
@@ -204,7 +213,12 @@ class LocalPlanner(Planner):
             infos = list(self._choose(groups, hyper.algorithms, grads, covers_all))
             if problem := why_without_radius(infos, alone):
                 raise ValueError(problem)
-            tasks = partial(local_tasks, batch_of=self._subset.batch_of)
+
+            def tasks(params: Sequence[LocalParam], cap: int) -> list[Task]:
+                return directed_tasks(params, cap, alone) + local_tasks(
+                    params, cap, batch_of=self._subset.batch_of
+                )
+
             devices = self._make(key, groups, infos, grads, tasks)
             self._covered = {id(info.param) for info in infos}
             return devices
@@ -229,7 +243,8 @@ class LocalPlanner(Planner):
             if is_lazy(param) or not self._subset.covers(position):
                 continue
             grad, stays = grads[position], covers_all or id(param) in self._covered or param.is_meta
-            if grad is None and not (param.requires_grad and stays):
+            is_paired = isinstance(algorithms[group], PoloraAlgorithm)  # its partner reads it
+            if grad is None and not (param.requires_grad and (stays or is_paired)):
                 continue
             label = f"{name}: the parameter"
             is_sharded = dtensor.is_dtensor(param)  # without a process group

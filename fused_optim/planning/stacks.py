@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fused_optim_kernels import line_table
 from fused_optim_kernels.copies import Packed
-from fused_optim_kernels.interface import StackScalars, StepScalar
+from fused_optim_kernels.interface import STEP_WIDTH, StackScalars, StepScalar
 from fused_optim_kernels.line_table import Box, Layers, LineOperands, LinePass, LineTable
 from fused_optim_kernels.table import Operand, Operands, upload, upload_integers
 
@@ -134,7 +134,7 @@ class MatrixStack:
 
     def scalar(self, column: StepScalar) -> Tensor:
         table, params = self.scalars[:2]
-        rows = torch.index_select(table, 0, params, out=self.scratch("scalars", len(params), len(StepScalar)))
+        rows = torch.index_select(table, 0, params, out=self.scratch("scalars", len(params), STEP_WIDTH))
         return rows[:, column, None]
 
     def squares(self, axis: Axis) -> Tensor:

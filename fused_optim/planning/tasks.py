@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from fused_optim_kernels.interface import Backend, Pass, unknown_pass
+from fused_optim_kernels.rule import Rule
 from fused_optim_kernels.table import Operand, Operands, Segment, Table
 
 from ..algorithms import MatrixAlgorithm
@@ -187,7 +188,10 @@ def local_tasks(
 
     tasks, backend, device = list[Task](), params[0].backend, params[0].device
     for launch, segments in (preludes | launches).items():
-        if not isinstance(launch.kind, Pass):
+        if isinstance(launch.kind, Rule):
+            table = Table(segments, dict(launch.formats), device, launch.kind)
+            tasks.append(SinglePass(Pass.RULE, table, launch.replicas))
+        elif isinstance(launch.kind, BatchKind):
             for some in in_batches(segments, launch.kind, batch_cap):
                 tasks.append(_matrix_update(launch, launch.kind, some, params))
         elif launch.kind == Pass.SUM_SQUARES:
@@ -200,7 +204,9 @@ def local_tasks(
             problem = unknown_pass(backend.name, launch.kind)
             raise NotImplementedError(f'{name}: {problem} Try backend="eager".')
 
-    stacked = (param for param in params if param.info.algorithm.stacked_view)
+    stacked = (
+        param for param in params if param.info.algorithm.stacked_view and not param.info.algorithm.RULE
+    )
     direct = (param for param in stacked if not isinstance(param.info.algorithm, MatrixAlgorithm))
     stacks = stacks_of((matrix for param in direct for matrix in all_matrices(param)), None, all_reduce)
     return [*tasks, *map(StackUpdate, stacks)]

@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_optim_kernels.introspection import warn
 
 from ..algorithms import Algorithm
-from ..algorithms.selection import Choices, algorithm_of, merge_saved
+from ..algorithms.selection import ALGORITHMS, Choices, algorithm_of, is_saved_by, merge_saved
 from ..algorithms.slots import StateSlot
 from ..common.param_groups import Group, error_context, first_of, group_label, list_params, params_of
 from ..tensors import dtensor
@@ -149,9 +149,9 @@ class Checkpoint:
             if not entry or place is None:
                 continue
             if may_restart:
-                entry = _without_stale(entry, self._saved_groups[saved_in[place]], slots, store.choices)
-                self._entries[index] = entry
-                if slots[0].key not in entry:
+                saved = self._saved_groups[saved_in[place]]
+                entry = self._entries[index] = _without_stale(entry, saved, slots, store.choices)
+                if _has_other_moments(entry, saved, algorithms[group]):
                     self._restarted.add(index)
                     notes[_RESTARTED].append(name)
                     slots = ()
@@ -202,7 +202,11 @@ class Checkpoint:
                 continue
             template, slots = store.template(param, name), algorithms[group].slots
             if index in self._restarted:
-                dropped = {"step", *store.moment_keys}
+                dropped = {
+                    "step",
+                    *store.moment_keys,
+                    *(slot.key for one in ALGORITHMS for slot in one.STATE),
+                }
                 entry = {key: value for key, value in entry.items() if key not in dropped}
             live = {"step": step_count(entry, dtensor.local(template).device).clone()}
             kept = saved_formats(entry, template, () if index in self._restarted else slots, store.precision)
@@ -226,6 +230,15 @@ def _without_stale(entry: Entry, saved: Group, slots: Sequence[StateSlot], choic
     return {key: value for key, value in entry.items() if key not in stale} if stale else entry
 
 
+def _has_other_moments(entry: Entry, saved: Group, algorithm: Algorithm) -> bool:
+    """Returns whether an entry is another algorithm's, though the two may share a key such as `exp_avg`."""
+    moments = [slot.key for slot in algorithm.slots if slot.int8_format and not slot.only_with]
+    if is_saved_by(saved, type(algorithm)):
+        return any(key not in entry for key in moments[:1])
+    others = {slot.key for one in ALGORITHMS for slot in one.STATE if slot.int8_format and not slot.only_with}
+    return entry.keys() & {*moments, *others} != set(moments)
+
+
 def _note_on_master(entry: Entry, param: Tensor, counts: GroupMetadata, precision: Precision) -> str | None:
     """A distributed load reads no master that its template lacks, and may leave one that it has unfilled."""
     if not precision.master(param.dtype):
@@ -245,6 +258,6 @@ def _is_same_group(group: Group, saved: Group) -> bool:
 
 def _is_placeholder(entry: Entry, param: Tensor, slots: Sequence[StateSlot]) -> bool:
     """Returns whether it was made, and saved, while an empty tensor stood in for the weight."""
-    moment = entry.get(slots[0].key)
+    moment = entry.get(slots[0].key) if slots else None
     is_empty = isinstance(moment, Tensor) and not moment.numel() and moment.shape != param.shape
     return is_empty and not entry.get("step", 1)

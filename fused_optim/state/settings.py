@@ -4,7 +4,7 @@ A checkpoint keeps most of them. It leaves out the backend, which describes the 
 """
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import torch
 from torch import Tensor
@@ -14,13 +14,14 @@ from ..algorithms.transforms import UserTransform
 from ..common import parse, validate
 from ..common.option import BETAS, FLAG, SCALAR, Kind, declared, integer, one_of, option, read_options
 from ..common.param_groups import error_context
-from ..types import BackendName, MasterWeights, Scalar, StateDtype
+from ..types import BackendName, ElementwiseName, MasterWeights, Scalar, StateDtype
 
 Settings = dict[str, Any]
 """These are an optimizer's settings, by name."""
 
 FUNCTION = "orthogonalize_fn"  # only its name can be saved
 _STATE_DTYPES = (torch.float32, torch.bfloat16, torch.int8)
+_read_other = parse.one_of(None, *get_args(ElementwiseName))
 
 
 def _limit(off: str) -> Kind:
@@ -51,7 +52,7 @@ def _check_function(name: str, value: Any) -> Any:
 
 # fmt: off
 class SharedSettings(TypedDict, total=False):
-    """Both optimizers have these."""
+    """Every optimizer has these."""
 
     max_grad_norm: Annotated[float | None, option(_limit("clipping"),
         "It clips the 2-norm of all gradients together to this, inside the step and without rewriting them. "
@@ -88,6 +89,10 @@ class SharedSettings(TypedDict, total=False):
 class MuonSettings(TypedDict, total=False):
     """Only `Muon` has these."""
 
+    other_algorithm: Annotated[ElementwiseName | None, option(Kind(_read_other, _read_other),
+        'The algorithm of all that does not suit Muon: `"adamw"`, which is the default, `"lion"` or '
+        '`"ademamix"`. The last two have their own defaults, which a rule or a group can change.',
+        None, is_fixed=True)]
     orthogonalize_fn: Annotated[Callable[[Tensor], Tensor] | None, option(Kind(_check_function, None),
         "It replaces Newton-Schulz. It takes a batch of whole matrices U/‖U‖, of shape (count, A, B), and "
         "returns a tensor of that shape and dtype. The dtype is `ns_dtype`, by default float32, or float64 "

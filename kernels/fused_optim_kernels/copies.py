@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .interface import Backend, Pass, StepScalar
+from .interface import STEP_WIDTH, Backend, Pass, StepScalar
 from .table import (
     Formats,
     Operand,
@@ -79,5 +79,5 @@ class Packed:
 
 
 def _copying_scalars(device: torch.device) -> Tensor:
-    ones = [float(column in (StepScalar.ACTIVE, StepScalar.STEP_SIZE)) for column in StepScalar]
+    ones = [float(column in (StepScalar.ACTIVE, StepScalar.STEP_SIZE)) for column in range(STEP_WIDTH)]
     return upload(array("d", ones), torch.float64, device).to(sum_dtype(device))[None]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .line_table import LineOperands, LinePass, LineTable
 from .restarts import Polynomial
+from .rule import MOST_COEFFICIENTS, MOST_OPTIONS, Rule
 from .table import Operand, Operands, Table
 
 CLIP_EPS = 1e-6
@@ -40,20 +41,25 @@ class Pass(IntEnum):
     PACK = 3  # writes each segment, normalised, to its slot in the batch
     APPLY = 4  # decays the parameter and subtracts its slot
     MOMENTUM = 5  # updates an 8-bit momentum, of whole tensors, since a block may span several matrices
+    RULE = 6  # updates the moments and the parameter by the table's rule
+    DIRECTION = 7  # updates the moments by that rule, and writes the direction to its slot
 
 
 _WEIGHTS = {Operand.PARAM, Operand.MASTER, Operand.AVERAGE}
+MOMENTS = (Operand.STATE0, Operand.STATE1, Operand.STATE2)
 OPERANDS_OF = {
     Pass.SUM_SQUARES: {Operand.GRAD},
-    Pass.ADAMW: {*_WEIGHTS, Operand.GRAD, Operand.STATE0, Operand.STATE1, Operand.STATE2},
+    Pass.ADAMW: {*_WEIGHTS, Operand.GRAD, *MOMENTS},
     Pass.MOMENTUM_AND_NORM: {Operand.GRAD, Operand.STATE0},
     Pass.PACK: {Operand.GRAD, Operand.STATE0, Operand.MATRIX},
     Pass.APPLY: {*_WEIGHTS, Operand.MATRIX},
     Pass.MOMENTUM: {Operand.GRAD, Operand.STATE0},
+    Pass.RULE: {*_WEIGHTS, Operand.GRAD, *MOMENTS},
+    Pass.DIRECTION: {Operand.GRAD, *MOMENTS, Operand.MATRIX},
 }
 """What each pass reads or writes, of those that its table has. `used_by` in csrc/passes.h mirrors it."""
 
-UPDATES_MOMENTS = {Pass.ADAMW, Pass.MOMENTUM_AND_NORM, Pass.MOMENTUM}
+UPDATES_MOMENTS = {Pass.ADAMW, Pass.MOMENTUM_AND_NORM, Pass.MOMENTUM, Pass.RULE, Pass.DIRECTION}
 
 
 def unknown_pass(backend: str, kind: Pass | LinePass) -> NotImplementedError:
@@ -73,6 +79,11 @@ class GroupScalar(IntEnum):
     NESTEROV = 7
     CAUTIOUS = 8
     EMA_DECAY = 9
+    RULE = 10  # the `number` of the group's rule, or 0
+
+
+GROUP_WIDTH = len(GroupScalar) + MOST_OPTIONS
+"""A rule's options follow the named columns."""
 
 
 class StepScalar(IntEnum):
@@ -98,6 +109,10 @@ class StepScalar(IntEnum):
     IS_UNDECAYED = 17  # the planner sets it, and `prepare` keeps it
 
 
+STEP_WIDTH = len(StepScalar) + MOST_COEFFICIENTS
+"""A rule's coefficients follow the named columns."""
+
+
 class Skips(IntEnum):
     """The numbers by which a device counts the steps that were skipped, wholly or in part."""
 
@@ -109,7 +124,7 @@ class Skips(IntEnum):
 class Control(NamedTuple):
     """What decides a step's scalars."""
 
-    group_scalars: Tensor  # groups x GroupScalar
+    group_scalars: Tensor  # groups x GROUP_WIDTH
     groups: Tensor  # int64: each parameter's row of `group_scalars`, or -1 if it has no gradient
     steps: Tensor  # float32: each parameter's step count
     sum_squares: Tensor | None  # of all gradients, if it was measured
@@ -117,6 +132,7 @@ class Control(NamedTuple):
     skip_nonfinite: bool
     skips: Tensor  # wide, by `Skips`
     opens_step: bool  # false for the second plan that a step runs on one device, which shares `skips`
+    rules: tuple[Rule, ...] = ()  # those of the groups
 
 
 class StackScalars(NamedTuple):
@@ -196,11 +212,12 @@ class Backend(Protocol):
         """Advances the clock, the step counts and the count of skips, and fills in `step_scalars`."""
 
     def update(self, kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:
-        """Runs one pass over the table. PACK writes `matrices`, and APPLY reads it.
+        """Runs one pass over the table. PACK and DIRECTION write `matrices`, and APPLY reads it.
 
         With `operands.skips` it guards against gradients that are not finite. Such an element keeps its
-        moments, and under ADAMW its weight, and is reported there and in `IS_NONFINITE`. Its matrix's sum
-        is then not finite, so PACK gives zeros for that matrix, and APPLY keeps its weights.
+        moments, and under ADAMW or RULE its weight, and is reported there and in `IS_NONFINITE`. Its
+        matrix's sum is then not finite, so PACK gives zeros for that matrix, and APPLY keeps its weights. A
+        rule's element is also kept if a result is not finite. DIRECTION then gives NaN for it.
 
         A pass that the backend lacks raises `unknown_pass`, before anything is written.
         """

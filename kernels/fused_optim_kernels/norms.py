@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import select_backend
-from .interface import StepScalar
+from .interface import STEP_WIDTH
 from .table import Operand, Operands, Region, Segment, Table, sum_dtype, upload_integers
 
 
@@ -15,7 +15,7 @@ def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
     device = tensors[0].device
     reals = [t.resolve_conj().resolve_neg() for t in tensors if t.numel()]
     reals = [torch.view_as_real(t) if t.is_complex() else t for t in reals]
-    step_scalars = torch.zeros(1, len(StepScalar), dtype=sum_dtype(device), device=device)
+    step_scalars = torch.zeros(1, STEP_WIDTH, dtype=sum_dtype(device), device=device)
     if not reals:
         return step_scalars.sum()
     operands = (Operand.PARAM, Operand.GRAD)  # a table follows the first's order in memory

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .int8_formats import Int8Format
+from .rule import Rule
 
 CHUNK = 8192
 """Elements in one unit of work: enough to hide a GPU program's table look-ups."""
@@ -166,7 +167,11 @@ class Table:
     that a segment for a whole tensor meets each block in one piece.
     """
 
-    def __init__(self, segments: Sequence[Segment], formats: Formats, device: torch.device):
+    def __init__(
+        self, segments: Sequence[Segment], formats: Formats, device: torch.device, rule: Rule | None = None
+    ):
+        """Encodes the segments. The passes RULE and DIRECTION need a `rule`."""
+        self.rule = rule
         self.is_int8 = isinstance(formats.get(Operand.STATE0), Int8Format)
         self.segments = list(map(self._arranged, segments))
         self.formats = formats

@@ -5,7 +5,7 @@ import torch
 
 from fused_optim import Muon
 from fused_optim_kernels import int8_formats
-from fused_optim_kernels.interface import Pass, StepScalar
+from fused_optim_kernels.interface import STEP_WIDTH, Pass
 from fused_optim_kernels.table import Operand, Operands, Region, Segment, Table, upload_integers
 from tests.support.models import mixed_optimizer
 from tests.support.targets import CPU
@@ -18,7 +18,7 @@ def launch(target, kind, formats, match):
     tensors = [target.randn(64) for _ in Operand]
     before, device = [tensor.clone() for tensor in tensors], tensors[0].device
     segment = Segment(0, (8,), {operand: Region(operand, 0, (1,)) for operand in formats}, 0)
-    scalars = torch.ones(1, len(StepScalar), dtype=torch.float64, device=device)
+    scalars = torch.ones(1, STEP_WIDTH, dtype=torch.float64, device=device)
     operands = Operands(tensors, upload_integers(map(torch.Tensor.data_ptr, tensors), device), scalars)
     with pytest.raises(NotImplementedError, match=f"{target.backend} backend has no kernel .*{match}"):
         target.kernels().update(kind, Table([segment], formats, device), operands, tensors[Operand.MATRIX])

@@ -30,7 +30,8 @@ engine
 backward weights
 builder base
 optimizer loss_scaler
-adamw muon multi
+adamw muon multi fusing
+lion ademamix
 diagnostics resume
 integrations check demo
 _old_pickles __main__

@@ -13,7 +13,7 @@ from ..interface import Control, Iteration, Launch, Method, Pass, unknown_pass
 from ..line_table import LineOperands, LinePass, LineTable
 from ..restarts import Polynomial
 from ..table import Operand, Operands, Table, matrix_scale
-from . import library
+from . import library, rules
 
 # The ids of `Format` in csrc/launch.h.
 _FORMATS = (
@@ -32,7 +32,7 @@ class CpuBackend:
     """The `Backend` for CPUs."""
 
     name = "cpu"
-    passes: Container[Pass] = {Pass.ADAMW, Pass.MOMENTUM, Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY}
+    passes: Container[Pass] = set(Pass)
     matrix_dtype = torch.float32
     matrix_alignment = EagerBackend.matrix_alignment
     line_tile = (256, 1024)  # as in csrc/launch.h
@@ -70,6 +70,8 @@ class CpuBackend:
             param_count=len(control.groups),
             skip_nonfinite=control.skip_nonfinite,
             opens_step=control.opens_step,
+            rules=rules.all_encoded(control.rules) if control.rules else None,
+            rule_count=len(control.rules),
         )
         library.load().fused_optim_prepare(arguments, step_scalars.data_ptr())
 
@@ -117,6 +119,7 @@ class CpuBackend:
             stochastic=operands.stochastic,
             tracking=operands.tracking,
             lines=ctypes.pointer(lines) if lines else None,
+            rule=table.rule and ctypes.pointer(rules.encoded(table.rule)),
         )
         if not library.load().fused_optim_run(self._kernel, launch, torch.get_num_threads()):
             raise unknown_pass(self.name, kind)

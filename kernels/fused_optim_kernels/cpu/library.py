@@ -9,9 +9,40 @@ import torch  # noqa: F401 - loaded first, so that the library shares torch's Op
 
 from ..table import Operand
 
-_ABI_VERSION = 8
+_ABI_VERSION = 9
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
+
+
+class Instruction(ctypes.Structure):
+    """This is one operation of a rule, as in csrc/launch.h."""
+
+    _fields_ = (("op", ctypes.c_int32), ("result", ctypes.c_int32), ("arguments", ctypes.c_int32 * 4))
+
+
+class Program(ctypes.Structure):
+    """This is one of a rule's programs, as in csrc/launch.h."""
+
+    _fields_ = (
+        ("instructions", ctypes.POINTER(Instruction)),
+        ("outputs", ctypes.POINTER(ctypes.c_int32)),
+        ("instruction_count", ctypes.c_int32),
+        ("output_count", ctypes.c_int32),
+        ("register_count", ctypes.c_int32),
+    )
+
+
+class Rule(ctypes.Structure):
+    """This is a rule, as in csrc/launch.h."""
+
+    _fields_ = (
+        ("of_options", Program),
+        ("of_elements", Program),
+        ("constants", ctypes.POINTER(ctypes.c_double)),
+        ("constant_count", ctypes.c_int32),
+        ("option_count", ctypes.c_int32),
+        ("number", ctypes.c_int32),
+    )
 
 
 class Control(ctypes.Structure):
@@ -27,6 +58,8 @@ class Control(ctypes.Structure):
         ("param_count", ctypes.c_int64),
         ("skip_nonfinite", ctypes.c_int64),
         ("opens_step", ctypes.c_int64),
+        ("rules", ctypes.POINTER(Rule)),
+        ("rule_count", ctypes.c_int64),
     )
 
 
@@ -66,6 +99,7 @@ class Arguments(ctypes.Structure):
         ("stochastic", ctypes.c_int32),
         ("tracking", ctypes.c_int32),
         ("lines", ctypes.POINTER(Lines)),
+        ("rule", ctypes.POINTER(Rule)),
     )
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..interface import SMALLEST_MOMENT, SMALLEST_NORM, StackScalars
+from ..interface import SMALLEST_MOMENT, SMALLEST_NORM, STEP_WIDTH, StackScalars
 from ..interface import StepScalar as C
 
 
@@ -13,7 +13,7 @@ def _wide(stack: StackScalars, name: str, *shape: int) -> Tensor:
 
 def _scalars(stack: StackScalars) -> Tensor:
     """Returns a column of the matrices' values for each `StepScalar`."""
-    rows = _wide(stack, "scalars", len(stack.params), len(C))
+    rows = _wide(stack, "scalars", len(stack.params), STEP_WIDTH)
     return torch.index_select(stack.step_scalars, 0, stack.params, out=rows).T[..., None]
 
 

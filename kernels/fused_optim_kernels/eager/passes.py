@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..interface import OPERANDS_OF, UPDATES_MOMENTS, Pass, guard_limit, unknown_pass
+from ..interface import MOMENTS, OPERANDS_OF, UPDATES_MOMENTS, Pass, guard_limit, unknown_pass
 from ..interface import StepScalar as C
 from ..table import Norm, Operand, Operands, Table, Tracking, matrix_scale
+from . import rules
 from .walk import Slab, slabs, view_of
 
 _, GRAD, STATE0, STATE1, STATE2, MATRIX, _, _ = Operand
@@ -101,7 +102,35 @@ def _apply(slab: Slab) -> None:
     _descend(slab, update, gain, update, _is_sound_matrix(slab))
 
 
+def _follow_rule(slab: Slab, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Updates the moments. It returns the direction, and which elements were updated."""
+    rule = slab.table.rule
+    assert rule
+    moments = [slab.load(operand).clone() for operand in MOMENTS[: rule.moments]]  # a rule may pass one on
+    results = rule.of_elements.run(rules.apply, [grad, *moments, *slab.k[len(C) :][: rule.coefficients]])
+    is_sound = grad.abs() < guard_limit(slab.dtype)
+    for result in results:
+        is_sound &= result.abs() < guard_limit(slab.dtype)
+    is_sound = slab.guard(is_sound)
+    for operand, new, old in zip(MOMENTS, results[1:], moments):
+        slab.store_state(operand, torch.where(is_sound, new, old))
+    return results[0], is_sound
+
+
+def _rule(slab: Slab) -> None:
+    grad = gradient(slab)
+    direction, is_sound = _follow_rule(slab, grad)
+    _descend(slab, direction, slab.segment.gain, grad, is_sound)
+
+
+def _direction(slab: Slab) -> None:
+    direction, is_sound = _follow_rule(slab, gradient(slab))
+    slab.write(slab.views[MATRIX], torch.where(is_sound, direction, math.nan))
+
+
 PASSES = {
+    Pass.RULE: _rule,
+    Pass.DIRECTION: _direction,
     Pass.ADAMW: _adamw,
     Pass.MOMENTUM: update_momentum,
     Pass.MOMENTUM_AND_NORM: _momentum_and_norm,

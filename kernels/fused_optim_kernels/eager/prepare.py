@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ..interface import CLIP_EPS, SMALLEST_EPS, Control, Skips, StepScalar
+from ..interface import CLIP_EPS, SMALLEST_EPS, Control, GroupScalar, Skips, StepScalar
+from .rules import coefficients
 
 
 def _count(skips: Tensor, is_taken: Tensor | bool) -> None:
@@ -17,7 +18,8 @@ def _count(skips: Tensor, is_taken: Tensor | bool) -> None:
 
 def prepare(control: Control, step_scalars: Tensor) -> None:
     group_scalars = control.group_scalars.index_select(0, control.groups.clamp(min=0))
-    lr, weight_decay, beta1, beta2, eps, grad_scale, debias, nesterov, cautious, ema = group_scalars.unbind(1)
+    named, options = group_scalars.tensor_split([len(GroupScalar)], dim=1)
+    lr, weight_decay, beta1, beta2, eps, grad_scale, debias, nesterov, cautious, ema, number = named.unbind(1)
     is_taken: Tensor | bool = True
     if control.sum_squares is not None:
         norm = control.sum_squares.sqrt()
@@ -52,4 +54,7 @@ def prepare(control: Control, step_scalars: Tensor) -> None:
         StepScalar.WAS_NONFINITE: torch.maximum(*flags),
         StepScalar.IS_UNDECAYED: is_undecayed,
     }
-    torch.stack([columns[column] for column in StepScalar], dim=1, out=step_scalars)
+    step_scalars[:, : len(StepScalar)] = torch.stack([columns[column] for column in StepScalar], dim=1)
+    for rule in control.rules:
+        for column, values in enumerate(coefficients(rule, step, options), len(StepScalar)):
+            step_scalars[:, column] = torch.where(number == rule.number, values, step_scalars[:, column])

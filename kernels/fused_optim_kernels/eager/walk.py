@@ -69,7 +69,7 @@ class Slab:
             view = int8.decode(view, self._scales(operand)[offsets // BLOCK], format)
         return view.to(self.dtype)
 
-    def _write(self, view: Tensor, value: Tensor) -> None:
+    def write(self, view: Tensor, value: Tensor) -> None:
         torch.where(self.k[C.ACTIVE] != 0, value.to(view.dtype), view, out=view)
 
     def store_state(self, operand: Operand, value: Tensor) -> None:
@@ -77,13 +77,13 @@ class Slab:
         view = self.views[operand]
         if isinstance(format := self.table.formats[operand], Int8Format):
             codes, scales = int8.encode(value.flatten(), self.noise.flatten(), format)
-            self._write(self._scales(operand).narrow(0, self.position // BLOCK, len(scales)), scales)
+            self.write(self._scales(operand).narrow(0, self.position // BLOCK, len(scales)), scales)
             value = codes.view(view.shape)
         elif view.dtype == torch.bfloat16:
             value = round_stochastically(
                 value, self.noise if operand == STATE0 else self.noise >> 16, view.dtype
             )
-        self._write(view, value)
+        self.write(view, value)
 
     def load_weight(self) -> Tensor:
         if MASTER in self.views:
@@ -94,14 +94,14 @@ class Slab:
         view = self.views[PARAM]
         if MASTER in self.views:
             master = torch.where(value.isnan(), math.nan, value.float())  # no payload that could carry
-            self._write(self.views[MASTER], masters.stored_as(master, self.views[MASTER].dtype))
+            self.write(self.views[MASTER], masters.stored_as(master, self.views[MASTER].dtype))
             value = masters.rounded(master, view.dtype)
         elif self.operands.stochastic and view.itemsize == 2:
             value = round_stochastically(value, weight_noise(self.noise, salt), view.dtype)
-        self._write(view, value)
+        self.write(view, value)
         if AVERAGE in self.views:  # of the weight as it is stored
             average = self.load(AVERAGE)
-            self._write(
+            self.write(
                 self.views[AVERAGE], average + (self.load_weight() - average) * self.k[C.ONE_MINUS_EMA_DECAY]
             )
 

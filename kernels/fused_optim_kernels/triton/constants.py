@@ -20,9 +20,10 @@ EARLIER_SKIPS, SKIP_STREAK, LATEST_SKIP = _constants(*Skips)
 BLOCK, SMALLEST_SCALE, INFINITE_SCALE = _constants(
     int8_formats.BLOCK, int8_formats.SMALLEST_SCALE, int8_formats.INFINITE_SCALE
 )
-GROUP_SCALARS, STEP_SCALARS = _constants(len(GroupScalar), len(StepScalar))
+GROUP_SCALARS, STEP_SCALARS = _constants(interface.GROUP_WIDTH, interface.STEP_WIDTH)
+(COEFFICIENTS,) = _constants(len(StepScalar))
 
-SUM_SQUARES, ADAMW, MOMENTUM_AND_NORM, PACK, APPLY, MOMENTUM = _constants(*Pass)
+SUM_SQUARES, ADAMW, MOMENTUM_AND_NORM, PACK, APPLY, MOMENTUM, RULE, DIRECTION = _constants(*Pass)
 PARAM, GRAD, STATE0, STATE1, STATE2, MATRIX, MASTER, AVERAGE = _constants(*Operand)
 GRADIENT_NORM, UPDATE_NORM, WEIGHT_NORM = _constants(*table.Norm)
 SUM_ALONG, SUM_ACROSS, SUM_PRODUCTS, APPLY_LINES, SUM_BOTH = _constants(*LinePass)
@@ -61,6 +62,7 @@ SUM_ALONG, SUM_ACROSS, SUM_PRODUCTS, APPLY_LINES, SUM_BOTH = _constants(*LinePas
     GROUP_NESTEROV,
     GROUP_CAUTIOUS,
     GROUP_EMA_DECAY,
+    GROUP_RULE,
 ) = _constants(*GroupScalar)
 (
     ACTIVE,

@@ -9,8 +9,9 @@ from .floats import decode, load, store
 from .int8 import load_int8, store_int8
 from .masters import load_weight, store_weight
 from .noise import mix, random_bits, round_stochastically, weight_noise
+from .rules import divide, root
 
-PASSES = {Pass.SUM_SQUARES, Pass.ADAMW, Pass.MOMENTUM, Pass.MOMENTUM_AND_NORM, Pass.PACK, Pass.APPLY}
+PASSES = set(Pass)
 """These are the passes that `run_block` implements."""
 
 
@@ -52,6 +53,16 @@ def segment_constants(
 
 
 @triton.jit
+def rule_coefficients(step_scalars: tl.tensor, RULE: tl.constexpr, VARIANT: tl.constexpr) -> tl.tuple:
+    """Loads them all, once for a chunk. The compiler drops those that the rule does not read."""
+    found = (tl.load(step_scalars + c.COEFFICIENTS).to(tl.dtype(VARIANT.real)),)
+    if RULE is not None:
+        for column in tl.static_range(c.COEFFICIENTS + 1, c.STEP_SCALARS):
+            found = found + (tl.load(step_scalars + column).to(tl.dtype(VARIANT.real)),)  # type: ignore[assignment]  # noqa: RUF005
+    return found
+
+
+@triton.jit
 def is_sound(size: tl.tensor, VARIANT: tl.constexpr) -> tl.tensor:
     """Returns which elements the guard lets through. A NaN is below no limit."""
     return size < tl.full((), VARIANT.guard_limit, size.dtype)
@@ -72,11 +83,7 @@ def raise_flag(flag: tl.tensor) -> None:
 
 @triton.jit
 def adam_direction(first: tl.tensor, second: tl.tensor, root_debias2: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    if first.dtype == tl.float64:
-        return first / (tl.sqrt(second) * root_debias2 + eps)
-    else:
-        # Plain float32 `sqrt` and `/` are approximate on a GPU, and the root flushes subnormals.
-        return tl.div_rn(first, tl.sqrt_rn(second) * root_debias2 + eps)
+    return divide(first, root(second) * root_debias2 + eps)
 
 
 @triton.jit
@@ -108,6 +115,51 @@ def _store_moment(
 
 
 @triton.jit
+def _moment_or(
+    absent: tl.tensor,
+    at: tl.tuple,
+    scales: tl.tuple,
+    mask: tl.tensor,
+    OPERAND: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> tl.tensor:
+    if VARIANT.used[OPERAND]:
+        return load_moment(at, scales, mask, OPERAND, VARIANT)
+    else:
+        return absent
+
+
+@triton.jit
+def _follow_rule(
+    at: tl.tuple,
+    scales: tl.tuple,
+    grad: tl.tensor,
+    noise: tl.tensor,
+    mask: tl.tensor,
+    coefficients: tl.tuple,
+    RULE: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Updates the moments. It returns the direction, and which elements were updated."""
+    moments = (
+        _moment_or(grad, at, scales, mask, c.STATE0, VARIANT),
+        _moment_or(grad, at, scales, mask, c.STATE1, VARIANT),
+        _moment_or(grad, at, scales, mask, c.STATE2, VARIANT),
+    )
+    results = RULE(grad, moments, coefficients)
+    sound, direction = is_sound(tl.abs(grad), VARIANT), results[0]
+    for n in tl.static_range(4):
+        sound &= is_sound(tl.abs(results[n]), VARIANT)
+    if mask is not None:  # a rule can make anything of the zeros beyond the end
+        sound, direction = sound | ~mask, tl.where(mask, direction, 0.0)
+    for n in tl.static_range(3):
+        if VARIANT.used[c.STATE0 + n]:
+            value = guarded(sound, results[1 + n], moments[n], VARIANT)
+            _store_moment(at, scales, value, noise, mask, c.STATE0 + n, VARIANT)
+    return direction, sound
+
+
+@triton.jit
 def descended(
     weight: tl.tensor, update: tl.tensor, decay: tl.tensor, cautious: tl.tensor, step_size: tl.tensor
 ) -> tl.tensor:
@@ -129,9 +181,11 @@ def run_block(
     position: tl.tensor,
     mask: tl.tensor,
     constants: tl.tuple,
+    coefficients: tl.tuple,
     is_sound_matrix: tl.tensor,
     sums: tl.tuple,
     PASS: tl.constexpr,
+    RULE: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
     """Runs a pass on one block. `at` has each operand's pointers, and `scales` each 8-bit moment's.
@@ -170,6 +224,16 @@ def run_block(
         _store_moment(at, scales, first, noise, mask, c.STATE0, VARIANT)
         _store_moment(at, scales, second, noise, mask, c.STATE1, VARIANT)
         update = adam_direction(first, peak, root_debias2, eps)
+    elif PASS == c.RULE or PASS == c.DIRECTION:
+        grad = load(at[c.GRAD], mask, REAL)
+        gradients = plus_squares(gradients, grad, VARIANT.tracks_gradient)
+        salt = grad * grad_scale
+        if PASS == c.RULE:
+            weight = load_weight(at, mask, VARIANT)
+        update, sound = _follow_rule(at, scales, salt, noise, mask, coefficients, RULE, VARIANT)
+        is_guarded |= ~sound
+        if PASS == c.DIRECTION:
+            store(at[c.MATRIX], guarded(sound, update, float("nan"), VARIANT), mask)
     elif PASS == c.APPLY:
         weight, update = load_weight(at, mask, VARIANT), load(at[c.MATRIX], mask, REAL)
         salt, sound = update, is_sound_matrix

@@ -1,6 +1,7 @@
 """Computes the step scalars in one launch. eager/prepare.py is the specification."""
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -8,8 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Control
+from ..rule import Rule
 from . import constants as c
 from .launch import Kernel, compiled
+from .rules import of_options
 
 _BLOCK = 128
 
@@ -33,6 +36,7 @@ def _prepare(
     skip_nonfinite: tl.int32,
     opens_step: tl.int32,
     BLOCK: tl.constexpr,
+    RULES: tl.constexpr,
     FINGERPRINT: tl.constexpr,
 ) -> None:
     param_index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -94,18 +98,21 @@ def _prepare(
     tl.store(out + c.CAUTIOUS, tl.load(scalars + c.GROUP_CAUTIOUS), inside)
     tl.store(out + c.LR, lr, inside)
     tl.store(out + c.ONE_MINUS_EMA_DECAY, 1 - tl.load(scalars + c.GROUP_EMA_DECAY), inside)
+    if RULES is not None:
+        RULES(scalars, step, out, inside)
 
 
 @functools.cache
-def _kernel(has_norm: bool, device: torch.device) -> Kernel:
-    wide = torch.float64
+def _kernel(has_norm: bool, rules: tuple[Rule, ...], device: torch.device) -> tuple[Kernel, tuple[Any, ...]]:
+    wide, constants = torch.float64, (_BLOCK, of_options(rules) if rules else None, c.FINGERPRINT)
     tensors = wide, torch.int64, torch.float32, wide if has_norm else None, wide, wide
-    return compiled(_prepare, device, (*tensors, 0, 0.0, 0, 0, _BLOCK, c.FINGERPRINT))
+    return compiled(_prepare, device, (*tensors, 0, 0.0, 0, 0, *constants)), constants
 
 
 def prepare(control: Control, step_scalars: Tensor) -> None:
     param_count = control.groups.numel()
-    _kernel(control.sum_squares is not None, step_scalars.device)(
+    kernel, constants = _kernel(control.sum_squares is not None, control.rules, step_scalars.device)
+    kernel(
         -(-param_count // _BLOCK),
         control.group_scalars,
         control.groups,
@@ -117,6 +124,5 @@ def prepare(control: Control, step_scalars: Tensor) -> None:
         float(control.max_norm),
         int(control.skip_nonfinite),
         int(control.opens_step),
-        _BLOCK,
-        c.FINGERPRINT,
+        *constants,
     )

@@ -9,11 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Pass, unknown_pass
+from ..rule import Rule
 from ..table import Norm, Operand, Operands, Table
 from . import constants as c
 from .floats import store
 from .launch import Kernel, compiled, target_of
-from .passes import PASSES, raise_flag, run_block, segment_constants
+from .passes import PASSES, raise_flag, rule_coefficients, run_block, segment_constants
+from .rules import of_elements
 from .variant import Variant, skips_of, variant_for
 
 THREADS = 128
@@ -105,10 +107,12 @@ def _walk_dense(
     start: tl.tensor,
     blocks: tl.tensor,
     constants: tl.tuple,
+    coefficients: tl.tuple,
     is_sound_matrix: tl.tensor,
     totals: tl.tuple,
     GRAD_ALIGNED: tl.constexpr,
     PASS: tl.constexpr,
+    RULE: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
     """Walks whole blocks of a contiguous segment. A mask would turn vector loads into scalar ones."""
@@ -134,7 +138,9 @@ def _walk_dense(
             scale_at(origins[1], bases[c.STATE1] + first) + numbers,
             scale_at(origins[2], bases[c.STATE2] + first) + numbers,
         )
-        sums = run_block(at, scales, position, None, constants, is_sound_matrix, sums, PASS, VARIANT)
+        sums = run_block(
+            at, scales, position, None, constants, coefficients, is_sound_matrix, sums, PASS, RULE, VARIANT
+        )
         block += 1
     return _plus_totals(totals, sums, PASS, VARIANT)
 
@@ -162,10 +168,12 @@ def _walk_strided(
     start: tl.tensor,
     end: tl.tensor,
     constants: tl.tuple,
+    coefficients: tl.tuple,
     is_sound_matrix: tl.tensor,
     totals: tl.tuple,
     active: tl.tensor,
     PASS: tl.constexpr,
+    RULE: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> tl.tuple:
     """Walks elements with any strides and alignment, such as the tail of a contiguous segment."""
@@ -200,7 +208,17 @@ def _walk_strided(
                 scale_at(origins[2], at[c.STATE2].to(tl.int64)),
             )
             sums = run_block(
-                at, scales, position, position < end, constants, is_sound_matrix, sums, PASS, VARIANT
+                at,
+                scales,
+                position,
+                position < end,
+                constants,
+                coefficients,
+                is_sound_matrix,
+                sums,
+                PASS,
+                RULE,
+                VARIANT,
             )
         elif PASS == c.PACK:
             # An idle matrix is still multiplied with its batch.
@@ -249,6 +267,7 @@ def _run_chunk(
     skips: tl.tensor,
     matrices: tl.int64,
     PASS: tl.constexpr,
+    RULE: tl.constexpr,
     VARIANT: tl.constexpr,
     FINGERPRINT: tl.constexpr,
 ) -> None:
@@ -269,6 +288,7 @@ def _run_chunk(
         if PASS == c.PACK:
             active &= is_sound_matrix
     constants = segment_constants(segment, step_scalars, segment_sums + segment_index, PASS, VARIANT)
+    coefficients = rule_coefficients(step_scalars, RULE, VARIANT)
     bases, origins = locate(segment, addresses, matrices, VARIANT)
     start = (chunk - tl.load(segment + c.FIRST_CHUNK)) * c.CHUNK
     end = tl.minimum(start + c.CHUNK, tl.load(segment + c.NUMEL))
@@ -296,21 +316,45 @@ def _run_chunk(
             tail,
             end,
             constants,
+            coefficients,
             is_sound_matrix,
             totals,
             active,
             PASS,
+            RULE,
             VARIANT,
         )
     if blocks > 0:
         # FSDP2's gradients are views at odd offsets. The other operands keep their vector loads.
         if bases[c.GRAD] % VARIANT.alignments[c.GRAD] == 0:
             totals = _walk_dense(
-                bases, origins, start, blocks, constants, is_sound_matrix, totals, True, PASS, VARIANT
+                bases,
+                origins,
+                start,
+                blocks,
+                constants,
+                coefficients,
+                is_sound_matrix,
+                totals,
+                True,
+                PASS,
+                RULE,
+                VARIANT,
             )
         else:
             totals = _walk_dense(
-                bases, origins, start, blocks, constants, is_sound_matrix, totals, False, PASS, VARIANT
+                bases,
+                origins,
+                start,
+                blocks,
+                constants,
+                coefficients,
+                is_sound_matrix,
+                totals,
+                False,
+                PASS,
+                RULE,
+                VARIANT,
             )
     _store_norms(norm_sums, totals, PASS, VARIANT)
     if PASS == c.MOMENTUM_AND_NORM:
@@ -343,9 +387,11 @@ def _sum_segments(
 
 
 @functools.cache
-def _chunk_kernel(kind: Pass, variant: Variant, device: torch.device) -> tuple[Kernel, tuple[Any, ...]]:
+def _chunk_kernel(
+    kind: Pass, rule: Rule | None, variant: Variant, device: torch.device
+) -> tuple[Kernel, tuple[Any, ...]]:
     """Returns the kernel and its constants. Each tensor that it takes is a whole allocation, so aligned."""
-    constants = int(kind), variant, c.FINGERPRINT
+    constants = int(kind), rule and of_elements(rule), variant, c.FINGERPRINT
     tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 5)
     warps = THREADS // target_of(device).warp_size
     return compiled(_run_chunk, device, (*tensors, 0, *constants), REGISTERS, num_warps=warps), constants
@@ -363,7 +409,7 @@ def run_chunks(
 ) -> None:
     """Launches a pass. With coarse `scales`, it packs each segment by its own, and not by its norm."""
     variant = variant_for(kind, table, operands, is_coarse=scales is not None)
-    kernel, constants = _chunk_kernel(kind, variant, table.device)
+    kernel, constants = _chunk_kernel(kind, table.rule, variant, table.device)
     kernel(
         table.chunk_segments.numel(),
         table.records,

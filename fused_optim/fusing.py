@@ -1,0 +1,147 @@
+"""`fuse` makes an optimizer class from an update rule in plain Python."""
+
+import copyreg
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from fused_optim_kernels.eager import rules
+from fused_optim_kernels.introspection import warn
+
+from . import builder
+from .algorithms.traced import Definition, TracedAlgorithm, users_algorithm
+from .common import clip_scopes, validate
+from .common.option import declared, keyword_defaults
+from .optimizer import FusedOptimizer
+from .presets import FUSED
+from .state.metadata import LIST_KEYS, METADATA_KEYS
+from .types import Model, Scalar
+
+_OF_GROUPS = ("lr", "algorithm", "lr_scale", "lr_mult", "wd_mult", "initial_lr", "role", "frozen", "pattern")
+
+
+class RuleOptions(builder.SharedOptions, total=False):
+    """These are the keyword options of `Lion`, `AdEMAMix` and `fuse`'s classes, for type checkers."""
+
+
+class RuleOptimizer(FusedOptimizer):
+    """This is the base class of the optimizers whose update is a traced rule."""
+
+    _algorithm: ClassVar[type[TracedAlgorithm]]
+
+    def __init__(
+        self,
+        params: ParamsT | Model,
+        lr: Scalar = FUSED.lr,
+        *,
+        weight_decay: float = FUSED.weight_decay,
+        route: bool | Model = False,
+        **options: Any,
+    ):
+        name, algorithm = type(self).__name__, self._algorithm
+        defaults = keyword_defaults(RuleOptions, FUSED) | dict(algorithm.DEFINITION.options)
+        for key in options.keys() - defaults.keys():
+            raise TypeError(f"{name} has no argument {key!r}.{validate.suggestion(key, defaults)}")
+        for key, default in algorithm.DEFINITION.options:
+            if default is None and key not in options:
+                raise TypeError(f"{name} needs the argument {key!r}, for which its rule has no default.")
+        arguments = defaults | options | {"lr": lr, "weight_decay": weight_decay, "route": route}
+        self._build(builder.blueprint(params, arguments, FUSED, [algorithm]))
+        if self.state_dtype == torch.int8:
+            definition = algorithm.DEFINITION
+            for moment in sorted(
+                {*definition.moments} - _negative_moments(definition) - {*definition.nonnegative}
+            ):
+                warn(
+                    f"{moment} seems never to be negative. In 8 bits its small values may become zero, "
+                    f"unless you pass nonnegative=[{moment!r}] to fuse."
+                )
+
+
+def fuse(rule: Callable[..., Any], nonnegative: str | Iterable[str] = ()) -> type[RuleOptimizer]:
+    """Returns an optimizer class that runs an elementwise rule in one kernel, with all of `AdamW`'s features.
+
+    ```python
+    def lion(grad, exp_avg, *, beta1=0.9, beta2=0.99):
+        direction = (beta1 * exp_avg + (1 - beta1) * grad).sign()
+        return direction, beta2 * exp_avg + (1 - beta2) * grad
+
+    optimizer = fuse(lion)(model, lr=1e-4, weight_decay=0.1, max_grad_norm=1.0, state_dtype="int8")
+    ```
+
+    Each step sets W ← (1 − lr·weight_decay)·W − lr·direction. The class takes `params`, `lr=1e-3`,
+    `weight_decay=0`, the rule's options, and the keyword options of `Lion`.
+
+    Args:
+        rule: It takes the gradient and up to three moments, and returns the direction and the new moments.
+            The moments start at zero, and are saved under their names. Keyword-only arguments are group
+            options, except for `step`, which counts from 1. It is called once, here, with stand-ins.
+        nonnegative: The names of the moments that are never negative, which get the unsigned 8-bit format.
+    """
+    definition = Definition.of(rule, nonnegative)
+    own = users_algorithm(definition).OWN_OPTIONS
+    shared = [
+        option for option in (*users_algorithm(definition).OPTIONS, *clip_scopes.OPTIONS) if option not in own
+    ]
+    taken = {
+        *declared(RuleOptions),
+        *(option.name for option in shared),
+        *_OF_GROUPS,
+        *LIST_KEYS,
+        *METADATA_KEYS,
+    }
+    for name in (option.name for option in own if option.name in {*taken, "route"}):
+        raise ValueError(
+            f"{definition.name} has an option {name}, which is the optimizer's own. Rename or drop it."
+        )
+    for moment in sorted(_negative_moments(definition) & {*definition.nonnegative}):
+        raise ValueError(f"nonnegative has {moment}, but {definition.name} makes it negative.")
+    return _class_of(definition)
+
+
+@functools.cache
+def _negative_moments(definition: Definition) -> set[str]:
+    """Returns the moments that become negative in a few steps on random gradients."""
+    rule, defaults = (
+        definition.rule,
+        (0.5 if default is None else default for _, default in definition.options),
+    )
+    with torch.device("cpu"):
+        numbers = [number for one in defaults for number in (one if isinstance(one, tuple) else [one])]
+        options, found = torch.tensor(numbers, dtype=torch.float64), set[str]()
+        grads = torch.randn(8, 256, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        moments = [torch.zeros_like(grads[0])] * rule.moments
+        for step, grad in enumerate(grads, 1):
+            coefficients = rules.coefficients(rule, options.new_tensor(step), options)
+            _, *moments = rule.of_elements.run(rules.apply, [grad, *moments, *coefficients])
+            found.update(name for name, values in zip(definition.moments, moments) if (values < 0).any())
+    return found
+
+
+class _Made(type):
+    """This is the type of `fuse`'s classes, by which they are pickled as their definitions."""
+
+
+@functools.cache
+def _class_of(definition: Definition) -> type[RuleOptimizer]:
+    name = "".join(part[:1].upper() + part[1:] for part in definition.name.split("_"))
+    doc = f"This is the optimizer that `fuse` has made of `{definition.name}`."
+    made: Any = _Made(name, (RuleOptimizer,), {"_algorithm": users_algorithm(definition), "__doc__": doc})
+    return made  # type: ignore[no-any-return]
+
+
+def class_from_plain(plain: Mapping[str, Any]) -> type[RuleOptimizer]:
+    """Pickles name this function, so it cannot move."""
+    return _class_of(Definition.from_plain(plain))
+
+
+def _reduce(made: Any) -> Any:
+    if "_algorithm" not in vars(made):  # a user's subclass, which its module has
+        return made.__qualname__
+    return class_from_plain, (made._algorithm.DEFINITION.to_plain(),)
+
+
+copyreg.pickle(_Made, _reduce)
