@@ -56,7 +56,8 @@ def compare(benchmark, device, report):
 
         return run
 
-    def run_both(ours, baseline, *, rounds, at_least=None):
+    def run_both(ours, baseline, *, rounds, at_least=None, work=1):
+        """`work` is how much ours does, as a multiple of the baseline's."""
         ours, baseline, baseline_times = finished(ours), finished(baseline), []
 
         def time_baseline():
@@ -66,7 +67,7 @@ def compare(benchmark, device, report):
 
         benchmark.pedantic(ours, setup=time_baseline, rounds=rounds, warmup_rounds=1)
         our_times, baseline_times = benchmark.stats.stats.data, baseline_times[-rounds:]
-        ratios = [theirs / own for theirs, own in zip(baseline_times, our_times)]
+        ratios = [work * theirs / own for theirs, own in zip(baseline_times, our_times)]
         low, ratio, high = statistics.quantiles(ratios, n=4, method="inclusive")
         target = at_least if device.type == "cpu" else None
         benchmark.extra_info.update(baseline_seconds=baseline_times, ratio=ratio, target=target)

@@ -13,7 +13,7 @@ from typing_extensions import is_typeddict
 import fused_optim
 
 # Only the library makes these.
-_RESULTS = ("FusedOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms")
+_RESULTS = ("FusedOptimizer", "RuleOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms")
 
 _HEADER = """# API reference
 

@@ -9,7 +9,7 @@ from .diagnostics.plot_norms import plot_norms
 from .distributed.clipping import clip_grad_norm_
 from .distributed.parallelism import RankOptions
 from .engine.norms import Norms, ParamNorms
-from .fusing import RuleOptions, fuse
+from .fusing import RuleOptimizer, RuleOptions, fuse
 from .groups.mup import MuP
 from .integrations.megatron import MegatronOptimizer, get_megatron_optimizer
 from .integrations.nanotron import ParametrizationMethod, get_custom_lr_for_named_parameters, use_in_nanotron
@@ -34,7 +34,7 @@ __all__ = [  # noqa: RUF022
     "use_in_trainer", "build_optimizer", "OptimizerConfig", "get_megatron_optimizer",
     "use_in_nanotron", "get_custom_lr_for_named_parameters", "ParametrizationMethod",
     # The types of results, and of keyword options
-    "FusedOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms",
+    "FusedOptimizer", "RuleOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms",
     "AdamWOptions", "MuonOptions", "BuildOptions", "TrainerOptions", "ConfigOptions", "RankOptions",
     "RuleOptions", "LossScalerOptions",
 ]  # fmt: skip

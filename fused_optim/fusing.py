@@ -28,7 +28,7 @@ class RuleOptions(builder.SharedOptions, total=False):
 
 
 class RuleOptimizer(FusedOptimizer):
-    """This is the base class of the optimizers whose update is a traced rule."""
+    """This is the base class of `Lion`, `AdEMAMix` and the classes that `fuse` returns."""
 
     _algorithm: ClassVar[type[TracedAlgorithm]]
 

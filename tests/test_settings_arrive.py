@@ -159,11 +159,11 @@ def test_an_algorithm_is_found_whatever_its_spaces_and_case(name, where):
     assert "row_exp_avg_sq" in optimizer.state[model[0].weight]
 
 
-@pytest.mark.parametrize("name", ["normoun", "nor-muon", "adam", "lion"])
+@pytest.mark.parametrize("name", ["normoun", "nor-muon", "adam", "dion", "lion"])
 def test_no_step_is_taken_with_another_algorithm_than_was_asked_for(name):
     optimizer = Muon([CPU.param(4, 4)])
     optimizer.param_groups[0]["algorithm"] = name
-    with pytest.raises(ValueError, match=f"algorithm must be one of .*{name}"):
+    with pytest.raises(ValueError, match=f"algorithm must be one of .*{name}|{name}. contradicts use_muon"):
         optimizer.step()
 
 

@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler
 import fused_optim
 from fused_optim import AdamW, Muon
 from fused_optim.planning.hyperparameters import Hyperparameters
+from fused_optim_kernels.interface import GROUP_WIDTH
 from tests.support.models import mixed_optimizer, mlp, model_optimizer
 from tests.support.targets import CPU
 from tests.support.tensors import assert_identical, params_of, snapshot, take_steps, twin
@@ -26,10 +27,11 @@ def test_the_public_names():
         *("MuP", "coordinate_check", "ParametrizationMethod", "get_custom_lr_for_named_parameters"),
         *("OptimizerConfig", "OptimizerParamScheduler", "DynamicLossScaler", "use_in_trainer"),
         *("load_checkpoint", "plot_norms", "get_megatron_optimizer", "use_in_nanotron"),
+        *("fuse", "Lion", "AdEMAMix"),
         # Types, which only annotations need
         *("FusedOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms"),
         *("AdamWOptions", "MuonOptions", "BuildOptions", "TrainerOptions", "ConfigOptions", "RankOptions"),
-        "LossScalerOptions",
+        *("LossScalerOptions", "RuleOptimizer", "RuleOptions"),
     }
 
 
@@ -141,17 +143,23 @@ def test_tensor_options_are_read_on_every_step(target, kind):
 
 
 def test_options_on_a_device_reach_the_table_without_being_read():
-    on_device = {0: torch.tensor([0.5]), 11: torch.tensor(0.1, dtype=torch.float64)}
+    on_device = {0: torch.tensor([0.5]), GROUP_WIDTH + 1: torch.tensor(0.1, dtype=torch.float64)}
     table = Hyperparameters(
-        [], array("d", range(20)), on_device, None, 0, None, False, None, None, False, {}
+        [], array("d", range(2 * GROUP_WIDTH)), on_device, None, 0, None, False, None, None, False, {}
     ).to(torch.device("cpu"))
-    assert table.tolist() == [[0.5, 1, 2, 3, 4, 5, 6, 7, 8, 9], [10, 0.1, 12, 13, 14, 15, 16, 17, 18, 19]]
+    assert table.tolist() == [
+        [0.5, *range(1, GROUP_WIDTH)],
+        [GROUP_WIDTH, 0.1, *range(GROUP_WIDTH + 2, 2 * GROUP_WIDTH)],
+    ]
 
     optimizer = mixed_optimizer(AdamW, CPU)
     lr, beta = torch.empty((), device="meta"), torch.empty((), device="meta")  # reading these raises
     optimizer.param_groups[1].update(lr=lr, betas=(0.9, beta))
     found = optimizer._runtime.reader.read(optimizer.param_groups).on_device
-    assert {position: id(tensor) for position, tensor in found.items()} == {10: id(lr), 13: id(beta)}
+    assert {position: id(tensor) for position, tensor in found.items()} == {
+        GROUP_WIDTH: id(lr),
+        GROUP_WIDTH + 3: id(beta),
+    }
 
 
 @pytest.mark.parametrize(

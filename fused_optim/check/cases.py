@@ -16,6 +16,7 @@ from fused_optim_kernels.interface import Backend, Method
 from fused_optim_kernels.table import matrix_scale
 
 from ..adamw import AdamW
+from ..ademamix import AdEMAMix
 from ..algorithms.ns_coefficients import DEFAULT
 from ..algorithms.slots import AVERAGE
 from ..muon import Muon
@@ -35,7 +36,7 @@ class Case(NamedTuple):
     """A Case is one short run of an optimizer."""
 
     name: str
-    kind: type[AdamW | Muon]
+    kind: type[AdamW | Muon | AdEMAMix]
     dtype: torch.dtype
     shapes: Sequence[tuple[int, ...]]
     options: Mapping[str, Any]
@@ -58,6 +59,8 @@ CASES = (
     Case("NorMuon, per head, averaged", Muon, torch.float32, (_WIDE, (48, 12)), _NORMUON, 1e-3),
     Case("Sinkhorn, float32", Muon, torch.float32, ((136, 24),), {"algorithm": "sinkhorn"}, 1e-5),
     Case("AdamW, Hyperball, bfloat16, master", AdamW, torch.bfloat16, (_WIDE, (33, 40)), _BALL, 1e-5),
+    Case("AdEMAMix, float32, clipped", AdEMAMix, torch.float32, _VECTORS, _CLIPPED, 1e-5),
+    Case("AdEMAMix, Hyperball, bfloat16, master", AdEMAMix, torch.bfloat16, (_WIDE,), _BALL, 1e-5),
 )
 
 
@@ -137,11 +140,15 @@ def _in_float64(case: Case, start: Sequence[Tensor], gradients: Sequence[Sequenc
             weight.grad = grad.double()
         nn.utils.clip_grad_norm_(weights, options.get("max_grad_norm", math.inf))
         before = [weight.clone() for weight in weights]
-        if case.kind is AdamW:
+        if case.kind is not Muon:
             adamw.step()
         for weight, old, average, state in zip(weights, before, averages, states):
             assert weight.grad is not None
             x = weight.grad.lerp(state["m"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
+            if case.kind is AdEMAMix:  # whose slow average adds to AdamW's step
+                state["slow"] = 0.9999 * state.get("slow", 0) + 1e-4 * weight.grad
+                second = adamw.state[weight]["exp_avg_sq"] / (1 - 0.999 ** adamw.state[weight]["step"].item())
+                weight.sub_(_LR * 5 * state["slow"] / (second.sqrt() + 1e-8))
             if options.get("hyperball"):
                 moved = old + (weight - old) * (_LR * old.norm() / (weight - old).norm())
                 weight.copy_(moved * (old.norm() / moved.norm()))

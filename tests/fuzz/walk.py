@@ -32,20 +32,23 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from fused_optim import (
     AdamW,
+    AdEMAMix,
     MultiOptimizer,
     Muon,
     OptimizerParamScheduler,
     build_optimizer,
     describe,
+    fuse,
     load_checkpoint,
 )
 from tests.support.checkpoints import shared_folder
 from tests.support.ranks import Ranks
+from tests.support.rules import adam_rule
 from tests.support.tensors import assert_identical
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
-LAYERS = ("embed", "a", "b", "norm", "up", "head")
-MAY_START_FROZEN = ("b", "norm", "up")
+LAYERS = ("embed", "a", "b", "norm", "up", "head", "adapter")
+MAY_START_FROZEN = ("b", "norm", "up", "adapter")
 RULES = [{"pattern": r"^b\.|embed", "lr_scale": 2}, {"pattern": r"^a\.weight", "split": 2}]
 SCHEDULERS = {
     "none": lambda optimizer: None,
@@ -55,6 +58,7 @@ SCHEDULERS = {
         o, 0.01, 0.05, 0.01, 2, 9, "cosine", 0.1, 0.1, None, "constant"
     ),
 }
+CLASSES = {"AdamW": AdamW, "Muon": Muon, "AdEMAMix": AdEMAMix, "fused": fuse(adam_rule, "exp_avg_sq")}
 TORCHS = ("torch's", "cycling")
 SETTINGS = {"max_grad_norm": (None, 2.0), "skip_above": (None, 100.0), "skip_above_median": (None, 3.0)}
 GROUP_OPTIONS = {"ema_decay": (None, 0.8), "cautious_weight_decay": (False, True), "maximize": (False, True)}
@@ -73,9 +77,11 @@ def draw_config(rng, dtypes):
             "master_weights": rng.choice(masters),
             "state_dtype": rng.choice([None, None, BF16, "int8"]),
         }
-    way = rng.choice(["AdamW", "Muon", "Muon", "builder", "children"])
-    if way != "AdamW":
-        options |= {"algorithm": rng.choice(["muon", "normuon"])}
+    way = rng.choice([*CLASSES, "Muon", "builder", "children"])
+    if way in ("Muon", "builder", "children"):
+        options |= {"algorithm": rng.choice(["muon", "normuon", "polora"])}
+        options |= {"other_algorithm": rng.choice([None, None, "lion", "ademamix"])}
+    schedulers = [name for name in SCHEDULERS if (way, name) != ("fused", "cycling")]  # which needs betas
     rules = rng.choice([None, RULES])
     if way in ("Muon", "builder") and rng.random() < 0.2:
         rules = [{"pattern": "embed", "algorithm": "sinkhorn"}, *RULES]
@@ -84,7 +90,7 @@ def draw_config(rng, dtypes):
         "dtype": dtype,
         "options": options | {"rules": rules, "decay_vectors": rng.random() < 0.5},
         "frozen": [name for name in MAY_START_FROZEN if rng.random() < 0.4],
-        "scheduler": (scheduler := rng.choice(list(SCHEDULERS))),
+        "scheduler": (scheduler := rng.choice(schedulers)),
         "has_tensor_lr": scheduler == "none" and rng.random() < 0.5,
     }
 
@@ -138,6 +144,7 @@ class Run:
         torch.manual_seed(0)
         modules = nn.Embedding(7, 8), nn.Linear(8, 12), nn.Linear(12, 8), nn.LayerNorm(8)
         modules += nn.Conv1d(8, 6, 2, bias=False), nn.Linear(6, 5)
+        modules += (nn.ParameterDict({"lora_A": torch.randn(3, 9), "lora_B": torch.zeros(7, 3)}),)
         self.model = model = nn.ModuleDict(zip(LAYERS, modules)).to(dtype)
         for name, layer in model.items():
             for key, param in layer.named_parameters():
@@ -156,12 +163,12 @@ class Run:
         self.scheduler = SCHEDULERS[self.config["scheduler"]](self.optimizer)
 
     def build(self, model, options):
-        if (way := self.config["way"]) in ("AdamW", "Muon"):
-            return (AdamW if way == "AdamW" else Muon)(model, **options)
+        if (way := self.config["way"]) in CLASSES:
+            return CLASSES[way](model, **options)
         if way == "builder":
             return build_optimizer(model, optimizer_type="muon", **options)
         children = {}
-        for key, layers in {"hidden": ("a", "b", "up"), "rest": ("embed", "norm", "head")}.items():
+        for key, layers in {"hidden": ("a", "b", "up", "adapter"), "rest": ("embed", "norm", "head")}.items():
             groups = [{"params": [param for layer in layers for param in model[layer].parameters()]}]
             children[key] = build_optimizer(model, optimizer_type="muon", param_groups=groups, **options)
         return MultiOptimizer(model, children)
@@ -187,6 +194,7 @@ class Run:
         loss = sum(term.to_local() if isinstance(term, DTensor) else term for term in terms)
         self.optimizer.track_norms = self.tracks
         needs_all = any(getattr(self.optimizer, name) for name in SETTINGS)
+        needs_all |= self.config["options"].get("algorithm") == "polora"
         if self.in_backward and terms and not needs_all and self.layout in ("alone", "shards"):
             with self.optimizer.step_in_backward(buckets=3):
                 loss.backward()
@@ -240,7 +248,7 @@ class Run:
         self.start(old["a"].weight.dtype, repeats_settings)
         self.model.load_state_dict(old.state_dict())
         for layer in self.model:
-            self.freeze(layer, not old[layer].weight.requires_grad)
+            self.freeze(layer, not next(old[layer].parameters()).requires_grad)
         for child in self.children:
             child.defaults.update(self.group_options)
         for name, value in self.settings.items() if repeats_settings else ():
@@ -342,12 +350,12 @@ class Run:
             child.load_state_dict(saved)
 
         def step_with_a_bad_option():
-            group, before = child.param_groups[0], child.param_groups[0]["eps"]
+            group, before = child.param_groups[0], child.param_groups[0]["maximize"]
             try:
-                group["eps"] = -1.0
+                group["maximize"] = -1.0
                 self.optimizer.step()
             finally:
-                group["eps"] = before
+                group["maximize"] = before
 
         calls = [load_damaged, step_with_a_bad_option, lambda: child.add_param_group({"params": [weight]})]
         calls += [lambda: self.optimizer.scale_weight_(weight, math.nan)]
@@ -456,7 +464,7 @@ def assert_it_resumes_on_other_ranks(config, program, first_place, second_place)
             second.scheduler = alone.scheduler
             second.settings, second.group_options = dict(alone.settings), dict(alone.group_options)
             for layer in LAYERS:
-                second.freeze(layer, not alone.model[layer].weight.requires_grad)
+                second.freeze(layer, not next(alone.model[layer].parameters()).requires_grad)
             finish = second.restart(True)
             dcp.load({"model": second.model.state_dict()}, checkpoint_id=folder, no_dist=True)
             load_checkpoint(second.optimizer, Path(folder))

@@ -62,7 +62,7 @@ def test_a_subclass_that_changes_the_values_is_refused():
 @pytest.mark.parametrize(
     ("option", "advice"),
     [
-        ({"algorithm": "lion"}, "Muon has muon, normuon"),
+        ({"algorithm": "dion"}, "Muon has muon, normuon"),
         ({"num_heads": 2}, "per_head"),
         ({"split_sizes": (1, 3)}, "split"),
         ({"mu": 0.9}, "momentum"),

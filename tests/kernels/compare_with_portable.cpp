@@ -42,6 +42,7 @@ double run(Kernel* kernel, Memory& memory, Launch launch, int64_t inner_stride, 
   for (int i = 0; i < 2 * kOperands; ++i) addresses[i] = reinterpret_cast<char*>(memory[i].data());
   const int32_t chunk_segments[] = {0, 0};
   StepScalars step_scalars{1, 3, 0.7, 0.99, 0.1, 0.9, 0.1, 0.95, 0.05, 2.5, 1e-8, 1, double(gap == 0), 0.1, 0.25};
+  step_scalars.coefficients[0] = 0.75, step_scalars.coefficients[1] = 0.25;
   double chunk_sums[2], segment_sum = 4;
   launch.segments = &segment;
   launch.dims = dims;
@@ -96,19 +97,28 @@ constexpr Weights kWeights[] = {{kFloat32, kAbsent, false},   {kBFloat16, kAbsen
                                 {kBFloat16, kFloat32, false}, {kBFloat16, kRemainder, false}, {kFloat16, kAbsent, false},
                                 {kFloat16, kAbsent, true},    {kFloat16, kFloat32, false}};
 
+// Every operation. Registers 0 to 5 are the gradient, three moments and two coefficients.
+constexpr Instruction kInstructions[] = {
+    {kBlend, 6, {4, 1, 5, 0}}, {kAbs, 7, {0}},       {kMax, 7, {7, 2}},      {kSqrt, 8, {7}},     {kAdd, 8, {8, 4}},
+    {kDiv, 8, {6, 8}},         {kSign, 9, {0}},      {kLess, 10, {0, 1}},    {kWhere, 8, {10, 8, 9}}, {kAtMost, 10, {1, 0}},
+    {kSub, 8, {8, 10}},        {kEqual, 10, {9, 9}}, {kMul, 8, {8, 10}},     {kPow, 9, {7, 5}},   {kMin, 9, {9, 3}}};
+constexpr int32_t kOutputs[] = {8, 6, 7, 9};
+constexpr Rule kEveryOperation{{nullptr, nullptr, 0, 2, 0}, {kInstructions, kOutputs, 15, 4, 11}};
+
 int main() {
   int launches = 0;
-  for (Pass pass : {kSumSquares, kAdamW, kMomentumAndNorm, kPack, kApply, kMomentum}) {
+  for (Pass pass : {kSumSquares, kAdamW, kMomentumAndNorm, kPack, kApply, kMomentum, kRule, kDirection}) {
     for (auto [param, master, stochastic] : kWeights) {
       for (Format state : {kFloat32, kBFloat16, int8_format_of(pass)}) {
         if (pass == kMomentum && !is_int8(state)) continue;
         for (Format matrix : {kFloat32, kBFloat16, kFloat16}) {
           Launch launch{};
           const Format grad = matrix == kFloat32 ? kFloat32 : param, second = later_moments_beside(state);
-          const Format peak = matrix == kFloat16 ? kAbsent : second;
+          const Format peak = matrix == kFloat16 && !follows_rule(pass) ? kAbsent : second;
           const Format formats[] = {param, grad, state, second, peak, matrix, master, stochastic ? kAbsent : kFloat32};
           std::copy_n(formats, kOperands, launch.formats);
           launch.pass = pass;
+          launch.rule = &kEveryOperation;
           launch.stochastic = stochastic;
           for (auto [inner_stride, gap] : {std::pair{1, 0}, {1, 3}, {2, 0}}) {
             if (!agree(launch, inner_stride, gap)) {
@@ -117,7 +127,7 @@ int main() {
             }
             ++launches;
           }
-          if (pass == kAdamW || pass == kMomentum || (pass == kMomentumAndNorm && !is_int8(state))) {
+          if (pass == kAdamW || pass == kRule || pass == kMomentum || (pass == kMomentumAndNorm && !is_int8(state))) {
             Skips guarding;
             launch.skips = &guarding;
             if (!agree(launch, 1, 3)) return std::printf("the guard of pass %d differs with %d, %d\n", pass, param, state);

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.compiles
 BYTES = {"fp64": 8, "fp32": 4, "fp16": 2, "uint16": 2, "int16": 2, "int8": 1}
 MOMENTS, WEIGHTS = {"STATE0", "STATE1", "STATE2"}, {"PARAM", "MASTER", "AVERAGE"}
 WRITTEN = {"ADAMW": MOMENTS | WEIGHTS, "APPLY": WEIGHTS, "PACK": {"MATRIX"}, "SUM_SQUARES": set()}
+WRITTEN |= {"RULE": MOMENTS | WEIGHTS, "DIRECTION": MOMENTS | {"MATRIX"}}
 TENSOR_CORES = {"sm_80": "HMMA", "sm_90": "HGMMA", "sm_100": "UTCHMMA", "sm_120": "HMMA", "gfx942": "v_mfma"}
 PRODUCTS, WITH_TMA = ("_product", "_tma_product"), ("sm_90", "sm_100")
 # For each TMA configuration: its most KiB of shared memory, and its programs on an H100's multiprocessor.
@@ -152,7 +153,7 @@ def check_vectors(variant, gpu):
     found = [variant["instructions"].get(name, 0) for name in names]
     assert found[0] >= loads, variant
     assert found[1] >= stores, variant
-    if kind == "ADAMW" and gpu != "gfx942":  # where misaligned vectors are allowed
+    if kind in ("ADAMW", "RULE") and gpu != "gfx942":  # where misaligned vectors are allowed
         # More would mean a false alignment hint, which faults on a GPU.
         assert found == [loads, stores], variant
 

@@ -13,7 +13,7 @@ from collections import Counter
 import torch
 import triton
 
-from fused_optim import AdamW, Muon
+from fused_optim import AdamW, AdEMAMix, Lion, Muon, fuse
 from fused_optim.algorithms.ns_coefficients import DEFAULT
 from fused_optim_kernels.interface import Pass
 from fused_optim_kernels.line_table import LinePass
@@ -79,6 +79,7 @@ def describe(function, kernel):
         operands = {operand.name: stored[operand] for operand in Operand if used[operand]}
         kinds = LinePass if "places" in function.arg_names else Pass
         constants = {"PASS": kinds(constants.get("PASS", LinePass.SUM_BOTH)).name, "stored": operands}
+    constants.pop("RULES", None)
     return {
         "constants": constants,
         "signature": {name: str(kind) for name, kind in kernel.src.signature.items()},
@@ -117,6 +118,8 @@ def step_the_common_variants():
         step_in(MODES[mode][0], **MODES[mode][1])
     AdamW([CPU.param(9)], track_norms=True, backend="triton").step()
     AdamW([CPU.param(9, dtype=torch.float16)], master_weights="float32", backend="triton").step()
+    AdEMAMix([CPU.param(9, dtype=torch.bfloat16)], state_dtype="int8", backend="triton").step()
+    Lion([CPU.param(32, 64)], hyperball=True, backend="triton").step()
     bind_products(torch.float16, LARGE)
     step_on_chip([(16, 16), (64, 256)])
     step_on_chip([(256, 64)], **DEGREE_9)
@@ -149,6 +152,10 @@ def step_the_rarer_variants():
         param = CPU.param(32, 64, dtype=torch.bfloat16)
         param.main_grad = param.grad.float()
         kind([param], master_weights="remainder", backend="triton").step()
+    for kind in (Lion, AdEMAMix):
+        for dtype, options in (torch.float32, {}), (torch.bfloat16, {}), MODES["bf16+remainder"]:
+            kind([CPU.param(9, dtype=dtype)], track_norms=True, backend="triton", **options).step()
+    fuse(lambda grad: grad.sign())([CPU.param(9, dtype=torch.float64)], backend="triton").step()
     AdamW([CPU.param(9)], amsgrad=True, state_dtype=torch.int8, backend="triton").step()
     for ns_dtype in (torch.bfloat16, torch.float32):
         bind_products(ns_dtype, LARGE)
