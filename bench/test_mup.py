@@ -1,4 +1,4 @@
-"""Does μP do its job? The demo's GPT, with two layers and heads of size 32, on the demo's text."""
+"""Does μP do its job? The demo's GPT, with heads of size 32, on the demo's text."""
 
 import math
 
@@ -13,6 +13,8 @@ from fused_optim.demo.text import load_text, sample_windows
 CONTEXT, BATCH, BASE_WIDTH = 64, 16, 64
 FORMS = ("standard", "spectral", "base-width")
 RULES = {"adamw": "AdamW", "muon": "Muon"}
+
+DEPTHS, BRANCHES = (2, 4, 8, 16), ("attention_out", "mlp")
 
 SWEEP_WIDTHS, SWEEP_STEPS = (64, 128, 256), 300
 # Powers of 2. The spectral form's lr is on another scale, since AdamW's matrices divide it by their fan-in.
@@ -40,13 +42,18 @@ def batches(text, count, seed, device):
 
 
 @pytest.fixture
-def panels(request):
-    """A row of axes, one for each form, that is saved under the test's name."""
-    figure = Figure(figsize=(12, 3.6), layout="constrained")
-    yield dict(zip(FORMS, figure.subplots(1, len(FORMS), sharey=True)))
+def figure(request):
+    """It is saved under the test's name."""
+    yield (figure := Figure(figsize=(12, 3.6), layout="constrained"))
     if folder := request.config.getoption("--plots"):
         name = request.node.originalname.removeprefix("test_")
         figure.savefig(folder / f"{name}_{request.node.callspec.id}.png", dpi=80)
+
+
+@pytest.fixture
+def panels(figure):
+    """A row of axes, one for each form."""
+    return dict(zip(FORMS, figure.subplots(1, len(FORMS), sharey=True)))
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -66,6 +73,46 @@ def test_coordinate_check(rule, panels, device, report):
     report({f"{form} spread": f"{spread:.2f}" for form, spread in spreads.items()})
     assert spreads["standard"] > 2
     assert max(spreads["spectral"], spreads["base-width"]) <= 2
+
+
+def llama(depth):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": BASE_WIDTH, "intermediate_size": 4 * BASE_WIDTH, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=256, num_hidden_layers=depth))
+
+
+# Each has its constructor, its branches and its loss.
+DEEP_MODELS = {
+    "GPT": (lambda depth: GPT(CONTEXT, BASE_WIDTH, depth, heads=2), BRANCHES, GPT.__call__),
+    "Llama": (llama, None, lambda model, batch: model(batch, labels=batch).loss),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_depth_check(rule, figure, device, report):
+    data, spreads = batches(load_text()[0], 5, 0, device), {}
+    cases = [(name, is_scaled) for name in DEEP_MODELS for is_scaled in (False, True)]
+    for (name, is_scaled), axes in zip(cases, figure.subplots(1, len(cases), sharey=True)):
+        make, branches, loss = DEEP_MODELS[name]
+
+        def build(depth, make=make, branches=branches, is_scaled=is_scaled):
+            model, mup = make(depth), MuP(depth=depth, base_depth=DEPTHS[0] if is_scaled else depth)
+            mup.initialize(model)
+            mup.scale_residuals(model, branches=branches)
+            lr = 2.0 ** SWEEPS[rule, "base-width"][0]
+            return model.to(device), build_optimizer(model, lr, optimizer_type=rule, mup=mup)
+
+        check = coordinate_check(build, loss, data, depths=DEPTHS)
+        check.plot(axes)
+        form = "scaled" if is_scaled else "unscaled"
+        axes.set_title(f"{RULES[rule]}, {name}, {form}: {check.spread:.2f}×")
+        print(check)
+        report({"model": name, "residuals": form, "spread": f"{check.spread:.2f}"})
+        spreads[name, is_scaled] = check.spread
+    for name in DEEP_MODELS:
+        assert spreads[name, True] < 1.6
+        assert spreads[name, False] > 2
 
 
 def held_out_loss(rule, form, width, lr, training, held_out, device):

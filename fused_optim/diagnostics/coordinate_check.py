@@ -1,7 +1,8 @@
-"""The coordinate check (arXiv 2203.03466): under μP, training moves activations alike at every width."""
+"""The coordinate check (arXiv 2203.03466): under μP, training moves activations alike at every size."""
 
 import math
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,10 +15,13 @@ from torch.optim import Optimizer
 
 from ..common import validate
 from ..engine.norms import as_table
-from ..groups.model_tree import ModelTree
+from ..groups.model_tree import ModelTree, Node
+from ..groups.saved_residuals import is_scaled
 from .plot_norms import add_legend, new_figure
 
 Loss = Callable[[Any, Any], Tensor]
+Layers = list[tuple[str, nn.Module]]
+_WIDTHS = (64, 128, 256, 512, 1024)
 
 
 @dataclass(frozen=True)
@@ -25,19 +29,21 @@ class CoordinateCheck:
     """What `coordinate_check` found. Printing it gives a table.
 
     Attributes:
-        changes: For each layer, the RMS change of its output at each of `widths`.
+        changes: For each layer, the RMS change of its output at each of `widths`, or of `depths`.
+        depths: The depths that were swept. Either these or `widths` are empty.
     """
 
     widths: tuple[int, ...]
     changes: dict[str, list[float]]
+    depths: tuple[int, ...] = ()
 
     @property
     def spread(self) -> float:
-        """The largest ratio between two widths' changes in any layer. μP keeps it below about 2."""
+        """The largest ratio between two sizes' changes in any layer. μP keeps it below about 2."""
         return max(map(_spread, self.changes.values()))
 
     def __str__(self) -> str:
-        rows = [("layer", *map(str, self.widths), "spread")]
+        rows = [("layer", *map(str, self.depths or self.widths), "spread")]
         rows += [(name, *map("{:.3g}".format, c), f"{_spread(c):.2f}") for name, c in self.changes.items()]
         return as_table(rows)
 
@@ -45,13 +51,14 @@ class CoordinateCheck:
         """Draws on matplotlib's `axes`, or on new ones, and returns the figure, which has `savefig`."""
         axes = axes or new_figure().subplots()
         worst = sorted(self.changes, key=lambda name: -_spread(self.changes[name]))[:3]
-        lines = {}
+        lines, sizes = {}, self.depths or self.widths
         for name, changes in self.changes.items():
             style = {"zorder": 3} if name in worst else {"color": "0.75"}
-            (lines[name],) = axes.loglog(self.widths, changes, marker=".", **style)
-        axes.set_xticks(self.widths, labels=map(str, self.widths))
+            (lines[name],) = axes.loglog(sizes, changes, marker=".", **style)
+        axes.set_xticks(sizes, labels=map(str, sizes))
         axes.set_xticks([], minor=True)
-        axes.set(xlabel="width", ylabel="RMS change of a layer's output", title=f"spread {self.spread:.2f}×")
+        axes.set_xlabel("depth" if self.depths else "width")
+        axes.set(ylabel="RMS change of a layer's output", title=f"spread {self.spread:.2f}×")
         add_legend(axes, [(line, name) for name, line in lines.items() if name in worst])
         return axes.figure
 
@@ -64,51 +71,118 @@ def coordinate_check(
     build: Callable[[int], tuple[nn.Module, Optimizer]],
     loss: Loss,
     batches: Iterable[Any],
-    widths: Sequence[int] = (64, 128, 256, 512, 1024),
+    widths: Sequence[int] | None = None,
     *,
+    depths: Sequence[int] | None = None,
     steps: int = 4,
     seeds: int = 3,
 ) -> CoordinateCheck:
-    """Trains a model briefly at each width, and measures how far each layer's output moves.
+    """Trains a model briefly at each width or depth, and measures how far each layer's output moves.
 
     Args:
-        build: Returns an initialised model of the given width, and its optimizer.
+        build: Returns an initialised model of the given width or depth, and its optimizer.
         loss: Takes the model and a batch, and returns the loss.
         batches: The first is held out to measure on, and the next `steps` are trained on.
-        seeds: How many runs to average at each width. The caller's random state is left as it was.
+        widths: The widths to sweep, from 64 to 1,024 in powers of 2 by default.
+        depths: The numbers of blocks to sweep, in place of widths. This compares the output of the last
+            block, which is the residual stream, and the layers outside the blocks.
+        seeds: How many runs to average at each size. The caller's random state is left as it was.
     """
-    widths = tuple(sorted({validate.integer("each of widths", width, least=1) for width in widths}))
-    if len(widths) < 2:
-        raise ValueError(f"widths must hold at least two different widths, but holds {widths}.")
+    if depths is None:
+        sizes = _read_sizes("widths", _WIDTHS if widths is None else widths)
+    elif widths is None:
+        sizes = _read_sizes("depths", depths)
+    else:
+        raise ValueError("depths contradicts widths, since build takes one size. Sweep one at a time.")
     validate.integer("seeds", seeds, least=1)
     taken = [batch for _, batch in zip(range(validate.integer("steps", steps, least=1) + 1), batches)]
     if len(taken) <= steps:
         raise ValueError(f"steps={steps} needs {steps + 1} batches, but there are {len(taken)}.")
 
     runs: dict[str, list[float]] = defaultdict(list)
+    stacks: dict[str, set[tuple[str, ...]]] = defaultdict(set)  # the names of its members at each depth
     with torch.random.fork_rng():
-        for width in widths:
+        for size in sizes:
             for seed in range(seeds):
                 torch.manual_seed(seed)
-                for name, change in _changes(*build(width), loss, taken).items():
+                model, optimizer = build(size)
+                nodes = ModelTree(model).nodes
+                layers = _layers(nodes)
+                for name, members in ({} if depths is None else _stacks(nodes)).items():
+                    stacks[name].add(tuple(map(_name, members)))
+                    layers += [(name, node.module) for node in members[-1:] if _may_be_block(node)]
+                for name, change in _changes(model, optimizer, layers, loss, taken).items():
                     runs[name].append(change)
+                del model, optimizer, nodes, layers  # before the next is built
     changes = {
         name: [sum(found[start : start + seeds]) / seeds for start in range(0, len(found), seeds)]
-        for name, found in runs.items()
-        if len(found) == len(widths) * seeds and any(found)
+        for name, found in (runs if depths is None else _comparable(runs, stacks)).items()
+        if len(found) == len(sizes) * seeds and any(found)
     }
     if not changes:
         raise ValueError("No layer's output changed. Is the lr 0, or the optimizer another model's?")
-    return CoordinateCheck(widths, changes)
+    return CoordinateCheck(sizes, changes) if depths is None else CoordinateCheck((), changes, sizes)
 
 
-def _changes(model: nn.Module, optimizer: Optimizer, loss: Loss, batches: Sequence[Any]) -> dict[str, float]:
-    before = _outputs(model, loss, batches[0])
+def _read_sizes(name: str, given: Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(sorted({validate.integer(f"each of {name}", size, least=1) for size in given}))
+    if len(sizes) < 2:
+        raise ValueError(f"{name} must hold at least two different {name}, but holds {sizes}.")
+    return sizes
+
+
+def _name(node: Node) -> str:
+    return ".".join(node.path) or "model"
+
+
+def _layers(nodes: Sequence[Node]) -> Layers:
+    """Returns the layers that have parameters of their own."""
+    # One expert among many sees other tokens after training, so its outputs cannot be compared.
+    return [(_name(n), n.module) for n in nodes if n.params and not (n.parent and "experts" in n.parent.path)]
+
+
+def _stacks(nodes: Sequence[Node]) -> dict[str, list[Node]]:
+    """Returns each run of numbered modules of one class, under a name for its last, such as `layers[-1]`."""
+    stacks: dict[str, list[Node]] = defaultdict(list)
+    for node in nodes:
+        if numbered := re.fullmatch(r"(.*?)\.?\d+", _name(node)):
+            stacks[f"{numbered[1] or 'model'}[-1]"].append(node)
+    for members in stacks.values():  # a Sequential may hold an embedding and a head too
+        kinds = Counter(type(node.module) for node in members if node.children)
+        if kinds:
+            members[:] = [node for node in members if type(node.module) is max(kinds, key=kinds.__getitem__)]
+    return stacks
+
+
+def _may_be_block(node: Node) -> bool:
+    """Rules out a member of a list of bare branches, whose output is not the residual stream."""
+    return bool(node.children) and not is_scaled(node.module) and type(node.module) is not nn.Sequential
+
+
+def _comparable(
+    runs: dict[str, list[float]], stacks: dict[str, set[tuple[str, ...]]]
+) -> dict[str, list[float]]:
+    """Leaves out the layers inside the blocks, since a layer's number is another place at another depth."""
+    growing = {name for name, members in stacks.items() if len(members) > 1}
+    if not growing:
+        raise ValueError("depths needs a list of numbered blocks that grows, but build made none that does.")
+    blocks = tuple(f"{block}." for name in growing for members in stacks[name] for block in members)
+    return {
+        name: found
+        for name, found in runs.items()
+        if (name in growing or name not in stacks) and not f"{name}.".startswith(blocks)
+    }
+
+
+def _changes(
+    model: nn.Module, optimizer: Optimizer, layers: Layers, loss: Loss, batches: Sequence[Any]
+) -> dict[str, float]:
+    before = _outputs(model, layers, loss, batches[0])
     for batch in batches[1:]:
         optimizer.zero_grad()
         loss(model, batch).backward()
         optimizer.step()
-    after = _outputs(model, loss, batches[0])
+    after = _outputs(model, layers, loss, batches[0])
     return {
         name: (after[name] - old).square().mean().sqrt().item()
         for name, old in before.items()
@@ -117,8 +191,8 @@ def _changes(model: nn.Module, optimizer: Optimizer, loss: Loss, batches: Sequen
 
 
 @torch.no_grad()
-def _outputs(model: nn.Module, loss: Loss, batch: Any) -> dict[str, Tensor]:
-    """Returns the outputs of each layer that has parameters of its own."""
+def _outputs(model: nn.Module, layers: Layers, loss: Loss, batch: Any) -> dict[str, Tensor]:
+    """Returns the outputs of each layer, over all its calls."""
     calls: dict[str, list[Tensor]] = defaultdict(list)
 
     def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -126,12 +200,9 @@ def _outputs(model: nn.Module, loss: Loss, batch: Any) -> dict[str, Tensor]:
         if isinstance(first, Tensor) and first.is_floating_point() and first.ndim:
             calls[name].append(first.flatten().to("cpu", torch.float64, copy=True))
 
-    # One expert among many sees other tokens after training, so its outputs cannot be compared.
-    layers = [n for n in ModelTree(model).nodes if n.params and not (n.parent and "experts" in n.parent.path)]
     with ExitStack() as hooks, torch.random.fork_rng():
-        for node in layers:
-            hook = partial(record, ".".join(node.path) or "model")
-            hooks.enter_context(node.module.register_forward_hook(hook, prepend=True))
+        for name, module in layers:
+            hooks.enter_context(module.register_forward_hook(partial(record, name), prepend=True))
         torch.manual_seed(0)  # the same dropout both times
         loss(model, batch)
     return {name: torch.cat(outputs) for name, outputs in calls.items()}

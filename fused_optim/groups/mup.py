@@ -2,9 +2,11 @@
 
 With fan-out A and fan-in B, a matrix and its updates should have a spectral norm in proportion to √(A/B)
 (arXiv 2310.17813). AdamW's update has one of about lr·√(AB), and Muon's of lr·s. The decay in a step,
-lr·wd, should fall as 1/width (arXiv 2512.05620).
+lr·wd, should fall as 1/width (arXiv 2512.05620). In depth, each residual branch's output falls as 1/depth,
+and the learning rates stay (arXiv 2505.01618).
 """
 
+import inspect
 import math
 import re
 from collections.abc import Sequence
@@ -22,10 +24,11 @@ from ..common import parse, validate
 from ..common.param_groups import Group, error_context, first_of
 from ..tensors import dtensor, frameworks
 from ..types import Model
-from . import saved_logits, tied_logits
+from . import residuals, saved_logits, saved_residuals, tied_logits
 from .assign import Assigner, Assignment, GroupedWeight
 from .layers import MATRIX_ROLES
 from .model_tree import ModelTree, Node, Weight
+from .multipliers import keep_factor
 from .name_rules import read_rules
 from .routing import Routing, tied_weight
 
@@ -44,7 +47,8 @@ class MuP:
     """This is one form of μP. Give it to an optimizer as `mup`, and call `initialize` on the new model.
 
     `MuP()` is the spectral form, which needs only each matrix's own shape. The base-width form leaves the
-    hyperparameters of a narrow model as they are, and scales a wider model's from them.
+    hyperparameters of a narrow model as they are, and scales a wider model's from them. Either form takes
+    `depth` and `base_depth`, and then needs `scale_residuals` too.
 
     Args:
         width: This model's width. With `base_width`, every fan is taken to grow by their ratio, but the
@@ -52,20 +56,37 @@ class MuP:
         base_width: The width at which the hyperparameters were tuned.
         base_model: In place of the two widths, the model at that width, which may be on the meta device
             and have fewer layers. Each fan is compared with its own counterpart.
+        depth: This model's number of blocks. With no width or `base_model`, only the depth is scaled for.
+        base_depth: The number of blocks at which the hyperparameters were tuned.
+        spectral: Set this to use the spectral form together with `depth`.
     """
 
+    _residual_factor: float | None = None  # for the pickles that lack it
+
     def __init__(
-        self, *, width: int | None = None, base_width: int | None = None, base_model: Model | None = None
+        self,
+        *,
+        width: int | None = None,
+        base_width: int | None = None,
+        base_model: Model | None = None,
+        depth: int | None = None,
+        base_depth: int | None = None,
+        spectral: bool | None = None,
     ):
         read = parse.optional(parse.integer(least=1))
         width, base_width = read("width", width), read("base_width", base_width)
+        depth, base_depth = read("depth", depth), read("base_depth", base_depth)
         if (width is None) != (base_width is None):
             raise ValueError("width and base_width go together. Give neither for the spectral form.")
+        if (depth is None) != (base_depth is None):
+            raise ValueError("depth and base_depth go together. Give neither to leave the depth unscaled.")
         if width is not None and base_model is not None:
             raise ValueError("base_model contradicts width and base_width. Give one or the other.")
         self._ratio = width / base_width if width and base_width else None
         self._base = None if base_model is None else _global_shapes(base_model)
-        self._is_spectral = self._ratio is None and self._base is None
+        self._residual_factor = base_depth / depth if depth and base_depth else None
+        has_base = self._ratio is not None or self._base is not None
+        self._is_spectral = _read_spectral(spectral, has_base=has_base, has_depth=depth is not None)
 
     @torch.no_grad()
     def initialize(self, model: Model, *, std: float | None = None, rules: Any = None) -> None:
@@ -118,14 +139,44 @@ class MuP:
             changes.append((head, tied_logits.find_source(tree, head, at, is_only_head=is_only_head), factor))
         for head, source, own_factor in changes:  # now that nothing can fail
             tied_logits.scale_logits(head, source, own_factor)
-            saved_logits.keep_factor([node.module for node in head.lineage()], own_factor)
+            keep_factor(saved_logits.ScaledHead, [node.module for node in head.lineage()], own_factor)
         return factor
+
+    def scale_residuals(
+        self, model: Model, *, branches: str | re.Pattern[str] | Sequence[str | re.Pattern[str]] | None = None
+    ) -> float:
+        """Multiplies the output of each residual branch by `base_depth / depth`, and returns that factor.
+
+        It is a forward hook, so call this wherever the model is built: without it, the model refuses such a
+        state dict. transformers' `save_pretrained` writes a model that needs no hook. A second call does not
+        scale twice.
+
+        Args:
+            branches: Names or regexes for the modules whose outputs are added to the residual stream, as in
+                `["attn.out_proj", "mlp"]`. Each must match the last parts of some module's name. By default
+                the usual blocks of transformers, timm and torch are found, and any other block raises.
+        """
+        factor = self._residual_factor
+        if factor is None:
+            raise ValueError("scale_residuals needs a MuP with depth and base_depth.")
+        tree = ModelTree(model)
+        tree.check_sharded()
+        ends = residuals.find_ends(tree, branches)
+        if factor != 1:
+            saved_residuals.warn_if_unfoldable(ends)
+        saved_residuals.take_out_folded(tree, ends, factor)
+        residuals.scale(ends, factor)
+        return factor
+
+    @property
+    def _scales_width(self) -> bool:
+        return self._is_spectral or self._ratio is not None or self._base is not None
 
     def _logit_factor(self, weight: Weight) -> float:
         fan_in = weight.param.shape[-1]
         if self._base is not None:
             return _counterpart(self._base, weight.names).shape[-1] / fan_in
-        return 1 / (self._ratio or fan_in)
+        return 1 / (fan_in if self._is_spectral else self._ratio or 1)
 
     def _growth(self, assignment: Assignment) -> tuple[float, float]:
         """Returns the fan-out and the fan-in, as multiples of the base model's."""
@@ -147,6 +198,27 @@ class MuP:
         return base_std * _spectral_std(*self._growth(assignment))
 
     def _factors(self, assignment: Assignment, scale_options: Group) -> Factors:
+        factors = self._width_factors(assignment, scale_options)
+        # Muon's eps only keeps it from dividing by zero.
+        if self._residual_factor is None or issubclass(assignment.algorithm, MatrixAlgorithm):
+            return factors
+        if not residuals.is_in_block(assignment.weight):
+            return factors
+        return factors._replace(eps=self._residual_factor / self._width_growth(assignment))
+
+    def _width_growth(self, assignment: Assignment) -> float:
+        """Returns the growth of the width. Beside a base model, it is that of the side that changes most."""
+        if self._base is None:
+            return self._ratio or 1.0
+        growths: Sequence[float]
+        if assignment.role in MATRIX_ROLES:
+            growths = self._growth(assignment)
+        else:
+            base = _counterpart(self._base, assignment.weight.names)
+            growths = [own / other for own, other in zip(assignment.weight.param.shape, base.shape) if own]
+        return max(growths, key=lambda growth: abs(math.log(growth)), default=1.0)
+
+    def _width_factors(self, assignment: Assignment, scale_options: Group) -> Factors:
         if assignment.role not in MATRIX_ROLES or scale_options.get("hyperball"):  # whose lr is relative
             return Factors()
         fan_out, fan_in = assignment.fans()
@@ -165,6 +237,19 @@ class MuP:
             growth_of_s = scale(fan_out, fan_in) / scale(fan_out / out_growth, fan_in / in_growth)
             lr = math.sqrt(out_growth / in_growth) / growth_of_s
         return Factors(lr, 1 / (in_growth * lr))
+
+
+def _read_spectral(value: Any, *, has_base: bool, has_depth: bool) -> bool:
+    spectral: bool | None = parse.optional(parse.flag)("spectral", value)
+    if spectral is None:
+        return not (has_base or has_depth)
+    if spectral and has_base:
+        raise ValueError(
+            "spectral=True contradicts width and base_model. The spectral form has no base width."
+        )
+    if not (spectral or has_base or has_depth):
+        raise ValueError("spectral=False needs width and base_width, base_model, or depth and base_depth.")
+    return spectral
 
 
 def _draw(weight: Weight, std: float) -> None:
@@ -235,7 +320,7 @@ def read_mup(name: str, value: Any) -> MuP | None:
             f'{name} must be a MuP, its arguments as a mapping, or "spectral", '
             f"but is {validate.shown(value)}."
         )
-    validate.known_keys(f"a key of {name}", value, ["width", "base_width", "base_model"])
+    validate.known_keys(f"a key of {name}", value, list(inspect.signature(MuP).parameters))
     return MuP(**value)
 
 
@@ -246,7 +331,16 @@ def _warn_of_unknown(assignments: Sequence[Assignment]) -> None:
         )
 
 
-def warn_of_gaps(assignments: Sequence[Assignment], tied_heads: Sequence[Node]) -> None:
+def warn_of_gaps(
+    assignments: Sequence[Assignment],
+    tied_heads: Sequence[Node],
+    mup: MuP | None = None,
+    nodes: Sequence[Node] = (),
+) -> None:
+    if mup and mup._residual_factor is not None:
+        residuals.warn_of_unscaled(nodes, mup._residual_factor)
+    if mup and not mup._scales_width:
+        return
     _warn_of_unknown(assignments)
     if unscaled := [".".join(head.path) for head in tied_heads if not tied_logits.is_scaled(head.module)]:
         warn(

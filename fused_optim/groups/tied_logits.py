@@ -12,6 +12,7 @@ from fused_optim_kernels.introspection import warn
 from ..common import validate
 from ..tensors import dtensor
 from .model_tree import ModelTree, Node
+from .multipliers import multiplied
 
 # Attributes of the model's modules. A release's pickles have the first, on a head that scales its input.
 FACTOR = "_fused_optim_logit_scale"
@@ -77,8 +78,7 @@ def _final_norm(tree: ModelTree, head: Node) -> Node | None:
 
 
 def _scale_output(norm: nn.Module, inputs: Any, output: Any) -> Any:
-    factor = getattr(norm, _FEATURE_FACTOR)
-    return output * factor if isinstance(output, Tensor) else (output[0] * factor, *output[1:])
+    return multiplied(output, getattr(norm, _FEATURE_FACTOR))
 
 
 def scale_input(head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
