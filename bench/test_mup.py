@@ -15,6 +15,7 @@ FORMS = ("standard", "spectral", "base-width")
 RULES = {"adamw": "AdamW", "muon": "Muon"}
 
 DEPTHS, BRANCHES = (2, 4, 8, 16), ("attention_out", "mlp")
+BEST_POWERS = {"adamw": -9, "muon": -5}  # log₂ of the lr that the sweep finds best at the base width
 
 SWEEP_WIDTHS, SWEEP_STEPS = (64, 128, 256), 300
 # Powers of 2. The spectral form's lr is on another scale, since AdamW's matrices divide it by their fan-in.
@@ -89,30 +90,40 @@ DEEP_MODELS = {
 }
 
 
+def depth_check(name, rule, power, data, device, *, is_scaled=True, depths=DEPTHS):
+    make, branches, loss = DEEP_MODELS[name]
+
+    def build(depth):
+        model, mup = make(depth), MuP(depth=depth, base_depth=DEPTHS[0] if is_scaled else depth)
+        mup.initialize(model)
+        mup.scale_residuals(model, branches=branches)
+        return model.to(device), build_optimizer(model, 2.0**power, optimizer_type=rule, mup=mup)
+
+    return coordinate_check(build, loss, data, depths=depths)
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_depth_check(rule, figure, device, report):
     data, spreads = batches(load_text()[0], 5, 0, device), {}
     cases = [(name, is_scaled) for name in DEEP_MODELS for is_scaled in (False, True)]
     for (name, is_scaled), axes in zip(cases, figure.subplots(1, len(cases), sharey=True)):
-        make, branches, loss = DEEP_MODELS[name]
-
-        def build(depth, make=make, branches=branches, is_scaled=is_scaled):
-            model, mup = make(depth), MuP(depth=depth, base_depth=DEPTHS[0] if is_scaled else depth)
-            mup.initialize(model)
-            mup.scale_residuals(model, branches=branches)
-            lr = 2.0 ** SWEEPS[rule, "base-width"][0]
-            return model.to(device), build_optimizer(model, lr, optimizer_type=rule, mup=mup)
-
-        check = coordinate_check(build, loss, data, depths=DEPTHS)
+        check = depth_check(name, rule, BEST_POWERS[rule], data, device, is_scaled=is_scaled)
         check.plot(axes)
         form = "scaled" if is_scaled else "unscaled"
         axes.set_title(f"{RULES[rule]}, {name}, {form}: {check.spread:.2f}×")
-        print(check)
         report({"model": name, "residuals": form, "spread": f"{check.spread:.2f}"})
         spreads[name, is_scaled] = check.spread
     for name in DEEP_MODELS:
         assert spreads[name, True] < 1.6
         assert spreads[name, False] > 2
+
+
+def test_depth_check_levels_off_at_a_small_muon_lr(device, report):
+    """Far below the best lr the shallowest models move more, but a wrong rule would go on drifting."""
+    data = batches(load_text()[0], 5, 0, device)
+    shallow, deep = (depth_check("GPT", "muon", -9, data, device, depths=one) for one in [(2, 16), (16, 64)])
+    report({"2 to 16 layers": f"{shallow.spread:.2f}", "16 to 64 layers": f"{deep.spread:.2f}"})
+    assert deep.spread < 1.6
 
 
 def held_out_loss(rule, form, width, lr, training, held_out, device):

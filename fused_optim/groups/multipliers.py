@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..common import torch_private
 
 Weights = dict[str, Any]
+_IS_FOLDED = "_is_folded"  # ends the name of an attribute of a model whose `save_pretrained` is replaced
 
 
 def multiplied(output: Any, factor: float) -> Any:
@@ -69,19 +70,21 @@ class SavedFactor(dict[str, Any]):
         raise NotImplementedError
 
 
+def would_lose(kind: type[SavedFactor], model: nn.Module) -> bool:
+    """Returns whether a model has a `save_pretrained` that knows nothing of this kind of factor."""
+    return is_pretrained(model) and kind.ATTRIBUTE + _IS_FOLDED not in vars(model)
+
+
 def keep_factor(kind: type[SavedFactor], lineage: Sequence[nn.Module], factor: float) -> None:
     """Has saves and loads take account of a factor. `lineage` is the scaled module and all that holds it."""
     module, *holders = lineage
-    is_new = kind.ATTRIBUTE not in vars(module)
+    if kind.ATTRIBUTE not in vars(module):
+        module.register_state_dict_post_hook(partial(mark, kind))
+        module.register_load_state_dict_pre_hook(partial(accept, kind))
     setattr(module, kind.ATTRIBUTE, factor)
-    if not is_new:
-        return
-    module.register_state_dict_post_hook(partial(mark, kind))
-    module.register_load_state_dict_pre_hook(partial(accept, kind))
-    flag = f"{kind.ATTRIBUTE}_is_folded"
     for model in holders:
-        if is_pretrained(model) and flag not in vars(model):
-            setattr(model, flag, True)
+        if would_lose(kind, model):
+            setattr(model, kind.ATTRIBUTE + _IS_FOLDED, True)
             earlier = vars(model).get("save_pretrained")  # which may fold another kind
             vars(model)["save_pretrained"] = partial(save_folded, kind, earlier, model)
             model.register_load_state_dict_pre_hook(kind.unfold)

@@ -12,7 +12,7 @@ from ..common import parse, validate
 from ..common.param_groups import first_of
 from .known_blocks import branches_of, descendant
 from .model_tree import ModelTree, Node, Weight
-from .multipliers import keep_factor, multiplied
+from .multipliers import keep_factor, multiplied, would_lose
 from .saved_residuals import FACTOR, ScaledBranch, is_scaled, name_of, scaled_ends
 
 _IS_BLOCK = "_fused_optim_residual_block"  # an attribute of the module that holds a scaled branch
@@ -164,4 +164,9 @@ def warn_of_unscaled(nodes: Sequence[Node], factor: float) -> None:
         warn(
             f"Under this MuP's depth, the residual branches need a multiplier of {factor:g}. "
             "Call MuP.scale_residuals(model) first, unless the model scales them by 1/depth itself."
+        )
+    elif factor != 1 and any(would_lose(ScaledBranch, n.module) for node in hooked for n in node.lineage()):
+        warn(
+            "scale_residuals was given only a part of this model, so save_pretrained would lose its "
+            "multiplier. Call it on the whole model."
         )

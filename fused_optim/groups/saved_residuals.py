@@ -164,13 +164,12 @@ def warn_if_unfoldable(ends: Sequence[Node]) -> None:
 
 def take_out_folded(tree: ModelTree, ends: Sequence[Node], factor: float) -> None:
     """Divides the weights that `from_pretrained` has read from a scaled model's files by the factor."""
-    configs: dict[Node, Any] = {}
-    for node in tree.nodes:
-        is_folded = is_pretrained(node.module) and hasattr(node.module.config, _FOLDED)
-        if is_folded and configs.keys().isdisjoint(node.lineage()):  # the models inside it share its config
-            configs[node] = node.module.config
+    models = [node for node in tree.nodes if is_pretrained(node.module)]
+    configs = {node: node.module.config for node in models if hasattr(node.module.config, _FOLDED)}
     last = []
     for node, config in configs.items():
+        if any(above in configs for above in node.lineage() if above is not node):
+            continue  # it has the config of the model that holds it
         own = _last_weights([end for end in ends if node in end.lineage()])
         _check_folded(getattr(config, _FOLDED), own, factor)
         last += own

@@ -48,6 +48,31 @@ def test_a_run_that_diverges_cannot_pass():
     assert run(lambda width: build(width, lr=1.0 if width == 2 else 3e38)).spread == math.inf
 
 
+class Shift(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Linear(1, 1)
+        self.branch.weight.requires_grad_(False).zero_()
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_sweep_of_depth_compares_the_last_block_and_no_layer_inside_the_blocks(is_flat):
+    def build_deep(depth):
+        """One step moves each bias by 3, and so the last block's output by 3·depth."""
+        blocks, head = [Shift() for _ in range(depth)], nn.Linear(1, 1).requires_grad_(False)
+        head.weight.fill_(1)
+        model = nn.Sequential(*blocks, head) if is_flat else nn.Sequential(nn.Sequential(*blocks), head)
+        return model, torch.optim.SGD(model.parameters(), 1.0)
+
+    check, moved = run(build_deep, widths=None, depths=(8, 2)), pytest.approx([6, 24])
+    assert check.changes == ({"model[-1]": moved} if is_flat else {"0[-1]": moved, "1": moved})
+    assert (check.widths, check.depths) == ((), (2, 8))
+    assert str(check).split()[:4] == ["layer", "2", "8", "spread"]
+
+
 def test_the_plot(tmp_path, monkeypatch):
     check = run()
     figure = check.plot()
@@ -63,6 +88,9 @@ def test_the_plot(tmp_path, monkeypatch):
     [
         ({"widths": (4, 4)}, "two different widths"),
         ({"batches": BATCHES[:1]}, "needs 2 batches, but there are 1"),
+        ({"depths": (2, 4)}, "depths contradicts widths"),
+        ({"widths": None, "depths": (2, 2)}, "two different depths"),
+        ({"widths": None, "depths": (2, 4)}, "needs a list of numbered blocks that grows"),
     ],
 )
 def test_bad_input(options, message):
