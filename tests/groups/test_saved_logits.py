@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 from fused_optim import MuP
+from fused_optim.groups import saved_logits
 from tests.support.models import Moe
 from tests.support.tensors import assert_identical, through_a_file
 
@@ -61,6 +62,16 @@ def test_a_distributed_checkpoint_has_the_same_keys_and_resumes(tmp_path):
         assert_identical(resumed(TOKENS), scaled(before)(TOKENS))
 
 
+def test_the_hooks_that_older_pickles_name_still_mark_and_accept():
+    model = Moe(tied=True)
+    vars(model.out)["_fused_optim_saved_logit_scale"] = 0.5
+    model.out.register_state_dict_post_hook(saved_logits._mark)
+    model.out.register_load_state_dict_pre_hook(saved_logits._accept)
+    model.load_state_dict(saved := model.state_dict())
+    with pytest.raises(RuntimeError, match=r"tied logits μP multiplies by 0\.5"):
+        Moe(tied=True).load_state_dict(saved)
+
+
 def pretrained(family):
     import transformers as hf
 
@@ -95,7 +106,11 @@ def test_save_pretrained_writes_a_model_that_needs_no_hook_and_that_resumes(tmp_
         MuP(width=7, base_width=1).scale_tied_logits(loaded)
     resumed = scaled(pretrained(family))
     resumed.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
-    for one in (scaled(loaded), resumed):
+    # Older pickles name these two hooks.
+    saved_logits._save_pretrained(model, tmp_path / "older")
+    saved_logits._drop_untied_head(model, weights := load_file(tmp_path / "older/model.safetensors"), "")
+    (older := scaled(pretrained(family))).load_state_dict(weights, strict=False)
+    for one in (scaled(loaded), resumed, older):
         assert one.get_output_embeddings().weight is one.get_input_embeddings().weight
         assert_identical(logits(one), expected)
     loaded.save_pretrained(tmp_path / "again")
