@@ -182,6 +182,8 @@ def _catch_up(run: RunState, group: Group, index: int, own: Sequence[Group]) -> 
         if key == "lr":
             skipped = {*built, *_option_keys(run), *LIST_KEYS, *METADATA_KEYS, *group}
             group.update({name: value for name, value in leader.items() if name not in skipped})
+            if "wd_mult" in leader and "wd_mult" not in made and not made["weight_decay"]:
+                group["wd_mult"] = 0.0  # and not the one that a scheduler has given the leader
             derived.separate([leader, group])
             _catch_up_momentum(group, leader, is_in_betas="betas" in run.defaults)
             place = next(place for place, other in enumerate(run.groups) if other is leader)

@@ -114,7 +114,7 @@ def make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
 
     assigner.warn_of_idle_rules([member.weight for member in members], views_matter=grouping.mup is not None)
     if grouping.mup:
-        warn_of_gaps(trained, routing.tied_heads)
+        warn_of_gaps(trained, routing.tied_heads, grouping.mup, tree.nodes)
     if weights and not trained:
         warn("Every parameter of this model is frozen, so the optimizer has nothing to update.")
     elif grouping.muon:

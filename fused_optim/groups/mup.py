@@ -334,12 +334,12 @@ def _warn_of_unknown(assignments: Sequence[Assignment]) -> None:
 def warn_of_gaps(
     assignments: Sequence[Assignment],
     tied_heads: Sequence[Node],
-    mup: MuP | None = None,
-    nodes: Sequence[Node] = (),
+    mup: MuP,
+    nodes: Sequence[Node],
 ) -> None:
-    if mup and mup._residual_factor is not None:
+    if mup._residual_factor is not None:
         residuals.warn_of_unscaled(nodes, mup._residual_factor)
-    if mup and not mup._scales_width:
+    if not mup._scales_width:
         return
     _warn_of_unknown(assignments)
     if unscaled := [".".join(head.path) for head in tied_heads if not tied_logits.is_scaled(head.module)]:
