@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from fused_optim import AdamW, Muon, clip_grad_norm_
+from fused_optim import AdamW, Lion, Muon, clip_grad_norm_
 from tests.cuda import fake
 from tests.cuda.fake.records import Launch, Wait
 from tests.cuda.models import STEADY_STEPS, layers, step_in_backward, with_gradients
+from tests.support.rules import adapted_mlp
 
 pytestmark = pytest.mark.fake_cuda
 
@@ -52,6 +53,25 @@ def test_nor_with_stochastic_rounding_and_8_bit_state():
 
 def test_nor_under_normuon():
     assert_never_waits(Muon(with_gradients(layers()), algorithm="normuon").step)
+
+
+def test_nor_under_a_traced_rule_which_has_adamws_launches():
+    logs = []
+    for kind in (AdamW, Lion):
+        optimizer = kind(with_gradients(layers()), max_grad_norm=1.0)
+        assert_never_waits(optimizer.step)
+        with fake.recording() as log:
+            optimizer.step()
+        logs.append(len(log.of(Launch)))
+    assert logs[0] == logs[1]
+
+
+def test_nor_under_polora():
+    model = adapted_mlp().cuda()
+    for layer in model:
+        for factor in layer.factors:
+            factor.grad = torch.empty_like(factor)
+    assert_never_waits(Muon(model, algorithm="polora", max_grad_norm=1.0).step)
 
 
 def test_nor_with_a_clipping_scope():

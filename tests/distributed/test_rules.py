@@ -127,7 +127,7 @@ def test_a_nan_in_one_shard_keeps_the_whole_factor():
         factor.grad = torch.ones_like(factor)
     if dist.get_rank() == 0:
         model[0].lora_B.weight.grad.to_local()[0, 0] = math.nan
-    with warning_of_a_nan("0.lora_B.weight" if dist.get_rank() == 0 else None):
+    with warning_of_a_nan("The gradient of 0.lora_B.weight" if dist.get_rank() == 0 else None):
         optimizer.step()
         assert optimizer.skipped_steps == (dist.get_rank() == 0)
     assert [torch.equal(full(factor), old) for factor, old in zip(model[0].factors, before)] == [False, True]

@@ -5,7 +5,9 @@ import pytest
 from tests.fuzz.walk import walk, walk_on_ranks
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 40))])
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in (*range(3, 40), 113))]
+)
 def test_detours_change_no_bit(seed):
     walk(seed)
 

@@ -77,6 +77,7 @@ def a_checkpoint():
 GIVEN = {
     "checkpoints": a_checkpoint,
     "groups": a_llama,
+    "lora": a_llama,
     "recipes": a_llama,
     "trainers": a_llama,
     "optimizers": two_kinds_of_parameters,
