@@ -14,7 +14,7 @@
 namespace fused_optim {
 
 // Raise it with any change to this file, here and in cpu/library.py, so that a stale build is refused.
-constexpr int kAbiVersion = 9;
+constexpr int kAbiVersion = 10;
 constexpr int64_t kChunk = 8192;
 constexpr int64_t kTileOuter = 256, kTileInner = 1024;
 constexpr double kClipEps = 1e-6;

@@ -35,16 +35,16 @@ void on_threads(int threads, const Work& work) {
 #endif
 }
 
-void run_chunks(Kernel* kernel, const Launch& launch, int threads) {
-  const int64_t chunks = launch.chunk_count;
+void run_chunks(Kernel* kernel, const Launch& launch, int64_t first, int64_t end, int threads) {
+  const int64_t chunks = end - first;
   const int64_t least = launch.lines ? 1 : kChunksPerThread;  // a tile is up to 32 chunks
-  if (threads < 2 || chunks < 2 * least) return kernel(launch, 0, chunks);
+  if (threads < 2 || chunks < 2 * least) return kernel(launch, first, end);
   threads = int(std::min<int64_t>(threads, chunks / least));
   const int64_t turn = std::clamp<int64_t>(chunks / (threads * 8), 1, kLongestTurn);
-  std::atomic<int64_t> next{0};
+  std::atomic<int64_t> next{first};
   on_threads(threads, [&] {
-    for (int64_t begin; (begin = next.fetch_add(turn)) < chunks;) {
-      kernel(launch, begin, std::min(begin + turn, chunks));
+    for (int64_t begin; (begin = next.fetch_add(turn)) < end;) {
+      kernel(launch, begin, std::min(begin + turn, end));
     }
   });
 }
@@ -95,13 +95,14 @@ void fused_optim_mirror(void* matrix, int64_t side, int64_t element_size, int th
   });
 }
 
-// False, with nothing written, for a pass or an 8-bit format that has no loop.
-bool fused_optim_run(Kernel* kernel, const Launch* launch, int threads) {
+// Runs chunks [first, end). False, with nothing written, for a pass or an 8-bit format that has no loop.
+bool fused_optim_run(Kernel* kernel, const Launch* launch, int64_t first, int64_t end, int threads) {
   if (!has_loop_for(*launch)) return false;
   const Format* formats = launch->formats;
   if (std::count(formats, formats + kOperands, kFloat64)) kernel = run_float64;
-  run_chunks(kernel, *launch, threads);
-  if (!launch->lines && (launch->pass == kSumSquares || launch->pass == kMomentumAndNorm)) sum_segments(*launch);
+  run_chunks(kernel, *launch, first, end, threads);
+  const bool has_sums = !launch->lines && (launch->pass == kSumSquares || launch->pass == kMomentumAndNorm);
+  if (has_sums && end == launch->chunk_count) sum_segments(*launch);
   return true;
 }
 

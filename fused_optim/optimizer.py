@@ -35,13 +35,15 @@ class FusedOptimizer(BaseOptimizer):
     """This is the base class of all our optimizers but `MultiOptimizer`, for annotations and `isinstance`.
 
     The settings from `max_grad_norm` to `track_norms`, `fused_grad_scaler`, `backend` and
-    `max_workspace_bytes` are also attributes, which can be set between steps. `master_weights`, `state_dtype`
-    and `orthogonalize_fn` can only be read. To change those, load the state into a new optimizer.
+    `max_workspace_bytes` are also attributes, which can be set between steps. `master_weights`,
+    `state_dtype`, `state_device` and `orthogonalize_fn` can only be read. To change those, load the state
+    into a new optimizer.
     """
 
     backend = Setting[BackendName | None]()
     master_weights = Setting[MasterWeights | None]()
     state_dtype = Setting[torch.dtype | None]()
+    state_device = Setting[str | None]()
     _is_adding_routed = False
 
     @classmethod
@@ -151,6 +153,7 @@ class FusedOptimizer(BaseOptimizer):
         """This is torch's state. Before the first step it is false, and any other read makes all of it."""
         runtime = self._runtime
         entries = runtime.run.store.entries
+        runtime.run.store.wait()
 
         def make() -> None:
             if runtime.run.store.entries is entries and not (runtime.has_all_state and entries):

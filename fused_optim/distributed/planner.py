@@ -1,6 +1,7 @@
 """This plans a step where other ranks hold shards or replicas of the parameters."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,11 +11,12 @@ from torch import Tensor
 
 from fused_optim_kernels import select_backend
 from fused_optim_kernels.interface import Pass
-from fused_optim_kernels.table import Operand, Region, Segment
+from fused_optim_kernels.table import Operand, Operands, Region, Segment
 
 from ..algorithms.base import Algorithm, LaunchKind
 from ..common import torch_private
 from ..common.param_groups import Group, params_of
+from ..planning.cuda_graphs import GraphGuard, capturing_device
 from ..planning.device_plan import BoundPlan
 from ..planning.hyperparameters import Hyperparameters
 from ..planning.matrices import LocalMatrix, why_without_radius
@@ -27,23 +29,24 @@ from ..tensors.gradients import check_gradient
 from ..tensors.sharding import Sharding
 from .agreement import Agreement
 from .matrices.exchange import Exchange
-from .matrices.ownership import DistributedWeight, MatrixJob, Ownership
+from .matrices.ownership import Channel, DistributedWeight, MatrixJob, Ownership
 from .matrices.part_state import part_state_sums
 from .numbers import Numbers
 from .rank_group import RankGroup
 from .step_sync import StepSync
-from .weight_gather import GatherSlice, WeightGather, zero_slices
+from .weight_gather import LOCALLY, GatherSlice, WeightGathers, zero_slices
 
-_GATHER_BUCKETS_IN_THE_WORKSPACE = 4
+_GATHERS_SHARE_OF_THE_WORKSPACE = 4
 _THRESHOLDS = ("skip_above", "skip_above_median")
-_CPU_BUCKET_BYTES = 2**24  # gloo allocates a copy of each, and takes twice as long over larger ones
+_CPU_GATHER_BYTES = 2**25  # in two buckets. gloo copies each, and takes twice as long over larger ones.
 
 
 class ShardedPlanner(Planner):
     """This plans for an optimizer on the ranks of a stage. Each of them plans for itself."""
 
-    def __init__(self, store: StateStore, subset: Subset, sync: StepSync):
+    def __init__(self, store: StateStore, graphs: GraphGuard, subset: Subset, sync: StepSync):
         super().__init__(store, subset)
+        self._graphs = graphs
         self._stage, self._sync = sync.stage, sync
         self._planned_for: Agreement | None = None
         self._counts: object = None  # `_step_counts` at the end of the last step
@@ -63,12 +66,16 @@ class ShardedPlanner(Planner):
             """Binds the last plan before the ranks meet, so that they hear of state that no longer fits."""
             if self.plan and self._sync.agreement is self._planned_for:
                 key, before = PlanKey.of(groups, read(), self.store), self._counts or self._step_counts()
-                devices = self.plan.reuse(key, list(map(own.get, range(len(params)))), self.store)
+                grads, is_captured = list(map(own.get, range(len(params)))), self._graphs.is_captured
+                devices = self.plan.reuse(key, grads, self.store, is_captured)
                 if devices is not None and self._step_counts() == before:
                     tried.append((own, devices))
             return bool(tried)
 
-        local_grads = self._sync.gather_gradients(groups, lambda: self._to_agree_on(read()), fits)
+        kind = "a step() that is being captured" if capturing_device() else "step()"
+        local_grads = self._sync.gather_gradients(
+            groups, lambda: self._to_agree_on(read(), kind), fits, before_change=self._refuse_change
+        )
         agreement, hyper, self._counts = self._sync.agreement, read(), None
         if tried and tried[0][0] is local_grads:
             return hyper, tried[0][1]
@@ -76,6 +83,7 @@ class ShardedPlanner(Planner):
         key, grads = PlanKey.of(groups, hyper, self.store), list(map(local_grads.get, range(len(params))))
 
         def replan() -> list[BoundPlan]:
+            self._refuse_change()
             self.plan = None
             for info in agreement.params:
                 own, grad = info.sharding.local(info.param), grads[info.position]
@@ -85,7 +93,7 @@ class ShardedPlanner(Planner):
             return self._make(key, groups, agreement.params, grads, tasks)
 
         if agreement is self._planned_for:
-            devices = self.plan.reuse(key, grads, self.store) if self.plan else None
+            devices = self.plan.reuse(key, grads, self.store, self._graphs.is_captured) if self.plan else None
             return hyper, replan() if devices is None else devices
 
         with self._stage.failing_together():
@@ -103,6 +111,9 @@ class ShardedPlanner(Planner):
         self._planned_for = agreement
         return hyper, devices
 
+    def _refuse_change(self) -> None:
+        self._graphs.refuse_change("a change in some rank's parameters, gradients or state")
+
     def _step_counts(self) -> list[object]:
         """Returns what shows, without a read of the device, that a load or the user has set a step count."""
         plans = [device.operands for device in self.plan.devices] if self.plan else []
@@ -117,9 +128,7 @@ class ShardedPlanner(Planner):
             groups, lambda: self._to_agree_on(read(), "step_in_backward()"), moves=False
         )
 
-    def _to_agree_on(
-        self, hyper: Hyperparameters, kind: str = "step()"
-    ) -> tuple[list[Algorithm], str, Numbers]:
+    def _to_agree_on(self, hyper: Hyperparameters, kind: str) -> tuple[list[Algorithm], str, Numbers]:
         backend, clips = hyper.backend, hyper.max_grad_norm is not None
         skips = [name for name in _THRESHOLDS if getattr(hyper, name)]
         settings = (
@@ -147,7 +156,7 @@ class _ShardSums:
 def sharded_tasks(
     ownership: Ownership, stage: RankGroup, workspace_cap: int, params: Sequence[LocalParam], batch_cap: int
 ) -> list[Task]:
-    """Returns the local tasks, then the exchanges of sharded matrices, and then the replicas' gathers."""
+    """Returns the local tasks and the sharded matrices' exchanges, with the replicas' gathers among them."""
     weights, all_reduce, device = ownership.weights, _ShardSums(stage), params[0].device
 
     def divide(param: LocalParam) -> Iterator[tuple[LaunchKind, Segment]]:
@@ -161,25 +170,34 @@ def sharded_tasks(
                     regions = {operand: segment.regions[operand] for operand in param.formats}
                     yield Pass.MOMENTUM_AND_NORM, segment._replace(regions=regions)
 
-    tasks = directed_tasks(params, workspace_cap, all_reduce) + local_tasks(
-        params, batch_cap, divide, all_reduce
-    )
+    rounds = {channel: count for channel, count in ownership.rounds.items() if channel.device == device}
+    first_turns = dict(zip(rounds, itertools.accumulate(rounds.values(), initial=0)))
+    gathers = _gathers(params, ownership, first_turns, stage, workspace_cap)
+    batch_cap = max(0, min(batch_cap, workspace_cap - gathers.own_bytes))
+    indices = {
+        param.info.position: param.whole.param_index
+        for param in params
+        if param.info.algorithm.IS_ELEMENTWISE
+    }
+
+    def batch_of(position: int, matrix: int) -> int:
+        return gathers.launch_of(indices[position]) if position in indices else 0
+
+    tasks = directed_tasks(params, workspace_cap, all_reduce)
+    tasks += local_tasks(params, batch_cap, divide, all_reduce, batch_of)
     cut = [(w, p) for p in params for w in weights.get(p.info.position, ()) if w.sharded_axes]
     make_stacks = functools.partial(stacks_of, all_reduce=all_reduce)
-    for channel, rounds in ownership.rounds.items():
-        if channel.device == device:
-            own = [(weight, param) for weight, param in cut if weight.channel == channel]
-            exchange = Exchange(own, channel, stage, rounds, ownership.norm_count, batch_cap, make_stacks)
-            tasks += [*exchange.momenta, exchange]
+    for channel, count in rounds.items():
+        own = [(weight, param) for weight, param in cut if weight.channel == channel]
 
-    bucket_bytes = workspace_cap // _GATHER_BUCKETS_IN_THE_WORKSPACE
-    if device.type == "cpu":
-        bucket_bytes = min(bucket_bytes, _CPU_BUCKET_BYTES)
-    by_axis = sorted(_to_gather(params, weights, stage).items(), key=lambda item: item[0][0])
-    for (_, group, dtype), slices in by_axis:
-        if slices:
-            tasks.append(WeightGather(slices, RankGroup(group, stage.devices), dtype, bucket_bytes))
-    return tasks + part_state_sums(params, ownership.answers_for, all_reduce)
+        def after_round(number: int, operands: Operands, first: int = first_turns[channel]) -> None:
+            gathers.after_round(first + number, operands)
+
+        exchange = Exchange(
+            own, channel, stage, count, ownership.norm_count, batch_cap, make_stacks, after_round
+        )
+        tasks += [*exchange.momenta, exchange]
+    return gathers.around(tasks) + part_state_sums(params, ownership.answers_for, all_reduce)
 
 
 def _whole_matrices(
@@ -193,25 +211,46 @@ def _whole_matrices(
         yield job, job.part.bucket, segment._replace(regions=segment.regions | slot)
 
 
-def _to_gather(
-    params: Sequence[LocalParam], weights: Mapping[int, list[DistributedWeight]], stage: RankGroup
-) -> dict[tuple[int, Any, Any], list[GatherSlice]]:
-    """Returns the slices by replicating axis, group and dtype. They spread along one axis after another."""
+def _gathers(
+    params: Sequence[LocalParam],
+    ownership: Ownership,
+    first_turns: Mapping[Channel, int],
+    stage: RankGroup,
+    workspace_cap: int,
+) -> WeightGathers:
+    """Sorts the slices by replicating axis, group and dtype. They spread along one axis after another."""
     slices: dict[tuple[int, Any, Any], list[GatherSlice]] = defaultdict(list)
-    for param in params:
+    for param in sorted(params, key=lambda one: one.info.sharding.shape):  # as a batch of matrices has them
         tensor, sharding, mesh = param.info.param, param.info.sharding, param.info.sharding.mesh
+        weights, turn = ownership.weights.get(param.info.position, []), LOCALLY
+        axes = weights[0].sharded_axes if weights and param.info.position not in ownership.answers_for else ()
+        # The ranks of a gather must agree on its turn, which they do if they hold the same matrices.
+        if len(mesh.sizes) - 1 in axes if sharding.is_zero else axes:
+            turn = first_turns[weights[0].channel] + max(job.round for job in weights[0].jobs)
         if sharding.is_zero and (cut := sharding.placements[-1]):
-            slices[0, mesh.groups[-1], tensor.dtype] += zero_slices(tensor, cut.dim, mesh.sizes[-1])
+            update = param.whole.param_index, None
+            slices[0, mesh.groups[-1], tensor.dtype] += zero_slices(
+                tensor, cut.dim, mesh.sizes[-1], update, turn
+            )
             continue
-        for weight in weights.get(param.info.position, ()):
+        for weight in weights:
             for nth, axis in enumerate(sharding.axes(None)):
-                for dtype, one in _owners_slices(weight, param, nth, stage):
+                for dtype, one in _owners_slices(weight, param, nth, stage, turn):
                     slices[nth, mesh.groups[axis], dtype].append(one)
-    return slices
+    size = workspace_cap // _GATHERS_SHARE_OF_THE_WORKSPACE
+    by_axis = sorted(slices.items(), key=lambda item: item[0][0])
+    return WeightGathers(
+        (
+            (axis, some, RankGroup(group, stage.devices), dtype)
+            for (axis, group, dtype), some in by_axis
+            if some
+        ),
+        min(size, _CPU_GATHER_BYTES) if params[0].device.type == "cpu" else size,
+    )
 
 
 def _owners_slices(
-    weight: DistributedWeight, param: LocalParam, nth: int, stage: RankGroup
+    weight: DistributedWeight, param: LocalParam, nth: int, stage: RankGroup, turn: int
 ) -> Iterator[tuple[Any, GatherSlice]]:
     mesh, axes = weight.sharding.mesh, weight.sharding.axes(None)
     axis, line = axes[nth], torch.distributed.get_process_group_ranks(mesh.groups[axes[nth]])
@@ -219,7 +258,18 @@ def _owners_slices(
         if weight.is_in_replica(job, axes[nth + 1 :]):
             source = mesh.rank_at[(*mesh.coordinate[:axis], job.owner[axis], *mesh.coordinate[axis + 1 :])]
             rank = line.index(stage.global_ranks[source])
-            yield dtype, GatherSlice(tensor, rank, (1, *shape), (0, *strides), offset)
+            yield (
+                dtype,
+                GatherSlice(
+                    tensor,
+                    rank,
+                    (1, *shape),
+                    (0, *strides),
+                    offset,
+                    (param.whole.param_index, job.number),
+                    turn,
+                ),
+            )
 
 
 def _written_by_owners(

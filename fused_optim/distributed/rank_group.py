@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,11 @@ from torch import Tensor
 
 from ..common import torch_private
 from .host_group import host_group
+
+
+def _finish(work: Any, received: Tensor, carried: Tensor) -> None:
+    work.wait()
+    received.copy_(carried)
 
 
 class RankGroup:
@@ -67,6 +73,14 @@ class RankGroup:
             return tensor
         return tensor.to("cpu" if "cpu" in self._device_types else self._accelerator())
 
+    def why_not_capturable(self, device: torch.device) -> str | None:
+        """Says why a CUDA graph cannot hold this group's collectives, if it cannot."""
+        if self.size > 1 and f"{device.type}:nccl" not in dist.get_backend_config(self.group):
+            return f"its ranks' tensors travel by {dist.get_backend_config(self.group)}, and not by NCCL."
+        if self.size > 1 and "cpu" not in self._device_types and not host_group(self.group):
+            return "its ranks could not connect over gloo, so their hosts' messages travel by the GPU."
+        return None
+
     def _route(self, tensor: Tensor) -> tuple[Tensor, Any]:
         """Returns a small tensor on the device on which it travels, and the group that carries it."""
         if tensor.is_cpu and "cpu" not in self._device_types and (hosts := host_group(self.group)):
@@ -116,10 +130,15 @@ class RankGroup:
         return [pickle.loads(received[start : start + size]) for start in range(0, len(received), size)]
 
     def all_gather(self, everyones: Tensor, own: Tensor) -> None:
+        self.start_all_gather(everyones, own)()
+
+    def start_all_gather(self, everyones: Tensor, own: Tensor) -> Callable[[], None]:
+        """Starts an all-gather, and returns the function that waits for it."""
         carried = self._carried(everyones)
         all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its older name
-        all_gather(carried, self._carried(own), self.group)
-        everyones.copy_(carried)
+        return partial(
+            _finish, all_gather(carried, self._carried(own), self.group, async_op=True), everyones, carried
+        )
 
     def start_all_to_all(
         self, received: Tensor, received_sizes: list[int], sent: Tensor, sent_sizes: list[int]
@@ -129,13 +148,7 @@ class RankGroup:
         work = dist.all_to_all_single(
             carried, self._carried(sent), received_sizes, sent_sizes, self.group, async_op=True
         )
-        assert work
-
-        def wait() -> None:
-            work.wait()
-            received.copy_(carried)
-
-        return wait
+        return partial(_finish, work, received, carried)
 
     @contextmanager
     def failing_together(self, pooled: set[Any] | None = None) -> Iterator[None]:

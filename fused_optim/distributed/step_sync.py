@@ -59,6 +59,7 @@ class StepSync:
         fits: Callable[[dict[int, Tensor]], bool] | None = None,
         *,
         moves: bool = True,
+        before_change: Callable[[], None] = lambda: None,
     ) -> dict[int, Tensor]:
         """Returns local gradients by position. If `read` or a check raises on any rank, all ranks raise.
 
@@ -68,6 +69,7 @@ class StepSync:
             fits: It says whether the last plan still fits the state and this rank's gradients. If no rank
                 adds to those, that same dict is returned.
             moves: Without it the ranks only meet, and no gradient is returned.
+            before_change: It runs before the ranks compare their parameters again, and may raise.
         """
         failure, signature, is_changed, numbers = None, self._signature, True, Numbers("")
         last, grads, here, own = self.agreement, list[Any](), None, dict[int, Tensor]()
@@ -88,10 +90,12 @@ class StepSync:
             self._parallelism.check_gradients_alike(groups, self.stage)
         anywhere = self._all_reduce_flags(groups, grads, numbers, is_changed) if last else None
         if anywhere is None:
-            self.agreement, self._passed, self._steady, here = None, {}, None, None
-            with self.stage.failing_together():
+            with self.stage.failing_together():  # a CUDA graph's step goes on afterwards, as it was agreed
                 if failure:
                     raise failure
+                before_change()
+            self.agreement, self._passed, self._steady, here = None, {}, None, None
+            with self.stage.failing_together():
                 infos = find_params(groups, algorithms, self._parallelism, self.stage, self._salt)
                 infos = [one for one in infos if self._subset.covers(one.position)]
             self.stage.devices = devices_of(params)

@@ -72,7 +72,8 @@ class RunState:
         self.parallelism = Parallelism(**plain.get("parallelism", {}))
         precision = Precision(self.settings["master_weights"], self.settings["state_dtype"])
         template = self.parallelism.state_template
-        self.store = StateStore(self.algorithms, precision, template, **plain.get("store", {}))
+        streams = self.settings.setdefault("state_device", None) is not None
+        self.store = StateStore(self.algorithms, precision, template, streams, **plain.get("store", {}))
         self.model_info = ModelInfo.from_plain(plain["model_info"]) if plain.get("model_info") else None
         self.store.late = self.model_info.left_out if self.model_info else ()
         self.skips = SkipCounter(plain.get("skipped_steps", 0))
@@ -84,6 +85,7 @@ class RunState:
 
     def to_plain(self) -> dict[str, Any]:
         """Returns the plain form, which shares the run's groups and entries. It waits for the device."""
+        self.store.wait()
         for link in self.links:
             link.follow()
         store = {one.name: getattr(self.store, one.name) for one in fields(self.store) if one.kw_only}

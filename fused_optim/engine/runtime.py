@@ -23,6 +23,7 @@ from ..planning import cuda_graphs
 from ..planning.hyperparameters import Hyperparameters, OptionReader
 from ..planning.planner import EVERYTHING, BoundStep, LocalPlanner, Planner, Subset
 from ..tensors import frameworks
+from ..tensors.gradients import gradient_of
 from . import growth, late_params
 from .policy import Policy
 from .record import SkipCounter, StepRecord
@@ -150,9 +151,7 @@ class Runtime:
         while self.after_load:
             self.after_load.pop()(self.run, self)
         if device := cuda_graphs.capturing_device():
-            if self.stage or self.pipeline:
-                raise cuda_graphs.refuse_capture("it spans several ranks, whose answers the host must read.")
-            self.graphs.check_capture(groups, device)
+            self._check_capture(groups, device)
         if self._is_mid_step:  # the last step was cut short, and may have left any cache half written
             self.reader = OptionReader(self.run.algorithms, self.run.settings)
             if not self.graphs.is_captured:  # a graph uses the plan's memory
@@ -160,6 +159,21 @@ class Runtime:
         self._is_mid_step = True
         if not self.graphs.is_captured:
             self.last = None
+
+    def _check_capture(self, groups: Sequence[Group], device: torch.device) -> None:
+        """Raises if a replay would be wrong. Ranks' hosts meet at the capture, but at no replay."""
+        self.graphs.check_capture(groups, device)
+        if self.run.store.streams_to(device):
+            raise cuda_graphs.refuse_capture('it has state_device="cpu", whose copies outlast the step.')
+        for ranks in filter(None, (self.stage, self.pipeline)):
+            if problem := ranks.why_not_capturable(device):
+                raise cuda_graphs.refuse_capture(problem)
+        for param, name, _ in self.params() if self.stage else ():
+            if param.requires_grad and gradient_of(param) is None:
+                raise cuda_graphs.refuse_capture(
+                    f"{name} has no gradient on this rank, so no replay would update it. Give it one, or "
+                    "freeze it."
+                )
 
     def _look_for_wrappers(self) -> None:
         how, self._wrappers_seen = self.run.parallelism, data_parallel.wrappers_made
@@ -172,6 +186,7 @@ class Runtime:
         """Steps alone or raises, without a message, since some ranks may never come."""
         how = self.run.parallelism
         if not wrapper.is_apart and wrapper.is_joining():
+            self.graphs.refuse_change("the ranks' parting under join()")
             if not how.can_step_alone(params_of(self.run.groups)):
                 raise RuntimeError(
                     f"Under join(), a rank that has run out of batches takes no step. {NEEDS_REPLICAS}"
@@ -209,7 +224,7 @@ class Runtime:
             return LocalPlanner(self.run.store, self.graphs, subset, self._noise_salt())
         salt = NoiseSalt(self._noise_salt(), self.pipeline is not None, self.run.store.late)
         sync = StepSync(self.stage, self.run.parallelism, salt, subset)
-        return ShardedPlanner(self.run.store, subset, sync)
+        return ShardedPlanner(self.run.store, self.graphs, subset, sync)
 
     def plan(self, policy: Policy, failure: Exception | None = None) -> BoundStep:
         """Reads the options, and binds the last plan to this step's tensors, or makes a new one.
@@ -234,6 +249,7 @@ class Runtime:
         try:
             return self.planner.prepare(groups, read)
         except RanksApart:
+            self.graphs.refuse_change("the ranks' parting, whose gradients are no longer reduced")
             self._step_alone()
             return self.planner.prepare(groups, read)
 

@@ -58,6 +58,10 @@ class DevicePlan:
         workspace: Workspace | None,
     ):
         self.operands, self.backend, self.device = operands, backend, operands.device
+        if operands.stored.is_streamed and backend.name == "eager":
+            raise ValueError(
+                f'state_device="cpu" needs the Triton backend, but {self.device} has the eager one.'
+            )
         params = list(operands.local_params(backend))
         self.is_double = any(torch.float64 in param.formats.values() for param in params)
         self.tasks = make_tasks(params, int(min(workspace_cap, backend.largest_batch(self.device))))
@@ -71,7 +75,11 @@ class DevicePlan:
     def bind(self, grads: Sequence[Tensor | None], store: StateStore, is_captured: bool) -> "BoundPlan":
         if self._tuner._is_tuning is not None and self._tuner.is_out_of_date():
             raise OutOfDate
-        bound = BoundPlan(self, *self.operands.locate(grads, store.entries, is_captured))
+        operands, groups, present = self.operands.locate(grads, store.entries, is_captured)
+        if self.operands.stored.is_streamed and self._workspace:
+            (streamer := store.streamer(self.device)).forget()
+            operands = operands._replace(streaming=streamer)
+        bound = BoundPlan(self, operands, groups, present)
         if self._workspace:
             if (memory := self._workspace.at_least(self.workspace_bytes)) is not self.memory:
                 self._tuner.forget_buffers()

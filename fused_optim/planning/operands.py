@@ -90,7 +90,13 @@ class StoredTensors:
             memory.check_addressable(f"{info.name}: the parameter", dtensor.local(info.param), device)
         stored = self._stored(self._entries(store.entries))
         self._has_subclasses = any(map(is_not, locals_of(stored), stored))
-        self.guard = LayoutGuard(list(map(Layout.of, self._local(stored))), device)
+        self.is_streamed = store.streams_to(device)
+        homes = [device] * len(infos)
+        for one in chain.from_iterable(self.formats):
+            homes += [torch.device("cpu") if self.is_streamed and one.operand is not None else device] * len(
+                one.keys
+            )
+        self.guard = LayoutGuard(list(map(Layout.of, self._local(stored))), homes)
 
     def locate(self, state: Mapping[Tensor, Entry]) -> tuple[list[Entry], list[Tensor], list[int]]:
         """Returns the entries, the local tensors and their addresses, or raises `OutOfDate`."""
@@ -156,7 +162,7 @@ class DeviceOperands:
             _expected_gradient(param, layout, usual) if grad is None else Layout.of(grad)
             for param, layout, grad in zip(self.params, self.stored.guard.layouts, own)
         ]
-        self._grad_guard = LayoutGuard(layouts, device)
+        self._grad_guard = LayoutGuard(layouts, [device] * len(layouts))
 
         self.step_scalars = torch.zeros(len(infos), STEP_WIDTH, dtype=sum_dtype(device), device=device)
         self.rng_counters = self.step_scalars[:, StepScalar.CLOCK]

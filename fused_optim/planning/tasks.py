@@ -74,10 +74,10 @@ class SinglePass(Task):
     table: Table
 
     def __init__(self, kind: Pass, table: Table, replicas: int):
-        self._kind, self.table, self.replicas = kind, table, replicas
+        self.kind, self.table, self.replicas = kind, table, replicas
 
     def run(self, backend: Backend, operands: Operands) -> None:
-        backend.update(self._kind, self.table, operands)
+        backend.update(self.kind, self.table, operands)
 
 
 class MatrixBatch:

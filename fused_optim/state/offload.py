@@ -52,7 +52,8 @@ class _PinnedPages(mmap.mmap):
                 with suppress(RuntimeError):  # CUDA reports the error again at the next launch
                     torch.ones(1, device=device)
                 raise RuntimeError(
-                    f"offload() could not pin {len(self):,} more bytes of host memory: CUDA error {error}."
+                    f"The optimizer could not pin {len(self):,} more bytes of host memory (CUDA error "
+                    f"{error})."
                 )
         self._pinned = address, device, os.getpid()
 
@@ -66,38 +67,52 @@ class _PinnedPages(mmap.mmap):
                 torch.cuda.cudart().cudaHostUnregister(address)
 
 
-def host_buffer(like: Tensor) -> Tensor:
-    if not (like.is_cuda and like.numel()):
+def has_memory_of_its_own(device: torch.device) -> bool:
+    return not is_on_host(torch.empty(0, device=device))
+
+
+def is_ready_to_stream(tensor: Tensor) -> bool:
+    return tensor.is_cpu and (not tensor.numel() or tensor.is_pinned())
+
+
+def on_host(template: Tensor, *, with_values: bool) -> Tensor:
+    """Returns a tensor like this one on the CPU, so that state made like it never meets the device."""
+    own = dtensor.local(template).detach()
+    values = own.to("cpu") if with_values else torch.empty_like(own, device="cpu")
+    return torch_private.with_local_tensor(template, values) if dtensor.is_dtensor(template) else values
+
+
+def host_buffer(like: Tensor, device: torch.device) -> Tensor:
+    """Returns memory for a tensor's values, which is pinned if they belong on a GPU."""
+    if not (device.type == "cuda" and like.numel()):
         return torch.empty(like.shape, dtype=like.dtype, device="cpu")
     private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
     pages = _PinnedPages(-1, like.nbytes, **private)
     buffer = torch.frombuffer(pages, dtype=like.dtype)  # its storage keeps the pages alive
-    pages.pin(buffer.data_ptr(), like.device)
+    pages.pin(buffer.data_ptr(), device)
     return buffer.view(like.shape)
 
 
-def to_host(places: Sequence[StateTensor]) -> None:
+def to_host(places: Sequence[StateTensor], *, to_stream: bool = False) -> None:
+    """Moves what is on a device. With `to_stream`, it also pins what is on the host already."""
     moved: list[tuple[StateTensor, Tensor]] = []
-    for some in _in_copies([place for place in places if not is_on_host(place.values)]):
+    is_there = is_ready_to_stream if to_stream else is_on_host
+    for some in _in_copies([place for place in places if not is_there(place.values)]):
         joined = _joined(some)
-        moved += zip(some, _parts(host_buffer(joined).copy_(joined), some))
+        moved += zip(some, _parts(host_buffer(joined, some[0].home).copy_(joined), some))
         del joined
     _replace(moved)
 
 
 def to_devices(places: Sequence[StateTensor]) -> None:
     moved: list[tuple[StateTensor, Tensor]] = []
-    away = [p for p in places if p.values.is_cpu and is_on_host(p.values) and _has_memory_of_its_own(p.home)]
+    away = [p for p in places if p.values.is_cpu and is_on_host(p.values) and has_memory_of_its_own(p.home)]
     for some in _in_copies(away):
         parts = _parts(_joined(some).to(some[0].home, copy=True), some)
         # Each gets memory of its own again, which a trainer can free or a file can hold alone.
         moved += zip(some, parts if len(parts) == 1 else [part.clone() for part in parts])
         del parts
     _replace(moved)
-
-
-def _has_memory_of_its_own(device: torch.device) -> bool:
-    return not is_on_host(torch.empty(0, device=device))
 
 
 def _in_copies(places: Sequence[StateTensor]) -> Iterator[list[StateTensor]]:

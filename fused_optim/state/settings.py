@@ -1,10 +1,10 @@
 """This declares the settings: the options of the whole optimizer, which no group can have.
 
-A checkpoint keeps most of them. It leaves out the backend, which describes the machine and not the run.
+A checkpoint keeps most of them. It leaves out the backend and the state's device, which describe the machine.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -44,6 +44,13 @@ def _read_state_dtype(name: str, value: Any) -> torch.dtype | None:
     return dtype
 
 
+def _read_device(name: str, value: Any) -> str | None:
+    device: str | None = parse.one_of(None, "cpu")(
+        name, str(value) if isinstance(value, torch.device) else value
+    )
+    return device
+
+
 def _check_function(name: str, value: Any) -> Any:
     if not (value is None or callable(value)):
         raise ValueError(f"{name} must be a function, but is {validate.shown(value)}.")
@@ -78,6 +85,9 @@ class SharedSettings(TypedDict, total=False):
     state_dtype: Annotated[StateDtype | None, option(Kind(_read_state_dtype, _read_state_dtype),
         "The moments' dtype: float32, bfloat16, or int8 for block-scaled 8 bits. By default it is the "
         "parameter's, but float32 for float16 or beside a master.", None, is_saved=True, is_fixed=True)]
+    state_device: Annotated[Literal["cpu"] | torch.device | None, option(Kind(_read_device, _read_device),
+        '`"cpu"` keeps moments, masters and averages in pinned host memory, and has each step stream them '
+        "through the GPU. Results and checkpoints stay the same.", None, is_fixed=True)]
     fused_grad_scaler: Annotated[bool | None, option(FLAG,
         "It has `torch.amp.GradScaler` leave unscaling and skipping to the step, so that the host never "
         "waits.", False, is_saved=True)]
@@ -127,7 +137,7 @@ def from_arguments(arguments: Mapping[str, Any]) -> tuple[Settings, set[str]]:
     unset = {name for name, value in given.items() if value is None and SETTINGS[name].is_saved}
     given = {name: validate.as_plain(value) for name, value in given.items()}
     settings = given | {name: SETTINGS[name].default for name in unset}
-    return settings | {"state_dtype": checked(settings)["state_dtype"]}, unset
+    return settings | {name: checked(settings)[name] for name in ("state_dtype", "state_device")}, unset
 
 
 def as_saved(settings: Settings) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from fused_optim_kernels.introspection import warn
+from fused_optim_kernels.streaming import Streamer, buffer_bytes
 
 from ..algorithms.selection import Choices, algorithm_of
 from ..algorithms.slots import AVERAGE, Slots
@@ -18,7 +19,7 @@ from ..common.param_groups import Group, first_of, list_params, param_name
 from ..tensors import dtensor
 from ..tensors.gradients import gradient_of
 from . import offload
-from .formats import MASTER_KEY, Entry, scales_key
+from .formats import MASTER_KEY, Entry, StateFormat, scales_key
 from .precision import Precision, optional_formats
 
 _WIDENED = (torch.bfloat16, torch.float32)
@@ -29,13 +30,6 @@ def step_count(entry: Mapping[str, Any], device: torch.device) -> Tensor:
     if isinstance(step, Tensor):
         return step.detach().to(device, torch.float32).reshape(())
     return torch.full((), float(step or 0), dtype=torch.float32, device=device)
-
-
-def _blank_entry(template: Tensor, slots: Slots, precision: Precision) -> Entry:
-    entry = {"step": step_count({}, dtensor.local(template).device)}
-    for format in precision.formats(slots, template):
-        entry |= format.allocate(template)
-    return entry
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,6 +75,7 @@ class StateStore:
 
     Attributes:
         template: Takes a parameter and its name, and returns a tensor that is sharded as its moments are.
+        streams: Whether moments, masters and averages live on the host, as `state_device="cpu"` asks.
         rng_counter: Rounding noise is drawn by this count of steps. Unlike a step count, it is never reset
             and goes on past 2²⁴. While it is `None`, the next step starts it at `first_rng_counter`.
         provisional: What each entry was made for, unless it has been found to have had an update.
@@ -96,6 +91,7 @@ class StateStore:
     choices: Choices
     precision: Precision
     template: Callable[[Tensor, str], Tensor]
+    streams: bool = False
     _: KW_ONLY  # the rest are what a run remembers, and go into its plain form
     entries: MutableMapping[Tensor, Entry] = field(default_factory=lambda: defaultdict(dict))
     rng_counter: Tensor | None = None
@@ -114,6 +110,48 @@ class StateStore:
         self.late: Container[str] = ()  # the names of those that may join late, and draw their noise by name
         self._stale_masters: list[tuple[str, Entry]] = []
         self.is_just_loaded = False  # and the load has said which masters are missing
+        self._streamed_keys = {
+            MASTER_KEY,
+            *(slot.key for slot in self.every_slot if slot.operand is not None),
+        }
+        self._streamed_keys |= set(map(scales_key, self._streamed_keys))
+        self._streamers: dict[torch.device, Streamer] = {}
+
+    def streams_to(self, device: torch.device) -> bool:
+        """Returns whether the state of this device's parameters lives on the host."""
+        return self.streams and offload.has_memory_of_its_own(device)
+
+    def is_streamed(self, format: StateFormat, template: Tensor) -> bool:
+        return format.operand is not None and self.streams_to(dtensor.local(template).device)
+
+    def placed(self, format: StateFormat, template: Tensor, *, is_filled: bool = False) -> Tensor:
+        """Returns the template from which a format makes its tensors. With `is_filled`, a load fills them."""
+        if not self.is_streamed(format, template):
+            return template
+        return offload.on_host(template, with_values=format.is_optional and not is_filled)
+
+    def streamer(self, device: torch.device) -> Streamer:
+        if device not in self._streamers:
+            self._streamers[device] = Streamer(device, self._buffer_bytes())
+        return self._streamers[device]
+
+    def _buffer_bytes(self) -> int:
+        entries = (entry for param, entry in self.entries.items() if isinstance(param, Tensor))
+        values = (
+            dtensor.local(entry[key]) for entry in entries for key in self._streamed_keys & entry.keys()
+        )
+        return buffer_bytes(sum(value.nbytes for value in values if isinstance(value, Tensor)))
+
+    def wait(self) -> None:
+        """Waits until streamed state is back on the host. Whatever reads or writes it calls this first."""
+        for streamer in self._streamers.values():
+            streamer.wait()
+
+    def _blank_entry(self, template: Tensor, slots: Slots) -> Entry:
+        entry = {"step": step_count({}, dtensor.local(template).device)}
+        for format in self.precision.formats(slots, template):
+            entry |= format.allocate(self.placed(format, template))
+        return entry
 
     def is_undecayed(self, param: Tensor, name: str) -> bool:
         """Returns whether the model's mark exempts a parameter from its group's weight decay.
@@ -130,6 +168,7 @@ class StateStore:
     def complete(self, groups: Iterable[Group], *, are_all: bool = True) -> None:
         """Makes whatever state is missing. Without `are_all`, the groups have only some parameters."""
         listed, remade = set(), []
+        self.wait()
         for group_index, group in enumerate(groups):
             slots = self._slots_for(group)
             has_optional, signature = any(slot.is_optional for slot in slots), _signatures(slots)
@@ -148,6 +187,8 @@ class StateStore:
         if not are_all:
             return
         self.follow_weights()
+        if any(streamer.size != self._buffer_bytes() for streamer in self._streamers.values()):
+            self._streamers = {}  # parameters have joined
         # A trainer may read the state, and then swap the groups' parameters for sharded ones.
         for param in [param for param in self.provisional if id(param) not in listed]:
             del self.provisional[param]
@@ -166,7 +207,7 @@ class StateStore:
         elif not param.requires_grad and gradient_of(param) is None:
             return
         with torch.inference_mode(False):
-            self.entries[param] = _blank_entry(self.template(param, name), slots, self.precision)
+            self.entries[param] = self._blank_entry(self.template(param, name), slots)
             _carry_master(entry or {}, self.entries[param])
         self.provisional[param] = made_for
         if AVERAGE.key in self.entries[param]:
@@ -178,7 +219,7 @@ class StateStore:
         if master is None or not entry or MASTER_KEY in entry:
             return False
         with torch.inference_mode(False):
-            entry |= master.allocate(self.template(param, name))
+            entry |= master.allocate(self.placed(master, self.template(param, name)))
         return True
 
     @torch.inference_mode(False)
@@ -192,7 +233,7 @@ class StateStore:
         self.filled[param], self._unused[param] = filled | wanted, filled.keys() - {f.key for f in formats}
         for format in formats:
             if format.key not in entry or filled.get(format.key) not in (None, "", wanted[format.key]):
-                entry |= format.allocate(template)
+                entry |= format.allocate(self.placed(format, template))
                 if format.key == AVERAGE.key:
                     self.unstarted[param] = name
 
@@ -205,6 +246,7 @@ class StateStore:
 
     def _copy_weight(self, param: Tensor, name: str) -> None:
         if pair := self._average_and_weight(param, name):
+            self.wait()
             pair[0].copy_(pair[1])
 
     @torch.inference_mode(False)
@@ -222,6 +264,7 @@ class StateStore:
         name, count = self.starting.get(param, ("", None))
         if count is not None and (pair := self._average_and_weight(param, name)):
             average, weight = pair
+            self.wait()
             was_skipped = (step_count(self.entries[param], count.device) == count).to(average.device)
             average.copy_(torch.where(was_skipped, weight.to(average), average))
 
@@ -257,7 +300,7 @@ class StateStore:
         if (entry := self.entries.get(param)) or not param.requires_grad:
             return entry or {}
         sizes = dtensor.local(self.template(param, name)).detach().to("meta")
-        return _blank_entry(sizes, self._slots_for(group), self.precision)
+        return self._blank_entry(sizes, self._slots_for(group))
 
     def drop_unused(self) -> None:
         """Drops the state that is no longer needed. It is for a step that has passed its checks."""
@@ -290,12 +333,18 @@ class StateStore:
             for key, dtype in dtypes.items():
                 if isinstance(value := entry.get(key), Tensor) and value.dtype in _WIDENED:
                     entry[key] = value.to(torch.promote_types(value.dtype, dtype))
+            self.keep_offloaded(param, entry)
 
     def _places(self, param: Tensor, entry: Entry) -> Iterator[offload.StateTensor]:
         """Yields the tensors that offloading moves. A user's own keys stay where they are."""
         assert self.homes is not None
+        streamed = self._streamed_keys if self.streams_to(dtensor.local(param).device) else ()
         for key, value in entry.items():
-            if (key in self.moment_keys or key == MASTER_KEY) and isinstance(value, Tensor):
+            if (
+                (key in self.moment_keys or key == MASTER_KEY)
+                and key not in streamed
+                and isinstance(value, Tensor)
+            ):
                 if not offload.is_on_host(values := dtensor.local(value)):
                     self.homes[param] = values.device
                 yield offload.StateTensor(entry, key, self.homes.get(param) or dtensor.local(param).device)
@@ -306,6 +355,8 @@ class StateStore:
 
     @torch.inference_mode(False)
     def offload(self) -> None:
+        self.wait()
+        self._streamers = {}
         before, self.homes = self.homes, self.homes or {}
         try:
             offload.to_host(self._all_places())
@@ -318,6 +369,9 @@ class StateStore:
         """Offloads state that was just made or loaded, so only one parameter's is ever on the device."""
         if self.homes is not None and entry:
             offload.to_host(list(self._places(param, entry)))
+        if entry and self.streams_to(device := dtensor.local(param).device):
+            keys = [key for key in entry if key in self._streamed_keys and isinstance(entry[key], Tensor)]
+            offload.to_host([offload.StateTensor(entry, key, device) for key in keys], to_stream=True)
 
     @torch.inference_mode(False)
     def reload(self) -> None:

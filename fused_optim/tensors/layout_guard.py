@@ -26,10 +26,10 @@ class OutOfDate(Exception):
 class LayoutGuard:
     """A LayoutGuard checks that tensors have the layouts that a table was built for. It keeps none alive."""
 
-    def __init__(self, layouts: Sequence[Layout], device: torch.device):
+    def __init__(self, layouts: Sequence[Layout], devices: Sequence[torch.device]):
         self.layouts = layouts
         self._spans = [layout.span() for layout in layouts]
-        self._device = device
+        self._devices = devices
         self._guards: list[Callable[..., bool]] = [_fails] * len(layouts)  # one for each tensor
         self._block_guards: dict[int, Callable[..., bool]] = {}  # one for each block that has them all
         self._addresses = [0] * len(layouts)
@@ -81,10 +81,12 @@ class LayoutGuard:
                 raise OutOfDate
 
     def _check_layouts(self, tensors: Sequence[Any], start: int) -> None:
-        if not all(map(self._has_layout, tensors, self.layouts[start : start + len(tensors)])):
+        own = slice(start, start + len(tensors))
+        if not all(map(_has_layout, tensors, self.layouts[own], self._devices[own])):
             raise OutOfDate
         self._unchecked.update(range(start, start + len(tensors)))
 
-    def _has_layout(self, tensor: Any, layout: Layout) -> bool:
-        is_addressable = is_plain(tensor) and not is_lazy_view(tensor) and tensor.device == self._device
-        return is_addressable and Layout.of(tensor) == layout
+
+def _has_layout(tensor: Any, layout: Layout, device: torch.device) -> bool:
+    is_addressable = is_plain(tensor) and not is_lazy_view(tensor) and tensor.device == device
+    return is_addressable and Layout.of(tensor) == layout

@@ -103,6 +103,7 @@ def scale(target: Target, factor: Tensor) -> None:
     dtype = torch.promote_types(weight.dtype, torch.float32)
     factor = dtensor.part_for(template, factor.to(weight.device, dtype).expand(param.shape))
     if stored is not None:
+        store.wait()
         master = masters.join(weight, stored.to(weight.device)) * factor
         stored.copy_(masters.stored_as(master, stored.dtype))
         weight.copy_(masters.rounded(master, weight.dtype))

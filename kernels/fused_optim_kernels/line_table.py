@@ -186,6 +186,9 @@ class LineTable(Table):
             for segment, place in zip(self.segments, self.places)
         )
 
+    def unit_of(self, segment: Segment) -> tuple[int, int]:
+        return self._tiles(segment)[1], self._tile[0] * segment.shape[1]
+
     def _tiles(self, segment: Segment) -> list[int]:
         return [-(-size // most) for size, most in zip(segment.shape, self._tile)]
 

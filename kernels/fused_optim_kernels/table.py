@@ -7,9 +7,9 @@ go stale when a tensor moves nor keep a replaced tensor's memory alive.
 import math
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -95,6 +95,18 @@ class Tracking(IntEnum):
     EVERYTHING = 2  # and `GRADIENT`, in one that updates a moment
 
 
+class Streaming(Protocol):
+    """This brings state that lives on the host to the device, for one launch after another."""
+
+    def launches(
+        self, kind: IntEnum, table: "Table", operands: "Operands", updates_moments: bool
+    ) -> Iterator[range]:
+        """Yields runs of chunks. Until the next is asked for, `operands.addresses` leads to their state."""
+
+    def wait(self) -> None:
+        """Waits until the host has its state back, and may read or write it."""
+
+
 class Operands(NamedTuple):
     """What the segments of a device's tables refer to in one step."""
 
@@ -104,6 +116,13 @@ class Operands(NamedTuple):
     stochastic: bool = False  # how 16-bit parameters without a master are rounded
     tracking: Tracking = Tracking.NOTHING
     skips: Tensor | None = None  # by `Skips`. With it, the passes guard against non-finite gradients.
+    streaming: Streaming | None = None  # if the moments, masters and averages are on the host
+
+    def launches(self, kind: IntEnum, table: "Table", updates_moments: bool = False) -> Iterable[range]:
+        """Returns the chunks of each launch that a pass takes. Unless state is streamed, there is one."""
+        if self.streaming is None:
+            return (table.chunks,)
+        return self.streaming.launches(kind, table, self, updates_moments)
 
 
 def matrix_scale(dtype: torch.dtype) -> float:
@@ -200,6 +219,7 @@ class Table:
                 all_dims.extend(dim)
             chunk_segments.extend(array("i", [index]) * self._chunk_count(segment))
 
+        self.chunks = range(len(chunk_segments))
         self.records = upload(records, torch.int64, device)
         self.dims = upload(all_dims, torch.int64, device)
         self.chunk_segments = upload(chunk_segments, torch.int32, device)
@@ -213,6 +233,10 @@ class Table:
     def param_indices(self) -> Tensor:
         """Each segment's."""
         return self.records.view(-1, SegmentField.END)[:, SegmentField.PARAM_INDEX]
+
+    def unit_of(self, segment: Segment) -> tuple[int, int]:
+        """Returns the chunks and the elements of a run of consecutive elements that can be launched alone."""
+        return 1, CHUNK
 
     def _arranged(self, segment: Segment) -> Segment:
         return _in_memory_order(segment, Operand.STATE0 if self.is_int8 else Operand.PARAM)

@@ -1,14 +1,17 @@
 """Steps on two NCCL ranks. Any test here also fails if the ranks' messages do not pair up."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from fused_optim import Muon
+from fused_optim import AdamW, Muon
+from fused_optim.distributed import planner
 from tests.cuda import fake
 from tests.cuda.fake.records import Message, Wait
-from tests.cuda.models import STEADY_STEPS, layers, loss_of, sharded, step_in_backward
+from tests.cuda.models import LAYER_BYTES, STEADY_STEPS, layers, loss_of, sharded, step_in_backward
 
 pytestmark = pytest.mark.fake_cuda(ranks=2)
 
@@ -64,3 +67,21 @@ def test_steps_in_the_backward_pass_communicate_without_a_wait():
             step_in_backward(model, optimizer, buckets=3)
     assert {"reduce_scatter", "send", "receive"} <= {message.name for message in log.of(Message)}
     assert not log.of(Wait), log.of(Wait)
+
+
+@pytest.mark.parametrize(("optimizer_class", "layout"), [(AdamW, "zero1"), (Muon, "zero1"), (Muon, "ddp")])
+def test_gathers_travel_while_later_weights_are_updated(optimizer_class, layout):
+    model = DistributedDataParallel(layers(24))
+    options = {"process_group": dist.group.WORLD, "use_distributed_optimizer": layout == "zero1"}
+    with mock.patch.object(planner, "_GATHERS_SHARE_OF_THE_WORKSPACE", 4 if optimizer_class is Muon else 256):
+        cap = {"max_workspace_bytes": 16 * LAYER_BYTES} if optimizer_class is Muon else {}
+        optimizer = optimizer_class(model.parameters(), **options, **cap)
+        loss_of(model).backward()
+        optimizer.step()
+    with fake.busy(), fake.recording() as log:
+        optimizer.step()
+    gathers = [message for message in log.of(Message) if message.name == "all_gather"]
+    updates = [launch for launch in log.triton_launches() if launch.name == "_run_chunk"]
+    assert not updates[-1].precedes(gathers[len(gathers) // 3])
+    assert updates[-1].precedes(gathers[-1])
+    assert any(not (one.precedes(gathers[0]) or gathers[0].precedes(one)) for one in updates)

@@ -14,6 +14,7 @@ from fused_optim import AdamW, Muon
 from fused_optim.distributed.rank_group import RankGroup
 from fused_optim.tuning.tuner import Tuner
 from tests.support.formulas import draw_options
+from tests.support.host_memory import streaming_in_small_buckets
 from tests.support.interpreter import patch_the_language_once_a_launch
 from tests.support.layouts import full, mesh
 from tests.support.ranks import counting_collectives, device
@@ -295,3 +296,50 @@ def test_the_next_round_travels_while_this_one_is_computed():
         events[:i].count("send") - events[:i].count("wait") for i, e in enumerate(events) if e == "compute"
     ]
     assert (min(in_flight), max(in_flight)) == (1, 2)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_state_on_the_host_changes_no_bit_under_any_mix_of_layouts(seed):
+    found = []
+    for where in (None, "cpu"):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        cases = [draw(rng, torch.bfloat16, rng.choice([None, draw_options(rng)])) for _ in range(12)]
+        groups = [
+            {"params": [nn.Parameter(spread(tensor, *layout))], **own} for tensor, own, *layout in cases
+        ]
+        options = {"master_weights": "remainder", "ema_decay": 0.5, "state_dtype": [None, "int8"][seed % 2]}
+        options |= {"use_distributed_optimizer": seed % 3 == 0, "max_grad_norm": 1.0, "state_device": where}
+        with streaming_in_small_buckets() as brought:
+            optimizer = Muon(groups, lr=0.1, process_group=dist.group.WORLD, **options)
+            for _ in range(3):
+                for group, (tensor, _, *layout) in zip(groups, cases):
+                    group["params"][0].grad = spread(torch.randn_like(tensor), *layout)
+                optimizer.step()
+            state = optimizer.state_dict()["state"].values()
+        tensors = [*(group["params"][0] for group in groups), *(v for entry in state for v in entry.values())]
+        found.append([(t.to_local() if isinstance(t, DTensor) else t).detach().cpu() for t in tensors])
+    assert brought.called
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_many_gathers_beside_the_updates(seed):
+    """The matrices are large enough, and the workspace small enough, for many buckets and rounds."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    views = [
+        ((70, 50), {}),
+        ((50, 50), {}),
+        ((4, 40, 30), {}),
+        ((96, 40), {"split": 3}),
+        ((5000,), {"use_muon": False}),
+    ]
+    cases = [draw(rng, torch.float64, rng.choice(views)) for _ in range(16)]
+    cases = [
+        (tensor, own | {"ema_decay": 0.5}, *(layout if seed % 2 else (None, None)))
+        for tensor, own, *layout in cases
+    ]
+    with counting_collectives() as counts:
+        compare(cases, rng, 1e-10, max_workspace_bytes=2**17, use_distributed_optimizer=seed % 3 == 0)
+    assert counts["all_gather"] > 12

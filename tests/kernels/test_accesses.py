@@ -168,5 +168,5 @@ def test_the_norm_of_a_matrix_of_many_chunks_has_them_all():
     table.chunk_sums.copy_(torch.arange(sum(chunks)))
     # The chunks' own kernel would take the interpreter minutes.
     with mock.patch.object(walk, "_chunk_kernel", return_value=(mock.Mock(), ())):
-        walk.update(Pass.MOMENTUM_AND_NORM, table, mock.Mock(stochastic=False))
+        walk.update(Pass.MOMENTUM_AND_NORM, table, mock.Mock(stochastic=False, launches=lambda *_: ()))
     assert table.segment_sums.tolist() == [part.sum() for part in table.chunk_sums.split(chunks)]

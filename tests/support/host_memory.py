@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from fused_optim.state import offload
+from fused_optim_kernels import streaming
 
 
 @contextlib.contextmanager
@@ -14,8 +15,8 @@ def apart_from_the_host():
     """Yields the mock that allocates each buffer."""
     buffers, allocate, is_really_on_host = weakref.WeakSet(), offload.host_buffer, offload.is_on_host
 
-    def host_buffer(like):
-        buffers.add((buffer := allocate(like)).untyped_storage())
+    def host_buffer(like, device):
+        buffers.add((buffer := allocate(like, device)).untyped_storage())
         return buffer
 
     def is_on_host(tensor):
@@ -23,6 +24,29 @@ def apart_from_the_host():
 
     allocations = mock.Mock(side_effect=lambda: None)
     with mock.patch.multiple(
-        offload, is_on_host=is_on_host, host_buffer=lambda like: (allocations(), host_buffer(like))[1]
+        offload,
+        is_on_host=is_on_host,
+        is_ready_to_stream=lambda tensor: is_on_host(tensor) or not tensor.numel(),
+        has_memory_of_its_own=lambda device: device.type != "meta",
+        host_buffer=lambda *given: (allocations(), host_buffer(*given))[1],
     ):
         yield allocations
+
+
+@contextlib.contextmanager
+def streaming_in_small_buckets():
+    """Yields the mock that has each bucket's copies. Buffers are spoilt after use, so a stale read shows."""
+    bring = streaming.Streamer._bring
+
+    def spoiling(streamer, copies, size):
+        for buffer in streamer._buffers:
+            if not buffer.holds and buffer.memory.is_cpu:
+                buffer.memory.fill_(0xFF)
+        return bring(streamer, copies, size)
+
+    with (
+        apart_from_the_host(),
+        mock.patch.object(streaming, "SMALLEST_BUFFER", 1),
+        mock.patch.object(streaming.Streamer, "_bring", autospec=True, side_effect=spoiling) as brought,
+    ):
+        yield brought

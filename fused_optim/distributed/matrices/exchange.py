@@ -146,8 +146,9 @@ class Exchange(Task):
         norm_count: int,
         cap: int,
         make_stacks: MakeStacks,
+        after_round: Callable[[int, Operands], None],
     ):
-        self._channel, self._stage = channel, stage
+        self._channel, self._stage, self._after_round = channel, stage, after_round
         sent: list[list[_Sent]] = [[] for _ in range(rounds)]
         owned: list[list[_Owned]] = [[] for _ in range(rounds)]
         stacked: list[list[tuple[LocalParam, MatrixJob]]] = [[] for _ in range(rounds)]
@@ -208,6 +209,8 @@ class Exchange(Task):
             for index in range(tick, tick - _IN_FLIGHT, -1):  # the newest first, so that it travels meanwhile
                 if 0 <= index < len(running):
                     next(running[index], None)
+            if tick >= _IN_FLIGHT - 1:
+                self._after_round(tick - _IN_FLIGHT + 1, operands)
 
     def weight_tables(self) -> Iterator[Table]:
         for one in self.rounds:

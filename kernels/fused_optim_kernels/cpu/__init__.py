@@ -121,5 +121,7 @@ class CpuBackend:
             lines=ctypes.pointer(lines) if lines else None,
             rule=table.rule and ctypes.pointer(rules.encoded(table.rule)),
         )
-        if not library.load().fused_optim_run(self._kernel, launch, torch.get_num_threads()):
-            raise unknown_pass(self.name, kind)
+        run, threads = library.load().fused_optim_run, torch.get_num_threads()
+        for chunks in operands.launches(kind, table, bool(lines and lines.updates_moments)):
+            if not run(self._kernel, launch, chunks.start, chunks.stop, threads):
+                raise unknown_pass(self.name, kind)

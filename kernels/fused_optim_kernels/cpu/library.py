@@ -9,7 +9,7 @@ import torch  # noqa: F401 - loaded first, so that the library shares torch's Op
 
 from ..table import Operand
 
-_ABI_VERSION = 9
+_ABI_VERSION = 10
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 _OVERRIDE = "FUSED_OPTIM_CPU_ISA"
 
@@ -117,7 +117,12 @@ def load() -> ctypes.CDLL:
     library.fused_optim_prepare.restype = None
     library.fused_optim_mirror.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int)
     library.fused_optim_mirror.restype = None
-    library.fused_optim_run.argtypes = (ctypes.c_void_p, ctypes.POINTER(Arguments), ctypes.c_int)
+    library.fused_optim_run.argtypes = (
+        ctypes.c_void_p,
+        ctypes.POINTER(Arguments),
+        *[ctypes.c_int64] * 2,
+        ctypes.c_int,
+    )
     library.fused_optim_run.restype = ctypes.c_bool
     return library
 

@@ -220,7 +220,7 @@ def _walk_tile(
                 raise_flag(flag)
 
 
-@triton.jit(do_not_specialize=["layer_size", "matrices"])
+@triton.jit(do_not_specialize=["layer_size", "matrices", "first_chunk", "chunk_count"])
 def _run_tile(
     segments: tl.tensor,
     dims: tl.tensor,
@@ -235,23 +235,23 @@ def _run_tile(
     skips: tl.tensor,
     layer_size: tl.int64,
     matrices: tl.int64,
+    first_chunk: tl.int32,
+    chunk_count: tl.int64,
     PASS: tl.constexpr,
     VARIANT: tl.constexpr,
     FINGERPRINT: tl.constexpr,
 ) -> None:
-    segment_index = tl.load(chunk_segments + tl.program_id(0)).to(tl.int64)
+    chunk, norms = first_chunk + tl.program_id(0), (norm_sums, first_chunk, chunk_count)
+    segment_index = tl.load(chunk_segments + chunk).to(tl.int64)
     segment = segments + segment_index * c.SEGMENT_WORDS
     step_scalars += tl.load(segment + c.PARAM_INDEX) * c.STEP_SCALARS
     if tl.load(step_scalars + c.ACTIVE) != 0:
         constants = segment_constants(segment, step_scalars, step_scalars, c.APPLY, VARIANT)
         bases, origins = locate(segment, addresses, matrices, VARIANT)
         dims += tl.load(segment + c.FIRST_DIM) * c.DIM_WORDS
-        place, tile = (
-            places + segment_index * c.PLACE_WORDS,
-            tl.program_id(0) - tl.load(segment + c.FIRST_CHUNK),
-        )
+        place, tile = places + segment_index * c.PLACE_WORDS, chunk - tl.load(segment + c.FIRST_CHUNK)
         flag = step_scalars + c.IS_NONFINITE
-        lines = (outer_factors, inner_factors, numbers, layer_size, norm_sums, skips, flag)
+        lines = (outer_factors, inner_factors, numbers, layer_size, norms, skips, flag)
 
         # A GPU trusts an alignment hint, so every one is checked against this step's addresses.
         dense = tl.load(dims) % _LANES == 0
@@ -265,7 +265,7 @@ def _run_tile(
         else:
             _walk_tile(bases, origins, dims, place, tile, lines, constants, False, PASS, VARIANT)
     elif VARIANT.tracks_gradient:
-        store_norm(norm_sums, c.GRADIENT_NORM, tl.zeros((), tl.float64))
+        store_norm(norms, c.GRADIENT_NORM, tl.zeros((), tl.float64))
 
 
 @functools.cache
@@ -276,7 +276,9 @@ def _tile_kernel(
     constants = int(kind), variant, c.FINGERPRINT
     tensors = (*[torch.int64] * 3, torch.int32, torch.int64, torch.float64, real, real, *[torch.float64] * 3)
     warps = THREADS // target_of(device).warp_size
-    return compiled(_run_tile, device, (*tensors, 0, 0, *constants), REGISTERS, num_warps=warps), constants
+    return compiled(
+        _run_tile, device, (*tensors, 0, 0, 0, 0, *constants), REGISTERS, num_warps=warps
+    ), constants
 
 
 def update_lines(
@@ -284,18 +286,21 @@ def update_lines(
 ) -> None:
     variant = variant_for(kind, table, operands, updates_moments=lines.updates_moments)
     kernel, constants = _tile_kernel(kind, variant, table.compute_dtype, table.device)
-    kernel(
-        table.chunk_segments.numel(),
-        table.records,
-        table.dims,
-        table.place_records,
-        table.chunk_segments,
-        operands.addresses,
-        operands.step_scalars,
-        *lines[:3],
-        table.norm_sums,
-        skips_of(operands),
-        lines.numbers.stride(0),
-        0 if matrices is None else matrices.data_ptr(),
-        *constants,
-    )
+    for chunks in operands.launches(kind, table, lines.updates_moments):
+        kernel(
+            len(chunks),
+            table.records,
+            table.dims,
+            table.place_records,
+            table.chunk_segments,
+            operands.addresses,
+            operands.step_scalars,
+            *lines[:3],
+            table.norm_sums,
+            skips_of(operands),
+            lines.numbers.stride(0),
+            0 if matrices is None else matrices.data_ptr(),
+            chunks.start,
+            len(table.chunks),
+            *constants,
+        )

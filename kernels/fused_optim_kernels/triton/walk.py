@@ -228,12 +228,14 @@ def _walk_strided(
 
 
 @triton.jit
-def store_norm(norm_sums: tl.tensor, NORM: tl.constexpr, total: tl.tensor) -> None:
-    tl.store(norm_sums + NORM * tl.num_programs(0).to(tl.int64) + tl.program_id(0), total)
+def store_norm(norm_sums: tl.tuple, NORM: tl.constexpr, total: tl.tensor) -> None:
+    """`norm_sums` has the table's sums, the launch's first chunk, and the table's count of chunks."""
+    sums, first_chunk, chunk_count = norm_sums
+    tl.store(sums + NORM * chunk_count + first_chunk + tl.program_id(0), total)
 
 
 @triton.jit
-def _store_norms(norm_sums: tl.tensor, totals: tl.tuple, PASS: tl.constexpr, VARIANT: tl.constexpr) -> None:
+def _store_norms(norm_sums: tl.tuple, totals: tl.tuple, PASS: tl.constexpr, VARIANT: tl.constexpr) -> None:
     if PASS == c.SUM_SQUARES or VARIANT.tracks_gradient:
         store_norm(norm_sums, c.GRADIENT_NORM, totals[0])
     if VARIANT.tracks_weights:
@@ -254,7 +256,7 @@ def _report_nonfinite(
             raise_flag(skips + c.LATEST_SKIP)
 
 
-@triton.jit(do_not_specialize=["matrices"])
+@triton.jit(do_not_specialize=["matrices", "first_chunk", "chunk_count"])
 def _run_chunk(
     segments: tl.tensor,
     dims: tl.tensor,
@@ -266,12 +268,14 @@ def _run_chunk(
     norm_sums: tl.tensor,
     skips: tl.tensor,
     matrices: tl.int64,
+    first_chunk: tl.int32,
+    chunk_count: tl.int64,
     PASS: tl.constexpr,
     RULE: tl.constexpr,
     VARIANT: tl.constexpr,
     FINGERPRINT: tl.constexpr,
 ) -> None:
-    chunk = tl.program_id(0)
+    chunk = first_chunk + tl.program_id(0)
     segment_index = tl.load(chunk_segments + chunk).to(tl.int64)
     segment = segments + segment_index * c.SEGMENT_WORDS
     step_scalars += tl.load(segment + c.PARAM_INDEX) * c.STEP_SCALARS
@@ -356,7 +360,7 @@ def _run_chunk(
                 RULE,
                 VARIANT,
             )
-    _store_norms(norm_sums, totals, PASS, VARIANT)
+    _store_norms((norm_sums, first_chunk, chunk_count), totals, PASS, VARIANT)
     if PASS == c.MOMENTUM_AND_NORM:
         tl.store(chunk_sums + chunk, totals[3])
     _report_nonfinite(step_scalars, skips, totals, PASS, VARIANT)
@@ -394,7 +398,9 @@ def _chunk_kernel(
     constants = int(kind), rule and of_elements(rule), variant, c.FINGERPRINT
     tensors = (torch.int64, torch.int64, torch.int32, torch.int64, *[torch.float64] * 5)
     warps = THREADS // target_of(device).warp_size
-    return compiled(_run_chunk, device, (*tensors, 0, *constants), REGISTERS, num_warps=warps), constants
+    return compiled(
+        _run_chunk, device, (*tensors, 0, 0, 0, *constants), REGISTERS, num_warps=warps
+    ), constants
 
 
 @functools.cache
@@ -410,20 +416,23 @@ def run_chunks(
     """Launches a pass. With coarse `scales`, it packs each segment by its own, and not by its norm."""
     variant = variant_for(kind, table, operands, is_coarse=scales is not None)
     kernel, constants = _chunk_kernel(kind, table.rule, variant, table.device)
-    kernel(
-        table.chunk_segments.numel(),
-        table.records,
-        table.dims,
-        table.chunk_segments,
-        operands.addresses,
-        operands.step_scalars,
-        table.chunk_sums,
-        table.segment_sums if scales is None else scales,
-        table.norm_sums,
-        skips_of(operands),
-        0 if matrices is None else matrices.data_ptr(),
-        *constants,
-    )
+    for chunks in operands.launches(kind, table):
+        kernel(
+            len(chunks),
+            table.records,
+            table.dims,
+            table.chunk_segments,
+            operands.addresses,
+            operands.step_scalars,
+            table.chunk_sums,
+            table.segment_sums if scales is None else scales,
+            table.norm_sums,
+            skips_of(operands),
+            0 if matrices is None else matrices.data_ptr(),
+            chunks.start,
+            len(table.chunks),
+            *constants,
+        )
 
 
 def update(kind: Pass, table: Table, operands: Operands, matrices: Tensor | None = None) -> None:

@@ -21,7 +21,8 @@ _FEWEST_THREADS, _MOST_THREADS = 128, 512
 _REGISTERS = 65536 // _MOST_THREADS
 _THREAD_BYTES = 64  # of a line. With more, a thread's float64 sums no longer fit its registers.
 MOST_BYTES = _THREAD_BYTES * _MOST_THREADS
-_OUTER, _UNIT = tl.constexpr(TILE[0]), tl.constexpr(8)  # the most elements in one vector load
+_OUTER, _INNER = map(tl.constexpr, TILE)
+_UNIT = tl.constexpr(8)  # the most elements in one vector load
 
 
 @triton.jit
@@ -84,7 +85,7 @@ def _walk_lines(
     tl.store(layer + tl.load(place + c.INNER_START) + inner, across, mask)
 
 
-@triton.jit(do_not_specialize=["layer_size"])
+@triton.jit(do_not_specialize=["layer_size", "first_chunk"])
 def _sum_both(
     segments: tl.tensor,
     dims: tl.tensor,
@@ -97,17 +98,20 @@ def _sum_both(
     numbers: tl.tensor,
     line_sums: tl.tensor,
     layer_size: tl.int64,
+    first_chunk: tl.int32,
     LENGTH: tl.constexpr,
     VARIANT: tl.constexpr,
     FINGERPRINT: tl.constexpr,
 ) -> None:
-    segment_index = tl.load(chunk_segments + tl.program_id(0)).to(tl.int64)
+    chunk = first_chunk + tl.program_id(0)
+    segment_index = tl.load(chunk_segments + chunk).to(tl.int64)
     segment, place = segments + segment_index * c.SEGMENT_WORDS, places + segment_index * c.PLACE_WORDS
     step_scalars += tl.load(segment + c.PARAM_INDEX) * c.STEP_SCALARS
     dims += tl.load(segment + c.FIRST_DIM) * c.DIM_WORDS
-    # The table has a program for each tile. The first few take a row of tiles each, and the others end here.
-    block = tl.program_id(0) - tl.load(segment + c.FIRST_CHUNK)
-    if block * _OUTER >= tl.load(dims + c.DIM_WORDS):
+    # The table has a program for each tile. The first of each row of tiles takes it, and the others end here.
+    tile, strips = chunk - tl.load(segment + c.FIRST_CHUNK), tl.cdiv(tl.load(dims), _INNER)
+    block = tile // strips
+    if tile % strips != 0:
         return
     if tl.load(step_scalars + c.ACTIVE) != 0:
         constants = segment_constants(segment, step_scalars, step_scalars, c.APPLY, VARIANT)
@@ -133,22 +137,24 @@ def _kernel(
     constants = length, variant, c.FINGERPRINT
     tensors = (*[torch.int64] * 3, torch.int32, torch.int64, torch.float64, real, real, *[torch.float64] * 2)
     warps = max(length * real.itemsize // _THREAD_BYTES, _FEWEST_THREADS) // target_of(device).warp_size
-    return compiled(_sum_both, device, (*tensors, 0, *constants), _REGISTERS, num_warps=warps), constants
+    return compiled(_sum_both, device, (*tensors, 0, 0, *constants), _REGISTERS, num_warps=warps), constants
 
 
 def sum_both(table: LineTable, operands: Operands, lines: LineOperands) -> None:
     length = max(triton.next_power_of_2(table.segments[0].shape[1]), _UNIT.value * _FEWEST_THREADS)
     variant = variant_for(LinePass.SUM_BOTH, table, operands)
     kernel, constants = _kernel(length, variant, table.compute_dtype, table.device)
-    kernel(
-        table.chunk_segments.numel(),
-        table.records,
-        table.dims,
-        table.place_records,
-        table.chunk_segments,
-        operands.addresses,
-        operands.step_scalars,
-        *lines[:4],
-        lines.numbers.stride(0),
-        *constants,
-    )
+    for chunks in operands.launches(LinePass.SUM_BOTH, table):
+        kernel(
+            len(chunks),
+            table.records,
+            table.dims,
+            table.place_records,
+            table.chunk_segments,
+            operands.addresses,
+            operands.step_scalars,
+            *lines[:4],
+            lines.numbers.stride(0),
+            chunks.start,
+            *constants,
+        )
