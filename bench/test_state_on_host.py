@@ -23,7 +23,7 @@ WHOLE = 2 * sum(map(math.prod, shapes.llama3_8b()))
 
 
 def measure(algorithm, is_in_backward):
-    """Returns the peak beside the weights, and the bytes pinned and copied each way, as shares of the state."""
+    """Returns the peak beside the weights, and the shares of the state that are pinned and copied."""
     os.environ["FUSED_OPTIM_TUNING"] = "off"
     embedding, *_, head = shapes.llama3_8b()
     sizes = [embedding, *shapes.llama3_8b_matrices(LAYERS), head]
