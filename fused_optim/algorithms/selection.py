@@ -196,6 +196,16 @@ def is_saved_by(saved: Group, algorithm: type[Algorithm]) -> bool:
     return algorithm.SAVED_MARK in saved and not is_traced
 
 
+def adoption_hint(saved_groups: Sequence[Group]) -> str:
+    """Returns the advice that ends an error, if the checkpoint that does not fit is another library's."""
+    if any("format_version" in group for group in saved_groups):
+        return ""
+    return (
+        " To keep all the moments of a run that had other groups or several optimizers, such as torch's Muon "
+        "and AdamW, load those as before and call fused_optim.adopt_state(optimizer, *others)."
+    )
+
+
 def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
     algorithm = algorithm_of(group, choices)
     if not is_saved_by(saved, algorithm):
@@ -203,7 +213,7 @@ def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
         had = f": it had {name}" if isinstance(name, str) else ""
         raise ValueError(
             f"it uses {algorithm.NAME}, but the saved group did not{had}. "
-            "To keep it, load with keep_options=True."
+            f"To keep it, and start those moments again, load with keep_options=True.{adoption_hint([saved])}"
         )
     is_complete = "format_version" in saved or (algorithm.without_decay(group) and saved.get("weight_decay"))
     turned_off = {key: False for key in _OF_THE_RULE if is_complete and key in group}

@@ -15,7 +15,7 @@ from ..common.param_groups import Group, list_params, params_of
 from ..common.schedulers import rebase_schedulers, resize_schedulers, torch_schedulers
 from ..distributed import whole_state
 from ..distributed.parallelism import devices_of
-from ..state import flat_checkpoint, settings
+from ..state import bitsandbytes, flat_checkpoint, settings
 from ..state.checkpoint import USE_LOAD_CHECKPOINT, Checkpoint
 from ..state.lazy import DeferredState
 from ..state.matching import is_by_name, may_keep_groups, plain_name, plain_names, regroup
@@ -76,6 +76,7 @@ def load(
         raise ValueError(f"This is not an optimizer's state dict: it has no {' or '.join(sorted(missing))}.")
     check_form(state_dict["state"], state_dict["param_groups"])
     saved_groups, state = list(state_dict["param_groups"]), _whole_if_needed(old, state_dict["state"])
+    state, saved_groups = bitsandbytes.torchs_checkpoint(state, saved_groups, may_restart=keep_options)
     may_lack_keys |= is_by_name(saved_groups)
     if may_lack_keys:
         saved_groups = list(map(with_extras, saved_groups))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..algorithms.selection import ALGORITHM_KEY, Choices, algorithm_of, naming, uninherited
+from ..algorithms.selection import ALGORITHM_KEY, Choices, adoption_hint, algorithm_of, naming, uninherited
 from ..common.param_groups import Group
 from ..common.schedulers import own_schedulers
 from ..common.torch_private import WRAPPED_MODULE_NAMES
@@ -63,7 +63,7 @@ def match(groups: list[Group], saved_groups: list[Group], optional: set[str]) ->
         if not is_alike:
             raise ValueError(
                 f"The checkpoint's groups have {_sizes(saved_groups)} parameters, but the optimizer's have "
-                f"{_sizes(groups)}."
+                f"{_sizes(groups)}.{adoption_hint(saved_groups)}"
             )
         return list(range(sum(_sizes(groups))))
     places = pair_up(ours, theirs, may_rename=is_alike)
@@ -72,6 +72,7 @@ def match(groups: list[Group], saved_groups: list[Group], optional: set[str]) ->
     if differing := sorted(only_saved | only_ours):
         side = "checkpoint" if differing[0] in only_saved else "optimizer"
         hint = "" if only_saved else f" {NEWLY_TRAINABLE}"
+        hint += adoption_hint(saved_groups)
         raise ValueError(f"{differing[0]} is only in the {side}. Names that differ: {len(differing)}.{hint}")
     return places
 

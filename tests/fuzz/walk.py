@@ -41,6 +41,7 @@ from fused_optim import (
     fuse,
     load_checkpoint,
 )
+from fused_optim.adopt import adopt_state
 from tests.support.checkpoints import shared_folder
 from tests.support.ranks import Ranks
 from tests.support.rules import adam_rule
@@ -314,6 +315,19 @@ class Run:
         elif self.layout in ("alone", "replicas"):
             self.model, self.optimizer, self.scheduler = copy.deepcopy(parts)
 
+    def adopt_from_a_twin(self, rng):
+        """Hands the state to a copy of the optimizer on the same model, forgets it, and takes it back."""
+        model = self.model
+        shared = [model, *model.parameters(), *(layer._parameters for layer in model.modules())]
+        twin = copy.deepcopy(self.optimizer, {id(one): one for one in shared})
+        for child in self.children:
+            run = child._runtime.run
+            run.store.entries.clear()
+            run.store.rng_counter, run.store.scalings, run.recent_norms = None, {}, None
+        adopt_state(
+            self.optimizer, *rng.choice([[twin], getattr(twin, "optimizers_dict", {"": twin}).values()])
+        )
+
     def offload(self, rng):
         self.optimizer.offload()
         if rng.random() < 0.5:
@@ -379,7 +393,7 @@ class Run:
 DETOURS = (
     *("resume_from_a_file", "resume_from_one_ranks_file", "resume_from_a_folder", "load_its_own_state"),
     *("go_on_with_a_copy", "offload", "look_at_the_averages", "read", "track_norms", "step_in_backward"),
-    "be_refused",
+    *("be_refused", "adopt_from_a_twin"),
 )
 
 

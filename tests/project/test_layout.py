@@ -32,7 +32,7 @@ builder base
 optimizer loss_scaler
 adamw muon multi fusing
 lion ademamix
-diagnostics resume
+diagnostics resume adopt
 integrations check demo
 _old_pickles __main__
 __init__
