@@ -16,6 +16,7 @@ from ..planning import cuda_graphs
 from ..planning.device_plan import BoundPlan, ClipDecision
 from ..planning.hyperparameters import Hyperparameters
 from ..tensors.frameworks import is_distributed
+from . import flat_runs, new_layers
 from .policy import WINDOW, GradNorm, LossScale, Policy, Scopes, detect_spike, scope_names
 from .record import StepRecord
 from .runtime import Runtime, find_ranks, shared_skips
@@ -227,3 +228,21 @@ def _record(parts: Sequence[_Planned], policy: Policy, norm: GradNorm | None) ->
     skips.end_step(records, policy.loss_scale is not None)
     if not is_capturing:
         skips.look()
+        watch([part.runtime for part in parts], is_scaled=policy.loss_scale is not None)
+
+
+def watch(runtimes: Sequence[Runtime], *, is_scaled: bool) -> None:
+    """Notes whether the last step could change a weight. Only a doubtful step is looked into further."""
+    has_gradients = has_lr = False
+    for runtime in runtimes:
+        for sums in runtime.last.sums if runtime.last else ():
+            has_gradients = has_gradients or any(sums.present)
+        for group in runtime.run.groups:
+            lr = group["lr"]
+            if has_lr := has_lr or (group["params"] and (not getattr(lr, "is_cpu", True) or lr > 0)):
+                break  # an lr on a device counts as positive, since reading it would wait
+    watcher = flat_runs.WATCHERS.get(runtimes[0]) or flat_runs.start_watching(runtimes[0])
+    watcher.steps_to_wait -= 1
+    is_due = watcher.steps_to_wait <= 0 or watcher.assignments != new_layers.assignments
+    if is_due or not (watcher.is_excused or (has_gradients and has_lr)):
+        watcher.look(runtimes, has_gradients=has_gradients, has_lr=bool(has_lr), is_scaled=is_scaled)
