@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -18,26 +19,54 @@ from ..common.clip_scopes import scope_of
 from ..common.param_groups import Group, param_name, unwrapped
 from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
-from ..tensors import dtensor
+from ..types import Model
+from .memory import state_bytes
+from .summary import summary
+from .trainers import is_trainer, optimizer_of
 
 _COLUMNS = ("group", "rule", "lr", "decay", "tensors", "elements", "state bytes", "parameters")
 _NUMBER = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")  # only those that `int` gives back
 
 
-def describe(optimizer: Optimizer) -> str:
-    """Returns a table, to print, of each group's algorithm, lr, decay, size, state and parameters.
+def describe(optimizer: Any, model: Model | None = None) -> str:
+    """Returns a text, to print, with the memory that training needs, and a table of the groups.
 
-    For our optimizers, state that is not made yet counts at the size that it will have, and is not made.
+    The memory is this process's weights, gradients, state and scratch, without activations. For our
+    optimizers it is known before any of it is allocated, on the meta device too. The table has each group's
+    algorithm, lr, decay, size, state and parameters.
+
+    Args:
+        optimizer: An optimizer, a framework's wrapper around one, or a Hugging Face `Trainer`.
+        model: With it, frozen weights count too, and trainable ones that the optimizer lacks are named. A
+            Trainer's model is known, and so is one that the optimizer was built from, as it was then.
     """
-    optimizer = unwrapped(optimizer)
+    if is_trainer(optimizer):
+        with optimizer_of(optimizer) as (own, notes):
+            return _described(own, optimizer.model if model is None else model, notes)
+    return _described(optimizer, model, [])
+
+
+def _described(given: Any, model: Model | None, notes: list[str]) -> str:
+    optimizer = unwrapped(given)
+    if not isinstance(optimizer, Optimizer):
+        hint = " A Trainer has none before it trains, so pass the Trainer itself." if given is None else ""
+        raise TypeError(f"describe needs an optimizer or a Trainer, but got {type(given).__name__}.{hint}")
+    children = (
+        list(optimizer.optimizers_dict.values()) if isinstance(optimizer, MultiOptimizer) else [optimizer]
+    )
+    table, state = _table(optimizer, children)
+    return "\n".join([*map(printable, summary(children, model, state) + notes), "", table])
+
+
+def _table(optimizer: Optimizer, children: Sequence[Optimizer]) -> tuple[str, int]:
+    """Returns the table, and its total of state bytes."""
     rows: list[Sequence[str]] = [_COLUMNS]
     totals = [0, 0, 0]
-    children = optimizer.optimizers_dict.values() if isinstance(optimizer, MultiOptimizer) else [optimizer]
     child_of = {id(group): child for child in children for group in child.param_groups}
     for index, group in enumerate(optimizer.param_groups):
         child = child_of[id(group)]
         params = [param for param in group["params"] if not is_lazy(param)]
-        counts = len(group["params"]), sum(map(Tensor.numel, params)), _state_bytes(child, group, index)
+        counts = len(group["params"]), sum(map(Tensor.numel, params)), state_bytes(child, group, index)
         totals = [total + count for total, count in zip(totals, counts)]
         rates = map(group.get, ("lr", "weight_decay"))
         numbers = ("" if rate is None else f"{float(rate):.4g}" for rate in rates)
@@ -50,7 +79,7 @@ def describe(optimizer: Optimizer) -> str:
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows)]
     line = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>>>>><", widths))
-    return "\n".join(line.format(*row).rstrip() for row in rows)
+    return "\n".join(line.format(*row).rstrip() for row in rows), totals[-1]
 
 
 def _algorithm(optimizer: Optimizer, group: Group) -> str:
@@ -69,17 +98,6 @@ def _scope(optimizer: Optimizer, group: Group) -> str:
         return ""
     name = f"scope {scope.name!r}" if scope.name else "its own scope"
     return f", {name} at {scope.threshold(optimizer.max_grad_norm):g}"
-
-
-def _state_bytes(optimizer: Optimizer, group: Group, index: int) -> int:
-    if isinstance(optimizer, FusedOptimizer):
-        named = ((param, param_name(group, index, place)) for place, param in enumerate(group["params"]))
-        store = optimizer._runtime.run.store
-        entries = [store.preview(param, name, group) for param, name in named if not is_lazy(param)]
-    else:
-        entries = [optimizer.state.get(param, {}) for param in group["params"]]
-    values = (dtensor.local(value) for entry in entries for value in entry.values())
-    return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 
 def _listing(optimizer: Optimizer, group: Group, index: int) -> list[str]:

@@ -9,7 +9,9 @@ from tests.support.models import Moe, train
 
 
 def cells(optimizer):
-    return [re.split(r"\s\s+", line.strip()) for line in describe(optimizer).splitlines()[1:]]
+    return [
+        re.split(r"\s\s+", line.strip()) for line in describe(optimizer).split("\n\n")[1].splitlines()[1:]
+    ]
 
 
 def test_the_table():

@@ -52,7 +52,7 @@ def test_warnings_and_errors_spell_out_control_characters():
 
 def test_describe_joins_only_numbers_that_it_can_write_back():
     names = ["a.007", "a.٣", "a.", "a.1", "b." + "9" * 5000]
-    assert [line.split()[-1] for line in describe(stepped(*names)).splitlines()[1:-1]] == names
+    assert [line.split()[-1] for line in describe(stepped(*names)).splitlines()[-6:-1]] == names
 
 
 def test_no_name_hides_another_parameters_norms():
