@@ -127,7 +127,7 @@ def compare_with_portable(folder, compiler, kernel, source, *flags, emulator=())
     options = ["-std=c++17", "-O1", "-ffp-contract=off", f"-I{CSRC}", f"-DKERNEL={kernel}", *flags]
     subprocess.run([compiler, *options, *sources, "-o", folder / "compare"], check=True)
     result = subprocess.run([*emulator, folder / "compare"], capture_output=True, text=True, check=False)
-    assert (result.stdout, result.returncode) == ("1472 launches agree\n", 0)
+    assert (result.stdout, result.returncode) == ("1976 launches agree\n", 0)
 
 
 @pytest.mark.skipif(
