@@ -55,7 +55,7 @@ def _described(given: Any, model: Model | None, notes: list[str]) -> str:
         list(optimizer.optimizers_dict.values()) if isinstance(optimizer, MultiOptimizer) else [optimizer]
     )
     table, state = _table(optimizer, children)
-    return "\n".join([*map(printable, summary(children, model, state) + notes), "", table])
+    return "\n".join([*map(printable, summary(children, model, state) + notes), table])
 
 
 def _table(optimizer: Optimizer, children: Sequence[Optimizer]) -> tuple[str, int]:

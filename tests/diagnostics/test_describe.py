@@ -10,7 +10,8 @@ from tests.support.models import Moe, train
 
 def cells(optimizer):
     return [
-        re.split(r"\s\s+", line.strip()) for line in describe(optimizer).split("\n\n")[1].splitlines()[1:]
+        re.split(r"\s\s+", line.strip())
+        for line in describe(optimizer).partition("\ngroup")[2].splitlines()[1:]
     ]
 
 

@@ -1,6 +1,7 @@
 """What keeps a loss flat is named once, and a sound run gets no warning."""
 
 import copy
+import gc
 import warnings
 import weakref
 from contextlib import contextmanager
@@ -190,6 +191,7 @@ def test_watching_keeps_no_model_alive_and_no_tensor_from_being_swapped():
         torch.utils.swap_tensors(param, nn.Parameter(torch.zeros_like(param)))
     alive = weakref.ref(model)
     del model
+    gc.collect()  # building leaves cycles of its own
     assert alive() is None
 
 
