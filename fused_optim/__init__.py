@@ -3,6 +3,7 @@
 from . import _old_pickles, integrations, types  # noqa: F401
 from .adamw import AdamW, AdamWOptions
 from .ademamix import AdEMAMix
+from .adopt import adopt_state
 from .diagnostics.coordinate_check import CoordinateCheck, coordinate_check
 from .diagnostics.describe import describe
 from .diagnostics.plot_norms import plot_norms
@@ -29,7 +30,7 @@ __version__ = "0.2.0"
 __all__ = [  # noqa: RUF022
     "AdamW", "Muon", "Lion", "AdEMAMix", "fuse",
     "MuP", "MultiOptimizer", "OptimizerParamScheduler", "DynamicLossScaler",
-    "clip_grad_norm_", "load_checkpoint", "describe", "plot_norms", "coordinate_check",
+    "clip_grad_norm_", "load_checkpoint", "adopt_state", "describe", "plot_norms", "coordinate_check",
     # For frameworks
     "use_in_trainer", "build_optimizer", "OptimizerConfig", "get_megatron_optimizer",
     "use_in_nanotron", "get_custom_lr_for_named_parameters", "ParametrizationMethod",

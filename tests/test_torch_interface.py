@@ -27,7 +27,7 @@ def test_the_public_names():
         *("MuP", "coordinate_check", "ParametrizationMethod", "get_custom_lr_for_named_parameters"),
         *("OptimizerConfig", "OptimizerParamScheduler", "DynamicLossScaler", "use_in_trainer"),
         *("load_checkpoint", "plot_norms", "get_megatron_optimizer", "use_in_nanotron"),
-        *("fuse", "Lion", "AdEMAMix"),
+        *("fuse", "Lion", "AdEMAMix", "adopt_state"),
         # Types, which only annotations need
         *("FusedOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms"),
         *("AdamWOptions", "MuonOptions", "BuildOptions", "TrainerOptions", "ConfigOptions", "RankOptions"),

@@ -17,6 +17,7 @@ from ..common import torch_private
 from ..common.param_groups import params_of
 from ..distributed.planner import ShardedPlanner
 from ..engine.runtime import Runtime, find_ranks, shared_skips
+from ..engine.step import watch
 from ..planning import cuda_graphs
 from ..planning.hyperparameters import Hyperparameters
 from ..tensors import dtensor
@@ -46,6 +47,7 @@ def stepping_on_arrival(
                 yield
         skips.end_step([runtime.last for runtime in runtimes if runtime.last], is_scaled=False)
         skips.look()
+        watch(runtimes, is_scaled=False)
         readers.check_none_was_read()
         for buckets in all_buckets:
             buckets.warn_of_held()

@@ -191,14 +191,21 @@ def _own_options(assignment: Assignment, grouping: GroupingOptions, defaults: Gr
     return own
 
 
+def _mup_factors(assignment: Assignment, mup: MuP | None, options: Group) -> Factors:
+    if mup is None or assignment.algorithm is PoloraAlgorithm:  # whose lr is a spectral norm already
+        return Factors()
+    factors = mup._factors(assignment, options)
+    has_eps = any(option.name == "eps" for option in assignment.algorithm.OPTIONS)
+    return factors if has_eps else factors._replace(eps=1.0)
+
+
 def _draft(assignment: Assignment, grouping: GroupingOptions) -> _Draft:
     algorithm = assignment.algorithm
     apart = uninherited(algorithm, grouping.defaults)
     defaults = grouping.defaults | apart | grouping.own_defaults.get(algorithm, {})
     own = _own_options(assignment, grouping, defaults)
-    mup = None if algorithm is PoloraAlgorithm else grouping.mup  # whose lr is a spectral norm already
-    factors = mup._factors(assignment, defaults | own) if mup else Factors()
-    if factors.eps != 1 and any(option.name == "eps" for option in algorithm.OPTIONS):
+    factors = _mup_factors(assignment, grouping.mup, defaults | own)
+    if factors.eps != 1:
         own["eps"] = (defaults | own)["eps"] * factors.eps
     lr_mult = own.pop("lr_mult", 1.0)  # whose place a `max_lr` takes
     lr_scale = own.pop("lr_scale", 1.0) * own.pop(PLAN_SCALE, 1.0) * (1 if "max_lr" in own else lr_mult)
