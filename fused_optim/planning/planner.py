@@ -165,7 +165,7 @@ class Planner:
         infos = self._subset.complete(store, groups, infos)
         for info in infos:
             entry, template = store.entries[info.param], store.template(info.param, info.name)
-            check_live(info.name, entry, template, info.algorithm.slots, store.precision)
+            check_live(info.name, entry, template, info.algorithm.slots, store.precision, store.is_streamed)
             by_device[dtensor.local(info.param).device].append(info)
         plans = []
         for device, own in by_device.items():

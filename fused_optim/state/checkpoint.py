@@ -212,10 +212,11 @@ class Checkpoint:
             kept = saved_formats(entry, template, () if index in self._restarted else slots, store.precision)
             old = entry if may_alias else store.entries.get(param) or {}
             for format in store.precision.formats(slots, template):
+                placed = store.placed(format, template, is_filled=True)
                 if format in kept:
-                    live |= format.restore(entry[format.key], old, template)
+                    live |= format.restore(entry[format.key], old, placed)
                 elif not format.is_optional:  # the others wait for the weights, which may be loaded next
-                    live |= format.allocate(template)
+                    live |= format.allocate(placed)
             others = entry.keys() - {*live, *(scales_key(slot.key) for slot in store.every_slot), MASTER_KEY}
             others -= {slot.key for slot in slots}
             state[param] = live | {key: _copied(value) for key, value in entry.items() if key in others}

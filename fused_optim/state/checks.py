@@ -1,8 +1,9 @@
 """Checks that a live or saved entry fits its parameter. The algorithm's slots say what it must have."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -17,7 +18,14 @@ def has_master(entry: Entry) -> bool:
     return isinstance(entry.get(MASTER_KEY), Tensor)  # unflattening puts {} for a key that is missing
 
 
-def check_live(name: str, entry: Entry, template: Tensor, slots: Slots, precision: Precision) -> None:
+def check_live(
+    name: str,
+    entry: Entry,
+    template: Tensor,
+    slots: Slots,
+    precision: Precision,
+    is_streamed: Callable[[StateFormat, Tensor], bool],
+) -> None:
     with error_context(name):
         precision.check(template)
     formats = precision.formats(slots, template)
@@ -28,8 +36,9 @@ def check_live(name: str, entry: Entry, template: Tensor, slots: Slots, precisio
             raise unfit(name, f"{format.key} is not sharded as the parameter is.")
         if problem := format.why_unusable(entry, template):
             raise unfit(name, problem)
+        device = torch.device("cpu") if is_streamed(format, template) else dtensor.local(template).device
         for key in format.keys:
-            values, device = dtensor.local(entry[key]), dtensor.local(template).device
+            values = dtensor.local(entry[key])
             memory.check_writable(f"{name}: {key}", values, device, {values.dtype})
 
 
