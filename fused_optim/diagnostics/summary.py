@@ -6,6 +6,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from fused_optim_kernels.streaming import BUFFERS, buffer_bytes
+
 from ..common import torch_private
 from ..common.param_groups import first_of, param_name
 from ..engine.run_state import RunState
@@ -24,6 +26,9 @@ def summary(children: Sequence[Optimizer], model: Model | None, state_bytes: int
     in_model = _of_the_model(model) if model is not None else held | _left_out(runs)
     params = [param for _, param in in_model.values() if not is_lazy(param)]
     scratch, notes = _scratch(runs, params)
+    if any(run.store.streams for run in runs):
+        buffers = memory.readable(BUFFERS * buffer_bytes(state_bytes))
+        notes.append(f"The state is on the host. A GPU has {buffers} of buffers in its place.")
     total = memory.Memory(memory.weight_bytes(params), memory.gradient_bytes(params), state_bytes, scratch)
 
     if model is None and not any(run.model_info for run in runs):

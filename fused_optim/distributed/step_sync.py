@@ -90,14 +90,15 @@ class StepSync:
             self._parallelism.check_gradients_alike(groups, self.stage)
         anywhere = self._all_reduce_flags(groups, grads, numbers, is_changed) if last else None
         if anywhere is None:
-            with self.stage.failing_together():  # a CUDA graph's step goes on afterwards, as it was agreed
+            # The agreement stays until these have passed, since a CUDA graph's step may go on under it.
+            with self.stage.failing_together():
                 if failure:
                     raise failure
-                before_change()
-            self.agreement, self._passed, self._steady, here = None, {}, None, None
             with self.stage.failing_together():
+                before_change()
                 infos = find_params(groups, algorithms, self._parallelism, self.stage, self._salt)
                 infos = [one for one in infos if self._subset.covers(one.position)]
+            self.agreement, self._passed, self._steady, here = None, {}, None, None
             self.stage.devices = devices_of(params)
             self.stage.start_over()
             agreement = Agreement(self.stage, infos, settings, self._grad_placements)

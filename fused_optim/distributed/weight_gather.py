@@ -22,7 +22,6 @@ from ..tuning.tuner import Tuner
 from .rank_group import RankGroup
 
 _IN_FLIGHT = 2
-_MOST_LAUNCHES = 8  # into which an elementwise update is divided, so that its first weights can leave
 LOCALLY = 2**30
 """This is the turn of a slice that some rank updates without an exchange. Those updates come last."""
 
@@ -164,12 +163,8 @@ class WeightGathers(Task):
         self._started, self._in_flight = 0, deque[Callable[[], None]]()
 
     def launch_of(self, index: int) -> int:
-        """Numbers a parameter's elementwise launch, so that those which leave first are updated first."""
-        return (
-            self._first_bucket.get((index, None), 0)
-            * _MOST_LAUNCHES
-            // max(_MOST_LAUNCHES, len(self._buckets))
-        )
+        """Numbers a parameter's elementwise launch. Each bucket has its own, after which it can leave."""
+        return self._first_bucket.get((index, None), 0)
 
     def _buckets_fed_by(self, task: Task) -> list[int]:
         is_update = isinstance(task, MatrixUpdate) or (

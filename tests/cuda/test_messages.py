@@ -84,4 +84,5 @@ def test_gathers_travel_while_later_weights_are_updated(optimizer_class, layout)
     updates = [launch for launch in log.triton_launches() if launch.name == "_run_chunk"]
     assert not updates[-1].precedes(gathers[len(gathers) // 3])
     assert updates[-1].precedes(gathers[-1])
-    assert any(not (one.precedes(gathers[0]) or gathers[0].precedes(one)) for one in updates)
+    overlapped = [any(not (one.precedes(it) or it.precedes(one)) for one in updates) for it in gathers]
+    assert sum(overlapped) >= (len(gathers) - 1 if optimizer_class is AdamW else 2), overlapped

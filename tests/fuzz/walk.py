@@ -43,6 +43,7 @@ from fused_optim import (
 )
 from fused_optim.adopt import adopt_state
 from tests.support.checkpoints import shared_folder
+from tests.support.host_memory import streaming_in_small_buckets
 from tests.support.ranks import Ranks
 from tests.support.rules import adam_rule
 from tests.support.tensors import assert_identical
@@ -412,9 +413,11 @@ def follow(run, program, rng=None):
 
 
 def assert_detours_change_nothing(rng, config, program, *place):
-    plain, winding = Run(config, *place), Run(config, *place)
-    follow(plain, program)
-    log = follow(winding, program, rng)
+    follow(plain := Run(config, *place), program)
+    streams = rng.random() < 0.25
+    config = config | {"options": config["options"] | {"state_device": "cpu" if streams else None}}
+    with streaming_in_small_buckets() if streams else contextlib.nullcontext():
+        log = follow(winding := Run(config, *place), program, rng)
     try:
         assert_identical(winding.result(), plain.result())
         if not place:  # on several ranks, a guarded step counts only where it was met

@@ -37,6 +37,7 @@ auto& awaited = *new Clock;  // what the host has waited for
 long next_handle = kFirstHandle, open_capture = 0;
 bool is_busy = false;  // if so, work finishes only when the host waits for it
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+thread_local bool has_begun_capture = false;
 
 Stream& stream_of(const void* handle) {
   long number = stream_number(handle);
@@ -111,7 +112,10 @@ bool is_capturing(const void* stream) {
 
 void forbid_in_capture(const std::string& call) {
   auto held = lock();
-  if (open_capture && capture_mode != cudaStreamCaptureModeRelaxed) violation(call + " during a capture");
+  // A thread can limit the ban to its own captures, as the watchdog of torch's NCCL groups does.
+  const bool is_exempt = capture_mode == cudaStreamCaptureModeRelaxed ||
+                         (capture_mode == cudaStreamCaptureModeThreadLocal && !has_begun_capture);
+  if (open_capture && !is_exempt) violation(call + " during a capture");
 }
 
 void wait_for_stream(const void* stream, const std::string& call) {
@@ -238,6 +242,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
   auto held = lock();
   stream_of(stream).capture = open_capture = next_handle++;
+  has_begun_capture = true;
   return cudaSuccess;
 }
 
@@ -249,6 +254,7 @@ cudaError_t cudaStreamEndCapture(cudaStream_t origin, cudaGraph_t* graph) {
       violation("a capture ends with a stream unjoined");
     stream.capture = 0;
   }
+  has_begun_capture = false;
   *graph = reinterpret_cast<cudaGraph_t>(std::exchange(open_capture, 0));
   return cudaSuccess;
 }
