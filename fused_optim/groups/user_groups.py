@@ -1,6 +1,6 @@
 """This reads the groups that a user gives beside a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from .name_rules import PARSERS, parse_options
 
 _REPLACED = ("params", "param_names", "initial_lr")
 _FOR_THE_SCHEDULER = ("lr_mult", "wd_mult", "max_lr", "min_lr", "start_wd", "end_wd")
+_HIDDEN_SCALE = "the scheduler's own scale"  # a label that no user writes
 
 
 def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[GroupedWeight]:
@@ -40,6 +41,27 @@ def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[
     if missing := [w.name for key, w in tree.weights.items() if key not in members and w.param.requires_grad]:
         warn(f"param_groups leaves out {first_of(missing)}, which will get gradients but no updates.")
     return list(members.values())
+
+
+def hide_scales(groups: Iterable[Any]) -> list[Any]:
+    """Returns the groups with each `lr_scale` as a label, which grouping keeps and does not apply.
+
+    timm's schedulers, and many training loops, multiply a group's lr by that key themselves.
+    """
+    hidden = []
+    for group in groups:
+        if isinstance(group, Mapping) and "lr_scale" in group:
+            keep_params(group)
+            group = {_HIDDEN_SCALE if key == "lr_scale" else key: value for key, value in group.items()}
+        hidden.append(group)
+    return hidden
+
+
+def show_scales(groups: Iterable[Group]) -> None:
+    """Gives the finished groups back the key that `hide_scales` has hidden."""
+    for group in groups:
+        if _HIDDEN_SCALE in group:
+            group["lr_scale"] = group.pop(_HIDDEN_SCALE)
 
 
 def _read_own_options(group: Group) -> Group:

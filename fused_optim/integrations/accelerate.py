@@ -5,12 +5,57 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch.distributed as dist
+from torch import nn
+from typing_extensions import Unpack
+
 from ..base import BaseOptimizer
 from ..common.param_groups import unwrapped
 from ..multi import MultiOptimizer
 from ..optimizer import FusedOptimizer
+from ..presets import BUILDER
 from ..schedule import OptimizerParamScheduler
 from ..state.settings import SETTINGS
+from ..tensors import dtensor
+from ..types import Scalar
+from . import deepspeed
+from ._trainer_options import type_of
+from .veomni import ConfigOptions, build_optimizer
+
+
+def use_in_accelerate(
+    accelerator: Any,
+    model: nn.Module,
+    lr: Scalar = BUILDER.lr,
+    weight_decay: float = BUILDER.weight_decay,
+    **given: Unpack[ConfigOptions],
+) -> FusedOptimizer | MultiOptimizer:
+    """Returns `build_optimizer`'s optimizer for a model that `accelerator.prepare` is about to wrap.
+
+    Under DDP the ranks divide Muon's work, and rank 0's checkpoint is still whole. Under DeepSpeed, what
+    needs whole tensors raises here. Pass the result to `prepare`, together with the model.
+
+    Args:
+        given: These are `build_optimizer`'s other options, such as `optimizer_type` and `max_grad_norm`.
+    """
+    if not hasattr(accelerator, "distributed_type"):
+        raise TypeError(f"accelerator must be an Accelerator, but is {type(accelerator).__name__}.")
+    # Trainer cannot save a MultiOptimizer, and one optimizer takes any mix of meshes.
+    options: dict[str, Any] = {"expert_mesh_dims": (), **given}
+    if deepspeed.is_enabled(accelerator):
+        deepspeed.check_options(accelerator, type_of(options), options)
+    elif type_of(options) == "muon" and _will_be_replicated(model, accelerator):
+        options.setdefault("process_group", dist.group.WORLD)  # which splits Muon's work
+    return build_optimizer(model, lr=lr, weight_decay=weight_decay, **options)
+
+
+def _will_be_replicated(model: nn.Module, accelerator: Any) -> bool:
+    is_multi = accelerator.distributed_type.name.startswith("MULTI_") and accelerator.num_processes > 1
+    return is_multi and not any(map(dtensor.is_dtensor, model.parameters()))
+
+
+def is_fsdp1(accelerator: Any) -> bool:
+    return accelerator.distributed_type.name == "FSDP" and not accelerator.is_fsdp2
 
 
 class _PassedOn:

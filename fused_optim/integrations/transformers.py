@@ -1,10 +1,10 @@
-"""This puts our optimizers into Hugging Face's `Trainer`."""
+"""This puts our optimizers into Hugging Face's `Trainer`, and so into the stacks that are built on it."""
 
 import math
-import re
-from collections.abc import Iterable
-from functools import partial
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial, partialmethod, update_wrapper
 from typing import Any
 
 import torch
@@ -12,150 +12,171 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from fused_optim_kernels.introspection import callers_variable
+from fused_optim_kernels.introspection import callers_variable, warn
 
-from ..common import parse, validate
-from ..common.param_groups import params_of
-from ..groups.model_tree import ModelTree
-from ..resume import load_checkpoint
-from ..state.matching import is_by_name
-from ..tensors import dtensor
+from ..algorithms.selection import algorithm_of
+from ..common import parse
+from ..common.param_groups import params_of, unwrapped
+from ..optimizer import FusedOptimizer
 from ..tensors.frameworks import FRAMEWORKS, Framework
-from ..types import Model
-from .veomni import KEYWORDS, TrainerOptions, build_optimizer, read_optimizer_type
-
-_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0")  # the last two are FSDP2's
-_THE_TRAINERS = {
-    "lr": "learning_rate",
-    "betas": "adam_beta1 and adam_beta2",
-    "eps": "adam_epsilon",
-    "weight_decay": "weight_decay",
-    "max_grad_norm": "max_grad_norm",
-}
+from ..types import Group, Model
+from . import _their_groups, deepspeed
+from ._trainer_options import OptimName, Options, rates_of, type_of, with_optim_args
+from ._trainer_resume import resume
+from .accelerate import is_fsdp1, use_in_accelerate
+from .veomni import TrainerOptions
 
 
-def use_in_trainer(trainer: Any, **given: Unpack[TrainerOptions]) -> None:
+def use_in_trainer(trainer: Any, *, keep_options: bool = False, **given: Unpack[TrainerOptions]) -> None:
     """Has a `transformers.Trainer` build its optimizer with `build_optimizer`, and clip inside the step.
 
     The learning rate, betas, eps, weight decay, clipping and schedule stay those of its `TrainingArguments`.
-    The parameters that it exempts from decay stay exempt, unless `decay_vectors` is given.
+    The parameters that it exempts from decay stay exempt, unless `decay_vectors` is given. A subclass's own
+    groups, as for LoRA+, keep their options. An `optim` such as `"adamw_8bit"` sets `state_dtype`.
 
     Args:
+        keep_options: A resume takes the checkpoint's state and its place in the schedule, but keeps this
+            run's learning rate, algorithm and other options.
         given: These are `build_optimizer`'s other options, such as `optimizer_type`, `rules` and `mup`. They
             can also stand in `optim_args`, as `"optimizer_type=muon,state_dtype=int8"`.
     """
+    kept = {"keep_options": True} if parse.flag("keep_options", keep_options) else {}
+    Setup(trainer, {**given, **kept}, is_from_config=False)
+
+
+def check_trainer(trainer: Any) -> None:
     if not hasattr(trainer, "optimizer_cls_and_kwargs"):
         raise TypeError(f"trainer must be a transformers.Trainer, but is {type(trainer).__name__}.")
-    options = _with_optim_args(dict(given), trainer.args.optim_args)
-    for name in _THE_TRAINERS.keys() & options.keys():
-        raise ValueError(f"{name} comes from the Trainer. Set {_THE_TRAINERS[name]} in TrainingArguments.")
-    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
-        raise ValueError("This Trainer has already been given an optimizer.")
-    if trainer.is_deepspeed_enabled:
-        raise ValueError("DeepSpeed flattens and wraps the optimizer's parameters, which is not supported.")
-    if parse.optional(parse.flag)("use_distributed_optimizer", options.get("use_distributed_optimizer")):
-        raise ValueError("use_distributed_optimizer shards the state, of which Trainer saves only rank 0's.")
-    clipping = _ClippingInTheStep(trainer.accelerator)
-    keywords = {"trainer": trainer, "options": options, "clipping": clipping}
-    trainer.optimizer_cls_and_kwargs = _Factory, keywords
-    has_own_resume = type(trainer)._load_optimizer_and_scheduler.__module__ != "transformers.trainer"
-    if not has_own_resume:
-        trainer._load_optimizer_and_scheduler = partial(_resume_through_the_host, trainer)
 
 
-def _resume_through_the_host(trainer: Any, checkpoint: str | None) -> None:
-    """On several GPUs, Trainer would read the whole checkpoint onto each, beside the state that it fills."""
-    folder = Path(checkpoint or "")
-    found = [folder / name for name in _OPTIMIZER_FILES if (folder / name).exists()]
-    is_unusual = _is_fsdp1(trainer.accelerator) or trainer.accelerator.device.type == "xla"
-    if checkpoint is None or is_unusual or len(found) != 1 or not (folder / "scheduler.pt").is_file():
-        type(trainer)._load_optimizer_and_scheduler(trainer, checkpoint)
-        return
-    if found[0].is_dir():
-        load_checkpoint(trainer.optimizer, found[0])
-    else:  # the ranks of a machine share the pages of a mapped file
-        saved = torch.load(found[0], map_location="cpu", weights_only=True, mmap=True)
-        trainer.optimizer.load_state_dict(_by_position(saved))
-    trainer.lr_scheduler.load_state_dict(torch.load(folder / "scheduler.pt", weights_only=True))
+class Setup:
+    """A Setup attaches itself to one Trainer, and builds and resumes that Trainer's optimizer.
 
+    The Trainer, or a stack's subclass of it, groups the parameters as it always does. It then asks
+    `Trainer.get_optimizer_cls_and_kwargs` for a class to give the groups to, and gets ours.
 
-def _by_position(saved: dict[str, Any]) -> dict[str, Any]:
-    """Under FSDP2, a whole checkpoint has names in the place of the parameters' numbers."""
-    if not is_by_name(saved["param_groups"]):
-        return saved
-    places = {name: place for place, name in enumerate(params_of(saved["param_groups"]))}
-    groups = [
-        {"param_names": group["params"]} | group | {"params": [places[name] for name in group["params"]]}
-        for group in saved["param_groups"]
-    ]
-    return {"state": {places[name]: entry for name, entry in saved["state"].items()}, "param_groups": groups}
+    Args:
+        is_from_config: Its user writes no code. It says what it has built, and an `optim` that names another
+            optimizer is an error.
+    """
 
+    def __init__(self, trainer: Any, given: Mapping[str, Any], *, is_from_config: bool):
+        check_trainer(trainer)
+        options = with_optim_args(given, trainer.args.optim_args)
+        has_one = trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None
+        if has_one or hasattr(trainer, "_fused_optim"):
+            raise ValueError("This Trainer has already been given an optimizer.")
+        self._keep_options = parse.flag("keep_options", options.pop("keep_options", False))
+        self._options = _options_of_optim(trainer.args, type_of(options), is_from_config) | options
+        if trainer.is_deepspeed_enabled:
+            deepspeed.check_options(trainer.accelerator, type_of(options), options)
+            if self._keep_options:
+                raise ValueError(
+                    "keep_options cannot be honoured under DeepSpeed, which loads the optimizer."
+                )
+        self._trainer, self._is_from_config = trainer, is_from_config
+        self._clipping = _ClippingInTheStep(trainer.accelerator)
+        self.built: Optimizer | None = None
 
-def _is_fsdp1(accelerator: Any) -> bool:
-    return accelerator.distributed_type.name == "FSDP" and not accelerator.is_fsdp2
+        trainer._fused_optim = self
+        for name, around in (
+            ("create_optimizer", self._create),
+            ("create_optimizer_and_scheduler", self._create),
+            ("_load_optimizer_and_scheduler", self._resume),
+        ):
+            method = getattr(trainer, name)
+            setattr(trainer, name, update_wrapper(partial(around, method), method))
 
+    def _create(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from transformers import Trainer
 
-def _with_optim_args(options: dict[str, Any], optim_args: str | None) -> dict[str, Any]:
-    found = dict(options)
-    for item in filter(str.strip, re.split(r",(?![^(\[]*[)\]])", optim_args or "")):
-        key, equals, value = map(str.strip, item.partition("="))
-        if not equals:
-            raise ValueError(f"optim_args must be written as key=value,key=value, but has {item!r}.")
-        validate.known_keys("an argument of build_optimizer, but is in optim_args", [key], KEYWORDS)
-        has_several = key.startswith("no_decay") and "," in value
-        if has_several or key in ("rules", "param_groups", "lr_scaling_plan"):
-            raise ValueError(f"{key} is a list, which optim_args cannot hold. Pass it to use_in_trainer.")
-        if str(found.setdefault(key, value)) != value:
-            raise ValueError(f"{key}={value} in optim_args contradicts {key}={found[key]!r}.")
-    return found
+        trainer = self._trainer
+        wrapped = (one for one in (*args, *kwargs.values()) if isinstance(one, nn.Module))  # by FSDP1
+        build = partial(self._build, next(wrapped, trainer.model))
 
+        class FusedOptim(Optimizer):
+            """Trainers give their groups only to a subclass of `Optimizer`."""
 
-class _Factory:
-    """What Trainer builds its optimizer with, as `_Factory()(model, **keywords)`."""
+            def __new__(cls, params: Iterable[Any], **defaults: Any) -> Any:
+                return build([defaults | group for group in _their_groups.as_groups(params)])
 
-    def __call__(
-        self, model: nn.Module, trainer: Any, options: dict[str, Any], clipping: "_ClippingInTheStep"
-    ) -> Optimizer:
-        args = trainer.args
-        # Trainer cannot save a MultiOptimizer, and one optimizer takes any mix of meshes.
-        options = {"expert_mesh_dims": (), **options}
-        if "decay_vectors" not in options and args.weight_decay:
-            exempt = _no_decay_rules(model, trainer.get_decay_parameter_names(model))
-            options["rules"] = [*parse.items("rules", options.get("rules")), *exempt]
-        is_muon = read_optimizer_type("optimizer_type", options.get("optimizer_type", "adamw")) == "muon"
-        if is_muon and _will_be_replicated(model, trainer.accelerator):
-            options.setdefault("process_group", torch.distributed.group.WORLD)  # which splits Muon's work
-        lr, betas = args.learning_rate, (args.adam_beta1, args.adam_beta2)
-        optimizer = build_optimizer(model, lr, betas, args.adam_epsilon, args.weight_decay, **options)
-        clipping.serve(optimizer)
+        def choose(args: Any, model: Any = None) -> tuple[type, Options]:
+            return FusedOptim, {"lr": args.learning_rate}
+
+        with _replaced(Trainer, "get_optimizer_cls_and_kwargs", staticmethod(choose)):
+            result = create(*args, **kwargs)
+        made = unwrapped(trainer.optimizer)
+        if made is not self.built:
+            raise ValueError(
+                f"{type(trainer).__name__} has made its own {type(made).__name__} in the place of ours. "
+                "Turn off the setting that chooses it, such as use_galore or use_muon."
+            )
+        return result
+
+    def _build(self, model: nn.Module, groups: list[Group]) -> Optimizer:
+        trainer, options = self._trainer, dict(self._options)
+        rates = rates_of(trainer.args, type_of(options))
         decayed = set(trainer.get_decay_parameter_names(model))
-        ids = {id(param) for name, param in model.named_parameters() if name in decayed}
-        optimizer.register_load_state_dict_pre_hook(partial(_group_as_the_trainer_does, ids))
+        exempt = {id(param) for name, param in model.named_parameters() if name not in decayed}
+        keep_exempt = "decay_vectors" not in options
+        theirs = _their_groups.rules_for(model, groups, rates, exempt, keep_exempt=keep_exempt)
+        options["rules"] = [*parse.items("rules", options.get("rules")), *theirs]
+        if set(map(id, params_of(groups))) != {id(p) for p in model.parameters() if p.requires_grad}:
+            options.setdefault("param_groups", groups)  # a subclass trains more than the model, or less
+
+        optimizer = use_in_accelerate(trainer.accelerator, model, **rates, **options)
+        if isinstance(optimizer, FusedOptimizer):
+            _their_groups.name_their_checkpoints(model, groups, optimizer)
+            if type_of(options) != "muon":
+                _their_groups.lay_out_as(groups, optimizer)
+        self._clipping.serve(optimizer)
+        self.built = optimizer
+        if self._is_from_config and trainer.args.process_index == 0:
+            print(_summary(optimizer, self._options), file=sys.stderr, flush=True)
         return optimizer
 
+    def _resume(self, load: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        from transformers import Trainer
 
-def _group_as_the_trainer_does(decayed: set[int], optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """Its own checkpoints have two groups, without names, even where neither has any decay."""
-    saved = state_dict.get("param_groups", ())
-    if len(optimizer.param_groups) == 1 and len(saved) == 2 and "param_names" not in saved[0]:
-        (group,) = optimizer.param_groups
-        named = list(zip(group["param_names"], group["params"]))
-        parts = ([pair for pair in named if (id(pair[1]) in decayed) == decays] for decays in (True, False))
-        optimizer.param_groups = [
-            group | {"param_names": [name for name, _ in part], "params": [param for _, param in part]}
-            for part in parts
-        ]
+        stock = Trainer._load_optimizer_and_scheduler
+        ours = partialmethod(resume, keep_options=self._keep_options, stock=stock)
+        if getattr(load, "__func__", None) is stock:
+            load = ours.__get__(self._trainer)
+        # A subclass's own method still runs, and finds ours through `super()`.
+        with _replaced(Trainer, "_load_optimizer_and_scheduler", ours):
+            load(*args, **kwargs)
 
 
-def _no_decay_rules(model: nn.Module, decayed_names: Iterable[str]) -> list[dict[str, Any]]:
-    decayed, weights = set(decayed_names), ModelTree(model).weights
-    exempt = [weights[id(param)].name for name, param in model.named_parameters() if name not in decayed]
-    return [{"pattern": f"^({'|'.join(map(re.escape, exempt))})$", "weight_decay": 0.0}] if exempt else []
+@contextmanager
+def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
-def _will_be_replicated(model: nn.Module, accelerator: Any) -> bool:
-    is_multi = accelerator.distributed_type.name.startswith("MULTI_") and accelerator.num_processes > 1
-    return is_multi and not any(map(dtensor.is_dtensor, model.parameters()))
+def _options_of_optim(args: Any, optimizer_type: str, is_from_config: bool) -> Options:
+    optim = OptimName(args)
+    if problem := optim.contradiction(optimizer_type):
+        if is_from_config:
+            raise ValueError(problem)
+        warn(problem)
+        return {}
+    if optim.is_paged:
+        warn(f"optim={optim.name!r} asks for paging, but fused_optim keeps the state beside the weights.")
+    return optim.options()
+
+
+def _summary(optimizer: Optimizer, options: Options) -> str:
+    counts: dict[str, int] = {}
+    for group in filter(lambda group: group["params"], optimizer.param_groups):
+        name = algorithm_of(group).NAME if type_of(options) == "muon" else type(optimizer).__name__
+        counts[name] = counts.get(name, 0) + len(group["params"])
+    rules = " and ".join(f"{count} tensors with {name}" for name, count in counts.items())
+    chosen = ", ".join(f"{key}={value}" for key, value in options.items())
+    return f"fused_optim trains {rules}. Options: {chosen or 'none'}."
 
 
 class _ClippingInTheStep:
@@ -172,8 +193,8 @@ class _ClippingInTheStep:
 
     def serve(self, optimizer: Optimizer) -> None:
         optimizer.max_grad_norm = None  # type: ignore[attr-defined]  # so that no checkpoint sets it
-        if _is_fsdp1(self._accelerator):
-            return  # only FSDP1 knows the norm of its flat shards
+        if is_fsdp1(self._accelerator) or deepspeed.is_enabled(self._accelerator):
+            return  # only they know the norm of their flat shards
         self._optimizer = optimizer
         optimizer.register_step_post_hook(self._finish)
         self._accelerator.clip_grad_norm_ = self

@@ -1,0 +1,57 @@
+"""This loads the optimizer and the scheduler from a `Trainer`'s checkpoint."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..common.param_groups import params_of, unwrapped
+from ..resume import load_checkpoint
+from ..state.matching import is_by_name
+from .accelerate import is_fsdp1
+
+_OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0")  # the last two are FSDP2's
+_FOR_EACH_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")
+
+
+def resume(trainer: Any, checkpoint: str | None, *, keep_options: bool, stock: Callable[..., None]) -> None:
+    """Stands in for the Trainer's `stock` method, which reads the whole checkpoint onto each GPU."""
+    folder, accelerator = Path(checkpoint or ""), trainer.accelerator
+    found = [folder / name for name in _OPTIMIZER_FILES if (folder / name).exists()]
+    is_unusual = is_fsdp1(accelerator) or trainer.is_deepspeed_enabled or accelerator.device.type == "xla"
+    if checkpoint is None or is_unusual or len(found) != 1 or not (folder / "scheduler.pt").is_file():
+        if keep_options and checkpoint is not None and (is_unusual or len(found) > 1):
+            raise ValueError(
+                f"keep_options cannot be honoured for {checkpoint}, which the Trainer must load itself, as "
+                "it does under FSDP1 and XLA, or if the folder has several optimizer files."
+            )
+        stock(trainer, checkpoint)
+        return
+    optimizer: Any = unwrapped(trainer.optimizer)
+    if found[0].is_dir():
+        load_checkpoint(optimizer, found[0], keep_options=keep_options)
+    else:  # the ranks of a machine share the pages of a mapped file
+        saved = torch.load(found[0], map_location="cpu", weights_only=True, mmap=True)
+        optimizer.load_state_dict(_by_position(saved), keep_options=keep_options)
+    schedule = torch.load(folder / "scheduler.pt", weights_only=True)
+    groups = optimizer.param_groups
+    if keep_options or len(schedule.get("_last_lr", groups)) != len(groups):
+        own = trainer.lr_scheduler.state_dict()
+        schedule |= {key: own[key] for key in _FOR_EACH_GROUP if key in own}
+        schedule["_last_lr"] = [group["lr"] for group in groups]
+        if "base_lrs" in schedule:
+            schedule["base_lrs"] = [group["initial_lr"] for group in groups]
+    trainer.lr_scheduler.load_state_dict(schedule)
+
+
+def _by_position(saved: dict[str, Any]) -> dict[str, Any]:
+    """Under FSDP2, a whole checkpoint has names in the place of the parameters' numbers."""
+    if not is_by_name(saved["param_groups"]):
+        return saved
+    places = {name: place for place, name in enumerate(params_of(saved["param_groups"]))}
+    groups = [
+        {"param_names": group["params"]} | group | {"params": [places[name] for name in group["params"]]}
+        for group in saved["param_groups"]
+    ]
+    return {"state": {places[name]: entry for name, entry in saved["state"].items()}, "param_groups": groups}

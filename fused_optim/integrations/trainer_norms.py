@@ -1,0 +1,79 @@
+"""This logs the optimizer's norms wherever a `Trainer` logs its loss."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..base import BaseOptimizer
+from ..common import parse, validate
+from ..common.param_groups import list_params, unwrapped
+from ..engine.norms import FLAT_KEYS
+from .accelerate import is_fsdp1
+from .transformers import check_trainer
+
+
+def log_norms(
+    trainer: Any, pattern: str = ".", kinds: Iterable[str] = ("gradient_norm", "update_ratio")
+) -> None:
+    """Adds a callback that logs parameters' norms beside the loss, as `"update_ratio/lm_head.weight"`.
+
+    They are those of the last step before each log, and reach every logger in the Trainer's `report_to`.
+    Call it on all ranks. The Trainer's optimizer must be ours by the time that training starts.
+
+    Args:
+        pattern: It chooses the parameters, by `re.search` in their names.
+        kinds: Any of `"gradient_norm"`, `"update_norm"`, `"weight_norm"`, `"update_ratio"`,
+            `"gradient_rms"`, `"update_rms"` and `"weight_rms"`.
+    """
+    check_trainer(trainer)
+    chosen = parse.items("kinds", kinds)
+    validate.known_keys("a kind of norm", chosen, list(FLAT_KEYS))
+    if not chosen:
+        raise ValueError("kinds is empty, so there is nothing to log.")
+    if trainer.is_deepspeed_enabled or is_fsdp1(trainer.accelerator):
+        raise ValueError("log_norms needs whole tensors, but DeepSpeed and FSDP1 flatten them. Use FSDP2.")
+    # It comes first, since the loggers are callbacks too, and must see what it adds.
+    trainer.callback_handler.callbacks.insert(0, _NormsCallback(validate.pattern(pattern), chosen))
+
+
+class _NormsCallback:
+    """This has a `TrainerCallback`'s methods, without importing transformers for that class."""
+
+    def __init__(self, pattern: re.Pattern[str], kinds: list[str]):
+        self._pattern, self._kinds = pattern, kinds
+        self._unlogged: BaseOptimizer | None = None  # the optimizer, if it has stepped since the last log
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if not name.startswith("on_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
+
+    def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        inner = unwrapped(optimizer)
+        if not isinstance(inner, BaseOptimizer):
+            raise TypeError(
+                f"log_norms needs fused_optim's optimizer, but the Trainer has {type(inner).__name__}. Call "
+                "use_in_trainer too."
+            )
+        names = [name for _, name, _ in list_params(inner.param_groups)]
+        if not any(map(self._pattern.search, names)):
+            raise ValueError(
+                f"log_norms: {self._pattern.pattern!r} matches no trainable parameter, such as {names[0]}."
+            )
+        inner.track_norms = True
+
+    def on_optimizer_step(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        self._unlogged = unwrapped(optimizer)  # type: ignore[assignment]
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if self._unlogged is None or "loss" not in logs:
+            return
+        norms, self._unlogged = self._unlogged.norms(), None
+        found = {
+            f"{kind}/{name}": getattr(own, FLAT_KEYS[kind])
+            for kind in self._kinds
+            for name, own in norms.items()
+            if self._pattern.search(name)
+        }
+        logs.update(found)
+        state.log_history[-1].update(found)  # the Trainer's copy of these logs
