@@ -23,19 +23,17 @@ def _add_run(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     run.add_argument("-o", "--option", action="append", default=[], metavar="KEY=VALUE", help=option_help)
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as in python -m")
     run.add_argument("script", metavar="SCRIPT")
-    run.add_argument(
-        "arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own"
-    ).required = False
+    rest = run.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own")
+    rest.required = False  # or an error would ask for them
     return run
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     try:
         options = with_optim_args({}, ",".join(arguments.option))
+        launcher.check_target(arguments.script, is_module=arguments.is_module)
     except ValueError as error:
         parser.error(str(error))
-    if not (arguments.is_module or Path(arguments.script).is_file()):
-        parser.error(f"there is no file {arguments.script!r}. For a module, put -m before its name.")
     launcher.run(arguments.script, arguments.arguments, options, is_module=arguments.is_module)
 
 

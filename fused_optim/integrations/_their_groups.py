@@ -7,10 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..common import parse
 from ..common.param_groups import params_of
 from ..groups.model_tree import ModelTree
-from ..groups.name_rules import PARSERS
+from ..groups.name_rules import PARSERS, read_rules
 from ..types import Group
+
+_OPTIONS = [name for name in PARSERS if name != "lr_scale"]  # which in a group is for a scheduler to apply
 
 
 def as_groups(params: Iterable[Any]) -> list[Group]:
@@ -23,38 +26,30 @@ def as_groups(params: Iterable[Any]) -> list[Group]:
     return groups
 
 
-def _rule(names: Iterable[str], options: Group) -> Group:
-    return {"pattern": f"^({'|'.join(map(re.escape, names))})$", **options}
-
-
 def rules_for(
-    model: nn.Module, groups: Sequence[Group], usual: Group, exempt: set[int], *, keep_exempt: bool
+    model: nn.Module, groups: Sequence[Group], usual: Group, exempt: set[int], options: Mapping[str, Any]
 ) -> list[Group]:
-    """Returns the groups' options as rules. A group's own would come before the user's rules.
+    """Returns the user's rules, and then the groups' options as rules. A group's own would come first.
 
     Args:
-        usual: The options of the whole optimizer, which need no rule.
+        usual: The rates of the whole optimizer, which need no rule.
         exempt: The ids of the parameters that the trainer does not decay, frozen ones included.
-        keep_exempt: Whether those get a rule. If not, the optimizer's `decay_vectors` decides.
+        options: The user's. A `decay_vectors` among them takes the place of `exempt`.
     """
-    weights, rules = ModelTree(model).weights, []
-    undecayed = {key: weight.name for key, weight in weights.items() if key in exempt}
-    for group in groups:
-        own = {key: value for key, value in group.items() if key in PARSERS and value != usual.get(key)}
-        own.pop("lr_scale", None)  # which is for a scheduler to apply
-        decay = group.get("weight_decay", usual["weight_decay"])
-        own.pop("weight_decay", None)
-        members = [key for key in map(id, group["params"]) if key in weights]
-        if own and members:
-            rules.append(_rule((weights[key].name for key in members), own))
-        unusual = [key for key in members if decay != (0 if key in exempt else usual["weight_decay"])]
-        if unusual:
-            rules.append(_rule((weights[key].name for key in unusual), {"weight_decay": decay}))
-        for key in unusual:
-            undecayed.pop(key, None)
-    if keep_exempt and undecayed and usual["weight_decay"]:
-        rules.append(_rule(undecayed.values(), {"weight_decay": 0.0}))
-    return rules
+    given = parse.items("rules", options.get("rules"))
+    users, rules = read_rules(given), dict[str, tuple[Group, list[str]]]()
+    homes = {id(param): usual | group for group in groups for param in group["params"]}
+    for key, weight in ModelTree(model).weights.items():
+        trainers = usual | {"weight_decay": 0.0} if key in exempt else usual
+        home = homes.get(key, trainers)
+        own = {name: home[name] for name in _OPTIONS if name in home and home[name] != usual.get(name)}
+        if "decay_vectors" in options and home["weight_decay"] == trainers["weight_decay"]:
+            own.pop("weight_decay", None)
+        taken = {name for rule in users if rule.matches(weight) for name in rule.options}
+        own = {name: value for name, value in own.items() if name not in taken}
+        if own:
+            rules.setdefault(repr(own), (own, []))[1].append(re.escape(weight.name))
+    return [*given, *({"pattern": f"^({'|'.join(names)})$", **own} for own, names in rules.values())]
 
 
 def lay_out_as(groups: Sequence[Group], optimizer: Optimizer) -> None:

@@ -2,9 +2,7 @@
 
 import functools
 import importlib.util
-import os
 import runpy
-import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
@@ -15,8 +13,26 @@ from typing import Any
 from .transformers import Setup
 
 _TRAINERS_MODULE = "transformers.trainer"
-_LAUNCHERS = ("torchrun", "deepspeed")
 _ON_RANKS = "For several processes, use: torchrun --nproc-per-node N -m fused_optim run SCRIPT"
+# These commands hand the training to new processes, which would run to the end without our optimizer.
+_FRONT_ENDS = {
+    ("trl", "trl.cli", "trl.cli.main"): "Run its script, as in: -m trl.scripts.sft --config CONFIG",
+    ("llamafactory-cli", "lmf", "llamafactory.cli"): "Run its script: -m llamafactory.launcher CONFIG",
+    ("axolotl", "axolotl.cli.main"): "Use the plugin fused_optim.integrations.axolotl.Plugin instead.",
+    ("swift", "swift.cli.main"): "Use the external plugin fused_optim.integrations.swift instead.",
+    ("torchrun", "torch.distributed.run", "accelerate", "deepspeed"): _ON_RANKS,
+}
+
+
+def check_target(target: str, *, is_module: bool) -> None:
+    """Raises unless `run` can put our optimizer into this script or module."""
+    for names, advice in _FRONT_ENDS.items():
+        if Path(target).name in names:
+            raise ValueError(
+                f"{target} trains in other processes, which would not get our optimizer. {advice}"
+            )
+    if not (is_module or Path(target).is_file()):
+        raise ValueError(f"there is no file {target!r}. For a module, put -m before its name.")
 
 
 def run(target: str, arguments: Sequence[str], options: Mapping[str, Any], *, is_module: bool) -> None:
@@ -39,7 +55,6 @@ def run(target: str, arguments: Sequence[str], options: Mapping[str, Any], *, is
         patch(sys.modules[_TRAINERS_MODULE])
     else:
         sys.meta_path.insert(0, _AfterImport(_TRAINERS_MODULE, patch))
-    _refuse_launchers()
     sys.argv = [target, *arguments]
     try:
         if is_module:
@@ -83,23 +98,3 @@ class _AfterImport:
 
         spec.loader.exec_module = exec_module
         return spec  # type: ignore[no-any-return]
-
-
-def _refuse_launchers() -> None:
-    """Stops a script that hands its work to new ranks, which would train to the end without our optimizer."""
-    start = subprocess.Popen.__init__
-
-    @functools.wraps(start)
-    def checked(process: Any, args: Any, *more: Any, **keywords: Any) -> None:
-        words = os.fsdecode(args).split() if isinstance(args, str | bytes | os.PathLike) else list(args)
-        program = [Path(os.fsdecode(word)).name for word in words[:2]]
-        is_launcher = program == ["accelerate", "launch"] or any(name in _LAUNCHERS for name in program[:1])
-        is_rank = "LOCAL_RANK" in (keywords.get("env") or ()) and "LOCAL_RANK" not in os.environ
-        if is_launcher or is_rank:
-            raise SystemExit(
-                "fused_optim: this program starts its training in other processes, which would not get our "
-                f"optimizer. Name the script or module that those run. {_ON_RANKS}"
-            )
-        start(process, args if isinstance(args, str | bytes | os.PathLike) else words, *more, **keywords)
-
-    subprocess.Popen.__init__ = checked  # type: ignore[method-assign, assignment]

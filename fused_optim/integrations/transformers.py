@@ -118,9 +118,7 @@ class Setup:
         rates = rates_of(trainer.args, type_of(options))
         decayed = set(trainer.get_decay_parameter_names(model))
         exempt = {id(param) for name, param in model.named_parameters() if name not in decayed}
-        keep_exempt = "decay_vectors" not in options
-        theirs = _their_groups.rules_for(model, groups, rates, exempt, keep_exempt=keep_exempt)
-        options["rules"] = [*parse.items("rules", options.get("rules")), *theirs]
+        options["rules"] = _their_groups.rules_for(model, groups, rates, exempt, options)
         if set(map(id, params_of(groups))) != {id(p) for p in model.parameters() if p.requires_grad}:
             options.setdefault("param_groups", groups)  # a subclass trains more than the model, or less
 

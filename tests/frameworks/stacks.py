@@ -1,4 +1,4 @@
-"""Runs the fine-tuning stacks from their own config files, each in the environment that `.ci/frameworks` made."""
+"""Runs each fine-tuning stack from its own config file, in the environment that `.ci/frameworks` made."""
 
 import json
 import os

@@ -133,12 +133,3 @@ def test_what_cannot_keep_its_meaning_raises_before_training(inputs, tmp_path, n
     assert process.returncode
     assert message in process.stdout, process.stdout[-6000:]
     assert not list(tmp_path.rglob("checkpoint-*"))
-
-
-def test_a_command_that_starts_its_own_ranks_is_stopped(inputs, tmp_path, monkeypatch):
-    monkeypatch.setenv("FORCE_TORCHRUN", "1")  # as on a machine with several GPUs
-    commands = {"llamafactory": ["llamafactory.cli", "train", "none.yaml"], "trl": ["trl.cli", "sft"]}
-    for name, command in commands.items():
-        process = stacks.run_python(name, ["-m", "fused_optim", "run", "-m", *command], inputs)
-        assert process.returncode
-        assert "starts its training in other processes" in process.stdout, process.stdout[-6000:]

@@ -1,6 +1,7 @@
 """Trainer on two processes, over gloo. They see no GPU, or FSDP2 would shard onto it."""
 
 import contextlib
+import functools
 import os
 from unittest import mock
 
@@ -8,7 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fused_optim import AdamW
+from fused_optim import AdamW, build_optimizer
+from fused_optim.integrations.accelerate import use_in_accelerate
+from fused_optim.integrations.trainer_norms import log_norms
 from tests.support.hugging_face import (
     Branching,
     assert_follows,
@@ -140,3 +143,73 @@ def with_zero_1(folder):
 
 def test_zero_1_is_saved_whole_or_raises(ranks, tmp_path):
     ranks.run(with_zero_1, folder=tmp_path)
+
+
+def in_accelerate(folder):
+    from accelerate import Accelerator
+
+    def run(steps, is_split=True):
+        matrices = 0
+
+        def orthogonalize(update):
+            nonlocal matrices
+            matrices += update.shape[:-2].numel()
+            return update / update.norm(dim=(-2, -1), keepdim=True)
+
+        accelerator, model, options = (
+            Accelerator(cpu=True),
+            llama(),
+            MUON | {"orthogonalize_fn": orthogonalize},
+        )
+        build = functools.partial(use_in_accelerate, accelerator) if is_split else build_optimizer
+        model, optimizer = accelerator.prepare(model, build(model, lr=0.01, max_grad_norm=0.5, **options))
+        if steps.start:
+            accelerator.load_state(folder, map_location="cpu")
+        for step in steps:
+            seed = torch.Generator().manual_seed(2 * step + dist.get_rank())
+            tokens = torch.randint(32, (2, 12), generator=seed)
+            accelerator.backward(model(tokens, labels=tokens).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        return model.state_dict(), matrices / len(steps)
+
+    with launched():
+        (split, share), (alone, whole) = run(range(4)), run(range(4), is_split=False)
+        assert 0 < share < whole == 14
+        assert_follows(split, alone)
+        run(range(2))
+        assert_identical(run(range(2, 4))[0], split)
+    return share
+
+
+def test_use_in_accelerate_splits_muons_work_and_resumes(ranks, tmp_path):
+    assert sum(ranks.run(in_accelerate, folder=tmp_path)) == 14
+
+
+def out_of_fsdp2(folder, state_dict_type):
+    def build(options, name="", **arguments):
+        config = {"version": 2, "fsdp_version": 2, "state_dict_type": state_dict_type}
+        model = llama()
+        for param in model.parameters():
+            param.requires_grad_(param.ndim > 1)  # as under LoRA, one of the Trainer's groups is empty
+        return trainer_of(model, folder / name, options, fsdp=True, fsdp_config=config, **arguments)
+
+    halfway = {"resume_from_checkpoint": str(folder / "checkpoint-4")}
+    with launched(fsdp=True):
+        log_norms(trainer := build({}), "lm_head", "weight_norm")
+        ours = outcome(trainer)
+        logged = trainer.state.log_history[-2]["weight_norm/lm_head.weight"]
+        assert logged == pytest.approx(ours["lm_head.weight"].norm().item())
+        assert_identical(outcome(build({}, "again"), **halfway), ours)
+        assert_follows(outcome(build(None, "torch"), **halfway), ours)
+        with pytest.warns(UserWarning, match="saved under another algorithm"):
+            slower = outcome(build(MUON | {"keep_options": True}, "muon", learning_rate=0.005), **halfway)
+    torch.testing.assert_close(slower["learning_rate"][4:], ours["learning_rate"][4:] / 2)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("state_dict_type", ["SHARDED_STATE_DICT", "FULL_STATE_DICT"])
+def test_fsdp2_logs_norms_and_goes_on_under_torchs_adamw_or_muon(ranks, tmp_path, state_dict_type):
+    ranks.run(out_of_fsdp2, folder=tmp_path, state_dict_type=state_dict_type)
