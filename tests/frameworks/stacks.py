@@ -109,6 +109,7 @@ def run_python(environment, arguments, folder):
     variables = os.environ | QUIET | {"HF_HOME": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
     variables |= {"PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}", "PATH": f"{programs}:{os.environ['PATH']}"}
     variables["CUDA_VISIBLE_DEVICES"] = ""
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each run compiles the whole stack
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.run([programs / "python", *arguments], cwd=folder, env=variables, timeout=900, **output)
 

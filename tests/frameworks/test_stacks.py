@@ -133,3 +133,10 @@ def test_what_cannot_keep_its_meaning_raises_before_training(inputs, tmp_path, n
     assert process.returncode
     assert message in process.stdout, process.stdout[-6000:]
     assert not list(tmp_path.rglob("checkpoint-*"))
+
+
+def test_the_trainers_tests_pass_on_the_oldest_transformers(tmp_path):
+    files = sorted(map(str, stacks.ROOT.glob("tests/integrations/test_hugging_face*.py")))
+    command = ["-m", "pytest", "-q", "--tb=short", "--basetemp", str(tmp_path / "tests"), *files]
+    process = stacks.run_python("oldest", command, tmp_path)
+    assert process.returncode == 0, process.stdout[-6000:]

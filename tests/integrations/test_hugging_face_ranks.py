@@ -149,7 +149,7 @@ def in_accelerate(folder):
     from accelerate import Accelerator
 
     def run(steps, is_split=True):
-        matrices = 0
+        matrices = 0  # in the last step
 
         def orthogonalize(update):
             nonlocal matrices
@@ -169,11 +169,12 @@ def in_accelerate(folder):
             seed = torch.Generator().manual_seed(2 * step + dist.get_rank())
             tokens = torch.randint(32, (2, 12), generator=seed)
             accelerator.backward(model(tokens, labels=tokens).loss)
+            matrices = 0
             optimizer.step()
             optimizer.zero_grad()
         accelerator.save_state(folder)
         accelerator.wait_for_everyone()
-        return model.state_dict(), matrices / len(steps)
+        return model.state_dict(), matrices
 
     with launched():
         (split, share), (alone, whole) = run(range(4)), run(range(4), is_split=False)
