@@ -17,7 +17,8 @@ _THE_TRAINERS = {
     "max_grad_norm": "max_grad_norm",
 }
 _OPTIM = re.compile(
-    r"(?P<paged>paged_)?(?P<rule>adamw|lion|ademamix)(_torch|_bnb)?(_fused|_npu_fused|_xla|_(?P<bits>8|32)bit)?"
+    r"(?P<paged>paged_)?(?P<rule>adamw|lion|ademamix)(_torch|_bnb|_apex)?"
+    r"(_fused|_npu_fused|_xla|_(?P<bits>8|32)bit)?"
 )
 _STATE_DTYPES = {"8": "int8", "32": "float32"}
 
@@ -33,7 +34,7 @@ def with_optim_args(options: Mapping[str, Any], optim_args: Any) -> Options:
     found = dict(options)
     written = optim_args.items() if isinstance(optim_args, Mapping) else _pairs(optim_args or "")
     for key, value in written:
-        if str(found.setdefault(key, value)) != str(value):
+        if str(found.setdefault(key, value)).lower() != str(value).lower():
             raise ValueError(f"{key}={value} in optim_args contradicts {key}={found[key]!r}.")
     _check_names(found, given=options)
     type_of(found)
@@ -90,7 +91,7 @@ class OptimName:
             return None
         return (
             f"optim={self.name!r} asks for another optimizer than optimizer_type={optimizer_type!r}, which "
-            "fused_optim builds. Set it to adamw_torch, or to adamw_8bit for 8-bit state."
+            "fused_optim builds. Choose with optimizer_type, and set optim to adamw_torch or adamw_8bit."
         )
 
 

@@ -60,7 +60,8 @@ def run(target: str, arguments: Sequence[str], options: Mapping[str, Any], *, is
         if is_module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
-            sys.path[0] = str(Path(target).resolve().parent)
+            if not getattr(sys.flags, "safe_path", False):  # `python -P` adds no folder
+                sys.path[0] = str(Path(target).resolve().parent)
             runpy.run_path(target, run_name="__main__")
     except SystemExit as stop:
         if stop.code or not {"-h", "--help"}.isdisjoint(arguments):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
+from transformers import Trainer
 
 from fused_optim import AdamW, Muon, MuP, OptimizerParamScheduler, build_optimizer, use_in_trainer
 from tests.support.hugging_face import assert_follows, killed_and_resumed, llama, outcome, trainer_of
@@ -27,8 +28,11 @@ def _fresh_accelerate():
     "arguments", [{}, {"max_grad_norm": 0}, {"weight_decay": 0, "lr_scheduler_type": "linear"}], ids=str
 )
 def test_our_adamw_follows_torchs(tmp_path, arguments):
+    arguments = {"max_grad_norm": 0.3} | arguments
+    if not (arguments["max_grad_norm"] or hasattr(Trainer, "_get_grad_norm")):
+        pytest.skip("This transformers logs no norm unless it clips.")
     theirs = outcome(trainer_of(llama(), tmp_path, **arguments))
-    assert (theirs["grad_norm"] > 0.5).all()  # so clipping acts
+    assert (theirs["grad_norm"] > 0.3).all()  # so clipping acts
     with mock.patch.object(torch.nn.utils, "clip_grad_norm_", side_effect=AssertionError("clipped twice")):
         trainer = trainer_of(llama(), tmp_path, {}, **arguments)
         assert_follows(outcome(trainer), theirs)
