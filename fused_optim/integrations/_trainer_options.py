@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ..algorithms.selection import other_algorithm
 from ..common import parse
 from .veomni import _check_keywords, read_optimizer_type
 
@@ -95,11 +96,14 @@ class OptimName:
         )
 
 
-def rates_of(args: Any, optimizer_type: str) -> Options:
+def rates_of(args: Any, options: Options) -> Options:
     """Returns the `TrainingArguments`' numbers, under `build_optimizer`'s names."""
     rates: Options = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
     rates.update(betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon)
-    if optimizer_type not in ("adam", "adamw", "muon"):  # Adam's defaults do not suit another rule
+    rule = type_of(options)
+    if rule == "muon":
+        rule = other_algorithm(options).NAME.lower()
+    if rule not in ("adam", "adamw"):  # Adam's defaults do not suit another rule
         defaults = type(args)
         if rates["betas"] == (defaults.adam_beta1, defaults.adam_beta2):
             rates["betas"] = None

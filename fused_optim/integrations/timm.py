@@ -68,8 +68,6 @@ def _build(
         options.setdefault("muon_momentum", momentum)
     if optimizer_type in ("adam", "adamw"):
         options.setdefault("betas", ADAMW.betas)  # as timm's "adamw" has
-    elif optimizer_type != "muon":
-        options = {"betas": None, "eps": None} | options  # the rule's own
     optimizer = build_optimizer(model, param_groups=hide_scales(groups), **options)
     show_scales(optimizer.param_groups)
     if optimizer_type != "muon" and isinstance(optimizer, FusedOptimizer):

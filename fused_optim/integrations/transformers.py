@@ -115,7 +115,7 @@ class Setup:
 
     def _build(self, model: nn.Module, groups: list[Group]) -> Optimizer:
         trainer, options = self._trainer, dict(self._options)
-        rates = rates_of(trainer.args, type_of(options))
+        rates = rates_of(trainer.args, options)
         decayed = set(trainer.get_decay_parameter_names(model))
         exempt = {id(param) for name, param in model.named_parameters() if name not in decayed}
         options["rules"] = _their_groups.rules_for(model, groups, rates, exempt, options)

@@ -105,6 +105,13 @@ def test_a_lora_run_without_decay_goes_back_to_trls_optimizer(train):
     assert_follows(train("trl", lines, ours, ours=False), ours)
 
 
+def test_polora_is_chosen_in_optim_args_and_resumes_to_the_same_bits(train):
+    lines = LORA["trl"] | {"lora_dropout": 0, "optim_args": "optimizer_type=muon,algorithm=polora"}
+    unbroken = train("trl", lines)
+    assert "tensors with PoLoRA" in unbroken.printed
+    assert_identical(train("trl", lines, unbroken).weights, unbroken.weights)
+
+
 @pytest.mark.parametrize("name", ["trl", "llamafactory"])
 def test_the_launcher_runs_under_torchrun(train, name):
     lines = {"ddp_backend": "gloo"}

@@ -221,6 +221,35 @@ def test_what_optim_asks_for_in_vain_is_named(tmp_path, optim, message, dtype):
         assert trainer_of(llama(), tmp_path, {}, optim=optim).create_optimizer().state_dtype == dtype
 
 
+@pytest.mark.parametrize(
+    ("optim_args", "beta2", "betas"),
+    [
+        ("optimizer_type=lion", 0.999, (0.9, 0.99)),
+        ("optimizer_type=lion", 0.98, (0.9, 0.98)),
+        ("optimizer_type=muon,other_algorithm=lion", 0.999, (0.9, 0.99)),
+        ("optimizer_type=ademamix", 0.999, (0.9, 0.999, 0.9999)),
+    ],
+)
+def test_another_rule_has_its_own_betas_unless_the_trainers_are_set(tmp_path, optim_args, beta2, betas):
+    def build():
+        return trainer_of(llama(), tmp_path, {}, optim_args=optim_args, adam_beta2=beta2, adam_epsilon=1e-8)
+
+    unbroken = outcome(trainer := build())
+    (heads,) = (group for group in trainer.optimizer.param_groups if HEAD in group["param_names"])
+    assert tuple(heads["betas"]) == betas
+    assert_identical(outcome(build(), **halfway(tmp_path)), unbroken)
+
+
+def test_a_rule_may_set_another_algorithms_options(tmp_path):
+    rules = [{"pattern": "lm_head", "betas": (0.5, 0.6, 0.7), "alpha": 2}]
+    trainer = trainer_of(
+        llama(), tmp_path, {"optimizer_type": "ademamix", "rules": rules}, optim="ademamix_8bit"
+    )
+    optimizer = trainer.create_optimizer()
+    assert (by_name(optimizer, "betas")[HEAD], by_name(optimizer, "alpha")[HEAD]) == ((0.5, 0.6, 0.7), 2)
+    assert optimizer.state_dtype == torch.int8
+
+
 class Logger(transformers.TrainerCallback):
     def __init__(self):
         self.seen = []
