@@ -9,10 +9,10 @@ import torch
 from ..common.param_groups import params_of, unwrapped
 from ..resume import load_checkpoint
 from ..state.matching import is_by_name
+from ..types import Group
 from .accelerate import is_fsdp1
 
 _OPTIMIZER_FILES = ("optimizer.pt", "optimizer.bin", "optimizer_0")  # the last two are FSDP2's
-_FOR_EACH_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")
 
 
 def resume(trainer: Any, checkpoint: str | None, *, keep_options: bool, stock: Callable[..., None]) -> None:
@@ -34,15 +34,19 @@ def resume(trainer: Any, checkpoint: str | None, *, keep_options: bool, stock: C
     else:  # the ranks of a machine share the pages of a mapped file
         saved = torch.load(found[0], map_location="cpu", weights_only=True, mmap=True)
         optimizer.load_state_dict(_by_position(saved), keep_options=keep_options)
-    schedule = torch.load(folder / "scheduler.pt", weights_only=True)
-    groups = optimizer.param_groups
+    schedule, groups = torch.load(folder / "scheduler.pt", weights_only=True), optimizer.param_groups
     if keep_options or len(schedule.get("_last_lr", groups)) != len(groups):
-        own = trainer.lr_scheduler.state_dict()
-        schedule |= {key: own[key] for key in _FOR_EACH_GROUP if key in own}
-        schedule["_last_lr"] = [group["lr"] for group in groups]
-        if "base_lrs" in schedule:
-            schedule["base_lrs"] = [group["initial_lr"] for group in groups]
+        schedule |= _lists_for(groups, trainer.lr_scheduler.state_dict())
     trainer.lr_scheduler.load_state_dict(schedule)
+
+
+def _lists_for(groups: list[Group], live: dict[str, Any]) -> dict[str, Any]:
+    """Returns those parts of a scheduler's state that have an item for each of the loaded groups."""
+    lists = {key: live[key] for key in ("lr_lambdas", "min_lrs") if key in live}
+    for key, source in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
+        if key in live:
+            lists[key] = [group[source] for group in groups]
+    return lists
 
 
 def _by_position(saved: dict[str, Any]) -> dict[str, Any]:
