@@ -42,7 +42,7 @@ def resume(trainer: Any, checkpoint: str | None, *, keep_options: bool, stock: C
 
 def _lists_for(groups: list[Group], live: dict[str, Any]) -> dict[str, Any]:
     """Returns those parts of a scheduler's state that have an item for each of the loaded groups."""
-    lists = {key: live[key] for key in ("lr_lambdas", "min_lrs") if key in live}
+    lists: dict[str, Any] = {key: live[key] for key in ("lr_lambdas", "min_lrs") if key in live}
     for key, source in (("base_lrs", "initial_lr"), ("_last_lr", "lr")):
         if key in live:
             lists[key] = [group[source] for group in groups]
