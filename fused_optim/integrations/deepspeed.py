@@ -24,7 +24,14 @@ def check_options(accelerator: Any, optimizer_type: str, options: Mapping[str, A
         raise ValueError("max_grad_norm cannot see DeepSpeed's whole gradients. Set its gradient_clipping.")
     if "optimizer" in config:
         raise ValueError('The "optimizer" section of the DeepSpeed config would replace ours. Remove it.')
-    offload = config.get("zero_optimization", {}).get("offload_optimizer") or {}
+    zero = config.get("zero_optimization", {})
+    decays_vectors = parse.optional(parse.flag)("decay_vectors", options.get("decay_vectors"))
+    if zero.get("stage") == 3 and decays_vectors is False:
+        raise ValueError(
+            "decay_vectors=False must tell matrices from vectors, but ZeRO-3 hides their shapes. Leave it "
+            "out. A Trainer exempts norms and biases by their names, and so does no_decay_params."
+        )
+    offload = zero.get("offload_optimizer") or {}
     if offload.get("device", "none") != "none" and config.get("zero_force_ds_cpu_optimizer", True):
         raise ValueError(
             "With offload_optimizer, Accelerate would replace our optimizer by DeepSpeed's own. Set "

@@ -147,6 +147,25 @@ def test_in_a_trainer_adamw_follows_torchs_and_each_resumes_the_other(stage):
             assert_close(resumed, ours, rtol=1e-5 * tolerance, atol=1e-6 * tolerance)
 
 
+def _from_pretrained_under_zero_3(folder, options):
+    """`from_pretrained` then partitions each weight as it is made, which leaves it without a shape."""
+    from tests.support.hugging_face import llama
+
+    llama().save_pretrained(folder / "model")
+    dist.barrier()
+    trainer = _trainer(folder, 3, options)
+    trainer.model = trainer.model_wrapped = type(trainer.model).from_pretrained(folder / "model")
+    assert trainer.model.lm_head.weight.shape == (0,)
+    return trainer
+
+
+def test_in_a_trainer_weights_that_are_partitioned_from_the_start_decay_as_under_torchs():
+    with _launched() as folder:
+        theirs = _outcome(_from_pretrained_under_zero_3(folder / "torch", None))
+        ours = _outcome(_from_pretrained_under_zero_3(folder / "ours", {}))
+        assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
 @STAGES
 def test_in_a_trainer_8_bit_state_resumes_exactly(stage):
     with _launched() as folder:
@@ -163,6 +182,7 @@ def test_in_a_trainer_8_bit_state_resumes_exactly(stage):
     [
         ({"optimizer_type": "muon"}, {}, "Muon needs whole matrices"),
         ({"keep_options": True}, {}, "keep_options cannot be honoured"),
+        ({"decay_vectors": "false"}, {"zero_optimization": {"stage": 3}}, "hides their shapes"),
         ({}, {"optimizer": {"type": "AdamW"}}, "would replace ours"),
         ({}, {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, "zero_force_ds"),
     ],
