@@ -25,6 +25,7 @@ from .groups.assign import Assignment
 from .groups.model_tree import ModelTree, chunks_of, is_model
 from .groups.mup import MuP, read_mup
 from .groups.name_rules import NameRule, read_rules
+from .groups.user_groups import hide_scales, show_scales
 from .presets import Preset
 from .state.settings import SharedSettings
 from .tensors import dtensor, frameworks
@@ -72,7 +73,11 @@ class Blueprint(NamedTuple):
 def blueprint(params: Any, arguments: Arguments, preset: Preset, choices: Choices) -> Blueprint:
     """Returns a constructor's blueprint. `params` is a model, leads to one, or is tensors and groups."""
     if is_model(arguments["route"]):
-        return from_model(arguments["route"], arguments, preset, choices, given_groups=_as_groups(params))
+        listed = hide_scales(_as_groups(params))
+        routed = from_model(arguments["route"], arguments, preset, choices, given_groups=listed)
+        assert routed.found
+        show_scales([*routed.params, *routed.found.model_info.options.values()])
+        return routed
     route, groups, muon = validate.flag("route", arguments["route"]), None, len(choices) > 1
     if answer := frameworks.ask(lambda framework: framework.read_params(params, route=route, muon=muon)):
         model, given = answer

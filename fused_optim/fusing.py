@@ -69,6 +69,7 @@ def fuse(rule: Callable[..., Any], nonnegative: str | Iterable[str] = ()) -> typ
         direction = (beta1 * exp_avg + (1 - beta1) * grad).sign()
         return direction, beta2 * exp_avg + (1 - beta2) * grad
 
+
     optimizer = fuse(lion)(model, lr=1e-4, weight_decay=0.1, max_grad_norm=1.0, state_dtype="int8")
     ```
 

@@ -27,7 +27,7 @@ def test_the_public_names():
         *("MuP", "coordinate_check", "ParametrizationMethod", "get_custom_lr_for_named_parameters"),
         *("OptimizerConfig", "OptimizerParamScheduler", "DynamicLossScaler", "use_in_trainer"),
         *("load_checkpoint", "plot_norms", "get_megatron_optimizer", "use_in_nanotron"),
-        *("fuse", "Lion", "AdEMAMix", "adopt_state"),
+        *("fuse", "Lion", "AdEMAMix", "adopt_state", "use_in_accelerate", "use_in_timm", "log_norms"),
         # Types, which only annotations need
         *("FusedOptimizer", "MegatronOptimizer", "CoordinateCheck", "Norms", "ParamNorms"),
         *("AdamWOptions", "MuonOptions", "BuildOptions", "TrainerOptions", "ConfigOptions", "RankOptions"),

@@ -107,7 +107,8 @@ def _pass_on(wrapper: Any, names: Iterable[str], inside: Callable[[Any], Any]) -
 def _pass_on_attributes(_: object = None) -> bool:
     """Has Accelerate's wrappers pass on our settings and reads, if it is imported. They would keep them."""
     optimizer = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
-    _pass_on(optimizer, [*SETTINGS, "grad_norm", "scope_norms", "skipped_steps"], _our_optimizer)
+    reads = "grad_norm", "scope_norms", "skipped_steps", "norms", "nonfinite_gradients"
+    _pass_on(optimizer, [*SETTINGS, *reads], _our_optimizer)
     scheduler = getattr(sys.modules.get("accelerate.scheduler"), "AcceleratedScheduler", None)
     _, *arguments = inspect.signature(OptimizerParamScheduler).parameters
     _pass_on(scheduler, [*arguments, "num_steps"], _our_scheduler)

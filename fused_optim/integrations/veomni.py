@@ -171,6 +171,11 @@ def _check_keywords(keys: Iterable[str]) -> None:
     for key in keys:
         if (key in VIEW_KEYS and key not in KEYWORDS) or key.startswith("sinkhorn_"):
             raise TypeError(f"{key} describes one weight. Set it in a rule or a group.")
+        if key == "layer_decay":
+            raise TypeError(
+                "layer_decay is an argument of timm's factory: see use_in_timm. Otherwise give each layer a "
+                'rule, as in rules=[{"pattern": r"layers\\.0\\.", "lr_scale": 0.75**12}, ...].'
+            )
         if key not in KEYWORDS:
             raise TypeError(f"build_optimizer has no argument {key!r}.{validate.suggestion(key, KEYWORDS)}")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fused_optim import AdamW, Muon
+from fused_optim import AdamW, Muon, build_optimizer
 from fused_optim.integrations.timm import use_in_timm
 from tests.support.models import by_name
 from tests.support.tensors import assert_identical, through_a_file
@@ -112,3 +112,8 @@ def test_layer_wise_decay_is_applied_once_with_route(kind):
     theirs = rates(lambda groups, _: torch.optim.AdamW(groups, lr=0.01))
     assert len(set(theirs[2].values())) > 2
     assert ours == theirs
+
+
+def test_build_optimizer_gives_the_recipe_for_layer_decay():
+    with pytest.raises(TypeError, match=r"use_in_timm.*lr_scale"):
+        build_optimizer(vit(), layer_decay=0.75)
