@@ -10,41 +10,43 @@ inline typename L::Vec lane_by_lane(typename L::Vec x, typename L::Vec y, Functi
   return x;
 }
 
-// Runs a program on registers of `kVectors` vectors each. One dispatch serves all those of an operation.
+// Runs one operation on registers of `kVectors` vectors each, so that one dispatch serves them all.
 template <class L, int kVectors>
-inline void execute(const Program& program, typename L::Vec (*registers)[kVectors]) {
-  using Real = typename L::Real;
+__attribute__((always_inline)) inline void execute(const Instruction& instruction,
+                                                   typename L::Vec (*registers)[kVectors]) {
   using Vec = typename L::Vec;
-  const Vec zero{}, one = zero + Real(1);
-  for (int32_t number = 0; number < program.instruction_count; ++number) {
-    const Instruction& instruction = program.instructions[number];
-    const Vec *x = registers[instruction.arguments[0]], *y = registers[instruction.arguments[1]];
-    const Vec *z = registers[instruction.arguments[2]], *w = registers[instruction.arguments[3]];
-    Vec* result = registers[instruction.result];
-#define EACH(value)                                                      \
+  const Vec zero{}, one = zero + typename L::Real(1);
+  const Vec *x = registers[instruction.arguments[0]], *y = registers[instruction.arguments[1]];
+  const Vec *z = registers[instruction.arguments[2]], *w = registers[instruction.arguments[3]];
+  Vec* result = registers[instruction.result];
+#define EACH(value)                                                             \
   _Pragma("GCC unroll 8") for (int i = 0; i < kVectors; ++i) result[i] = value; \
   break
-    switch (instruction.op) {
-      case kAdd: EACH(x[i] + y[i]);
-      case kSub: EACH(x[i] - y[i]);
-      case kMul: EACH(x[i] * y[i]);
-      case kDiv: EACH(x[i] / y[i]);
-      case kPow: EACH(lane_by_lane<L>(x[i], y[i], [](double a, double b) { return std::pow(a, b); }));
-      case kMax: EACH(x[i] != x[i] ? x[i] : x[i] > y[i] ? x[i] : y[i]);
-      case kMin: EACH(x[i] != x[i] ? x[i] : x[i] < y[i] ? x[i] : y[i]);
-      case kLess: EACH(x[i] < y[i] ? one : zero);
-      case kAtMost: EACH(x[i] <= y[i] ? one : zero);
-      case kEqual: EACH(x[i] == y[i] ? one : zero);
-      case kWhere: EACH(x[i] != zero ? y[i] : z[i]);
-      case kSqrt: EACH(L::sqrt(x[i]));
-      case kAbs: EACH((x[i] < zero ? -x[i] : x[i]) + zero);
-      case kSign: EACH((x[i] > zero ? one : zero) - (x[i] < zero ? one : zero));
-      case kLog: EACH(lane_by_lane<L>(x[i], x[i], [](double a, double) { return std::log(a); }));
-      case kBlend: {
-        const Vec a = x[0], b = z[0];
-        EACH(a * y[i] + b * w[i]);
-      }
+  switch (instruction.op) {
+    case kAdd: EACH(x[i] + y[i]);
+    case kSub: EACH(x[i] - y[i]);
+    case kMul: EACH(x[i] * y[i]);
+    case kDiv: EACH(x[i] / y[i]);
+    case kPow: EACH(lane_by_lane<L>(x[i], y[i], [](double a, double b) { return std::pow(a, b); }));
+    case kMax: EACH(x[i] != x[i] ? x[i] : x[i] > y[i] ? x[i] : y[i]);
+    case kMin: EACH(x[i] != x[i] ? x[i] : x[i] < y[i] ? x[i] : y[i]);
+    case kLess: EACH(x[i] < y[i] ? one : zero);
+    case kAtMost: EACH(x[i] <= y[i] ? one : zero);
+    case kEqual: EACH(x[i] == y[i] ? one : zero);
+    case kWhere: EACH(x[i] != zero ? y[i] : z[i]);
+    case kSqrt: EACH(L::sqrt(x[i]));
+    case kAbs: EACH((x[i] < zero ? -x[i] : x[i]) + zero);
+    case kSign: EACH((x[i] > zero ? one : zero) - (x[i] < zero ? one : zero));
+    case kLog: EACH(lane_by_lane<L>(x[i], x[i], [](double a, double) { return std::log(a); }));
+    case kBlend: {
+      const Vec a = x[0], b = z[0];
+      EACH(a * y[i] + b * w[i]);
     }
-#undef EACH
   }
+#undef EACH
+}
+
+template <class L, int kVectors>
+inline void execute(const Program& program, typename L::Vec (*registers)[kVectors]) {
+  for (int32_t n = 0; n < program.instruction_count; ++n) execute<L, kVectors>(program.instructions[n], registers);
 }

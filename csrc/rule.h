@@ -1,6 +1,7 @@
 // The passes that follow a rule. They interpret its program on runs of elements that stay in L1, so any rule
 // runs without a compiler. Included inside an instruction set's namespace, after sweep.h.
 #include "operations.h"
+#include "known_rule.h"
 
 template <Format kFormat>
 using FormatTag = std::integral_constant<Format, kFormat>;

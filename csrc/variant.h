@@ -1,5 +1,6 @@
 // Chooses the loop for a launch's mix of formats. Included inside an instruction set's namespace.
 #include "sweep.h"
+#include "rule.h"
 
 template <class L, Pass kPass>
 class Variant {
@@ -8,6 +9,7 @@ class Variant {
   Format formats[kOperands] = {};  // as the loop sees them
   bool is_decoded = false;         // an 8-bit momentum, whose segments need not start a block, comes as float32
   decltype(sweep<L, kApply, Unknown>)*loop = nullptr, *general_loop = nullptr;  // only the second can guard
+  KnownLoop* rules_loop = nullptr;  // without it, a rule is interpreted
 
   explicit Variant(const Launch& launch) {
     for (int op = 0; op < kOperands; ++op) {
@@ -17,7 +19,7 @@ class Variant {
     }
     if (written_by(kPass) & bit(kParam)) formats[kAverage] = launch.formats[kAverage];
     if constexpr (follows_rule(kPass)) {
-      return;  // rule.h picks its own loops
+      if constexpr (kPass == kRule && L::kWidth > 1) rules_loop = known_loop<L>(*launch.rule, formats, KnownRules{});
     } else if constexpr (kPass == kMomentum) {
       loop = general_loop = sweep<L, kPass, UnknownButInt8<kPass>>;
     } else {

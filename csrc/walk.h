@@ -2,7 +2,6 @@
 // Included inside an instruction set's namespace.
 #include "variant.h"
 #include "lines.h"
-#include "rule.h"
 
 constexpr int64_t kTile = 256;  // a tile of doubles for each operand stays well inside L1
 
@@ -81,7 +80,15 @@ class SegmentWalker {
     };
     if constexpr (follows_rule(kPass)) {
       const StepScalars& scalars = launch_.step_scalars[segment_.param_index];
-      sweep_rule<L, kPass>(*launch_.rule, scalars, variant_.formats, k_, after(0), position, count, valid, totals_);
+      int64_t done = 0;
+      if constexpr (L::kWidth > 1) {
+        const bool is_usual = !k_.cautious && !k_.tracks_weights && (k_.stochastic || !is_rounded_);
+        if (variant_.rules_loop && is_usual && valid == count) done = variant_.rules_loop(scalars, k_, after(0), position, count);
+      }
+      if (done < count) {
+        sweep_rule<L, kPass>(*launch_.rule, scalars, variant_.formats, k_, after(done), position + done, count - done,
+                             valid - done, totals_);
+      }
     } else if (const int64_t done = run_from(variant_.loop, 0); done < count) {
       run_from(variant_.general_loop, done);
     }
@@ -135,6 +142,7 @@ class SegmentWalker {
   const Constants<typename L::Real> k_;
   const Variant<L, kPass>& variant_;
   const int64_t unit_ = k_.int8 ? kBlock : 2 * L::kWidth;  // the elements in one turn of the loop
+  const bool is_rounded_ = size_of(variant_.formats[kParam]) == 2 && !uses(kMaster);
   Totals totals_;
 };
 

@@ -1,9 +1,13 @@
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 
 from fused_optim import AdamW, AdEMAMix, Lion, Muon, OptimizerConfig, build_optimizer, describe
 from tests.support import rules
 from tests.support.models import Moe, mlp, train
+from tests.support.modes import MODES
 from tests.support.peers import import_peer
 from tests.support.targets import CPU
 from tests.support.tensors import assert_identical, snapshot, take_steps, through_a_file, twin
@@ -73,6 +77,31 @@ def test_a_narrow_slow_average_still_moves(state_dtype):
         optimizer.step()
     mean = optimizer.state_dict()["state"][0]["exp_avg_slow"].float().mean().item()
     assert mean == pytest.approx(1 - 0.5 * 0.9999**500, abs=3e-3)
+
+
+@pytest.mark.filterwarnings("ignore:The gradient of")
+@pytest.mark.parametrize("kind", [Lion, AdEMAMix])
+@pytest.mark.parametrize("precision", ["float32", "nearest", *MODES])
+def test_the_cpus_compiled_loops_have_the_interpreters_bits(kind, precision):
+    """A step that tracks norms is interpreted."""
+    plain = {"float32": (torch.float32, {}), "nearest": (torch.bfloat16, {"master_weights": "nearest"})}
+    (dtype, options), found = (MODES | plain)[precision], []
+    for tracks in (False, True):
+        torch.manual_seed(0)
+        param = CPU.param(20011, dtype=dtype)
+        optimizer = kind([param], lr=0.01, weight_decay=0.1, ema_decay=0.5, track_norms=tracks, **options)
+        take_steps(optimizer, range(2))
+        param.grad[[1000, 9001]] = torch.nan
+        optimizer.step()
+        found.append(snapshot(optimizer))
+    assert_identical(*found)
+    assert found[0][0]["param"].isfinite().all()
+
+
+def test_the_compiled_rules_are_todays():
+    folder = Path(__file__).parents[2] / "csrc"
+    made = runpy.run_path(folder / "make_known_rules.py")["header"]()
+    assert (folder / "known_rules.h").read_text(encoding="utf-8") == made, "run csrc/make_known_rules.py"
 
 
 def test_one_muon_has_groups_of_each(target):
