@@ -1,7 +1,8 @@
 // make_known_rules.py has written this file from the rules in Python. Do not edit it.
 
 struct Lion {
-  static constexpr int kCoefficients = 4, kRegisters = 8;
+  static constexpr int kCoefficients = 4;
+  static constexpr int kRegisters = 8;
   static constexpr int32_t kOutputs[] = {6, 7};
   static constexpr Instruction kInstructions[] = {
       {Op(15), 6, {2, 1, 3, 0}},
@@ -11,7 +12,8 @@ struct Lion {
 };
 
 struct AdEMAMix {
-  static constexpr int kCoefficients = 9, kRegisters = 18;
+  static constexpr int kCoefficients = 9;
+  static constexpr int kRegisters = 18;
   static constexpr int32_t kOutputs[] = {17, 13, 14, 15};
   static constexpr Instruction kInstructions[] = {
       {Op(15), 13, {4, 1, 5, 0}},

@@ -19,7 +19,8 @@ def header() -> str:
         lines += [
             "",
             f"struct {name} {{",
-            f"  static constexpr int kCoefficients = {rule.coefficients}, kRegisters = {program.register_count};",
+            f"  static constexpr int kCoefficients = {rule.coefficients};",
+            f"  static constexpr int kRegisters = {program.register_count};",
             f"  static constexpr int32_t kOutputs[] = {{{outputs}}};",
             "  static constexpr Instruction kInstructions[] = {",
             *(
