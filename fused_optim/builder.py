@@ -149,6 +149,7 @@ def from_model(
         other_options=other_options or {},
         for_hidden=hidden,
         given_groups=given_groups,
+        parsers=parsers,
         rules=rules,
         decay_vectors=bool(arguments["decay_vectors"]),
         mup=mup,

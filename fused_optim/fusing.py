@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fused_optim_kernels.eager import rules
 from fused_optim_kernels.introspection import warn
 
 from . import builder
 from .algorithms.traced import Definition, TracedAlgorithm, users_algorithm
+from .algorithms.trial import check_faithful, negative_moments
 from .common import clip_scopes, validate
 from .common.option import declared, keyword_defaults
 from .optimizer import FusedOptimizer
@@ -20,7 +20,8 @@ from .presets import FUSED
 from .state.metadata import LIST_KEYS, METADATA_KEYS
 from .types import Model, Scalar
 
-_OF_GROUPS = ("lr", "algorithm", "lr_scale", "lr_mult", "wd_mult", "initial_lr", "role", "frozen", "pattern")
+_OF_GROUPS: tuple[str, ...] = ("lr", "algorithm", "lr_scale", "role", "frozen", "pattern")
+_OF_GROUPS += ("initial_lr", "lr_mult", "wd_mult", "max_lr", "min_lr", "start_wd", "end_wd")  # schedulers'
 
 
 class RuleOptions(builder.SharedOptions, total=False):
@@ -53,7 +54,7 @@ class RuleOptimizer(FusedOptimizer):
         if self.state_dtype == torch.int8:
             definition = algorithm.DEFINITION
             for moment in sorted(
-                {*definition.moments} - _negative_moments(definition) - {*definition.nonnegative}
+                {*definition.moments} - negative_moments(definition) - {*definition.nonnegative}
             ):
                 warn(
                     f"{moment} seems never to be negative. In 8 bits its small values may become zero, "
@@ -79,7 +80,7 @@ def fuse(rule: Callable[..., Any], nonnegative: str | Iterable[str] = ()) -> typ
     Args:
         rule: It takes the gradient and up to three moments, and returns the direction and the new moments.
             The moments start at zero, and are saved under their names. Keyword-only arguments are group
-            options, except for `step`, which counts from 1. It is called once, here, with stand-ins.
+            options, except for `step`, which counts from 1. It is called only here, and never in a step.
         nonnegative: The names of the moments that are never negative, which get the unsigned 8-bit format.
     """
     definition = Definition.of(rule, nonnegative)
@@ -98,28 +99,10 @@ def fuse(rule: Callable[..., Any], nonnegative: str | Iterable[str] = ()) -> typ
         raise ValueError(
             f"{definition.name} has an option {name}, which is the optimizer's own. Rename or drop it."
         )
-    for moment in sorted(_negative_moments(definition) & {*definition.nonnegative}):
+    for moment in sorted(negative_moments(definition) & {*definition.nonnegative}):
         raise ValueError(f"nonnegative has {moment}, but {definition.name} makes it negative.")
+    check_faithful(rule, definition)
     return _class_of(definition)
-
-
-@functools.cache
-def _negative_moments(definition: Definition) -> set[str]:
-    """Returns the moments that become negative in a few steps on random gradients."""
-    rule, defaults = (
-        definition.rule,
-        (0.5 if default is None else default for _, default in definition.options),
-    )
-    with torch.device("cpu"):
-        numbers = [number for one in defaults for number in (one if isinstance(one, tuple) else [one])]
-        options, found = torch.tensor(numbers, dtype=torch.float64), set[str]()
-        grads = torch.randn(8, 256, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-        moments = [torch.zeros_like(grads[0])] * rule.moments
-        for step, grad in enumerate(grads, 1):
-            coefficients = rules.coefficients(rule, options.new_tensor(step), options)
-            _, *moments = rule.of_elements.run(rules.apply, [grad, *moments, *coefficients])
-            found.update(name for name, values in zip(definition.moments, moments) if (values < 0).any())
-    return found
 
 
 class _Made(type):

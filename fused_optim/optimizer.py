@@ -17,7 +17,7 @@ from .engine import growth, loading, saving
 from .engine.run_state import RunState
 from .engine.runtime import Runtime
 from .engine.skipped import record_skip
-from .groups.adapters import check_pairs
+from .groups.adapters import check_pairs, warn_of_shared_lr
 from .groups.stray_keys import warn_of_idle_options
 from .state import settings
 from .state.lazy import LazyState
@@ -63,6 +63,7 @@ class FusedOptimizer(BaseOptimizer):
             if blueprint.muon:
                 warn_of_idle_options(self.param_groups, self.defaults)
                 check_pairs(self.param_groups)
+                warn_of_shared_lr(self.param_groups, self.param_groups)
         del self._is_adding_routed
         if blueprint.found:
             derived.separate(self.param_groups)
@@ -140,7 +141,10 @@ class FusedOptimizer(BaseOptimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, but is {type(param_group).__name__}.")
         self._runtime.graphs.refuse("a new group")
-        growth.add_group(self._runtime.run, param_group, is_routed=self._is_adding_routed)
+        run, count = self._runtime.run, len(self._runtime.run.groups)
+        growth.add_group(run, param_group, is_routed=self._is_adding_routed)
+        if run.model_info:  # which it has only once it is built
+            warn_of_shared_lr(run.groups[count:], run.groups)
         self._runtime.has_all_state = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -24,7 +24,9 @@ def find_pairs(shapes: Mapping[str, Sequence[int]]) -> dict[str, str]:
         has_third = _FIRST.sub("lora_E", name) in shapes  # as has AdaLoRA, and any name without a match
         if has_third or min(len(shape), len(other)) < 2 or 0 in (*shape, *other):
             continue
-        if shape[0] == other[1] == math.prod(other[1:]) and shape[0] <= max(math.prod(shape[1:]), other[0]):
+        # A parametrization may keep an embedding's or a transposed layer's factors as (in, r) and (r, out).
+        is_swapped = "parametrizations." in name and shape[0] > max(math.prod(shape[1:]), other[0])
+        if shape[0] == other[1] == math.prod(other[1:]) and not is_swapped:
             pairs[name] = second
     return pairs
 

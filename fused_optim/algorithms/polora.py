@@ -125,7 +125,9 @@ def find_directions(batches: Sequence[Factors], partners: Tensor) -> Tensor:
         unit_roots = roots / trace(roots)  # their size does not count in D, and float32 might not hold it
 
         grams = _whiten(batches, roots.to(real).split(counts), unit_roots.to(real).split(counts), scales)
-        mixes = (unit_roots @ inverse_root(grams, _LEAST_SINGULAR_VALUE)).to(real).split(counts)
+        polar = inverse_root(grams, _LEAST_SINGULAR_VALUE)
+        # The last three factors are 1, except in the directions that hold only rounding errors.
+        mixes = (unit_roots @ polar @ polar @ grams @ polar).to(real).split(counts)
         for batch, mix, scale in zip(batches, mixes, scales):
             torch.bmm(mix, batch.weights, out=batch.momenta).mul_(scale)
         squares = largest_eigenvalue(torch.cat([_gram(batch.momenta) for batch in batches]).to(wide))

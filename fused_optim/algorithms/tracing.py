@@ -20,6 +20,17 @@ _TAKES = (
     "and where."
 )
 
+_HINTS = dict.fromkeys(
+    ("float", "to", "type_as", "dtype"), " Leave the cast out: a comparison counts as 0 or 1."
+)
+_HINTS |= dict.fromkeys(("zeros_like", "ones_like", "full_like"), " Write a plain number in its place.")
+
+
+class _Proxy(fx.Proxy):
+    """This stands in for a tensor or an option."""
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operation to it
+
 
 class _Tracer(fx.Tracer):
     """This turns each operation into expressions as it is met, so that an error has the rule's line."""
@@ -27,6 +38,9 @@ class _Tracer(fx.Tracer):
     def __init__(self, expressions: Expressions):
         super().__init__()
         self._expressions, self._values = expressions, dict[fx.Node, Expression]()
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
 
     def proxy_of(self, value: Expression) -> fx.Proxy:
         node = self.graph.placeholder(f"input{len(self._values)}")
@@ -64,7 +78,7 @@ class _Tracer(fx.Tracer):
         is_reduction = name in ("max", "min") and not (len(args) == 2 and isinstance(args[1], fx.Node))
         if name not in OPERATIONS or target is getattr or is_reduction:
             hint = " Return the new value, and change nothing in place." if name[:-1] in OPERATIONS else ""
-            raise Unsupported(f"it uses {name}. {_TAKES}{hint}")
+            raise Unsupported(f"it uses {name}. {_TAKES}{_HINTS.get(name, hint)}")
         function = OPERATIONS[name]
         try:
             call = inspect.signature(function).bind(*args, **kwargs)

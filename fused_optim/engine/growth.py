@@ -17,6 +17,7 @@ from ..algorithms import AdamWAlgorithm, MatrixAlgorithm, MuonAlgorithm, selecti
 from ..algorithms.selection import ALGORITHM_KEY, algorithm_of, options_of, uninherited, with_both_keys
 from ..common import clip_scopes, derived, validate
 from ..common.param_groups import Group, error_context, group_label, keep_params, list_params, params_of
+from ..groups.adapters import warn_of_shared_lr
 from ..groups.stray_keys import refuse_bare_kernels, warn_of_stray_keys
 from ..state.metadata import LIST_KEYS, METADATA_KEYS, SCHEDULED, GroupMetadata, as_json, read_metadata
 from ..tensors import frameworks
@@ -162,6 +163,7 @@ def admit(run: RunState, params: Mapping[str, Tensor]) -> None:
         home.update(lists)
     run.groups += new
     run.listed_ids(recount=True)
+    warn_of_shared_lr(new, run.groups)
     run.link_groups(start)
 
 

@@ -38,20 +38,28 @@ def paired_names(weights: Sequence[Weight]) -> set[str]:
 
 
 def check_pairs(groups: Sequence[Group]) -> None:
-    """Raises for a factor without its partner, and warns if other parameters have an lr of PoLoRA's size."""
-    is_paired = [algorithm_of(group) is PoloraAlgorithm for group in groups]
-    if not any(is_paired):
+    """Raises for a factor without its partner."""
+    paired = [group for group in groups if algorithm_of(group) is PoloraAlgorithm]
+    lora_pairs.check_paired(
+        {name: param.shape for param, name, _ in list_params(paired) if param.requires_grad}
+    )
+
+
+def warn_of_shared_lr(new: Sequence[Group], groups: Sequence[Group]) -> None:
+    """Warns if parameters that join the optimizer's `groups` get PoLoRA's lr under another algorithm."""
+
+    def peak_lr(group: Group) -> float:
+        return float(group["initial_lr" if "initial_lr" in group else "lr"])
+
+    if not (rates := {peak_lr(group) for group in groups if algorithm_of(group) is PoloraAlgorithm}):
         return
-    listed = [(param, name, index) for param, name, index in list_params(groups) if param.requires_grad]
-    lora_pairs.check_paired({name: param.shape for param, name, index in listed if is_paired[index]})
-    rates = [float(group["lr"]) for group in groups]
-    shared = {rate for rate, paired in zip(rates, is_paired) if paired and rate > _LARGEST_USUAL_LR}
-    if others := [
-        (name, index) for _, name, index in listed if not is_paired[index] and rates[index] in shared
+    others = [group for group in new if algorithm_of(group) is not PoloraAlgorithm and group["params"]]
+    if shared := [
+        group for group in others if peak_lr(group) in rates and peak_lr(group) > _LARGEST_USUAL_LR
     ]:
-        names, index = [name for name, _ in others], others[0][1]
         warn(
-            f"{first_of(names)} is no LoRA factor, and gets {algorithm_of(groups[index]).NAME} with PoLoRA's "
-            f'lr={rates[index]:g}, at which it may diverge. Give it a rule, such as {{"pattern": its name, '
-            '"lr": 1e-3}.'
+            f"{first_of([name for _, name, _ in list_params(shared)])} is in none of PoLoRA's pairs, and gets "
+            f"{algorithm_of(shared[0]).NAME} with their lr={peak_lr(shared[0]):g}, at which it may diverge. "
+            'Give it an lr of its own, as by the rule {"pattern": its name, "lr": 1e-3}. An adapter that is '
+            'added later needs a group of named parameters, with algorithm="polora".'
         )

@@ -20,7 +20,7 @@ from .gaps import unrouted_hint, warn_of_unsplit
 from .model_info import ModelInfo, ParamSlot
 from .model_tree import ModelTree, Weight
 from .mup import Factors, MuP, warn_of_gaps
-from .name_rules import PLAN_SCALE, NameRule
+from .name_rules import PLAN_SCALE, NameRule, Parsers
 from .routing import Routing
 from .tied_logits import TiedLogits, scaled_logits
 from .user_groups import read_groups
@@ -40,6 +40,7 @@ class GroupingOptions:
     other_options: Group  # likewise, for those of `elementwise`
     for_hidden: Group  # as `Assigner` takes it
     given_groups: Any
+    parsers: Parsers  # for their options, if the optimizer has one algorithm
     rules: Sequence[NameRule]
     decay_vectors: bool
     mup: MuP | None
@@ -95,7 +96,9 @@ def make_groups(model: Model, grouping: GroupingOptions) -> ModelGroups:
     routing, weights = Routing(tree), list(tree.weights.values())
     members = list(map(GroupedWeight, weights))
     if grouping.given_groups is not None:
-        members = read_groups(grouping.given_groups, tree, muon=grouping.muon, mup=grouping.mup is not None)
+        members = read_groups(
+            grouping.given_groups, tree, grouping.parsers, muon=grouping.muon, mup=grouping.mup is not None
+        )
     assigner = Assigner(
         routing,
         grouping.rules,

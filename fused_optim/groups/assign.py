@@ -148,7 +148,7 @@ class Assigner:
         self._won.update(
             (rule, key, MuonAlgorithm if key in VIEW_KEYS and has_matrices else algorithm)
             for key, rule in winners.items()
-            if key == "frozen" or not frozen
+            if (key == "frozen" or not frozen) and not _is_dropped_decay(key, rule, algorithm)
         )
 
         view = {key: options.pop(key) for key in VIEW_KEYS if key in options}
@@ -233,8 +233,8 @@ class Assigner:
             if algorithm is not self._elementwise and not self._muon:
                 chosen = 'algorithm="adamw"' if algorithm is AdamWAlgorithm else spelling(algorithm)
                 raise ValueError(
-                    f'{chosen} contradicts optimizer_type="{self._elementwise.NAME.lower()}". Only Muon has '
-                    "groups with different algorithms."
+                    f"{chosen} contradicts this optimizer, which is {self._elementwise.NAME}. Only Muon, or "
+                    'optimizer_type="muon", has groups with different algorithms.'
                 )
             is_unmarked_shard = use.shards != (1, 1) and frameworks.shard_of(weight.param) is None
             if not algorithm.IS_ELEMENTWISE and is_unmarked_shard:
@@ -256,6 +256,10 @@ class Assigner:
                     f"{rule.label}: '{rule.text}' has no effect. Each parameter that it matches is frozen "
                     "for now, has these options from an earlier rule or its group, or has no use for them."
                 )
+
+
+def _is_dropped_decay(key: str, rule: NameRule, algorithm: type[Algorithm]) -> bool:
+    return key == "weight_decay" and bool(algorithm.without_decay({})) and bool(rule.options[key])
 
 
 def _may_be_idle(rule: NameRule, weights: Sequence[Weight]) -> bool:

@@ -18,6 +18,8 @@ from ..common.option import parsers_of
 from ..common.param_groups import Group, error_context
 from .model_tree import Weight, class_names
 
+Parsers = Mapping[str, parse.Parser]
+
 _OF_GROUPING: dict[str, parse.Parser] = {
     "lr": parse.scalar,
     "lr_scale": parse.real,
@@ -49,7 +51,7 @@ class NameRule:
     is_about_classes: bool = False
 
 
-def parse_options(given: Mapping[str, Any], parsers: Mapping[str, parse.Parser] = PARSERS) -> Group:
+def parse_options(given: Mapping[str, Any], parsers: Parsers = PARSERS) -> Group:
     """Parses the options of one rule or group. `None` leaves an option unset, unless it is a valid value."""
     keys = [key for key, value in given.items() if key in _NULLABLE or not parse.is_none(value)]
     found = selection.with_both_keys({key: parsers[key](key, given[key]) for key in keys})
@@ -83,7 +85,7 @@ def _on_names(test: Callable[[str], object]) -> Callable[[Weight], bool]:
     return lambda weight: any(map(test, weight.names))
 
 
-def read_rules(rules: Any, own_parsers: Mapping[str, parse.Parser] | None = None) -> list[NameRule]:
+def read_rules(rules: Any, own_parsers: Parsers | None = None) -> list[NameRule]:
     """Reads `rules`. `own_parsers` are for the options of an algorithm that `fuse` has made."""
     found, parsers = [], {**PARSERS, **(own_parsers or {})}
     for index, rule in enumerate(parse.items("rules", rules)):

@@ -19,7 +19,8 @@ FACTOR = "_fused_optim_residual_scale"  # an attribute of each hooked module
 _FOLDED = "fused_optim_folded_residuals"  # a key of the saved config and weights, with the factor
 _UNFOLDED = "fused_optim_unfolded"  # starts the keys of the weights that dividing would not restore exactly
 _CANNOT_FOLD = (
-    "the weights into which save_pretrained would fold μP's multiplier are unknown, quantized or shared. "
+    "the weights into which save_pretrained folds μP's multiplier are unknown, quantized, shared, or are "
+    "experts with adapters. "
     "Give scale_residuals each branch's last linear layer as branches, or save a state dict with torch.save."
 )
 

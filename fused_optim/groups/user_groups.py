@@ -13,14 +13,16 @@ from ..common.param_groups import Group, error_context, first_of, keep_params
 from ..tensors import frameworks
 from .assign import GroupedWeight
 from .model_tree import ModelTree, Weight
-from .name_rules import PARSERS, parse_options
+from .name_rules import PARSERS, Parsers, parse_options
 
 _REPLACED = ("params", "param_names", "initial_lr")
 _FOR_THE_SCHEDULER = ("lr_mult", "wd_mult", "max_lr", "min_lr", "start_wd", "end_wd")
 _HIDDEN_SCALE = "the scheduler's own scale"  # a label that no user writes
 
 
-def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[GroupedWeight]:
+def read_groups(
+    groups: Any, tree: ModelTree, parsers: Parsers, *, muon: bool, mup: bool
+) -> list[GroupedWeight]:
     members: dict[int, GroupedWeight] = {}
     for index, given in enumerate(parse.items("param_groups", groups)):
         with error_context(f"param_groups[{index}]"):
@@ -29,7 +31,7 @@ def read_groups(groups: Any, tree: ModelTree, *, muon: bool, mup: bool) -> list[
             keep_params(given)
             group = with_both_keys(dict(given)) if muon else dict(given)
             group = frameworks.torch_group(group, muon=muon, mup=mup)
-            own = clip_scopes.named(_read_own_options(group), f"group {index}")
+            own = clip_scopes.named(_read_own_options(group, {**PARSERS, **parsers}), f"group {index}")
             for place, (name, param) in enumerate(_named(group)):
                 outsider = Weight(param, [name or f"param_groups.{index}.{place}"], [])
                 member = GroupedWeight(tree.weights.get(id(param), outsider), own, index)
@@ -64,14 +66,16 @@ def show_scales(groups: Iterable[Group]) -> None:
             group["lr_scale"] = group.pop(_HIDDEN_SCALE)
 
 
-def _read_own_options(group: Group) -> Group:
+def _read_own_options(group: Group, parsers: Parsers) -> Group:
     labels = {} if named_by(group) else {key: group[key] for key in [NAME_KEY.name] if key in group}
-    own = labels | parse_options({k: value for k, value in group.items() if k in PARSERS and k not in labels})
+    own = labels | parse_options(
+        {k: value for k, value in group.items() if k in parsers and k not in labels}, parsers
+    )
     for key, value in group.items():
         if key in _FOR_THE_SCHEDULER:
             own[key] = parse.real(key, value)
-        elif key not in PARSERS and key not in _REPLACED:
-            if hint := validate.suggestion(key, [*PARSERS, "params"], validate.NEAR_ENOUGH_FOR_A_TYPO):
+        elif key not in parsers and key not in _REPLACED:
+            if hint := validate.suggestion(key, [*parsers, "params"], validate.NEAR_ENOUGH_FOR_A_TYPO):
                 raise ValueError(f"{key!r} is not an option.{hint}")
             own[key] = validate.as_builtin(value)
     return own

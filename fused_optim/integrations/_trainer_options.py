@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..algorithms.selection import other_algorithm
+from ..algorithms.selection import BY_NAME, other_algorithm
 from ..common import parse
 from .veomni import _check_keywords, read_optimizer_type
 
@@ -104,9 +104,11 @@ def rates_of(args: Any, options: Options) -> Options:
     if rule == "muon":
         rule = other_algorithm(options).NAME.lower()
     if rule not in ("adam", "adamw"):  # Adam's defaults do not suit another rule
-        defaults = type(args)
-        if rates["betas"] == (defaults.adam_beta1, defaults.adam_beta2):
-            rates["betas"] = None
+        defaults, own = type(args), BY_NAME[rule].own_defaults()["betas"]
+        usual = defaults.adam_beta1, defaults.adam_beta2
+        rates["betas"] = tuple(
+            its if given == adams else given for given, adams, its in zip(rates["betas"], usual, own)
+        )
         if rates["eps"] == defaults.adam_epsilon:
             rates["eps"] = None
     return rates

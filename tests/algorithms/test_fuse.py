@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -300,6 +301,22 @@ def test_a_partial_fixes_the_defaults():
     assert optimizer.defaults["beta1"] == 0.5
 
 
+def test_numpys_scalars_can_stand_on_either_side():
+    assert_follows(lambda g, m: (np.sqrt(2) * m - g * np.float32(0.5), g), CPU, torch.float64, 1e-12)
+
+
+def test_given_groups_beside_a_model_have_the_rules_own_options():
+    kind, model = fuse(lambda g, *, beta=0.9, momentum=2.0: beta * momentum * g), mlp()
+    (group,) = kind([{"params": model.parameters(), "beta": 0.5, "momentum": "-3"}], route=model).param_groups
+    assert (group["beta"], group["momentum"]) == (0.5, -3)
+
+
+def with_an_alias(grad, total):
+    old = total
+    total += grad
+    return old, total
+
+
 TABLE = torch.ones(3)
 
 
@@ -311,6 +328,7 @@ TABLE = torch.ones(3)
         (lambda g: g / g.norm(), "uses norm"),
         (lambda g: g / g.max(), "uses max"),
         (lambda g: g / g.max(0), "uses max"),
+        (lambda g: g * (g > 0).float(), "uses float.*Leave the cast out"),
         (lambda g: g @ g, "uses matmul"),
         (lambda g: g.T * 1, "uses T"),
         (lambda g: g[0], "uses getitem"),
@@ -350,6 +368,10 @@ def test_an_operation_that_it_cannot_take_is_named_with_its_line(rule, message):
         (lambda g, *, many=(0.5,) * 17: g, (), "17 numbers"),
         (lambda g: sum(g * n for n in range(2, 30)), (), "but the kernels take 24"),
         (lambda g: functools.reduce(lambda x, _: x * g, range(10**6), g), (), "more than 256"),
+        (lambda g, *, max_lr=1.0: g, (), "option max_lr"),
+        (lambda g, *, flag=False: g if flag is True else -g, (), "another direction than when it is traced"),
+        (lambda g, *, a=0.5: g * a if isinstance(a, float) else g, (), "another direction"),
+        (with_an_alias, (), "another direction"),
         (lion, ["exp_av"], "Did you mean 'exp_avg'"),
         (lion, ["exp_avg"], "makes it negative"),
     ],
@@ -366,7 +388,7 @@ def test_a_bad_rule_is_refused(rule, nonnegative, message):
         ({"amsgrad": True}, TypeError, "no argument 'amsgrad'"),
         ({"beta1": math.nan}, ValueError, "beta1 must be a number"),
         ({"beta1": (0.5, 0.5)}, ValueError, "beta1 must be a number"),
-        ({"rules": [{"pattern": "bias", "algorithm": "adamw"}]}, ValueError, "Only Muon has"),
+        ({"rules": [{"pattern": "bias", "algorithm": "adamw"}]}, ValueError, "Only Muon"),
     ],
 )
 def test_a_bad_option_is_refused(options, error, message):

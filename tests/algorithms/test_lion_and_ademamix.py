@@ -222,7 +222,7 @@ def test_a_change_of_algorithm_starts_the_state_again(before, after):
             lambda m: Muon(m, rules=[{"pattern": "bias", "algorithm": "lion", "alpha": 2}]),
             "alpha contradicts",
         ),
-        (lambda m: AdamW(m, rules=[{"pattern": "bias", "algorithm": "lion"}]), "Only Muon has"),
+        (lambda m: AdamW(m, rules=[{"pattern": "bias", "algorithm": "lion"}]), "Only Muon"),
         (lambda m: Lion([{"params": m.parameters(), "algorithm": "adamw"}]), "contradicts this optimizer"),
         (lambda m: build_optimizer(m, alpha=2), "alpha is no option of AdamW"),
         (lambda m: build_optimizer(m, optimizer_type="lion", eps=1e-6), "eps is no option of Lion"),

@@ -175,8 +175,32 @@ def test_other_parameters_are_routed_as_before():
     assert {name for name in names if names[name] == "polora"} == factors
     assert {name: plain[name] for name in names.keys() - factors}.items() <= paired.items()
     assert {name for name, decay in by_name(optimizer, "weight_decay").items() if not decay} == factors
-    with pytest.warns(UserWarning, match="no LoRA factor.*lr=0.3"):
+    with pytest.warns(UserWarning, match="none of PoLoRA's pairs.*lr=0.3"):
         Muon(model, LR, algorithm="polora")
+
+
+def test_a_layer_that_joins_later_is_warned_of_too_and_a_new_pair_can_be_added():
+    optimizer = Muon(model := adapted_mlp(), LR, algorithm="polora")
+    model[0].base.requires_grad_()
+    backward(model, 0)
+    with pytest.warns(UserWarning, match="0.base.*none of PoLoRA's pairs"):
+        optimizer.step()
+    added, unnamed = Adapted(3, 2, 5), Adapted(3, 3, 2)
+    with pytest.warns(UserWarning, match="none of PoLoRA's pairs|cannot be routed") as caught:
+        optimizer.add_param_group({"params": unnamed.factors})
+    assert 'algorithm="polora"' in str(caught[-1].message)
+    named = [(name, param) for name, param in added.named_parameters("new") if param.requires_grad]
+    optimizer.add_param_group({"params": named, "algorithm": "polora"})
+    oracle = Polora(*added.factors)  # whose rank exceeds both sides
+    for seed in range(3):
+        take_steps(optimizer, [seed])
+        oracle.step(*(factor.grad for factor in added.factors), LR)
+    assert_follows([added], [oracle], 2e-4)
+
+
+def test_a_rule_of_decay_that_it_cannot_have_is_named():
+    with pytest.warns(UserWarning, match="has no effect"):
+        Muon(adapted_mlp(), algorithm="polora", rules=[{"pattern": "lora_", "weight_decay": 0.1}])
 
 
 def test_mup_leaves_its_lr_and_an_unfrozen_pair_joins():

@@ -55,6 +55,7 @@ def test_a_gradient_that_one_rank_lacks_is_refused_on_all():
     with pytest.raises(RuntimeError, match="no gradient on this rank"):
         capture(optimizer)
     model[1].weight.grad = grad
+    optimizer.step()
     capture(optimizer).replay()
 
 

@@ -266,7 +266,10 @@ MUON = {"optimizer_type": "muon"}
         (rule(frozen=True, lr_scale=2), "lr_scale contradicts frozen=True"),
         (rule(use_muon=False, split=2), "split contradicts use_muon=False"),
         (rule(use_muon=True, betas=(0, 0)), "betas contradicts use_muon=True"),
-        (rule(use_muon=True), 'layers.0.mix.weight: use_muon=True contradicts optimizer_type="adamw"'),
+        (
+            rule(use_muon=True),
+            "layers.0.mix.weight: use_muon=True contradicts this optimizer, which is AdamW",
+        ),
         (rule(use_muon=True) | MUON, "layers.0.mix.bias: Muon updates real matrices"),
         (rule(split=3) | MUON, "layers.0.mix.weight: split=3 does not divide"),
         (rule(adjust_lr_fn="original") | MUON | {"mup": MuP()}, "spectral μP contradicts adjust_lr_fn"),
