@@ -58,8 +58,9 @@ def warn_of_shared_lr(new: Sequence[Group], groups: Sequence[Group]) -> None:
         group for group in others if peak_lr(group) in rates and peak_lr(group) > _LARGEST_USUAL_LR
     ]:
         warn(
-            f"{first_of([name for _, name, _ in list_params(shared)])} is in none of PoLoRA's pairs, and gets "
-            f"{algorithm_of(shared[0]).NAME} with their lr={peak_lr(shared[0]):g}, at which it may diverge. "
+            f"{first_of([name for _, name, _ in list_params(shared)])} is in none of PoLoRA's pairs, "
+            f"and gets {algorithm_of(shared[0]).NAME} with their lr={peak_lr(shared[0]):g}, "
+            "at which it may diverge. "
             'Give it an lr of its own, as by the rule {"pattern": its name, "lr": 1e-3}. An adapter that is '
             'added later needs a group of named parameters, with algorithm="polora".'
         )
