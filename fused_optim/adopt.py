@@ -58,7 +58,8 @@ def adopt_state(optimizer: Optimizer, *others: Optimizer) -> None:
     """
     target = unwrapped(optimizer)
     if not isinstance(target, FusedOptimizer | MultiOptimizer):
-        raise TypeError(f"optimizer must be one of fused_optim's, but is {type(target).__name__}.")
+        kind = f"{type(target).__module__}.{type(target).__name__}"  # torch has an AdamW too
+        raise TypeError(f"optimizer must be one of fused_optim's, but is {kind}.")
     runtimes = target._all_runtimes("adopt_state")
     target._refuse_inside_block("adopt_state")
     children = target._ours if isinstance(target, MultiOptimizer) else [target]

@@ -25,7 +25,7 @@ from .groups.assign import Assignment
 from .groups.model_tree import ModelTree, chunks_of, is_model
 from .groups.mup import MuP, read_mup
 from .groups.name_rules import NameRule, read_rules
-from .groups.user_groups import hide_scales, show_scales
+from .groups.user_groups import check_some_are_in, hide_scales, show_scales
 from .presets import Preset
 from .state.settings import SharedSettings
 from .tensors import dtensor, frameworks
@@ -74,6 +74,7 @@ def blueprint(params: Any, arguments: Arguments, preset: Preset, choices: Choice
     """Returns a constructor's blueprint. `params` is a model, leads to one, or is tensors and groups."""
     if is_model(arguments["route"]):
         listed = hide_scales(_as_groups(params))
+        check_some_are_in(arguments["route"], listed)
         routed = from_model(arguments["route"], arguments, preset, choices, given_groups=listed)
         assert routed.found
         show_scales([*routed.params, *routed.found.model_info.options.values()])

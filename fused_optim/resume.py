@@ -35,7 +35,8 @@ def load_checkpoint(
     """
     target = unwrapped(optimizer)
     if not isinstance(target, FusedOptimizer | MultiOptimizer):
-        raise TypeError(f"optimizer must be one of fused_optim's, but is {type(target).__name__}.")
+        kind = f"{type(target).__module__}.{type(target).__name__}"  # torch has an AdamW too
+        raise TypeError(f"optimizer must be one of fused_optim's, but is {kind}.")
     runtimes = target._all_runtimes("load_checkpoint")
     folder = Folder(checkpoint_id, key)
     is_nested = isinstance(target, FusedOptimizer) and not folder.is_flat

@@ -146,6 +146,6 @@ def test_bad_input_changes_nothing(flat, tmp_path):
     ]:
         with pytest.raises(error, match=message):
             load_checkpoint(optimizer, tmp_path / name)
-    with pytest.raises(TypeError, match="optimizer must be one of fused_optim's, but is SGD"):
+    with pytest.raises(TypeError, match="optimizer must be one of fused_optim's, but is torch"):
         load_checkpoint(torch.optim.SGD(model.parameters()), tmp_path / "wide")
     assert_identical(snapshot(optimizer), before)

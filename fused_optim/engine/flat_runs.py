@@ -120,7 +120,7 @@ def _look_at_new_layers(runtimes: Sequence[Runtime]) -> float:
             new_layers.NEW_LAYERS.pop(key, None)
     if lacking:
         warn(
-            f"{first_of(lacking)} has gradients, but no optimizer updates it: it was put into the model "
-            "after this optimizer was built. Build the optimizer afterwards, or call add_param_group."
+            f"No optimizer updates {first_of(lacking)}, although gradients arrive. That layer was put into "
+            "the model after this optimizer was built. Build the optimizer later, or call add_param_group."
         )
     return wait

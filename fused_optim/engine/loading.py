@@ -109,7 +109,9 @@ def load(
         )
     new.store.entries = saved.make_state(algorithms, new.store, may_alias=may_alias)
     new.store.note_loaded(new.groups, saved.unstepped())
-    overwritten = [] if keep_options else find_overwritten(old.groups, new.groups, old.algorithms)
+    overwritten = (
+        [] if keep_options else find_overwritten(old.groups, new.groups, saved_groups, old.algorithms)
+    )
     is_scheduled = keep_options and "initial_lr" in groups[0] and torch_schedulers(old.groups, owner=runtime)
     if is_scheduled:
         saved.advance_rates()

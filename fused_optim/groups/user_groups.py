@@ -1,5 +1,6 @@
 """This reads the groups that a user gives beside a model."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..algorithms.selection import NAME_KEY, named_by, with_both_keys
 from ..common import clip_scopes, parse, validate
 from ..common.param_groups import Group, error_context, first_of, keep_params
 from ..tensors import frameworks
+from ..types import Model
 from .assign import GroupedWeight
 from .model_tree import ModelTree, Weight
 from .name_rules import PARSERS, Parsers, parse_options
@@ -41,8 +43,19 @@ def read_groups(
                         f"{first.weight.name} is also in param_groups[{first.source}], with other options."
                     )
     if missing := [w.name for key, w in tree.weights.items() if key not in members and w.param.requires_grad]:
-        warn(f"param_groups leaves out {first_of(missing)}, which will get gradients but no updates.")
+        warn(f"param_groups leaves out {first_of(missing)}, which this optimizer will not update.")
     return list(members.values())
+
+
+def check_some_are_in(model: Model, groups: Iterable[Any]) -> None:
+    """Raises if the groups have parameters, and none is the model's. `read_groups` finds other mistakes."""
+    given = set[int]()
+    for group in groups:
+        keep_params(group)
+        with contextlib.suppress(TypeError, ValueError):
+            given |= {id(param) for _, param in _named(group)}
+    if given and given.isdisjoint(ModelTree(model).weights):
+        raise ValueError("None of these parameters is in the model of route=. Is that another copy of it?")
 
 
 def hide_scales(groups: Iterable[Any]) -> list[Any]:

@@ -11,12 +11,13 @@ from .veomni import _check_keywords, read_optimizer_type
 Options = dict[str, Any]
 
 _THE_TRAINERS = {
-    "lr": "learning_rate",
-    "betas": "adam_beta1 and adam_beta2",
-    "eps": "adam_epsilon",
+    **dict.fromkeys(("lr", "learning_rate"), "learning_rate"),
+    **dict.fromkeys(("betas", "adam_beta1", "adam_beta2"), "adam_beta1 and adam_beta2"),
+    **dict.fromkeys(("eps", "adam_epsilon"), "adam_epsilon"),
     "weight_decay": "weight_decay",
     "max_grad_norm": "max_grad_norm",
 }
+_OF_MUON = ("muon_momentum", "ns_steps", "matched_adamw_rms")  # which VeOmni passes for any optimizer
 _OPTIM = re.compile(
     r"(?P<paged>paged_)?(?P<rule>adamw|lion|ademamix)(_torch|_bnb|_apex)?"
     r"(_fused|_npu_fused|_xla|_(?P<bits>8|32)bit)?"
@@ -42,6 +43,14 @@ def with_optim_args(options: Mapping[str, Any], optim_args: Any) -> Options:
     return found
 
 
+def idle_option(options: Mapping[str, Any]) -> str | None:
+    """Says which of Muon's options has no effect, if `build_optimizer` would not."""
+    idle = [key for key in _OF_MUON if not parse.is_none(options.get(key))]
+    if idle and type_of(options) != "muon":
+        return f"{idle[0]} is Muon's, but this run trains with {type_of(options)}. Set optimizer_type=muon."
+    return None
+
+
 def _pairs(text: str) -> list[tuple[str, str]]:
     pairs = []
     for item in filter(str.strip, re.split(r",(?![^(\[]*[)\]])", text)):
@@ -50,7 +59,10 @@ def _pairs(text: str) -> list[tuple[str, str]]:
             raise ValueError(f"optim_args must be written as key=value,key=value, but has {item!r}.")
         has_several = key.startswith("no_decay") and "," in value
         if has_several or key in ("rules", "param_groups", "lr_scaling_plan"):
-            raise ValueError(f"{key} is a list, which optim_args cannot hold. Pass it to use_in_trainer.")
+            raise ValueError(
+                f"{key} is a list, which text cannot hold. Add use_in_trainer(trainer, {key}=...) to the "
+                "script. Under axolotl, write optim_args as a mapping."
+            )
         pairs.append((key, value))
     return pairs
 

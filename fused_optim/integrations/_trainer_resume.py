@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 
 from ..common.param_groups import params_of, unwrapped
 from ..resume import load_checkpoint
@@ -38,6 +39,17 @@ def resume(trainer: Any, checkpoint: str | None, *, keep_options: bool, stock: C
     if keep_options or len(schedule.get("_last_lr", groups)) != len(groups):
         schedule |= _lists_for(groups, trainer.lr_scheduler.state_dict())
     trainer.lr_scheduler.load_state_dict(schedule)
+    if keep_options:
+        _take_up_own_schedule(trainer.lr_scheduler, groups)
+
+
+def _take_up_own_schedule(scheduler: Any, groups: list[Group]) -> None:
+    """Sets the first resumed step's lr, which is so far the saved schedule's share of the peak."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # inside Accelerate's wrapper
+    if isinstance(scheduler, LambdaLR):  # the Trainer's other schedules follow the loss, and not the step
+        for group, peak, share in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas):
+            group["lr"] = peak * share(scheduler.last_epoch)
+        scheduler.load_state_dict(scheduler.state_dict() | {"_last_lr": [group["lr"] for group in groups]})
 
 
 def _lists_for(groups: list[Group], live: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import nn
+
 from ..base import BaseOptimizer
 from ..common import parse, validate
 from ..common.param_groups import list_params, unwrapped
@@ -21,7 +23,8 @@ def log_norms(
     Call it on all ranks. The Trainer's optimizer must be ours by the time that training starts.
 
     Args:
-        pattern: It chooses the parameters, by `re.search` in their names.
+        pattern: It chooses the parameters, by `re.search` in their names. A tied weight matches by any
+            of its names, and is logged under the first.
         kinds: Any of `"gradient_norm"`, `"update_norm"`, `"weight_norm"`, `"update_ratio"`,
             `"gradient_rms"`, `"update_rms"` and `"weight_rms"`.
     """
@@ -48,32 +51,45 @@ class _NormsCallback:
             raise AttributeError(name)
         return lambda *args, **kwargs: None
 
-    def on_train_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: Any, model: nn.Module, optimizer: Any, **__: Any) -> None:
         inner = unwrapped(optimizer)
         if not isinstance(inner, BaseOptimizer):
             raise TypeError(
                 f"log_norms needs fused_optim's optimizer, but the Trainer has {type(inner).__name__}. Call "
                 "use_in_trainer too."
             )
-        names = [name for _, name, _ in list_params(inner.param_groups)]
-        if not any(map(self._pattern.search, names)):
+        if not self._chosen(model, inner):
+            name = next(name for _, name, _ in list_params(inner.param_groups))
             raise ValueError(
-                f"log_norms: {self._pattern.pattern!r} matches no trainable parameter, such as {names[0]}."
+                f"log_norms: {self._pattern.pattern!r} matches no trainable parameter, such as {name}."
             )
         inner.track_norms = True
+
+    def _chosen(self, model: nn.Module, optimizer: BaseOptimizer) -> set[str]:
+        """Returns the optimizer's names for the parameters that the pattern matches."""
+        search = self._pattern.search
+        matched = {
+            id(param) for name, param in model.named_parameters(remove_duplicate=False) if search(name)
+        }
+        return {
+            name for p, name, _ in list_params(optimizer.param_groups) if id(p) in matched or search(name)
+        }
 
     def on_optimizer_step(self, *_: Any, optimizer: Any, **__: Any) -> None:
         self._unlogged = unwrapped(optimizer)  # type: ignore[assignment]
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(
+        self, args: Any, state: Any, *_: Any, model: nn.Module, logs: dict[str, float], **__: Any
+    ) -> None:
         if self._unlogged is None or "loss" not in logs:
             return
-        norms, self._unlogged = self._unlogged.norms(), None
+        norms, chosen = self._unlogged.norms(), self._chosen(model, self._unlogged)
+        self._unlogged = None
         found = {
             f"{kind}/{name}": getattr(own, FLAT_KEYS[kind])
             for kind in self._kinds
             for name, own in norms.items()
-            if self._pattern.search(name)
+            if name in chosen
         }
         logs.update(found)
         state.log_history[-1].update(found)  # the Trainer's copy of these logs

@@ -21,7 +21,7 @@ from ..optimizer import FusedOptimizer
 from ..tensors.frameworks import FRAMEWORKS, Framework
 from ..types import Group, Model
 from . import _their_groups, deepspeed
-from ._trainer_options import OptimName, Options, rates_of, type_of, with_optim_args
+from ._trainer_options import OptimName, Options, idle_option, rates_of, type_of, with_optim_args
 from ._trainer_resume import resume
 from .accelerate import is_fsdp1, use_in_accelerate
 from .veomni import TrainerOptions
@@ -65,9 +65,14 @@ class Setup:
         options = with_optim_args(given, trainer.args.optim_args)
         has_one = trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None
         if has_one or hasattr(trainer, "_fused_optim"):
-            raise ValueError("This Trainer has already been given an optimizer.")
+            raise ValueError(
+                "This Trainer has already been given an optimizer. Remove its optimizers= or "
+                "optimizer_cls_and_kwargs=, or an earlier use_in_trainer."
+            )
         self._keep_options = parse.flag("keep_options", options.pop("keep_options", False))
         self._options = _options_of_optim(trainer.args, type_of(options), is_from_config) | options
+        if problem := idle_option(options):
+            _object(problem, is_from_config)
         if trainer.is_deepspeed_enabled:
             deepspeed.check_options(trainer.accelerator, type_of(options), options)
             if self._keep_options:
@@ -155,12 +160,17 @@ def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+def _object(problem: str, is_from_config: bool) -> None:
+    """Raises for a config, and warns in a script, whose call says plainly which optimizer is meant."""
+    if is_from_config:
+        raise ValueError(problem)
+    warn(problem)
+
+
 def _options_of_optim(args: Any, optimizer_type: str, is_from_config: bool) -> Options:
     optim = OptimName(args)
     if problem := optim.contradiction(optimizer_type):
-        if is_from_config:
-            raise ValueError(problem)
-        warn(problem)
+        _object(problem, is_from_config)
         return {}
     if optim.is_paged:
         warn(f"optim={optim.name!r} asks for paging, but fused_optim keeps the state beside the weights.")

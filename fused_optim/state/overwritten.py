@@ -29,24 +29,32 @@ class Overwritten(NamedTuple):
     saved: Any
 
 
-def find_overwritten(before: Sequence[Group], after: Sequence[Group], choices: Choices) -> list[Overwritten]:
-    found = list(_overwritten(before, after, choices))
+def find_overwritten(
+    before: Sequence[Group], after: Sequence[Group], saved: Sequence[Group], choices: Choices
+) -> list[Overwritten]:
+    # `after` also has the keys that the checkpoint lacks, which tell nothing of the saved run's scheduler.
+    unsaved = {key for key in _SCHEDULER_KEYS.values() if not any(key in group for group in saved)}
+    found = list(_overwritten(before, after, choices, unsaved))
     if found and any(one.override_opt_param_scheduler for one in own_schedulers(before)):
         return [one for one in found if one.key not in ("lr", "weight_decay")]  # which it will set anew
     return found
 
 
-def _overwritten(before: Sequence[Group], after: Sequence[Group], choices: Choices) -> Iterator[Overwritten]:
+def _overwritten(
+    before: Sequence[Group], after: Sequence[Group], choices: Choices, unsaved: set[str]
+) -> Iterator[Overwritten]:
     was_in = {id(param): group for param, _, group in list_params(before)}
     found: dict[tuple[int, int], list[tuple[str, Any, Any]]] = {}
     for param, name, group in list_params(after):
         if (old := was_in.get(id(param))) is not None:
             if (old, group) not in found:
-                found[old, group] = list(_differences(before[old], after[group], choices))
+                found[old, group] = list(_differences(before[old], after[group], choices, unsaved))
             yield from (Overwritten(name, *difference) for difference in found[old, group])
 
 
-def _differences(live: Group, loaded: Group, choices: Choices) -> Iterator[tuple[str, Any, Any]]:
+def _differences(
+    live: Group, loaded: Group, choices: Choices, unsaved: set[str]
+) -> Iterator[tuple[str, Any, Any]]:
     algorithm = algorithm_of(live, choices)
     if algorithm is not algorithm_of(loaded, choices):
         yield _ALGORITHM, None, None
@@ -60,7 +68,7 @@ def _differences(live: Group, loaded: Group, choices: Choices) -> Iterator[tuple
         if key in SCHEDULED and "initial_lr" in live:
             own = given.get(key, own)
         origin = saved_given.get(key, loaded.get(f"initial_{key}", saved))
-        if not saved_given and "initial_lr" in loaded and _SCHEDULER_KEYS.get(key) in loaded:
+        if not saved_given and "initial_lr" in loaded and _SCHEDULER_KEYS.get(key) in loaded.keys() - unsaved:
             continue
         if not (_is_same(own, saved) or _is_same(own, origin)):
             yield key, plain(own), plain(origin if "initial_lr" in loaded else saved)

@@ -62,3 +62,8 @@ def test_a_parameter_that_is_left_out_is_named_and_not_trained():
 def test_two_models_raise():
     with pytest.raises(ValueError, match="params is a model too"):
         Muon(Moe(), route=Moe())
+
+
+def test_another_copy_of_the_model_raises():
+    with pytest.raises(ValueError, match="None of these parameters is in the model"):
+        Muon(two_groups(Moe()), route=Moe())

@@ -114,6 +114,48 @@ def test_keep_options_resumes_a_muon_run_with_fewer_groups(tmp_path):
     torch.testing.assert_close(after["learning_rate"], before["learning_rate"])
 
 
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        ({"learning_rate": 0.0}, {}),
+        ({}, {"lr_scheduler_type": "constant"}),
+        ({"max_steps": 4}, {}),
+        ({}, {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 0.004}}),
+    ],
+)
+def test_keep_options_takes_up_this_runs_schedule_at_the_first_step(tmp_path, before, now):
+    trainer_of(llama(), tmp_path, {}, **before).train()
+    unbroken = outcome(trainer_of(llama(), tmp_path / "unbroken", **now))["learning_rate"]
+    trainer, used = trainer_of(llama(), tmp_path / "resumed", {"keep_options": True}, **now), []
+    trainer.create_optimizer().register_step_pre_hook(lambda one, *_: used.append(one.param_groups[0]["lr"]))
+    logged = outcome(trainer, **halfway(tmp_path))["learning_rate"]
+    assert used == pytest.approx(list(map(float, unbroken[4:])))
+    torch.testing.assert_close(logged[4:], unbroken[4:])
+
+
+@pytest.mark.parametrize("first", [None, {}], ids=["torch's", "ours"])
+@pytest.mark.parametrize("decay", [0.0, 0.3])
+def test_a_resume_names_the_decay_that_it_overwrites(tmp_path, first, decay):
+    trainer_of(llama(), tmp_path, first).train()
+    with pytest.warns(UserWarning, match=rf"weight_decay \({decay} becomes 0.1"):
+        trainer_of(llama(), tmp_path, {}, weight_decay=decay).train(**halfway(tmp_path))
+
+
+def test_a_tied_head_is_logged_by_either_name(tmp_path):
+    model = llama()
+    model.lm_head.weight = model.model.embed_tokens.weight
+    trainer = trainer_of(model, tmp_path, {}, max_steps=1, save_strategy="no")
+    log_norms(trainer, "lm_head", ["weight_norm"])
+    trainer.train()
+    logged = [key for key in trainer.state.log_history[0] if key.startswith("weight_norm")]
+    assert logged == ["weight_norm/model.embed_tokens.weight"]
+
+
+def test_an_option_of_muons_is_named_in_a_run_without_muon(tmp_path):
+    with pytest.warns(UserWarning, match="muon_momentum is Muon's, but this run trains with adamw"):
+        trainer_of(llama(), tmp_path, {}, optim_args="muon_momentum=0.9")
+
+
 class OwnGroups(transformers.Trainer):
     """It makes its groups and asks for a class, as the stacks do for LoRA+."""
 

@@ -74,19 +74,19 @@ def test_a_replaced_head(way, steps_before):
     model[0][4] = nn.Linear(8, 3)
     optimizer.load_state_dict(optimizer.state_dict())  # as a trainer does
     name = "Sequential.4.weight" if way == "bare" else "0.4.weight"
-    with warns_once(f"{name} and 1 more has gradients, but no optimizer updates it"):
+    with warns_once(f"No optimizer updates {name} and 1 more, although gradients arrive"):
         run(model, optimizer, steps=30)
 
 
 def test_a_replaced_weight_an_added_layer_and_one_that_trains_later():
     optimizer = AdamW(model := mlp())
     model[0].weight = nn.Parameter(torch.ones(8, 8))
-    with warns_once("0.weight has gradients"):
+    with warns_once("No optimizer updates 0.weight"):
         run(model, optimizer)
     model.append(nn.Linear(2, 2, bias=False))
     with warns_once():
         run(model[:5], optimizer)
-    with warns_once("5.weight has gradients"):
+    with warns_once("No optimizer updates 5.weight"):
         run(model, optimizer, steps=25)
 
 
