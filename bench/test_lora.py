@@ -10,7 +10,7 @@ import torch
 from fused_optim import AdamW, Muon
 
 MODEL, RANK, STEPS, SEEDS, BATCH = "distilbert/distilgpt2", 16, 40, 3, (2, 128)
-GRIDS = {"adamw": (1e-3, 3e-3, 1e-2), "muon": (1e-3, 3e-3, 1e-2), "polora": (0.1, 0.3, 1.0)}
+GRIDS = {"adamw": (3e-4, 1e-3, 3e-3), "muon": (1e-3, 3e-3, 1e-2), "polora": (0.03, 0.1, 0.3)}
 
 
 @pytest.fixture(scope="module")
