@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torchtitan.components.optim import AdamW, GradientClipper, Optim, OptimizersContainer
 
 from ..algorithms import AdamWAlgorithm
@@ -14,6 +15,7 @@ from ..common import parse
 from ..common.param_groups import first_of, params_of
 from ..multi import MultiOptimizer
 from ..state.flat_checkpoint import by_prefix
+from ..state.metadata import read_metadata
 from .veomni import build_optimizer
 
 __all__ = ["FusedOptim"]
@@ -80,11 +82,13 @@ class _Container(OptimizersContainer):
 
         arguments: dict[str, Any]
 
-    def __init__(self, config: Config, *, model_parts: list[nn.Module], **_: Any):
+    def __init__(self, config: Config, *, model_parts: list[nn.Module], enable_cuda_graph: bool = False):
         optimizer = build_optimizer(model_parts, expert_mesh_dims=(), **config.arguments)
         self.model_parts, self.optimizers = model_parts, [optimizer]
         self._by_name = MultiOptimizer(model_parts, {"all": optimizer})
         self._post_init([{"params": params_of(optimizer.param_groups)}])
+        if enable_cuda_graph:
+            _make_capturable(optimizer, next(model_parts[0].parameters()).device)
 
     def step(self, closure: None = None) -> None:
         """The check comes before the model's hooks, some of which change weights."""
@@ -106,9 +110,37 @@ class _Container(OptimizersContainer):
         self._by_name.load_state_dict(state_dict)
 
 
+def _make_capturable(optimizer: Optimizer, device: torch.device) -> None:
+    """Lets a graph hold the step. Its checkpoints stay those of a run without a graph."""
+    usual = {key: value for key, value in optimizer.param_groups[0].items() if key == "capturable"}
+
+    def prepare(_: Optimizer) -> None:
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", float(group["lr"]))  # which the scheduler reads on the host
+            group["capturable"] = True
+            if not isinstance(group["lr"], Tensor):  # the scheduler fills it, and a replay reads it
+                group["lr"] = torch.tensor(group["lr"], dtype=torch.float32, device=device)
+
+    def after_save(_: Optimizer, saved: dict[str, Any]) -> None:
+        for group in saved["param_groups"]:
+            metadata = read_metadata(group)
+            extras = dict(metadata.extras)
+            for options in (group, extras):
+                options.pop("capturable", None)
+                options.update(usual)
+            group["lr"] = float(group["lr"])
+            metadata._replace(extras=extras).stamp(group)
+
+    def before_load(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        return saved | {"param_groups": [group | {"capturable": True} for group in saved["param_groups"]]}
+
+    prepare(optimizer)
+    optimizer.register_state_dict_post_hook(after_save)
+    optimizer.register_load_state_dict_pre_hook(before_load)
+    optimizer.register_load_state_dict_post_hook(prepare)  # a load may have made new groups
+
+
 def _check(config: FusedOptim.Config) -> None:
-    if config.enable_cuda_graph:
-        raise ValueError("FusedOptim cannot be captured by torchtitan. Write enable_cuda_graph=False.")
     if not config.max_norm:
         raise ValueError("max_norm=0 would zero every gradient. To clip nothing, write max_norm=math.inf.")
     if type(config.gradient_clipper) is not GradientClipper.Config:

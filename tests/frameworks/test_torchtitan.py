@@ -211,7 +211,6 @@ def test_what_it_cannot_honour_is_refused_with_what_to_write():
         (listing(its.AdamW.Config(pattern="weight")), "No pattern matches bias"),
         (listing(halved, rest), "one moment_dtype"),
         (listing(halved) | {"options": {"state_dtype": "int8"}}, "Leave one out"),
-        ({"enable_cuda_graph": True}, "enable_cuda_graph=False"),
         ({"gradient_clipper": OwnClipper.Config()}, "Leave gradient_clipper out"),
         ({"max_norm": 0}, "max_norm=math.inf"),
         ({"options": {"lr": 1e-3}}, "AdamW.Config(lr=...)"),

@@ -34,14 +34,23 @@ def _all_to_all(outputs, inputs, group):
         output.copy_(part.view_as(output))
 
 
-@functools.cache
-def set_up():
-    import torch._dynamo
-    from torch.distributed import fsdp, pipelining
+def make_importable():
+    import torch._dynamo  # noqa: F401
+    from torch.distributed import pipelining
 
     stand_in_for(
         "grain", "datasets", "renderers", "pyarrow", "wandb", "tensorboard", "torch.utils.tensorboard"
     )
+    # It is written for torch 2.15.
+    for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
+        vars(pipelining).setdefault(name, object)
+
+
+@functools.cache
+def set_up():
+    from torch.distributed import fsdp
+
+    make_importable()
     os.environ["LOCAL_RANK"] = "0"
     torch.cpu.empty_cache, dist.all_to_all = lambda: None, _all_to_all
     divide = fsdp.FSDPModule.set_gradient_divide_factor
@@ -50,9 +59,6 @@ def set_up():
         # Gloo has no pre-multiplied sum. With a factor of 1, dividing twice on one rank does no harm.
         module.set_force_sum_reduction_for_comms(True),
     )
-    # It is written for torch 2.15.
-    for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
-        vars(pipelining).setdefault(name, object)
     with mock.patch("torch._utils._get_available_device_type", return_value="cpu"):
         from torchtitan import training_engine
     from torchtitan.distributed import fsdp as its_fsdp
