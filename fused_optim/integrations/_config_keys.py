@@ -3,18 +3,23 @@
 One that we do not implement passes only at a value where it changes nothing.
 """
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, get_args
 
 import torch
+
+from fused_optim_kernels.introspection import warn
 
 from ..algorithms import ns_coefficients, shape_scale
 from ..common import parse, validate
 from ..types import ElementwiseName
 
 BETA_ALIASES = ("adam_beta1", "adam_beta2")
-MUON_KEYS = "_muon_keys"  # they are read when the config builds, since `optimizer` can be set later
+MUON_KEYS = (
+    "_muon_keys"  # Muon's and Lion's are read when the config builds, since `optimizer` can be set later
+)
 OVERRIDES = "override_optimizer_config"
 RENAMED = {
     "adam_eps": "eps",
@@ -27,7 +32,12 @@ RENAMED = {
 # Each with its reader, its one harmless value, and what to do in its place.
 _Harmless = dict[str, tuple[parse.Parser, Any, str]]
 _OFF: _Harmless = {
-    **dict.fromkeys(("decoupled_lr", "decoupled_min_lr"), (parse.real, None, " Write a rule.")),
+    **dict.fromkeys(
+        ("decoupled_lr", "decoupled_min_lr", "rmsnorm_weight_decay_mult"),
+        (parse.real, None, " Write a rule."),
+    ),
+    "dsa_indexer_clip_grad": (parse.real, None, " Write a rule with a max_grad_norm."),
+    "embedding_min_norm": (parse.real, None, ""),
     "apply_wd_to_qk_layernorm": (parse.flag, False, " Write a rule."),
     "decoupled_weight_decay": (parse.flag, True, ""),
     "main_params_dtype": (parse.dtype, torch.float32, " See master_weights."),
@@ -36,7 +46,7 @@ _OFF: _Harmless = {
     **dict.fromkeys(
         ("overlap_param_gather", "overlap_param_gather_with_optimizer_step"), (parse.flag, False, "")
     ),
-    "log_num_zeros_in_grad": (parse.flag, False, ""),
+    **dict.fromkeys(("log_num_zeros_in_grad", "optimizer_cuda_graph"), (parse.flag, False, "")),
 }
 _OFF_UNDER_COSINE: _Harmless = {
     "num_cycles": (parse.real, 0.5, ""),
@@ -46,13 +56,21 @@ _OFF_UNDER_COSINE: _Harmless = {
 _OFF_UNDER_MUON: _Harmless = {
     "use_layer_wise_distributed_optimizer": (parse.flag, False, " Muon's work is divided anyway."),
     "use_layer_wise_param_layout": (parse.flag, False, ""),
+    "layer_wise_param_layout": (lambda _, value: value, "padded", ""),
+    "muon_split_mla_qkv": (parse.flag, False, " Write a rule with a split."),
 }
 # These belong to features that must be off, to timing, or to the trainer's own buffers.
 _INERT = (
     *("optimizer_offload_fraction", "use_torch_optimizer_for_cpu_offload", "overlap_cpu_optimizer_d2h_h2d"),
     *("pin_cpu_grads", "pin_cpu_params", "sgd_momentum", "timers", "barrier_with_L1_time"),
     *("main_grads_dtype", "_target_", "route"),
+    *("muon_use_syrk", "muon_ns_batch_size", "muon_concurrent_groups"),
 )
+# Megatron's fields begin with the name of the optimizer that they belong to.
+_MEGATRONS_OPTIMIZERS = ("adam", "sgd", "muon", "lion", "soap", "adaptive_muon")
+_MEGATRONS_MARK = "decoupled_weight_decay"
+_LIONS_BETAS = {"lion_beta1": 0.95, "lion_beta2": 0.98}  # with Megatron's defaults
+PER_HEAD = "muon_split_qkv_per_head"
 _OF_MUONS_SCALE = (
     "muon_scale_mode",
     "muon_extra_scale_factor",
@@ -61,10 +79,10 @@ _OF_MUONS_SCALE = (
 )
 _MUONS_RENAMED = {"muon_momentum": "muon_momentum", "muon_nesterov": "nesterov"}
 _MUONS_RENAMED |= {"muon_use_nesterov": "nesterov", "muon_num_ns_steps": "ns_steps"}
-_OF_MUON = (*_OF_MUONS_SCALE, *_MUONS_RENAMED, "muon_fp32_matmul_prec", "muon_scalar_optimizer")
+_OF_MUON = (*_OF_MUONS_SCALE, *_MUONS_RENAMED, "muon_fp32_matmul_prec", "muon_scalar_optimizer", PER_HEAD)
 KEYS = (
     *(*RENAMED, *BETA_ALIASES, *_OFF, *_OFF_UNDER_COSINE, *_OFF_UNDER_MUON, *_INERT, *_OF_MUON),
-    *("min_lr_ratio", "optimizer_impl"),
+    *("min_lr_ratio", "optimizer_impl", "grad_norm_skip_threshold", *_LIONS_BETAS),
 )
 
 _SCALES = {
@@ -86,6 +104,26 @@ _COEFFICIENTS = {
 }
 
 
+def without_idle_fields(config: Any, given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Drops those of Megatron's fields that we do not know, and that the run does not use.
+
+    Args:
+        config: The object that `given` was read from. If it is a dataclass, it has the fields' defaults.
+    """
+    if _MEGATRONS_MARK not in given:
+        return dict(given)
+    chosen = [str(given.get("optimizer") or "adam").lower()]
+    if chosen == ["muon"]:
+        chosen.append(str(given.get("muon_scalar_optimizer") or "adam").lower())
+    idle = tuple(f"{name}_" for name in _MEGATRONS_OPTIMIZERS if not any(name in one for one in chosen))
+    kept = {key: value for key, value in given.items() if key in known or not str(key).startswith(idle)}
+    declared = dataclasses.fields(config) if dataclasses.is_dataclass(config) else ()
+    for field in declared:
+        if field.name in kept and field.name not in known and kept[field.name] == field.default:
+            warn(f"Megatron's {field.name} is not implemented, and is left at {kept.pop(field.name)!r}.")
+    return kept
+
+
 def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) -> dict[str, Any]:
     """Returns the same config in our fields."""
     own = {key: value for key, value in config.items() if key not in KEYS}
@@ -104,15 +142,25 @@ def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) 
         own["min_lr"] = parse.real("min_lr_ratio", foreign["min_lr_ratio"]) * lr
     if "lr_start" in config or "optimizer_impl" in config:  # verl's FSDP and VeOmni engines
         own.setdefault("decay_vectors", True)
-    if "decoupled_weight_decay" in config:
+    if _MEGATRONS_MARK in config:
         own |= _megatrons_precision(own)
+    if own.get("muon_tp_mode") in ("auto", "layer_sharded"):  # which also orthogonalise whole matrices
+        own["muon_tp_mode"] = "duplicated"
+    overrides = _skip_above(foreign) | overrides
 
     _check_source(foreign.get("optimizer_impl"), overrides.get("optimizer_type", setting("optimizer")))
     is_cosine = _is_named(setting("lr_decay_style"), "cosine")
     _check_off(foreign, _OFF | (_OFF_UNDER_COSINE if is_cosine else {}))
-    if of_muon := {key: value for key, value in foreign.items() if key in (*_OF_MUON, *_OFF_UNDER_MUON)}:
-        own[MUON_KEYS] = of_muon
+    if deferred := {
+        key: foreign[key] for key in (*_OF_MUON, *_OFF_UNDER_MUON, *_LIONS_BETAS) if key in foreign
+    }:
+        own[MUON_KEYS] = deferred
     return own | ({OVERRIDES: overrides} if overrides or own.get(OVERRIDES) else {})
+
+
+def _skip_above(foreign: Mapping[str, Any]) -> dict[str, float]:
+    limit = parse.norm_limit("grad_norm_skip_threshold", foreign.get("grad_norm_skip_threshold", math.inf))
+    return {"skip_above": limit} if limit < math.inf else {}
 
 
 def _renamed(own: Mapping[str, Any], foreign: Mapping[str, Any], default_betas: Any) -> dict[str, Any]:
@@ -149,6 +197,14 @@ def _megatrons_precision(own: Mapping[str, Any]) -> dict[str, Any]:
     has_remainders = all(map(own.get, ("store_param_remainders", "use_precision_aware_optimizer", "bf16")))
     is_16_bit = own.get("bf16") or own.get("fp16")
     return {"store_param_remainders": has_remainders} | ({"params_dtype": None} if is_16_bit else {})
+
+
+def lion_arguments(foreign: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns Lion's betas, if the config has its own. Then the config's eps is Adam's alone."""
+    if foreign.keys().isdisjoint(_LIONS_BETAS):
+        return {}
+    betas = tuple(parse.fraction(key, foreign.get(key, usual)) for key, usual in _LIONS_BETAS.items())
+    return {"betas": betas, "eps": None}
 
 
 def muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:

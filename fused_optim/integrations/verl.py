@@ -102,8 +102,14 @@ class OptimizerConfig:
     @classmethod
     def from_dict(cls, mapping: Any) -> "OptimizerConfig":
         """Takes any mapping, such as OmegaConf's, and verl's and Megatron's own configs and dataclasses."""
-        given = keys.translate(parse.fields("The config", mapping), cls.lr, cls.betas)
+        return cls._from_fields(mapping, parse.fields("The config", mapping))
+
+    @classmethod
+    def _from_fields(cls, config: Any, values: Mapping[str, Any]) -> "OptimizerConfig":
+        """Takes the `values` that were read from `config`, which its caller may have changed."""
         names = [field.name for field in fields(cls)]
+        used = keys.without_idle_fields(config, values, {*names, *keys.KEYS})
+        given = keys.translate(used, cls.lr, cls.betas)
         for key in given:
             if key not in names and key in (*veomni.KEYWORDS, *_ALIASES):
                 place = f"Call it {_ALIASES[key]}" if key in _ALIASES else f"Put it in {keys.OVERRIDES}"
@@ -173,6 +179,10 @@ class OptimizerConfig:
         is_muon = veomni.read_optimizer_type("optimizer_type", optimizer_type) == "muon"
         return keys.muon_arguments(given, self.betas) if given and is_muon else {}
 
+    def _lion_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        given = getattr(self, keys.MUON_KEYS)
+        return keys.lion_arguments(given) if given and _elementwise_name(arguments) == "lion" else {}
+
     def _check_schedule(self) -> None:
         if self.lr_warmup_steps_ratio >= 1:
             raise ValueError(f"lr_warmup_steps_ratio must be below 1, but is {self.lr_warmup_steps_ratio}.")
@@ -196,7 +206,14 @@ class OptimizerConfig:
         return None
 
     def _megatrons_muon_rules(self, model: Model) -> list[dict[str, Any]]:
-        if self.optimizer != "muon" or not (self.muon_split_qkv or self.muon_tp_mode == "blockwise"):
+        if self.optimizer != "muon":
+            return []
+        is_per_head = parse.flag(
+            keys.PER_HEAD, (getattr(self, keys.MUON_KEYS) or {}).get(keys.PER_HEAD, False)
+        )
+        if is_per_head and not self.muon_split_qkv:
+            raise ValueError(f"{keys.PER_HEAD} needs muon_split_qkv=True.")
+        if not (self.muon_split_qkv or self.muon_tp_mode == "blockwise"):
             return []
         routing = Routing(tree := ModelTree(model))
         uses = {weight: routing.use(weight) for weight in tree.weights.values()}
@@ -205,9 +222,7 @@ class OptimizerConfig:
                 "muon_tp_mode='blockwise' would orthogonalise each shard alone, which is not implemented. "
                 "Set it to 'duplicated'."
             )
-        trained = (weight for weight in uses if weight.param.requires_grad)
-        fused = [one for one in trained if one.name.endswith("linear_qkv.weight") and uses[one].fused]
-        return [{"pattern": f"^{re.escape(w.name)}$", **uses[w].fused} for w in fused if self.muon_split_qkv]
+        return _qkv_rules(uses, is_per_head) if self.muon_split_qkv else []
 
     def _settle_precision(self) -> None:
         flags = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -254,8 +269,9 @@ class OptimizerConfig:
             ddp_group(model) or _scatters_gradients(model)
         ):
             del own["use_distributed_optimizer"]  # there is nothing to shard over
-        own |= config._muon_arguments(arguments.get("optimizer_type") or config.optimizer) | extra | arguments
-        if own["betas"] is CONFIG.betas and _has_own_betas(own):
+        own |= config._muon_arguments(arguments.get("optimizer_type") or config.optimizer)
+        own |= config._lion_arguments(own | extra | arguments) | extra | arguments
+        if own["betas"] is CONFIG.betas and _elementwise_name(own) not in ("adam", "adamw"):
             del own["betas"]
         own["rules"] = [*parse.items("rules", own["rules"]), *config._megatrons_muon_rules(model)]
         optimizer = veomni.build_optimizer(model, **own)
@@ -311,7 +327,26 @@ def _scatters_gradients(model: Model) -> bool:
     return not is_alone() and any(getattr(one, "use_distributed_optimizer", False) for one in configs)
 
 
-def _has_own_betas(arguments: Mapping[str, Any]) -> bool:
-    """Returns whether `build_optimizer` would give `betas` to another algorithm than AdamW."""
-    name = veomni.read_optimizer_type("optimizer_type", arguments["optimizer_type"])
-    return bool(other_algorithm(arguments).RULE) if name == "muon" else name not in ("adam", "adamw")
+def _qkv_rules(uses: Mapping[Any, Any], is_per_head: bool) -> list[dict[str, Any]]:
+    """Returns a rule for each of Megatron's fused projections, which splits it by Q, K and V, or by head."""
+    rules = []
+    for weight, use in uses.items():
+        if not (weight.param.requires_grad and weight.name.endswith("linear_qkv.weight")):
+            continue
+        view = use.fused
+        if is_per_head:
+            if not view.get("interleaved"):
+                raise ValueError(f"{weight.name}: {keys.PER_HEAD} cannot find its heads. Give it a split.")
+            head_size = view["split"][-1]
+            view = {"split": weight.param.shape[0] * use.shards[0] // head_size, "interleaved": False}
+        if view:
+            rules.append({"pattern": f"^{re.escape(weight.name)}$", **view})
+        else:
+            warn(f"{weight.name}: muon_split_qkv cannot find its Q, K and V. Without a rule, it stays whole.")
+    return rules
+
+
+def _elementwise_name(arguments: Mapping[str, Any]) -> str:
+    """Returns the name of the algorithm to which `build_optimizer` would give `betas`."""
+    name: str = veomni.read_optimizer_type("optimizer_type", arguments["optimizer_type"])
+    return other_algorithm(arguments).NAME.lower() if name == "muon" else name
