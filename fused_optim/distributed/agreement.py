@@ -72,7 +72,7 @@ def find_params(
     early = -1
     for position, (param, name, group) in enumerate(list_params(groups)):
         early += name not in salt.late
-        if is_covered(param):
+        if is_covered(param) and not how.steps_none_of(param):
             values = dtensor.checked_local(f"{name}: the parameter", param)
             check_writable(f"{name}: the parameter", values, values.device)
             with error_context(name):

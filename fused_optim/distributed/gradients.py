@@ -28,8 +28,8 @@ def local_gradients(agreement: Agreement, given: Sequence[Any], anywhere: list[b
                 grad = one.sharding.local(grad)
             grads[one.position] = grad
     for one in agreement.own:
-        if values[one.position] is not None:
-            grads[one.position] = values[one.position]
+        if (grad := values[one.position]) is not None:
+            grads[one.position] = one.sharding.local(grad) if one.sharding.is_zero else grad
     return grads
 
 

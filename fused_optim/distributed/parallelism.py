@@ -27,7 +27,16 @@ from ..tensors.sharding import Mesh, Sharding, zero_slice
 from ..types import Model, Replicas
 from . import data_parallel
 from .data_parallel import DataParallel, RanksApart, ddp_group, first_that_differs
-from .plain_shards import GROUP_ARGUMENTS, PlainShards, check_groups, placement_of, whole_shape
+from .plain_shards import (
+    GROUP_ARGUMENTS,
+    PlainShards,
+    Stretch,
+    StretchSharding,
+    UngatheredSharding,
+    check_groups,
+    placement_of,
+    whole_shape,
+)
 from .rank_group import RankGroup
 
 NEEDS_REPLICAS = "With ZeRO-1, DTensors or replicas, all ranks must take every step, with reduced gradients."
@@ -96,6 +105,9 @@ class Parallelism:
     marked: dict[Tensor, int] = field(default_factory=dict)  # `replicas`, by parameter and by pattern
     patterns: list[tuple[re.Pattern[str], int]] = field(default_factory=list)
     data_parallel: DataParallel | None = None
+    # Where a framework has scattered the gradients, it sets these two before there is any state.
+    stretches: dict[Tensor, Stretch] = field(default_factory=dict)
+    by_rows: dict[Tensor, bool] = field(default_factory=dict)  # ZeRO-1's, and whether it gathers the weight
 
     def __post_init__(self) -> None:
         self._zero_meshes: dict[Any, Any] = {}
@@ -260,12 +272,16 @@ class Parallelism:
         if self.shards:
             with error_context(name):
                 ranks = self.shards.place(param)[0].replicas
+        if param in self.by_rows:
+            return (0, ranks) if ranks.size > 1 else None
         waste = [-(-size // ranks.size) * ranks.size / size for size in param.shape]
         dim = min(range(param.ndim), key=lambda dim: max(waste[dim], _EVEN_ENOUGH))
         return (dim, ranks) if ranks.size > 1 else None
 
     def state_template(self, param: Tensor, name: str) -> Tensor:
         """Returns a tensor that lies on the ranks as the parameter's moments do."""
+        if stretch := self.stretches.get(param):
+            return stretch.of(dtensor.unwrapped(param))
         template = self._zero_slice(param, name)
         with contextlib.suppress(ValueError):  # the step refuses that, if it needs the whole
             if self.shards and (shape := self.whole_shape(param)) != param.shape:
@@ -289,6 +305,26 @@ class Parallelism:
 
     def sharding(self, param: Any, name: str, stage: RankGroup, meshes: dict[Any, Mesh]) -> Sharding:
         """Returns how a parameter lies on the stage's ranks. `meshes` is a cache."""
+        found = self._usual_sharding(param, name, stage, meshes)
+        if stretch := self.stretches.get(param):
+            copies = found.copies * found.mesh.sizes[-1] // stretch.ranks.size
+            alone = Mesh([1], [stage.rank], stage.rank, [None])
+            own = StretchSharding(found.shape, alone, (None,), copies, is_marked=True, is_zero=True)
+            own.stretch = stretch
+            return own
+        if not (found.is_zero and self.by_rows.get(param)):
+            return found
+        mesh = found.mesh
+        if mesh not in meshes:
+            meshes[mesh] = Mesh([*mesh.sizes, 1], list(mesh.coordinate_of), stage.rank, [*mesh.groups, None])
+        return UngatheredSharding(*found._replace(mesh=meshes[mesh], placements=(*found.placements, None)))
+
+    def steps_none_of(self, param: Tensor) -> bool:
+        """Returns whether other ranks step all of a parameter."""
+        stretch = self.stretches.get(param)
+        return stretch is not None and stretch.start == stretch.stop
+
+    def _usual_sharding(self, param: Any, name: str, stage: RankGroup, meshes: dict[Any, Mesh]) -> Sharding:
         mark, shape = self.mark(param, name), tuple(param.shape)
         zero = Placement(found[0]) if (found := self._zero_placement(param, name)) else None
         if self.shards and not (mark or dtensor.is_dtensor(param)):

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..tensors import dtensor, frameworks
 from ..tensors.dtensor import Placement
-from ..tensors.sharding import Mesh
+from ..tensors.sharding import Mesh, Sharding, zero_slice
 from .rank_group import RankGroup
 
 GROUP_ARGUMENTS = ("tensor_parallel_group", "expert_parallel_group", "expert_tensor_parallel_group")
@@ -18,6 +19,53 @@ class Holders(NamedTuple):
 
     mesh: Mesh
     replicas: RankGroup  # along the second axis, through this rank
+
+
+class Stretch(NamedTuple):
+    """A Stretch is the run of a flattened parameter's elements that this rank alone steps. It may be empty.
+
+    The other `ranks` step the rest. A framework brings each its gradient, and gathers the weights.
+    """
+
+    start: int
+    stop: int
+    ranks: RankGroup
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """Returns this part of a tensor of the parameter's shape. All of a tensor keeps that shape."""
+        if self.stop - self.start == tensor.numel():
+            return tensor
+        return tensor.detach().reshape(-1)[self.start : self.stop]
+
+    def joined(self, own: Tensor, param: Tensor) -> Tensor:
+        """Returns the whole of which each rank passes its part, on `param`'s device. It is a collective."""
+        whole = torch.zeros(param.shape, dtype=own.dtype, device=param.device)
+        self.of(whole).copy_(own)
+        self.ranks.all_reduce(whole.view(-1).view(torch.uint8))  # each byte has one giver, so it is exact
+        return whole
+
+
+class StretchSharding(Sharding):
+    """This is the `Sharding` of a parameter of which this rank steps a `Stretch`, with no message."""
+
+    stretch: Stretch
+
+    @property
+    def is_common(self) -> bool:
+        return False
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return self.stretch.of(dtensor.local(tensor))
+
+
+class UngatheredSharding(Sharding):
+    """This is ZeRO-1 by rows, where a framework gathers the weights.
+
+    The step gathers along a mesh's last axis, so this mesh ends in an axis of one rank.
+    """
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return zero_slice(dtensor.local(tensor), 0, self.mesh.sizes[-2], self.mesh.coordinate[-2])
 
 
 class PlainShards:

@@ -1,47 +1,42 @@
-"""This is Megatron's interface to an optimizer, and what the core needs to know of its models."""
+"""This is Megatron's interface to an optimizer."""
 
-import json
+import contextlib
 import math
-import sys
-import weakref
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+import re
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import Unpack
 
-from fused_optim_kernels.introspection import instances_of
-
-from ..common import parse
-from ..common.param_groups import Group, list_params, params_of
-from ..distributed.rank_group import RankGroup
-from ..groups.model_tree import ModelTree, chunks_of, class_names
+from ..algorithms.selection import ALGORITHM_KEY
+from ..common import parse, validate
+from ..common.param_groups import Group, params_of
+from ..groups.model_tree import ModelTree, chunks_of
 from ..groups.name_rules import read_rules
 from ..optimizer import FusedOptimizer
 from ..state.formats import MASTER_KEY
-from ..state.metadata import read_metadata
-from ..tensors import dtensor
-from ..tensors.frameworks import FRAMEWORKS, Framework, ParallelAttributes, Shard, ShardedLayer, is_alone
 from ..types import Model
+from . import _megatron_checkpoints as checkpoints
+from ._megatron_model import model_groups, wrappers_in
+from ._megatron_ranges import Ranges
 from .veomni import ConfigOptions
 from .verl import OptimizerConfig
 
 # Megatron turns these into overrides.
-_OF_OVERRIDES = ("decoupled_lr", "decoupled_min_lr", "apply_wd_to_qk_layernorm")
-_GROUP_IDENTITY = ("lr_mult", "wd_mult", "max_lr", "end_wd")
-# For each of our arguments: its name in Megatron's `ProcessGroupCollection`, and in `parallel_state`.
-_PROCESS_GROUPS = {
-    "process_group": ("dp_cp", "data_parallel"),
-    "pipeline_group": ("pp", "pipeline_model_parallel"),
-    "tensor_parallel_group": ("tp", "tensor_model_parallel"),
-    "expert_parallel_group": ("ep", "expert_model_parallel"),
-    "expert_tensor_parallel_group": ("expt_tp", "expert_tensor_parallel"),
+_OF_DECAY = ("apply_wd_to_qk_layernorm", "rmsnorm_weight_decay_mult")
+_OF_OVERRIDES = ("decoupled_lr", "decoupled_min_lr", *_OF_DECAY)
+# These say how its DDP wrapper lays out and gathers the weights, which is read from the wrapper itself.
+_LAYER_WISE = "use_layer_wise_distributed_optimizer"
+_OF_THE_WRAPPER = ("overlap_param_gather", "use_layer_wise_param_layout", _LAYER_WISE)
+# The attributes by which Megatron steps a parameter in a way that we lack.
+_UNSUPPORTED = {
+    "is_gtp_weight_remat": "it is sharded by gtp_weight_remat_size, which is not implemented. Set that to 1.",
+    "grad_norm_group": "Megatron clips it by a norm of its own. Delete its grad_norm_group, and give it a "
+    "rule with a clip_scope.",
 }
-
-_wrappers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Megatron's DDPs, to which no parameter refers
 
 
 def get_megatron_optimizer(
@@ -51,6 +46,9 @@ def get_megatron_optimizer(
     use_gloo_process_groups: bool = True,
     pg_collection: Any = None,
     dump_param_to_param_group_map: None = None,
+    param_group_process_group: Any = None,
+    *,
+    resumes_megatrons_adam: bool = False,
     **options: Unpack[ConfigOptions],
 ) -> "MegatronOptimizer":
     """A replacement for Megatron's function of this name. All ranks must call it together.
@@ -64,43 +62,98 @@ def get_megatron_optimizer(
         use_gloo_process_groups: Changes nothing.
         pg_collection: Megatron's process groups. By default they are the model's.
         dump_param_to_param_group_map: Is refused. Use `describe`.
+        param_group_process_group: Changes nothing, since our groups need not be alike on all ranks.
+        resumes_megatrons_adam: The first distributed checkpoint that is loaded is one of Megatron's own Adam.
         options: These are `build_optimizer`'s, such as `rules`, `mup` and `state_dtype`.
     """
     if dump_param_to_param_group_map is not None:
         raise ValueError(
             "dump_param_to_param_group_map is not implemented. Print describe(result.optimizer)."
         )
-    ours, arguments = config, dict[str, Any](options)
+    _check_supported(model_chunks)
+    ours, arguments, overrides = config, dict[str, Any](options), config_overrides
     if not isinstance(config, OptimizerConfig):
-        fields = parse.fields("config", config)
-        fields["optimizer"] = arguments.get("optimizer_type") or fields.get("optimizer")
-        ours = OptimizerConfig.from_dict({key: fields[key] for key in fields if key not in _OF_OVERRIDES})
-        if config_overrides is None:
-            from megatron.core.optimizer import get_standard_config_overrides
-
-            config_overrides = get_standard_config_overrides(config)
-            rules = read_rules(arguments.get("rules"))
-            if "decay_vectors" in arguments or any("weight_decay" in rule.options for rule in rules):
-                # Its wd_mult of 0 for vectors would silence those, so ours takes its place.
-                if fields.get("apply_wd_to_qk_layernorm"):
-                    raise ValueError("apply_wd_to_qk_layernorm contradicts decay_vectors and rules of decay.")
-                config_overrides = {key: own for key, own in config_overrides.items() if "wd_mult" not in own}
-                arguments.setdefault("decay_vectors", False)
-    if config_overrides is not None:
-        groups = _groups(model_chunks, config_overrides)
+        ours = _our_config(config, arguments.get("optimizer_type"))
+        if overrides is None:
+            overrides = _standard_overrides(config, arguments)
+    if overrides is not None:
+        groups = _groups(model_chunks, overrides, getattr(config, "optimizer", None))
         arguments = {"param_groups": groups, "decay_vectors": True} | arguments
-    defaults = {"max_grad_norm": ours.clip_grad or math.inf} | _process_groups(model_chunks, pg_collection)
+    if (arguments.get("optimizer_type") or ours.optimizer) == "muon" and (
+        rules := _without_muon(model_chunks)
+    ):
+        arguments["rules"] = [*parse.items("rules", arguments.get("rules", ours.rules)), *rules]
+    defaults = {"max_grad_norm": ours.clip_grad or math.inf} | model_groups(model_chunks, pg_collection)
     optimizer = ours.build_optimizer(model_chunks, **defaults | arguments)
     if not isinstance(optimizer, FusedOptimizer):
         raise ValueError("Megatron's FSDP is not supported. Use its DistributedDataParallel.")
-    return MegatronOptimizer(optimizer, ours, config)
+    build_adam = None
+    if validate.flag("resumes_megatrons_adam", resumes_megatrons_adam):
+        if config is ours or config.optimizer != "adam" or ours.optimizer != "adam":
+            raise ValueError("resumes_megatrons_adam needs Megatron's own config, with optimizer='adam'.")
+        from megatron.core.optimizer import get_megatron_optimizer as build
+
+        given = (
+            config,
+            list(chunks_of(model_chunks)),
+            config_overrides,
+            use_gloo_process_groups,
+            pg_collection,
+        )
+        more = {"param_group_process_group": param_group_process_group} if param_group_process_group else {}
+        build_adam = partial(build, *given, **more)
+    return MegatronOptimizer(
+        optimizer, ours, config, Ranges.of(optimizer, wrappers_in(model_chunks)), build_adam
+    )
 
 
-def _groups(model: Model, overrides: Mapping[Any, Any]) -> list[Group]:
+def _check_supported(model: Model) -> None:
+    for weight in ModelTree(model).weights.values():
+        for attribute, problem in _UNSUPPORTED.items():
+            if weight.param.requires_grad and getattr(weight.param, attribute, None):
+                raise ValueError(f"{weight.name}: {problem}")
+
+
+def _our_config(config: Any, optimizer_type: str | None) -> OptimizerConfig:
+    fields = parse.fields("config", config)
+    if fields.get("optimizer") == "dist_muon":
+        fields |= {"optimizer": "muon", _LAYER_WISE: True}
+    if fields.get(_LAYER_WISE):  # the state is then sharded if the gradients are
+        fields["use_distributed_optimizer"] = None
+    fields["optimizer"] = optimizer_type or fields.get("optimizer")
+    read = {key: value for key, value in fields.items() if key not in (*_OF_OVERRIDES, *_OF_THE_WRAPPER)}
+    return OptimizerConfig._from_fields(config, read)
+
+
+def _standard_overrides(config: Any, arguments: dict[str, Any]) -> Mapping[Any, Any]:
+    """Returns Megatron's overrides. Where they would silence our decay, `decay_vectors` takes their place."""
+    from megatron.core.optimizer import get_standard_config_overrides
+
+    overrides: Mapping[Any, Any] = get_standard_config_overrides(config)
+    rules = read_rules(arguments.get("rules"))
+    if "decay_vectors" not in arguments and not any("weight_decay" in rule.options for rule in rules):
+        return overrides
+    for name in _OF_DECAY:
+        value = getattr(config, name, None)
+        if value is not None and value is not False:
+            raise ValueError(f"{name} contradicts decay_vectors and rules of decay.")
+    arguments.setdefault("decay_vectors", False)
+    return {key: own for key, own in overrides.items() if "wd_mult" not in own}
+
+
+def _without_muon(model: Model) -> list[dict[str, Any]]:
+    """Returns a rule for each weight that Megatron has marked as not for Muon."""
+    marked = (w for w in ModelTree(model).weights.values() if not getattr(w.param, ALGORITHM_KEY.name, True))
+    return [{"pattern": f"^{re.escape(weight.name)}$", ALGORITHM_KEY.name: False} for weight in marked]
+
+
+def _groups(model: Model, overrides: Mapping[Any, Any], optimizer: str | None) -> list[Group]:
+    if any(own.get("optimizer", optimizer) != optimizer for own in overrides.values()):
+        raise ValueError("config_overrides cannot choose another optimizer. Write a rule with an algorithm.")
     groups: dict[frozenset[Any], list[Tensor]] = {frozenset(): []}
     for weight in ModelTree(model).weights.values():
         matching = (own for key, own in overrides.items() if key.matches(weight.param, weight.names[-1]))
-        items = frozenset(item for own in matching for item in own.items())
+        items = frozenset(item for own in matching for item in own.items() if item[0] != "optimizer")
         if len(dict(items)) < len(items):
             raise ValueError(f"{weight.name}: config_overrides contradict each other: {sorted(items)}.")
         groups.setdefault(items, []).append(weight.param)
@@ -112,9 +165,18 @@ class MegatronOptimizer:
 
     is_stub_optimizer = False
 
-    def __init__(self, optimizer: FusedOptimizer, ours: OptimizerConfig, config: Any):
+    def __init__(
+        self,
+        optimizer: FusedOptimizer,
+        ours: OptimizerConfig,
+        config: Any,
+        ranges: Ranges | None = None,
+        build_adam: Callable[[], Any] | None = None,
+    ):
         self.optimizer, self.config, self.grad_scaler = optimizer, config, ours.build_loss_scaler()
         self.chained_optimizers = [self]
+        self._ranges, self._build_adam = ranges, build_adam
+        self._adam: Any = None  # Megatron's own optimizer, while it reads its checkpoint
         for group in optimizer.param_groups:  # Megatron's scheduler reads limits, and no `lr_mult`
             group["initial_lr"] = group["lr"]
             if (scale := group.get("lr_mult", 1)) != 1 and "max_lr" not in group:
@@ -147,13 +209,14 @@ class MegatronOptimizer:
         return self.scale_loss(torch.ones(1, device=params[0].device if params else None))
 
     def step(self) -> tuple[bool, float | None, None]:
-        self.grad_scaler.step(self.optimizer)
+        with self._ranges.gradients_in_place() if self._ranges else contextlib.nullcontext():
+            self.grad_scaler.step(self.optimizer)
         self.grad_scaler.update()
         assert self.optimizer.grad_norm is not None
         norm = self.optimizer.grad_norm.item()
         record = self.optimizer._runtime.last
         is_skipped = bool(record and record.was_skipped())
-        return not is_skipped, None if is_skipped else norm, None
+        return not is_skipped, None if is_skipped and not math.isfinite(norm) else norm, None
 
     def reload_model_params(self, state_dict: None = None) -> None:
         """Starts the masters again from the weights."""
@@ -166,239 +229,63 @@ class MegatronOptimizer:
         self.optimizer._runtime.run.store.is_just_loaded = True
         self.optimizer._runtime.make_state()
 
+    def prepare_model_params_for_param_sync(self) -> None:
+        """Does nothing, since a step leaves the weights in Megatron's buffers."""
+
     def state_dict(self) -> dict[str, Any]:
-        """This rank's own. Under the distributed optimizer, every rank must save it."""
-        return {"optimizer": self.optimizer.state_dict(), "grad_scaler": self.grad_scaler.state_dict()}
+        """Returns this rank's own state. Under the distributed optimizer, every rank must save it."""
+        saved = {"optimizer": self.optimizer.state_dict(), "grad_scaler": self.grad_scaler.state_dict()}
+        return saved | ({"ranges": self._ranges.layout()} if self._ranges else {})
 
     def sharded_state_dict(
         self, model_sharded_state_dict: Any, is_loading: bool = False, metadata: Any = None
     ) -> dict[str, Any]:
         """A collective. The moments are sharded as the model is, and all else is the same on every rank."""
-        from megatron.core.dist_checkpointing import optimizer as sharding
-
-        saved = self.optimizer.state_dict()
-        for index, (param, name, _) in enumerate(list_params(self.param_groups)):
-            for key, value in saved["state"].get(index, {}).items():
-                if key != "step" and value.shape != param.shape:
-                    raise ValueError(
-                        f"{name}: Megatron's distributed checkpoints cannot shard its {key}, which is not "
-                        "of its shape. Save each rank's state_dict()."
-                    )
-        like = sharding.get_param_id_to_sharded_param_map(model_sharded_state_dict, self.get_parameters())
-
-        def sharded(index: int, key: str, value: Tensor) -> Any:
-            whole = _whole(value, is_loading)
-            return sharding.make_sharded_optimizer_tensor(like[index], whole, f"optimizer.state.{key}")
-
-        moments = {
-            index: {key: sharded(index, key, value) for key, value in entry.items() if key != "step"}
-            for index, entry in saved["state"].items()
-        }
-        counts = read_metadata(saved["param_groups"][0])
-        steps = {float(entry["step"]) for entry in saved["state"].values()}
-        rates = {_identity(g): (float(g["lr"]), float(g["weight_decay"])) for g in saved["param_groups"]}
-        everyones: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyones, (steps, counts.clock or 0, rates))
-        if len(steps := set().union(*(one[0] for one in everyones))) > 1:
-            raise ValueError(f"Megatron's checkpoints hold one step count, but the parameters have {steps}.")
-        return {
-            "moments": moments,
-            "step": max(steps, default=0.0),
-            "clock": max(one[1] for one in everyones),
-            "skipped_steps": counts.skipped_steps,
-            **({"recent_norms": json.dumps(counts.recent_norms)} if counts.recent_norms else {}),
-            "rates": {key: list(value) for one in everyones for key, value in one[2].items()},
-            "grad_scaler": self.grad_scaler.state_dict(),
-        }
+        if is_loading and self._build_adam:
+            self._adam = self._adam or checkpoints.ready_to_load(self._build_adam())
+            return dict(self._adam.sharded_state_dict(model_sharded_state_dict, True, metadata=metadata))
+        saved = checkpoints.sharded_state(self.optimizer, model_sharded_state_dict, is_loading)
+        return saved | {"grad_scaler": self.grad_scaler.state_dict()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes either of ours. A sharded one has the lr and decay, and the other options are kept."""
-        if "moments" not in state_dict and "format_version" not in state_dict.get("grad_scaler", {}):
-            raise ValueError("This is not a checkpoint of fused_optim's. Megatron's own do not open here.")
+        if self._adam:
+            self._load_adam(state_dict)
+            return
+        is_mapping = isinstance(state_dict, Mapping)
+        if not is_mapping or not (
+            "moments" in state_dict or "format_version" in state_dict.get("grad_scaler", {})
+        ):
+            raise ValueError(
+                "This is not a checkpoint of fused_optim's. To open a distributed checkpoint of Megatron's "
+                "own, pass resumes_megatrons_adam=True, and load what sharded_state_dict() asks for."
+            )
         if "moments" in state_dict:
-            self._load_sharded(state_dict)
+            checkpoints.load_sharded(self.optimizer, state_dict)
         else:
+            self._check_ranges(state_dict.get("ranges", {}))
             self.optimizer.load_state_dict(state_dict["optimizer"])
         self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
 
-    def _load_sharded(self, saved: Mapping[str, Any]) -> None:
-        groups = torch.optim.Optimizer.state_dict(self.optimizer)["param_groups"]
-        for group in groups:
-            totals = {key: saved[key] for key in ("clock", "skipped_steps")}
-            totals["recent_norms"] = json.loads(saved.get("recent_norms", "[]"))
-            read_metadata(group)._replace(**totals).stamp(group)
-        state = {index: {"step": saved["step"], **entry} for index, entry in saved["moments"].items()}
-        self.optimizer.load_state_dict({"state": state, "param_groups": groups}, keep_options=True)
-        for group in self.param_groups:
-            group.update(zip(("lr", "weight_decay"), saved["rates"].get(_identity(group), ())))
+    def _check_ranges(self, saved: Mapping[str, Any]) -> None:
+        own = self._ranges.layout() if self._ranges else {}
+        for name, elements in saved.items():
+            if own.get(name) != list(elements):
+                raise ValueError(
+                    f"{name}: the checkpoint has its elements {elements}, which are not those that this rank "
+                    "steps. Give each rank its own file and keep the buckets, or use sharded_state_dict()."
+                )
 
-
-def _identity(group: Group) -> str:
-    """Of a schedule, which groups on any stage may share."""
-    return repr(tuple(map(group.get, _GROUP_IDENTITY)))
-
-
-def _whole(value: Any, is_loading: bool) -> Tensor:
-    """ZeRO-1's slices are gathered on the host, one tensor at a time."""
-    if is_loading:  # not the live one, so that a failed load changes nothing
-        return torch.empty(value.shape, dtype=value.dtype, device="cpu")
-    whole: Tensor = value.full_tensor().cpu() if dtensor.is_dtensor(value) else value
-    return whole
-
-
-def _global_group(name: str) -> Any:
-    """Returns one of this rank's groups from `parallel_state`, if Megatron has been set up."""
-    state = sys.modules.get("megatron.core.parallel_state")
-    if state is None or not state.is_initialized():
-        return None
-    options = {"with_context_parallel": True} if name == "data_parallel" else {}
-    return getattr(state, f"get_{name}_group")(**options)
-
-
-def _is_megatrons(param: Tensor) -> bool:
-    return hasattr(param, "tensor_model_parallel") or hasattr(param, "allreduce")
-
-
-def _process_groups(model: Model, collection: Any = None) -> dict[str, Any]:
-    tree = ModelTree(model)
-    params = [weight.param for weight in tree.weights.values()]
-    if is_alone() or any(map(dtensor.is_dtensor, params)):
-        return {}
-    _wrappers.update(module for chunk in chunks_of(model) for module in chunk.modules() if _is_ddp(module))
-    collections = (vars(node.module).get("pg_collection") for node in tree.nodes)
-    collection = collection or next((one for one in collections if hasattr(one, "tp")), None)
-    if not (collection or any(map(_is_megatrons, params))):
-        return {}
-    found = {
-        argument: getattr(collection, field, None) or _global_group(name)
-        for argument, (field, name) in _PROCESS_GROUPS.items()
-    }
-    _check_experts_are_marked(tree, found)
-    return {argument: group for argument, group in found.items() if group}
-
-
-def _check_experts_are_marked(tree: ModelTree, groups: Mapping[str, Any]) -> None:
-    _, _, tensor, expert, expert_tensor = (group.size() if group else 1 for group in groups.values())
-    if expert == 1 and expert_tensor != tensor and any(".experts." in w.name for w in tree.weights.values()):
-        raise ValueError(
-            "Without expert parallelism Megatron does not mark its experts, so "
-            "expert_tensor_parallel_size must be tensor_model_parallel_size."
-        )
-
-
-def _is_ddp(module: nn.Module) -> bool:
-    return "param_to_bucket_group" in vars(module)
-
-
-def _wrappers_of(params: Sequence[Tensor]) -> list[Any]:
-    """Returns the DDP wrappers that hold these parameters, in the same order on every rank."""
-
-    def find(param: Tensor) -> Any:
-        return next((wrapper for wrapper in _wrappers if param in wrapper.param_to_bucket_group), None)
-
-    if not all(map(find, params)):  # the optimizer was given bare tensors
-        _wrappers.update(filter(_is_ddp, instances_of(nn.Module, made_after=params[0])))
-    wrappers = list(map(find, params))
-    # Only the distributed optimizer also puts the weights in a buffer.
-    if any(not w and p.untyped_storage().nbytes() > p.nbytes for p, w in zip(params, wrappers)):
-        raise RuntimeError(
-            "These main_grads seem to be reduce-scattered, but Megatron's DDP wrapper cannot be found. Keep "
-            "it alive, or turn its use_distributed_optimizer off."
-        )
-    return list(dict.fromkeys(filter(None, wrappers)))
-
-
-def _gather(gradients: Tensor, ranks: RankGroup) -> None:
-    ranks.all_gather(gradients, gradients.view(ranks.size, -1)[ranks.rank])
-
-
-class _Attributes(ParallelAttributes):
-    """This reads Megatron's attributes of a parameter."""
-
-    def __init__(self, param: Tensor):
-        self._param, self.is_own_expert = param, not getattr(param, "allreduce", True)
-        self._is_tied = getattr(param, "shared_embedding", False)
-
-    def shard(self) -> Shard | None:
-        param, shape = self._param, tuple(self._param.shape)
-        if not (getattr(param, "tensor_model_parallel", False) and shape):
-            return None
-        dim, stride = getattr(param, "partition_dim", 0), getattr(param, "partition_stride", 1)
-        if not -len(shape) <= dim < len(shape):
-            raise ValueError(f"partition_dim={dim} is no dimension of {shape}.")
-        dim %= len(shape)
-        if stride < 1 or shape[dim] % stride:
-            raise ValueError(f"partition_stride={stride} does not divide dimension {dim} of {shape}.")
-        ranks: tuple[int, ...] | None = (0,) if is_alone() else None
-        name = "expert_tensor_parallel" if self.is_own_expert else "tensor_model_parallel"
-        if group := _global_group(name):
-            ranks = tuple(dist.get_process_group_ranks(group))
-        return Shard(dim, (shape[dim] // stride,) * stride, ranks)
-
-    def expert_rank(self) -> int | None:
-        group = self.is_own_expert and _global_group("expert_model_parallel")
-        return group.rank() if group else None
-
-    def pipeline_size(self) -> int:
-        group = _is_megatrons(self._param) and _global_group("pipeline_model_parallel")
-        return group.size() if group else 1
-
-    def tie(self) -> str | None:
-        return str(tuple(self._param.shape)) if self._is_tied else None
-
-    def stages_sharing(self, stage: set[int]) -> int:
-        if not self._is_tied:
-            return 1
-        return group.size() if (group := _global_group("embedding")) else 2
-
-
-class _Megatron(Framework):
-    """This answers the core's questions about Megatron's models."""
-
-    def attributes_of(self, param: Tensor) -> ParallelAttributes | None:
-        return _Attributes(param) if _is_megatrons(param) or hasattr(param, "shared_embedding") else None
-
-    def process_groups(self, model: Model) -> dict[str, Any] | None:
-        return _process_groups(model) or None
-
-    def sharded_layer(self, layer: Any, label: str, weight: Tensor) -> ShardedLayer | None:
-        is_parallel = class_names(layer) & {"ColumnParallelLinear", "RowParallelLinear"}
-        if is_parallel and hasattr(layer, "output_size"):
-            shards = layer.output_size // weight.shape[0], layer.input_size // weight.shape[1]
-        elif label == "linear_qkv" and (shard := _Attributes(weight).shard()) and shard.ranks:
-            shards = len(shard.ranks), 1  # Transformer Engine's
-        else:
-            return None
-        config: Any = getattr(layer, "config", None)
-        if label == "linear_qkv" and hasattr(config, "num_query_groups"):  # stored by query group
-            size = config.kv_channels
-            queries = config.num_attention_heads // config.num_query_groups * size
-            if weight.shape[0] * shards[0] == config.num_query_groups * (queries + 2 * size):  # no gate
-                return ShardedLayer(shards, {"split": (queries, size, size), "interleaved": True})
-        return ShardedLayer(shards)
-
-    def borrowed_weight(self, parent: Any, label: str) -> Tensor | None:
-        is_tied = label == "output_layer" and getattr(parent, "share_embeddings_and_output_weights", False)
-        return parent.shared_embedding_or_output_weight() if is_tied else None
-
-    def before_step(self, params: Sequence[Tensor]) -> dict[Hashable, Callable[[], None]] | None:
-        """Completes the `main_grad`s that Megatron has reduce-scattered for its distributed optimizer.
-
-        Each rank has only one stretch of each bucket reduced. Those stretches ignore the weights' shapes, so
-        they are gathered, in place, and our own ZeRO-1 divides the state. Gathering twice changes nothing.
-        """
-        buffered = [param for param in params if hasattr(param, "grad_added_to_main_grad")]
-        if not buffered or is_alone():
-            return None
-        ours = set(buffered)
-        return {
-            id(bucket.grad_data): partial(_gather, bucket.grad_data, RankGroup(buffer.data_parallel_group))
-            for wrapper in _wrappers_of(buffered)
-            if wrapper.ddp_config.use_distributed_optimizer
-            for buffer in (*wrapper.buffers, *wrapper.expert_parallel_buffers)
-            for bucket in buffer.buckets
-            if buffer.data_parallel_group.size() > 1 and not ours.isdisjoint(bucket.params)
-        }
-
-
-FRAMEWORKS.append(_Megatron())
+    def _load_adam(self, saved: Mapping[str, Any]) -> None:
+        """Has Megatron's own optimizer read its checkpoint, takes the state from it, and drops it."""
+        self._adam.load_state_dict(saved)
+        state = checkpoints.state_of_adam(self._adam, self.optimizer)
+        scaler = getattr(self._adam.chained_optimizers[0], "grad_scaler", None)
+        self._adam = None
+        for param in self.get_parameters():  # or these would keep its masters alive
+            vars(param).pop("main_param", None)
+            vars(param).pop("main_param_sharded", None)
+        checkpoints.load_sharded(self.optimizer, state)
+        if scaler and self.config.fp16 and not self.config.loss_scale:
+            self.grad_scaler.load_state_dict(scaler.state_dict())
+        self._build_adam = None  # later checkpoints are ours

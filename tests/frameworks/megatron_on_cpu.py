@@ -2,26 +2,38 @@
 
 import contextlib
 import functools
+import importlib.metadata
+import itertools
 import multiprocessing
 import queue
 import zlib
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from tests.frameworks.on_cpu import send_cuda_to_the_cpu
+from tests.frameworks.on_cpu import send_cuda_to_the_cpu, stand_in_for
 
 VOCABULARY, LENGTH, BATCH = 32, 8, 4
+
+
+def is_recent():
+    """Returns whether Megatron Core is 0.21 or later, without importing it."""
+    found = importlib.metadata.distributions(name="megatron-core")
+    return any(tuple(map(int, one.version.split(".")[:2])) >= (0, 21) for one in itertools.islice(found, 1))
+
+
+needs_0_21 = pytest.mark.skipif(not is_recent(), reason="it needs Megatron Core 0.21")
 
 
 @functools.cache
 def set_up():
     send_cuda_to_the_cpu()
+    stand_in_for("emerging_optimizers.legacy_soap")  # which its published releases lack
     type_of = torch.Tensor.type
     torch.Tensor.type = lambda t, *args, **kwargs: (
         type_of(t, *args, **kwargs) if args or kwargs else type_of(t).replace("torch.", "torch.cuda.")
     )
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import moe_utils
 
@@ -29,8 +41,13 @@ def set_up():
     moe_utils.te_general_gemm = None
     # Its checkpoints fork writers, and would start a server for this queue that outlives the ranks. It reads
     # the queue without waiting, so a `multiprocessing.Queue`, which a thread fills later, may be empty.
-    multiprocessing.current_process().daemon = False
-    filesystem_async._results_queue = queue.Queue()
+    if not is_recent():
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
+
+        multiprocessing.current_process().daemon = False
+        filesystem_async._results_queue = queue.Queue()
+    _reuse_groups()
+    torch._dynamo.config.disable = True  # or each of its fused activations would take seconds to compile
     all_to_all = dist.all_to_all_single
 
     def with_lists(output, input, output_split_sizes=None, input_split_sizes=None, *args, **kwargs):
@@ -40,7 +57,18 @@ def set_up():
     dist.all_to_all_single = with_lists
 
 
-def lay_out(tp=1, pp=1, ep=1, etp=None):
+def _reuse_groups():
+    """Each layout makes dozens of groups, whose threads would pile up from test to test."""
+    from megatron.core import parallel_state
+
+    new_group = functools.cache(lambda ranks: dist.new_group(list(ranks)))
+    parallel_state.create_group = lambda ranks=None, *_, **__: new_group(
+        tuple(ranks or range(dist.get_world_size()))
+    )
+    dist.destroy_process_group = lambda group=None: None
+
+
+def lay_out(tp=1, pp=1, ep=1, etp=None, instances=1):
     from megatron.core import parallel_state
 
     if parallel_state.is_initialized():
@@ -51,6 +79,7 @@ def lay_out(tp=1, pp=1, ep=1, etp=None):
         expert_model_parallel_size=ep,
         expert_tensor_parallel_size=etp,
         create_gloo_process_groups=True,
+        num_distributed_optimizer_instances=instances,
     )
 
 
@@ -98,8 +127,18 @@ def gather(model, of=lambda param: param):
     return found
 
 
-def gpt(tp=1, pp=1, ep=1, etp=None, scatters=False, dtype=torch.float32):
-    """Its whole weights are the same under every layout."""
+def gpt(
+    tp=1,
+    pp=1,
+    ep=1,
+    etp=None,
+    scatters=False,
+    dtype=torch.float32,
+    layer_wise=None,
+    norm="LayerNorm",
+    **wrapping,
+):
+    """Its whole weights are the same under every layout. `wrapping` has more options of Megatron's DDP."""
     set_up()
     from megatron.core import parallel_state
     from megatron.core.distributed import (
@@ -111,7 +150,7 @@ def gpt(tp=1, pp=1, ep=1, etp=None, scatters=False, dtype=torch.float32):
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer import TransformerConfig
 
-    lay_out(tp, pp, ep, etp)
+    lay_out(tp, pp, ep, etp, wrapping.get("num_distributed_optimizer_instances", 1))
     experts = 4 if etp else None
     config = TransformerConfig(
         num_layers=2,
@@ -122,6 +161,7 @@ def gpt(tp=1, pp=1, ep=1, etp=None, scatters=False, dtype=torch.float32):
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
         add_bias_linear=False,
+        normalization=norm,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         use_cpu_initialization=True,
@@ -138,7 +178,7 @@ def gpt(tp=1, pp=1, ep=1, etp=None, scatters=False, dtype=torch.float32):
     )
     model = GPTModel(
         config,
-        get_gpt_layer_local_spec(num_experts=experts),
+        get_gpt_layer_local_spec(num_experts=experts, normalization=norm),
         VOCABULARY,
         LENGTH,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -156,8 +196,22 @@ def gpt(tp=1, pp=1, ep=1, etp=None, scatters=False, dtype=torch.float32):
             value = torch.cat(chunks[group.rank() :: group.size()], param.partition_dim)
         param.data.copy_(value)
     model.train(tp == 1 or not experts)  # or it would insist on sequence parallelism, which needs fused norms
-    wrapping = DistributedDataParallelConfig(use_distributed_optimizer=scatters, grad_reduce_in_fp32=True)
-    return DistributedDataParallel(config, wrapping, model)
+    wrapping = DistributedDataParallelConfig(
+        use_distributed_optimizer=scatters, grad_reduce_in_fp32=True, **wrapping
+    )
+    layout = {"full_param_layout": _layer_wise_layout(model, wrapping, layer_wise)} if layer_wise else {}
+    return DistributedDataParallel(config, wrapping, model, **layout)
+
+
+def _layer_wise_layout(model, wrapping, name):
+    from megatron.core import parallel_state as state
+    from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
+
+    compute = configure_ddp_for_layer_wise_optimizer(
+        [model], wrapping, use_layer_wise_distributed_optimizer=True, layer_wise_param_layout=name
+    )
+    ranks, expert_ranks = state.get_data_parallel_world_size(), state.get_expert_data_parallel_world_size()
+    return compute(list(model.parameters()), wrapping.bucket_size, ranks, wrapping, expert_ranks)
 
 
 def backward(chunk, step):

@@ -1,6 +1,7 @@
 import functools
 import itertools
 import re
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 
 import fused_optim
 from fused_optim import AdamW, Muon, MuP, OptimizerConfig, clip_grad_norm_
-from tests.frameworks.megatron_on_cpu import backward, gather, gpt, set_up
+from tests.frameworks.megatron_on_cpu import backward, gather, gpt, needs_0_21, set_up
 from tests.support.checkpoints import shared_folder
 from tests.support.models import by_name
 
@@ -30,8 +31,15 @@ LAYOUTS = {
 MUON = {"optimizer": "muon", "muon_tp_mode": "duplicated", "muon_extra_scale_factor": 0.2}
 
 
-def start(layout, build=fused_optim.get_megatron_optimizer, schedule=None, dtype=torch.float32, **options):
-    chunk = gpt(**LAYOUTS[layout], dtype=dtype)
+def start(
+    layout,
+    build=fused_optim.get_megatron_optimizer,
+    schedule=None,
+    dtype=torch.float32,
+    wrapping=None,
+    **options,
+):
+    chunk = gpt(**LAYOUTS[layout], dtype=dtype, **wrapping or {})
     from megatron.core import optimizer, optimizer_param_scheduler
 
     given = {"lr": 0.01, "min_lr": 0.001, "weight_decay": 0.1, "clip_grad": 0.5, "adam_eps": 1e-4}
@@ -54,6 +62,8 @@ def train(run, steps):
         is_done, norm, _ = optimizer.step()
         scheduler.step(int(is_done))
         norms.append(norm and float(norm))
+    if chunk.ddp_config.overlap_param_gather:  # as Megatron's loop does before it reads the weights
+        chunk.start_param_sync(force_sync=True)
     return norms, gather(chunk.module)
 
 
@@ -67,6 +77,63 @@ def test_adamw_follows_megatrons_and_the_schedulers_change_places(layout):
     theirs = train(start(layout, None, fused_optim.OptimizerParamScheduler, **decoupled), range(3))
     assert min(theirs[0]) > 0.5  # so each step clips
     assert_close(train(start(layout, **decoupled), range(3)), theirs)
+
+
+def test_its_default_config_is_taken():
+    chunk = gpt()
+    from megatron.core.optimizer import OptimizerConfig as Megatrons
+
+    (group, *_) = fused_optim.get_megatron_optimizer(Megatrons(), [chunk]).param_groups
+    assert (group["betas"], group["eps"], group["weight_decay"]) == ((0.9, 0.999), 1e-8, 0.01)
+
+
+EXACT_MUON = MUON | {"muon_fp32_matmul_prec": "highest"}
+
+
+@needs_0_21
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("dp", {"optimizer": "lion", "lion_beta1": 0.5}),
+        ("dp", EXACT_MUON | {"muon_scalar_optimizer": "lion"}),
+        ("tp", EXACT_MUON | {"muon_tp_mode": "auto"}),
+        ("tp", EXACT_MUON | {"muon_split_qkv_per_head": True}),
+        ("zero", {"rmsnorm_weight_decay_mult": 20.0, "wrapping": {"norm": "RMSNorm"}}),
+    ],
+    ids=["lion", "muon+lion", "muon", "per_head", "rmsnorm"],
+)
+def test_its_newer_fields_mean_what_they_do_there(layout, options):
+    assert_close(train(start(layout, **options), range(3)), train(start(layout, None, **options), range(3)))
+
+
+@needs_0_21
+def test_a_norm_above_its_threshold_skips_the_step():
+    results = []
+    for build in (None, fused_optim.get_megatron_optimizer):
+        chunk, optimizer, _ = start("zero", build, grad_norm_skip_threshold=0.1)
+        before = gather(chunk.module)
+        backward(chunk, 0)
+        with warnings.catch_warnings(action="ignore"):
+            is_done, norm, _ = optimizer.step()
+        results.append((is_done, float(norm)))
+        torch.testing.assert_close(gather(chunk.module), before, rtol=0, atol=0)
+    assert_close(*results)
+
+
+def test_its_marks_on_a_weight_are_honoured_or_named():
+    chunk = gpt()
+    from megatron.core.optimizer import OptimizerConfig as Megatrons
+
+    weight, name = (
+        chunk.module.decoder.layers[0].mlp.linear_fc1.weight,
+        "decoder.layers.0.mlp.linear_fc1.weight",
+    )
+    weight.use_muon = False
+    has_muon = by_name(fused_optim.get_megatron_optimizer(Megatrons(**MUON), [chunk]), "use_muon")
+    assert (has_muon[name], has_muon[name.replace("fc1", "fc2")]) == (False, True)
+    weight.grad_norm_group = "mtp"
+    with pytest.raises(ValueError, match=f"{name}: Megatron clips it by a norm of its own"):
+        fused_optim.get_megatron_optimizer(Megatrons(), [chunk])
 
 
 @pytest.mark.parametrize("layout", ["tp", "ep+etp", "tp,ep"])
@@ -111,12 +178,12 @@ def test_muon_follows_the_unsharded_run(layout):
     assert_close(trained(layout), trained("moe" if "ep" in layout else "dp"))
 
 
-def checkpoint(run, is_loading=False):
+def checkpoint(run, is_loading=False, metadata=None):
     chunk, optimizer, scheduler = run
     model = chunk.module.sharded_state_dict(metadata={"dp_cp_group": chunk.dp_cp_group})
     return {
         "model": model,
-        "optimizer": optimizer.sharded_state_dict(model, is_loading),
+        "optimizer": optimizer.sharded_state_dict(model, is_loading, metadata=metadata),
         "scheduler": scheduler.state_dict(),
     }
 
@@ -174,7 +241,7 @@ def test_shards_without_their_group_are_refused():
     with pytest.raises(ValueError, match="Pass that group as tensor_parallel_group"):
         AdamW(chunk.parameters(), max_grad_norm=1).step()
     with pytest.raises(ValueError, match="Set it to 'duplicated'"):
-        start("tp", optimizer="muon")
+        start("tp", optimizer="muon", muon_tp_mode="blockwise")
 
 
 def test_mup_draws_each_shard_and_expert_anew():
