@@ -1,7 +1,7 @@
 """Gives plain tensors with tensor-parallel attributes the meshes and placements that DTensors have."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +43,16 @@ class Stretch(NamedTuple):
         self.of(whole).copy_(own)
         self.ranks.all_reduce(whole.view(-1).view(torch.uint8))  # each byte has one giver, so it is exact
         return whole
+
+    def whole_entry(self, entry: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        """Returns the parameter's state on the host, from each rank's own entry. It is a collective."""
+        size, keys = self.stop - self.start, []
+        if param.numel() not in self.ranks.all_gather_objects(size):  # or one rank has it all
+            keys = sorted(key for key, value in entry.items() if getattr(value, "shape", None) == (size,))
+        rest = {key: value for key, value in entry.items() if size and key not in keys}
+        rest |= {key: value.cpu() for key, value in rest.items() if isinstance(value, Tensor)}
+        found = next(filter(None, self.ranks.all_gather_objects(rest)))
+        return {**found, **{key: self.joined(entry[key], param).cpu() for key in keys}}
 
 
 class StretchSharding(Sharding):

@@ -100,11 +100,12 @@ class Ranges:
 
     @classmethod
     def of(cls, optimizer: FusedOptimizer, wrappers: Sequence[Any]) -> "Ranges | None":
-        """Returns `None` unless both the optimizer and all of Megatron's buffers are sharded."""
+        """Returns `None` unless both the optimizer and all of Megatron's buffers are sharded, by their own groups."""
         how = optimizer._runtime.run.parallelism
         buffers = [buffer for wrapper in wrappers for buffer in buffers_of(wrapper)]
         is_sharded = how.shards and how.divides_state and buffers and all(map(is_scattered, buffers))
-        return cls(optimizer, wrappers) if is_sharded else None
+        has_replicas = any(how.mark(param, name) for param, name, _ in list_params(optimizer.param_groups))
+        return cls(optimizer, wrappers) if is_sharded and not has_replicas else None
 
     def _divide(self, param: Tensor, name: str, need: _Need) -> _Need:
         """Chooses who steps each element of a parameter, and returns the most that this choice can serve."""

@@ -22,7 +22,7 @@ from ..types import Model
 from . import _megatron_checkpoints as checkpoints
 from ._megatron_model import model_groups, wrappers_in
 from ._megatron_ranges import Ranges
-from .veomni import ConfigOptions
+from .veomni import ConfigOptions, read_optimizer_type
 from .verl import OptimizerConfig
 
 # Megatron turns these into overrides.
@@ -79,9 +79,8 @@ def get_megatron_optimizer(
     if overrides is not None:
         groups = _groups(model_chunks, overrides, getattr(config, "optimizer", None))
         arguments = {"param_groups": groups, "decay_vectors": True} | arguments
-    if (arguments.get("optimizer_type") or ours.optimizer) == "muon" and (
-        rules := _without_muon(model_chunks)
-    ):
+    name = read_optimizer_type("optimizer_type", arguments.get("optimizer_type") or ours.optimizer)
+    if name == "muon" and (rules := _without_muon(model_chunks)):
         arguments["rules"] = [*parse.items("rules", arguments.get("rules", ours.rules)), *rules]
     defaults = {"max_grad_norm": ours.clip_grad or math.inf} | model_groups(model_chunks, pg_collection)
     optimizer = ours.build_optimizer(model_chunks, **defaults | arguments)
@@ -89,8 +88,10 @@ def get_megatron_optimizer(
         raise ValueError("Megatron's FSDP is not supported. Use its DistributedDataParallel.")
     build_adam = None
     if validate.flag("resumes_megatrons_adam", resumes_megatrons_adam):
-        if config is ours or config.optimizer != "adam" or ours.optimizer != "adam":
+        if config is ours or config.optimizer != "adam" or name not in ("adam", "adamw"):
             raise ValueError("resumes_megatrons_adam needs Megatron's own config, with optimizer='adam'.")
+        if config.use_precision_aware_optimizer:
+            raise ValueError("resumes_megatrons_adam is not implemented for use_precision_aware_optimizer.")
         from megatron.core.optimizer import get_megatron_optimizer as build
 
         given = (
@@ -252,10 +253,8 @@ class MegatronOptimizer:
         if self._adam:
             self._load_adam(state_dict)
             return
-        is_mapping = isinstance(state_dict, Mapping)
-        if not is_mapping or not (
-            "moments" in state_dict or "format_version" in state_dict.get("grad_scaler", {})
-        ):
+        keys = state_dict if isinstance(state_dict, Mapping) else {}  # Megatron's own may be a list
+        if "clock" not in keys and "format_version" not in keys.get("grad_scaler", {}):
             raise ValueError(
                 "This is not a checkpoint of fused_optim's. To open a distributed checkpoint of Megatron's "
                 "own, pass resumes_megatrons_adam=True, and load what sharded_state_dict() asks for."
@@ -278,6 +277,8 @@ class MegatronOptimizer:
 
     def _load_adam(self, saved: Mapping[str, Any]) -> None:
         """Has Megatron's own optimizer read its checkpoint, takes the state from it, and drops it."""
+        if "clock" in saved:
+            raise ValueError("This checkpoint is one of fused_optim's. Leave resumes_megatrons_adam out.")
         self._adam.load_state_dict(saved)
         state = checkpoints.state_of_adam(self._adam, self.optimizer)
         scaler = getattr(self._adam.chained_optimizers[0], "grad_scaler", None)

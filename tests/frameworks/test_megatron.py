@@ -94,16 +94,21 @@ EXACT_MUON = MUON | {"muon_fp32_matmul_prec": "highest"}
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        ("dp", {"optimizer": "lion", "lion_beta1": 0.5}),
-        ("dp", EXACT_MUON | {"muon_scalar_optimizer": "lion"}),
+        ("dp", EXACT_MUON | {"muon_scalar_optimizer": "lion", "lion_beta1": 0.5}),
         ("tp", EXACT_MUON | {"muon_tp_mode": "auto"}),
         ("tp", EXACT_MUON | {"muon_split_qkv_per_head": True}),
         ("zero", {"rmsnorm_weight_decay_mult": 20.0, "wrapping": {"norm": "RMSNorm"}}),
     ],
-    ids=["lion", "muon+lion", "muon", "per_head", "rmsnorm"],
+    ids=["muon+lion", "muon", "per_head", "rmsnorm"],
 )
 def test_its_newer_fields_mean_what_they_do_there(layout, options):
-    assert_close(train(start(layout, **options), range(3)), train(start(layout, None, **options), range(3)))
+    def theirs(config, chunks):
+        from megatron.core.optimizer import get_megatron_optimizer
+
+        chunks[0].module.embedding.position_embeddings.weight.use_muon = False  # as no embedding has it here
+        return get_megatron_optimizer(config, chunks)
+
+    assert_close(train(start(layout, **options), range(3)), train(start(layout, theirs, **options), range(3)))
 
 
 @needs_0_21

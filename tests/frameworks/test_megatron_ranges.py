@@ -192,7 +192,9 @@ def test_a_file_of_other_ranges_raises():
         ("tp", torch.float32, None),
         ("tp+pp", torch.bfloat16, None),
         ("tp+zero", torch.bfloat16, "dp_reshardable"),
-        ("ep+zero", torch.float32, "fully_reshardable"),
+        ("ep+zero", torch.float32, "dp_reshardable"),
+        # Megatron 0.16 cannot read this form itself without Transformer Engine.
+        pytest.param("ep+zero", torch.float32, "fully_reshardable", marks=needs_0_21),
         ("zero", torch.float16, "dp_reshardable"),
     ],
 )
@@ -213,3 +215,18 @@ def test_a_run_of_megatrons_adam_goes_on_under_ours(layout, dtype, form):
     assert_close(train(second, [3]), expected)
     assert second[1].get_loss_scale() == first[1].get_loss_scale()
     assert "moments" in checkpoint(second, is_loading=True)["optimizer"]
+
+
+@pytest.mark.parametrize(
+    ("is_megatrons", "advice"), [(True, "resumes_megatrons_adam=True"), (False, "Leave")]
+)
+def test_the_other_kind_of_checkpoint_names_the_argument(is_megatrons, advice):
+    train(first := start("dp", None if is_megatrons else ours()), range(1))
+    second = start("dp", ours(resumes_megatrons_adam=not is_megatrons))
+    from megatron.core import dist_checkpointing
+
+    with shared_folder() as folder:
+        dist_checkpointing.save(checkpoint(first), folder)
+        loaded = dist_checkpointing.load(checkpoint(second, is_loading=True), folder)
+    with pytest.raises(ValueError, match=advice):
+        second[1].load_state_dict(loaded["optimizer"])
