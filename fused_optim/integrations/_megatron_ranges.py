@@ -100,7 +100,7 @@ class Ranges:
 
     @classmethod
     def of(cls, optimizer: FusedOptimizer, wrappers: Sequence[Any]) -> "Ranges | None":
-        """Returns `None` unless both the optimizer and all of Megatron's buffers are sharded, by their own groups."""
+        """Returns `None` unless the optimizer and all the buffers are sharded, with no `replicas`."""
         how = optimizer._runtime.run.parallelism
         buffers = [buffer for wrapper in wrappers for buffer in buffers_of(wrapper)]
         is_sharded = how.shards and how.divides_state and buffers and all(map(is_scattered, buffers))
