@@ -148,8 +148,9 @@ class FusedOptimizer(BaseOptimizer):
         self._runtime.has_all_state = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients, as in torch. A `main_grad` is always zeroed in place."""
-        super().zero_grad(set_to_none)
+        """Clears the gradients. A `main_grad`, or one that a CUDA graph only reads, is zeroed in place."""
+        with self._runtime.graphs.keeping_inputs(self.param_groups, set_to_none):
+            super().zero_grad(set_to_none)
         zero_main_grads(params_of(self.param_groups))
 
     @property  # type: ignore[override]

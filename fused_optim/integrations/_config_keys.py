@@ -124,15 +124,15 @@ def without_idle_fields(config: Any, given: Mapping[str, Any], known: Collection
     return kept
 
 
-def translate(config: Mapping[str, Any], default_lr: float, default_betas: Any) -> dict[str, Any]:
-    """Returns the same config in our fields."""
+def translate(config: Mapping[str, Any], default_lr: float) -> dict[str, Any]:
+    """Returns the same config in our fields, apart from betas that it gives one by one."""
     own = {key: value for key, value in config.items() if key not in KEYS}
     foreign = {key: value for key, value in config.items() if key in KEYS and not parse.is_none(value)}
     overrides = {} if parse.is_none(own.get(OVERRIDES)) else parse.fields(OVERRIDES, own[OVERRIDES])
     for key in (overrides.keys() & KEYS) - {"muon_momentum", "adam_eps", *BETA_ALIASES}:
         foreign[key] = overrides.pop(key)
 
-    own |= _renamed(own, foreign, default_betas)
+    own |= _renamed(own, foreign)
 
     def setting(name: str) -> Any:
         return overrides.get(name, own.get(name))
@@ -163,7 +163,7 @@ def _skip_above(foreign: Mapping[str, Any]) -> dict[str, float]:
     return {"skip_above": limit} if limit < math.inf else {}
 
 
-def _renamed(own: Mapping[str, Any], foreign: Mapping[str, Any], default_betas: Any) -> dict[str, Any]:
+def _renamed(own: Mapping[str, Any], foreign: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the fields that a config gives under other names. As in verl, its older names win."""
     found: dict[str, Any] = {}
     for key, name in RENAMED.items():
@@ -171,9 +171,6 @@ def _renamed(own: Mapping[str, Any], foreign: Mapping[str, Any], default_betas: 
             if key in ("adam_eps", "lr_min", "lr_start") and own.get(name) not in (None, foreign[key]):
                 raise ValueError(f"{key}={foreign[key]} contradicts {name}={own[name]}.")
             found[name] = foreign[key]
-    if foreign.keys() & BETA_ALIASES:
-        betas = parse.betas("betas", own.get("betas") or default_betas)
-        found["betas"] = tuple(map(foreign.get, BETA_ALIASES, betas))
     return found
 
 

@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from fused_optim_kernels.introspection import warn
 
-from ..algorithms.selection import other_algorithm
+from ..algorithms.selection import BY_NAME, other_algorithm
 from ..common import parse, validate
 from ..common.param_groups import error_context, params_of
 from ..distributed.data_parallel import ddp_group
@@ -41,8 +41,7 @@ _PARSERS: dict[Any, parse.Parser] = {
 }
 # The names by which Megatron and `build_optimizer` know the same things.
 _ALIASES = {"adam_eps": "eps", "optimizer_type": "optimizer", "max_grad_norm": "clip_grad"}
-_OF_BETAS = {"betas", *keys.BETA_ALIASES}
-_DERIVABLE = ("bf16", "fp16", "params_dtype", "initial_loss_scale", "min_loss_scale")
+_DERIVABLE = ("betas", "bf16", "fp16", "params_dtype", "initial_loss_scale", "min_loss_scale")
 
 
 @dataclass(kw_only=True)
@@ -55,7 +54,7 @@ class OptimizerConfig:
 
     optimizer: OptimizerType = "adam"
     lr: float = CONFIG.lr
-    betas: tuple[float, ...] = CONFIG.betas
+    betas: tuple[float, ...] | None = None
     eps: float = CONFIG.eps
     weight_decay: float = CONFIG.weight_decay
     decay_vectors: bool = CONFIG.decay_vectors
@@ -109,22 +108,35 @@ class OptimizerConfig:
         """Takes the `values` that were read from `config`, which its caller may have changed."""
         names = [field.name for field in fields(cls)]
         used = keys.without_idle_fields(config, values, {*names, *keys.KEYS})
-        given = keys.translate(used, cls.lr, cls.betas)
+        given = keys.translate(used, cls.lr)
         for key in given:
             if key not in names and key in (*veomni.KEYWORDS, *_ALIASES):
                 place = f"Call it {_ALIASES[key]}" if key in _ALIASES else f"Put it in {keys.OVERRIDES}"
                 raise ValueError(f"{key!r} is not a config key. {place}.")
         validate.known_keys("a config key", given.keys() - {keys.MUON_KEYS}, [*names, *keys.KEYS])
-        return cls(**given)
+        made = cls(**given)
+        return replace(made, betas=betas) if (betas := made._betas_with(used)) else made
+
+    def _betas_with(self, values: Mapping[str, Any]) -> tuple[Any, ...] | None:
+        """Returns the betas with those that `values` gives one by one, or None if it gives none."""
+        given = {key: values[key] for key in keys.BETA_ALIASES if not parse.is_none(values.get(key))}
+        betas = self.betas or self._default_betas({})
+        return (*map(given.get, keys.BETA_ALIASES, betas), *betas[2:]) if given else None
+
+    def _default_betas(self, arguments: Mapping[str, Any]) -> tuple[float, ...]:
+        """Returns those of the algorithm that gets `betas`, which these `arguments` may choose."""
+        optimizer_type = arguments.get("optimizer_type") or self.optimizer
+        chosen = self._muon_arguments(optimizer_type) | self._overrides() | dict(arguments)
+        name = _elementwise_name(chosen | {"optimizer_type": optimizer_type})
+        return CONFIG.betas if name in ("adam", "adamw") else BY_NAME[name].own_defaults()["betas"]
 
     def __post_init__(self, _derived: Mapping[str, Any] | None, _muon_keys: Mapping[str, Any] | None) -> None:
         vars(self)[keys.MUON_KEYS] = _muon_keys
-        vars(self).update({k: None for k, value in (_derived or {}).items() if getattr(self, k) == value})
+        for name, value in (_derived or {}).items():  # equal betas may be the user's, for another algorithm
+            if self.betas is value if name == "betas" else getattr(self, name) == value:
+                vars(self)[name] = None
         with error_context("override_optimizer_config"):
             overrides = self._overrides()
-        has_betas = (
-            not (self.betas is CONFIG.betas or parse.is_none(self.betas)) or overrides.keys() & _OF_BETAS
-        )
         for field in fields(self):
             value = overrides.get(field.name, getattr(self, field.name))
             parsers = map(_PARSERS.get, (field.name, field.type, *get_args(field.type)))
@@ -135,21 +147,20 @@ class OptimizerConfig:
             elif read := next(filter(None, parsers), None):
                 value = read(field.name, value)
             setattr(self, field.name, value)
-        betas: Any = parse.all_betas(
-            "betas", [*map(overrides.get, keys.BETA_ALIASES, self.betas), *self.betas[2:]]
-        )
-        self.betas = betas if has_betas else CONFIG.betas  # by which Lion knows to take its own
+        if betas := self._betas_with(overrides):
+            self.betas = parse.all_betas("betas", betas)  # type: ignore[assignment]
         read_rules(self.rules)
         read_mup("mup", self.mup)
         self._muon_arguments(self.optimizer)
         self._check_schedule()
         self._state_dtype()
         unset = [name for name in _DERIVABLE if getattr(self, name) is None]
+        self.betas = self.betas or self._default_betas({})
         self._settle_precision()
         vars(self)["_derived"] = {name: getattr(self, name) for name in unset}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Sets a field. What was worked out from the precision fields follows a change in one of them."""
+        """Sets a field. Betas and precisions that were worked out from it follow the change."""
         if field := keys.RENAMED.get(name):
             warn(f"The name {name!r} is read by from_dict alone. Its field is {field}, which has been set.")
             setattr(self, field, value)
@@ -158,7 +169,7 @@ class OptimizerConfig:
         elif not hasattr(self, name) and (hint := validate.suggestion(name, self.__dataclass_fields__)):
             warn(f"{name!r} is not a field of OptimizerConfig, and changes nothing.{hint}")
         super().__setattr__(name, value)
-        if name in _DERIVABLE and (derived := vars(self).get("_derived")) is not None:
+        if name in (*_DERIVABLE, "optimizer") and (derived := vars(self).get("_derived")) is not None:
             vars(self)["_derived"] = derived = {key: was for key, was in derived.items() if key != name}
             with contextlib.suppress(ValueError):  # another field may be set next. Building raises it.
                 settled = replace(self)
@@ -177,7 +188,7 @@ class OptimizerConfig:
     def _muon_arguments(self, optimizer_type: Any) -> dict[str, Any]:
         given = getattr(self, keys.MUON_KEYS)
         is_muon = veomni.read_optimizer_type("optimizer_type", optimizer_type) == "muon"
-        return keys.muon_arguments(given, self.betas) if given and is_muon else {}
+        return keys.muon_arguments(given, self.betas or CONFIG.betas) if given and is_muon else {}
 
     def _lion_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         given = getattr(self, keys.MUON_KEYS)
@@ -270,9 +281,9 @@ class OptimizerConfig:
         ):
             del own["use_distributed_optimizer"]  # there is nothing to shard over
         own |= config._muon_arguments(arguments.get("optimizer_type") or config.optimizer)
+        if "betas" in vars(config)["_derived"]:
+            own["betas"] = config._default_betas(arguments)
         own |= config._lion_arguments(own | extra | arguments) | extra | arguments
-        if own["betas"] is CONFIG.betas and _elementwise_name(own) not in ("adam", "adamw"):
-            del own["betas"]
         own["rules"] = [*parse.items("rules", own["rules"]), *config._megatrons_muon_rules(model)]
         optimizer = veomni.build_optimizer(model, **own)
         if optimizer.max_grad_norm is None:

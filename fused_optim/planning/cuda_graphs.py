@@ -1,13 +1,15 @@
 """A CUDA graph's replay runs no Python, so a change that it would miss raises at the moment it is made."""
 
-from collections.abc import Collection, Iterator, Sequence
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..common import validate
-from ..common.param_groups import Group, group_label, list_params
+from ..common.param_groups import Group, group_label, list_params, params_of
 from ..tensors import dtensor
 
 _RELEASE = "If no graph will be replayed again, set capturable=False in a parameter group first."
@@ -39,6 +41,18 @@ def _is_same(old: Any, new: Any) -> bool:
     )
 
 
+def _made_by_no_graph(grads: Iterable[Tensor]) -> list[Tensor]:
+    """Returns the gradients that lie outside every graph's own memory, so that no replay writes them anew."""
+    segments = torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else ()
+    pools = [
+        range(one["address"], one["address"] + one["total_size"])
+        for one in segments
+        if any(one["segment_pool_id"])
+    ]
+    addresses = ((grad, dtensor.local(grad).data_ptr()) for grad in grads)
+    return [grad for grad, address in addresses if not any(address in pool for pool in pools)]
+
+
 class GraphGuard:
     """This keeps one optimizer as its captured steps need it."""
 
@@ -46,8 +60,16 @@ class GraphGuard:
         self._keys = {"params", "lr", *option_keys}
         self.is_captured = False
         self._last_kind: object = None
+        self._inputs = weakref.WeakValueDictionary[int, Tensor]()  # gradients that a graph reads, by id
+        self._has_kept_inputs = False  # at the last `zero_grad`, which was to drop them
 
     def check_capture(self, groups: Sequence[Group], device: torch.device) -> None:
+        if self._has_kept_inputs:
+            raise refuse_capture(
+                "zero_grad() has kept the gradients that an earlier graph reads, so a captured backward pass "
+                "would add to them at each replay. Call zero_grad() inside the capture, or, if no backward "
+                "pass is captured, zero_grad(set_to_none=False) before it."
+            )
         for index, group in enumerate(groups):
             label = group_label(group, index)
             if not group.get("capturable"):
@@ -72,7 +94,21 @@ class GraphGuard:
 
     def freeze(self, groups: list[Group]) -> None:
         self.is_captured = True
+        grads = (param.grad for param in params_of(groups) if param.grad is not None)
+        self._inputs.update({id(grad): grad for grad in _made_by_no_graph(grads)})
         groups[:] = [one if isinstance(one, _GuardedGroup) else _GuardedGroup(one, self) for one in groups]
+
+    @contextmanager
+    def keeping_inputs(self, groups: Sequence[Group], set_to_none: bool) -> Iterator[None]:
+        """Wraps `zero_grad`, so that it zeroes in place the gradients whose memory a replay reads."""
+        params = params_of(groups) if set_to_none and self._inputs else ()
+        kept = [(param, param.grad) for param in params if id(param.grad) in self._inputs]
+        yield
+        for param, grad in kept:
+            assert grad is not None
+            dtensor.local(grad).detach().zero_()
+            param.grad = grad
+        self._has_kept_inputs = bool(kept) and not capturing_device()
 
     def refuse(self, change: str) -> None:
         if self.is_captured:
@@ -87,6 +123,7 @@ class GraphGuard:
     def check_option(self, key: str, old: Any, new: Any) -> None:
         if key == "capturable" and not new:
             self.is_captured = False
+            self._inputs.clear()
         elif self.is_captured and key in self._keys and not _is_same(old, new):
             self.refuse(f"a new {key}. To vary a number, give it as a tensor on the GPU, and fill that")
 

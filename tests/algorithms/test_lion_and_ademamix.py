@@ -1,3 +1,6 @@
+import copy
+import dataclasses
+import pickle
 import runpy
 from pathlib import Path
 
@@ -165,6 +168,8 @@ EMBED = {"pattern": "embed", "algorithm": "adamw"}
             {(0.5, 0.6)},
         ),
         (from_config(optimizer="lion"), {"Lion"}, LION),
+        (from_config(optimizer="lion", adam_beta1=0.95), {"Lion"}, {(0.95, 0.99)}),
+        (from_config(optimizer="ademamix", adam_beta2="0.95"), {"AdEMAMix"}, {(0.9, 0.95, 0.9999)}),
         (from_config(optimizer="lion", betas=[0.9, 0.999]), {"Lion"}, {(0.9, 0.999)}),
         (from_config(optimizer="ademamix", betas=[0.1, 0.2, 0.3]), {"AdEMAMix"}, {(0.1, 0.2, 0.3)}),
         (from_config(optimizer="muon", muon_scalar_optimizer="lion"), {"Muon", "Lion"}, LION),
@@ -232,3 +237,27 @@ def test_a_change_of_algorithm_starts_the_state_again(before, after):
 def test_bad_options_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build(mlp())
+
+
+@pytest.mark.parametrize(
+    "copied",
+    [
+        copy.deepcopy,
+        dataclasses.replace,
+        lambda config: pickle.loads(pickle.dumps(config)),
+        lambda config: OptimizerConfig.from_dict(dataclasses.asdict(config)),
+    ],
+)
+def test_a_copy_of_a_config_has_lions_betas(copied):
+    config = copied(OptimizerConfig(optimizer="lion"))
+    assert config.betas == config.build_optimizer(torch.nn.Linear(2, 2)).defaults["betas"] == (0.9, 0.99)
+
+
+def test_a_configs_betas_follow_its_optimizer_unless_they_were_given():
+    config, model = pickle.loads(pickle.dumps(OptimizerConfig())), torch.nn.Linear(2, 2)
+    assert dataclasses.replace(config, optimizer="lion", betas=(0.9, 0.999)).betas == (0.9, 0.999)
+    assert config.build_optimizer(model, optimizer_type="lion").defaults["betas"] == (0.9, 0.99)
+    config.optimizer = "lion"
+    assert config.betas == (0.9, 0.99)
+    config.betas, config.optimizer = (0.9, 0.99), "adam"
+    assert config.build_optimizer(model).defaults["betas"] == (0.9, 0.99)

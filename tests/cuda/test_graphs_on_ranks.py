@@ -48,6 +48,16 @@ def test_a_capture_has_every_kernel_and_message_of_a_step(kind, layout):
     assert not captured.of(Wait)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_zero_grad_keeps_the_gradients_that_a_graph_reads(layout):
+    model, optimizer = warmed_up(AdamW, layout)
+    graph, grads = capture(optimizer), [param.grad for param in model.parameters()]
+    optimizer.zero_grad()
+    loss_of(model).backward()
+    assert all(param.grad is grad for param, grad in zip(model.parameters(), grads))
+    graph.replay()
+
+
 def test_a_gradient_that_one_rank_lacks_is_refused_on_all():
     model, optimizer = warmed_up(AdamW, "fsdp")
     grad = model[1].weight.grad
@@ -85,3 +95,18 @@ def test_a_group_without_nccl_is_refused():
     optimizer.step()
     with pytest.raises(RuntimeError, match="not by NCCL"):
         capture(optimizer)
+
+
+@pytest.mark.fake_cuda
+def test_zero_grad_drops_the_gradients_that_a_graph_makes():
+    model = torch.nn.Linear(8, 8, device="cuda")
+    optimizer, batch = AdamW(model.parameters(), capturable=True), torch.ones(2, 8, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        model(batch).sum().backward()
+        optimizer.step()
+    for _ in range(2):
+        optimizer.zero_grad()
+        assert model.weight.grad is None
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            model(batch).sum().backward()
+            optimizer.step()

@@ -243,3 +243,32 @@ def test_sums_over_rows_and_columns_and_averages_replay(options):
         fill(static, step)
         graph.replay()
         assert_same_progress(ours, theirs)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_replays_see_the_gradients_that_follow_a_default_zero_grad(kind, is_inside):
+    ours, theirs = rehearsed(kind), rehearsed(kind)
+    with capturing(DEVICE) as graph:
+        ours.step()
+        if is_inside:
+            ours.zero_grad()
+    for step in range(2):
+        for optimizer in (ours, theirs):
+            if not (is_inside and step and optimizer is ours):
+                optimizer.zero_grad()
+            torch.manual_seed(step)
+            sum((param * torch.randn_like(param)).sum() for param in params_of(optimizer)).backward()
+        graph.replay()
+        theirs.step()
+        assert_same_progress(ours, theirs)
+
+
+def test_gradients_that_were_kept_for_one_graph_are_not_summed_by_another():
+    optimizer = rehearsed(AdamW)
+    capture(optimizer)
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="would add to them at each replay"):
+        capture(optimizer)
+    optimizer.param_groups[0]["capturable"] = False
+    optimizer.zero_grad()
+    assert all(param.grad is None for param in params_of(optimizer))
