@@ -84,11 +84,10 @@ def buffers_of(wrapper: Any) -> list[Any]:
     return [*wrapper.buffers, *wrapper.expert_parallel_buffers]
 
 
-def is_scattered(buffer: Any) -> bool:
-    """Returns whether a buffer's gradients are reduce-scattered. Those of the compact layout are not."""
-    return (
-        buffer.ddp_config.use_distributed_optimizer and getattr(buffer, "num_optimizer_shards", 1) is not None
-    )
+def scattered_buffers(wrapper: Any) -> list[Any]:
+    """Returns the buffers whose gradients are reduce-scattered. Those of the compact layout are not."""
+    buffers = buffers_of(wrapper) if wrapper.ddp_config.use_distributed_optimizer else []
+    return [buffer for buffer in buffers if getattr(buffer, "num_optimizer_shards", 1) is not None]
 
 
 @contextmanager
@@ -209,7 +208,7 @@ class _Megatron(Framework):
                 _gather, id(wrapper), bucket.grad_data, RankGroup(buffer.data_parallel_group)
             )
             for wrapper in _wrappers_of(buffered)
-            for buffer in filter(is_scattered, buffers_of(wrapper))
+            for buffer in scattered_buffers(wrapper)
             for bucket in buffer.buckets
             if buffer.data_parallel_group.size() > 1 and not ours.isdisjoint(bucket.params)
         }

@@ -27,7 +27,7 @@ from ..optimizer import FusedOptimizer
 from ..state.matching import pair_up, plain_names
 from ..tensors import dtensor, frameworks
 from ..tensors.gradients import gradient_of
-from ._megatron_model import buffers_of, is_scattered, left_scattered
+from ._megatron_model import buffers_of, left_scattered, scattered_buffers
 
 
 class _Need(enum.IntEnum):
@@ -102,8 +102,8 @@ class Ranges:
     def of(cls, optimizer: FusedOptimizer, wrappers: Sequence[Any]) -> "Ranges | None":
         """Returns `None` unless the optimizer and all the buffers are sharded, with no `replicas`."""
         how = optimizer._runtime.run.parallelism
-        buffers = [buffer for wrapper in wrappers for buffer in buffers_of(wrapper)]
-        is_sharded = how.shards and how.divides_state and buffers and all(map(is_scattered, buffers))
+        is_scattered = wrappers and all(scattered_buffers(one) == buffers_of(one) for one in wrappers)
+        is_sharded = how.shards and how.divides_state and is_scattered
         has_replicas = any(how.mark(param, name) for param, name, _ in list_params(optimizer.param_groups))
         return cls(optimizer, wrappers) if is_sharded and not has_replicas else None
 

@@ -171,12 +171,12 @@ class MegatronOptimizer:
         optimizer: FusedOptimizer,
         ours: OptimizerConfig,
         config: Any,
-        ranges: Ranges | None = None,
-        build_adam: Callable[[], Any] | None = None,
+        _ranges: Ranges | None = None,
+        _build_adam: Callable[[], Any] | None = None,
     ):
         self.optimizer, self.config, self.grad_scaler = optimizer, config, ours.build_loss_scaler()
         self.chained_optimizers = [self]
-        self._ranges, self._build_adam = ranges, build_adam
+        self._ranges, self._build_adam = _ranges, _build_adam
         self._adam: Any = None  # Megatron's own optimizer, while it reads its checkpoint
         for group in optimizer.param_groups:  # Megatron's scheduler reads limits, and no `lr_mult`
             group["initial_lr"] = group["lr"]
