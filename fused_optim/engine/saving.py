@@ -53,6 +53,10 @@ def consolidate(runtime: Runtime, to: int) -> None:
     runtime.consolidated = None
     devices = {index: dtensor.local(param).device for index, param in enumerate(params)}
     whole = whole_state.consolidated(_packed(runtime)["state"], devices, keeps=stage.rank == to)
+    for index, param in enumerate(params):
+        if stretch := run.parallelism.stretches.get(param):
+            entry = stretch.whole_entry(whole[index], param)
+            whole[index] = entry if stage.rank == to else {}
     runtime.consolidated = whole if stage.rank == to else {}
 
 

@@ -42,7 +42,8 @@ _OFF: _Harmless = {
     "decoupled_weight_decay": (parse.flag, True, ""),
     "main_params_dtype": (parse.dtype, torch.float32, " See master_weights."),
     **dict.fromkeys(("fp8_recipe", "config_logger_dir"), (lambda _, value: value or None, None, "")),
-    **dict.fromkeys(("reuse_grad_buf_for_mxfp8_param_ag", "optimizer_cpu_offload"), (parse.flag, False, "")),
+    "reuse_grad_buf_for_mxfp8_param_ag": (parse.flag, False, ""),
+    "optimizer_cpu_offload": (parse.flag, False, ' To keep the state on the host, pass state_device="cpu".'),
     **dict.fromkeys(
         ("overlap_param_gather", "overlap_param_gather_with_optimizer_step"), (parse.flag, False, "")
     ),

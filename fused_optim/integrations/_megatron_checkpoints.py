@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fused_optim_kernels.introspection import warn
+
 from ..common.param_groups import Group, list_params, params_of
 from ..distributed.plain_shards import Stretch
 from ..distributed.rank_group import RankGroup
 from ..optimizer import FusedOptimizer
 from ..state.formats import MASTER_KEY, Entry
-from ..state.metadata import read_metadata
+from ..state.metadata import plain, read_metadata
 from ..tensors import dtensor
 
 _GROUP_IDENTITY = ("lr_mult", "wd_mult", "max_lr", "end_wd")
@@ -124,6 +126,17 @@ def state_of_adam(theirs: Any, optimizer: FusedOptimizer) -> dict[str, Any]:
     if not (step := max(everyones)):
         raise ValueError("The checkpoint of Megatron's Adam has no step count, which its moments need.")
     return {"moments": moments, "step": step, "clock": int(step), "skipped_steps": 0, "rates": {}}
+
+
+def warn_of_other_options(saved: list[Group], own: list[Group]) -> None:
+    """Megatron's Adam would go on with its checkpoint's betas and eps, where ours keeps the config's."""
+    for key in ("betas", "eps"):
+        theirs, ours = ({plain(group[key]) for group in groups if key in group} for groups in (saved, own))
+        if lost := theirs - ours:
+            warn(
+                f"Megatron's Adam was saved with {key}={lost.pop()}, but this run goes on with its config's "
+                f"{ours.pop()}. To keep the saved value, set it in the config."
+            )
 
 
 def _adams_entries(part: Any) -> Iterator[tuple[Tensor, Entry]]:

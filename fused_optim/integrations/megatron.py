@@ -256,8 +256,8 @@ class MegatronOptimizer:
         keys = state_dict if isinstance(state_dict, Mapping) else {}  # Megatron's own may be a list
         if "clock" not in keys and "format_version" not in keys.get("grad_scaler", {}):
             raise ValueError(
-                "This is not a checkpoint of fused_optim's. To open a distributed checkpoint of Megatron's "
-                "own, pass resumes_megatrons_adam=True, and load what sharded_state_dict() asks for."
+                "This is not a checkpoint of fused_optim's. Of Megatron's own, only a distributed one opens: "
+                "build with resumes_megatrons_adam=True, and load what sharded_state_dict() asks for."
             )
         if "moments" in state_dict:
             checkpoints.load_sharded(self.optimizer, state_dict)
@@ -281,6 +281,7 @@ class MegatronOptimizer:
             raise ValueError("This checkpoint is one of fused_optim's. Leave resumes_megatrons_adam out.")
         self._adam.load_state_dict(saved)
         state = checkpoints.state_of_adam(self._adam, self.optimizer)
+        saved_groups = self._adam.param_groups
         scaler = getattr(self._adam.chained_optimizers[0], "grad_scaler", None)
         self._adam = None
         for param in self.get_parameters():  # or these would keep its masters alive
@@ -290,3 +291,4 @@ class MegatronOptimizer:
         if scaler and self.config.fp16 and not self.config.loss_scale:
             self.grad_scaler.load_state_dict(scaler.state_dict())
         self._build_adam = None  # later checkpoints are ours
+        checkpoints.warn_of_other_options(saved_groups, self.param_groups)

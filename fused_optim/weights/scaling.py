@@ -103,12 +103,16 @@ def scale(target: Target, factor: Tensor) -> None:
     dtype = torch.promote_types(weight.dtype, torch.float32)
     factor = dtensor.part_for(template, factor.to(weight.device, dtype).expand(param.shape))
     if stored is not None:
+        stretch = runtime.run.parallelism.stretches.get(param)
+        factor = stretch.of(factor) if stretch else factor
         store.wait()
         master = masters.join(weight, stored.to(weight.device)) * factor
         stored.copy_(masters.stored_as(master, stored.dtype))
         weight.copy_(masters.rounded(master, weight.dtype))
         if dtensor.is_dtensor(template) and not dtensor.is_dtensor(param):
             dtensor.local(param).detach().copy_(template.full_tensor())
+        elif stretch:
+            param.detach().copy_(stretch.joined(weight, param))
     elif weight.itemsize == 2 and store.precision.master_weights != "nearest":
         count = store.scalings[param] = store.scalings.get(param, 0) + 1
         stream = zlib.crc32(repr((dtensor.held_spans(template), count)).encode())  # the same on replicas

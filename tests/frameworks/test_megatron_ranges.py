@@ -230,3 +230,15 @@ def test_the_other_kind_of_checkpoint_names_the_argument(is_megatrons, advice):
         loaded = dist_checkpointing.load(checkpoint(second, is_loading=True), folder)
     with pytest.raises(ValueError, match=advice):
         second[1].load_state_dict(loaded["optimizer"])
+
+
+def test_betas_that_differ_from_those_of_megatrons_checkpoint_are_named():
+    train(first := start("dp", None, adam_beta2=0.9), range(1))
+    second = start("dp", ours(resumes_megatrons_adam=True), adam_beta2=0.5)
+    from megatron.core import dist_checkpointing
+
+    with shared_folder() as folder:
+        dist_checkpointing.save(checkpoint(first), folder)
+        loaded = dist_checkpointing.load(checkpoint(second, is_loading=True), folder)
+    with pytest.warns(UserWarning, match=r"saved with betas=\(0.9, 0.9\), but"):
+        second[1].load_state_dict(loaded["optimizer"])
