@@ -1,4 +1,4 @@
-"""This makes a state dict from a run's plain form. docs/checkpoints.md describes the format."""
+"""This makes a state dict from a run's plain form. docs/checkpoint_format.md describes it."""
 
 import functools
 import itertools

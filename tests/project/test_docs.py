@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -89,7 +88,7 @@ GIVEN = {
 def run_page(page, folder):
     os.chdir(folder)
     names = {"__name__": "manual"}
-    if page.stem != "README":  # whose blocks must run as they are
+    if page.stem not in ("README", "tutorial"):  # whose blocks must run as they are
         names |= {name: getattr(fused_optim, name) for name in fused_optim.__all__}
         names |= {"torch": torch, **GIVEN.get(page.stem, a_gpt)()}
     for block in blocks(page, "python"):
@@ -112,9 +111,14 @@ def test_the_code_runs(process, page, tmp_path):
     process.run(run_page, page=page, folder=tmp_path)
 
 
-def test_the_api_reference_is_that_of_the_docstrings():
-    made = runpy.run_path(ROOT / "docs/make_api.py")["reference"]()
-    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == made, "run python docs/make_api.py"
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(fused_optim.__all__)
+
+
+def test_the_contents_list_every_page():
+    linked = set(re.findall(r"\]\((\w+\.md)\)", (ROOT / "docs/contents.md").read_text()))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")} - {"contents.md"}
 
 
 def test_every_source_file_that_the_manual_names_exists():
@@ -129,7 +133,7 @@ def test_the_yaml_builds_optimizers():
     from omegaconf import OmegaConf
 
     hydra, actor = (
-        OmegaConf.create(*blocks(ROOT / f"docs/{page}.md", "yaml")) for page in ("trainers", "frameworks")
+        OmegaConf.create(*blocks(ROOT / f"docs/{page}.md", "yaml")) for page in ("trainers", "verl")
     )
     model, verl = a_gpt()["model"], actor.optim
     assert instantiate(hydra, params=model.parameters()).state_dtype == torch.int8
@@ -142,6 +146,6 @@ def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file
-        if anchor:
+        if anchor and target.name != "api.md":  # whose anchors mkdocs makes, and checks
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
