@@ -65,7 +65,9 @@ def test_an_fsdp_config_gives_its_engines_schedule():
         "fsdp", lr_scheduler_type="cosine", min_lr_ratio=0.1, lr_warmup_steps=2, total_training_steps=9
     )
     engine, config = fsdp_engine(given, "fsdp2"), OptimizerConfig.from_dict(given)
-    optimizer = config.build_optimizer(Moe())
+    optimizer = config.build_optimizer(model := Moe())
+    for param in model.parameters():  # or the optimizer would warn that it trains nothing
+        param.grad = torch.zeros_like(param)
     assert lrs(optimizer, config.build_scheduler(optimizer)) == pytest.approx(
         lrs(engine.optimizer, engine.lr_scheduler)
     )
