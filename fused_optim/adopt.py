@@ -18,7 +18,7 @@ from .common.param_groups import Group, error_context, first_of, list_params, un
 from .engine import late_params, loading, saving
 from .engine.run_state import RunState
 from .engine.runtime import Runtime
-from .multi import MultiOptimizer
+from .multi import MultiOptimizer, ours_in
 from .optimizer import FusedOptimizer
 from .state import bitsandbytes
 from .state.formats import MASTER_KEY, Entry
@@ -56,10 +56,7 @@ def adopt_state(optimizer: Optimizer, *others: Optimizer) -> None:
         others: Any of ours, torch's `Adam`, `AdamW` and `Muon`, and bitsandbytes' Adam and AdamW in 8 or 32
             bits. No parameter may be in two of them.
     """
-    target = unwrapped(optimizer)
-    if not isinstance(target, FusedOptimizer | MultiOptimizer):
-        kind = f"{type(target).__module__}.{type(target).__name__}"  # torch has an AdamW too
-        raise TypeError(f"optimizer must be one of fused_optim's, but is {kind}.")
+    target = ours_in(optimizer)
     runtimes = target._all_runtimes("adopt_state")
     target._refuse_inside_block("adopt_state")
     children = target._ours if isinstance(target, MultiOptimizer) else [target]

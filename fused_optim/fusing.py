@@ -84,10 +84,9 @@ def fuse(rule: Callable[..., Any], nonnegative: str | Iterable[str] = ()) -> typ
         nonnegative: The names of the moments that are never negative, which get the unsigned 8-bit format.
     """
     definition = Definition.of(rule, nonnegative)
-    own = users_algorithm(definition).OWN_OPTIONS
-    shared = [
-        option for option in (*users_algorithm(definition).OPTIONS, *clip_scopes.OPTIONS) if option not in own
-    ]
+    algorithm = users_algorithm(definition)
+    own = algorithm.OWN_OPTIONS
+    shared = [option for option in (*algorithm.OPTIONS, *clip_scopes.OPTIONS) if option not in own]
     taken = {
         *declared(RuleOptions),
         *(option.name for option in shared),

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from .base import BaseOptimizer
 from .common import torch_private, validate
-from .common.param_groups import Group, list_params, params_of
+from .common.param_groups import Group, list_params, params_of, unwrapped
 from .common.schedulers import MomentumCycle
 from .engine import late_params, loading, reports
 from .engine.policy import STEP_SETTINGS, LossScale
@@ -302,3 +302,12 @@ class MultiOptimizer(BaseOptimizer):
                 overwritten += loading.load(child, child._runtime, part, keep_options, may_alias, shared)
             torch_private.run_load_post_hooks(self)
             warn_of_overwritten(overwritten)
+
+
+def ours_in(optimizer: Any) -> FusedOptimizer | MultiOptimizer:
+    """Returns our optimizer from inside any wrapper, or raises if it is another library's."""
+    found = unwrapped(optimizer)
+    if not isinstance(found, FusedOptimizer | MultiOptimizer):
+        kind = f"{type(found).__module__}.{type(found).__name__}"  # torch has an AdamW too
+        raise TypeError(f"optimizer must be one of fused_optim's, but is {kind}.")
+    return found

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from .common.param_groups import Group, list_params, unwrapped
+from .common.param_groups import Group, list_params
 from .engine import loading
-from .multi import MultiOptimizer
+from .multi import MultiOptimizer, ours_in
 from .optimizer import FusedOptimizer
 from .state import flat_checkpoint
 from .state.folder import Folder, Owner
@@ -33,10 +33,7 @@ def load_checkpoint(
         key: Where the optimizer is in what was saved, such as `"app.optim"`. Needed only among several.
         keep_options: As in `load_state_dict`.
     """
-    target = unwrapped(optimizer)
-    if not isinstance(target, FusedOptimizer | MultiOptimizer):
-        kind = f"{type(target).__module__}.{type(target).__name__}"  # torch has an AdamW too
-        raise TypeError(f"optimizer must be one of fused_optim's, but is {kind}.")
+    target = ours_in(optimizer)
     runtimes = target._all_runtimes("load_checkpoint")
     folder = Folder(checkpoint_id, key)
     is_nested = isinstance(target, FusedOptimizer) and not folder.is_flat

@@ -146,6 +146,8 @@ def test_bad_input_changes_nothing(flat, tmp_path):
     ]:
         with pytest.raises(error, match=message):
             load_checkpoint(optimizer, tmp_path / name)
-    with pytest.raises(TypeError, match="optimizer must be one of fused_optim's, but is torch"):
+    with pytest.raises(
+        TypeError, match=r"optimizer must be one of fused_optim's, but is torch\.optim\.sgd\.SGD"
+    ):
         load_checkpoint(torch.optim.SGD(model.parameters()), tmp_path / "wide")
     assert_identical(snapshot(optimizer), before)

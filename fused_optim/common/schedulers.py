@@ -48,8 +48,8 @@ def resize_schedulers(groups: Sequence[Group], old_count: int, owner: object) ->
             if not isinstance(values, list) or len(values) == len(scheduled):
                 continue
             new = [values[start]] * (len(groups) - old_count)
-            if name in _RATES and (unit := _first_lr(groups[0])):
-                new = [value * (_first_lr(group) / unit) for value, group in zip(new, groups[old_count:])]
+            if name in _RATES and (unit := peak_lr(groups[0])):
+                new = [value * (peak_lr(group) / unit) for value, group in zip(new, groups[old_count:])]
             kept = start + min(old_count, len(groups))
             setattr(scheduler, name, [*values[:kept], *new, *values[start + old_count :]])
 
@@ -58,7 +58,7 @@ def rebase_schedulers(groups: Sequence[Group], owner: object) -> None:
     """Puts the groups' own rates back into schedulers that have loaded those of other groups."""
     for scheduler, scheduled, _ in torch_schedulers(groups, owner):
         if "base_lrs" in vars(scheduler):
-            scheduler.base_lrs = list(map(_first_lr, scheduled))
+            scheduler.base_lrs = list(map(peak_lr, scheduled))
 
 
 class MomentumCycle:
@@ -83,5 +83,6 @@ class MomentumCycle:
                 self._seen[id(group)], group["betas"] = momentum, (momentum, *betas[1:])
 
 
-def _first_lr(group: Group) -> float:
+def peak_lr(group: Group) -> float:
+    """Returns a group's lr from before any schedule."""
     return float(group["initial_lr" if "initial_lr" in group else "lr"])

@@ -9,6 +9,7 @@ from fused_optim_kernels.introspection import warn
 from ..algorithms import PoloraAlgorithm, lora_pairs
 from ..algorithms.selection import algorithm_of
 from ..common.param_groups import Group, first_of, list_params
+from ..common.schedulers import peak_lr
 from .layers import expert_counts
 from .model_tree import Weight
 
@@ -47,10 +48,6 @@ def check_pairs(groups: Sequence[Group]) -> None:
 
 def warn_of_shared_lr(new: Sequence[Group], groups: Sequence[Group]) -> None:
     """Warns if parameters that join the optimizer's `groups` get PoLoRA's lr under another algorithm."""
-
-    def peak_lr(group: Group) -> float:
-        return float(group["initial_lr" if "initial_lr" in group else "lr"])
-
     if not (rates := {peak_lr(group) for group in groups if algorithm_of(group) is PoloraAlgorithm}):
         return
     others = [group for group in new if algorithm_of(group) is not PoloraAlgorithm and group["params"]]
