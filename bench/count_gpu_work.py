@@ -17,9 +17,9 @@ from tests.support.stand_in import standing_in_for
 from tests.support.traffic import counting_passes
 
 MODELS = {
-    "gpt2": (shapes.gpt2(), shapes.gpt2_matrices()),
-    "llama3_8b": (shapes.llama3_8b(), shapes.llama3_8b_matrices()),
-    "qwen3_30b": (shapes.qwen3_30b(), shapes.qwen3_30b_matrices()),
+    "GPT-2 small": (shapes.gpt2(), shapes.gpt2_matrices()),
+    "Llama-3-8B": (shapes.llama3_8b(), shapes.llama3_8b_matrices()),
+    "Qwen3-30B-A3B": (shapes.qwen3_30b(), shapes.qwen3_30b_matrices()),
 }
 SIDES = (128, 256, 576, 768, 4096)
 SMALL = [(32, 16, 4096), (32, 4096, 16), (128, 32, 512), (32, 64, 4096), (64, 64)]

@@ -15,7 +15,10 @@ class Mode(NamedTuple):
         return {"master_weights": self.master_weights, "state_dtype": self.state_dtype}
 
     def __str__(self):
-        return "-".join(map(str, self)).replace("torch.", "")
+        """Returns the mode's label in a table, such as "bfloat16, stochastic, int8 state"."""
+        parts = [self.dtype, self.master_weights, self.state_dtype and f"{self.state_dtype} state"]
+        label = ", ".join(str(part) for part in parts if part).replace("torch.", "")
+        return label.replace(", float32", ", float32 master")
 
 
 MODES = [

@@ -4,20 +4,21 @@ import torch
 from bench import shapes
 from fused_optim import AdamW
 
+FUSED = "`AdamW(fused=True)`"
+MODELS = {
+    "GPT-2 small, float32": (shapes.gpt2, torch.float32, 1.0),
+    "GPT-2 small, bfloat16": (shapes.gpt2, torch.bfloat16, 1.75),
+    "a mixture of experts": (shapes.moe, torch.float32, None),
+    "LoRA adapters": (shapes.lora, torch.float32, None),
+}
 
-@pytest.mark.parametrize(
-    ("model", "dtype", "target"),
-    [
-        pytest.param(shapes.gpt2, torch.float32, 1.0, id="gpt2-float32"),
-        pytest.param(shapes.gpt2, torch.bfloat16, 1.75, id="gpt2-bfloat16"),
-        pytest.param(shapes.moe, torch.float32, None, id="moe-float32"),
-        pytest.param(shapes.lora, torch.float32, None, id="lora-float32"),
-    ],
-)
-def test_adamw_against_fused(compare, make_params, model, dtype, target):
+
+@pytest.mark.parametrize("case", MODELS)
+def test_adamw_against_fused(compare, make_params, case):
+    model, dtype, target = MODELS[case]
     ours = AdamW(make_params(model(), dtype))
     theirs = torch.optim.AdamW(make_params(model(), dtype), fused=True)
-    compare(ours.step, theirs.step, rounds=41, at_least=target)
+    compare(("adamw", case), ours.step, theirs.step, rounds=41, at_least=target, against=FUSED)
 
 
 def test_adamw_with_clipping(compare, make_params):
@@ -29,13 +30,15 @@ def test_adamw_with_clipping(compare, make_params):
         torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
         theirs.step()
 
-    compare(ours.step, clip_and_step, rounds=41, at_least=1.25)
+    row = "adamw", "GPT-2 small, float32, with clipping"
+    compare(row, ours.step, clip_and_step, rounds=41, at_least=1.25, against=f"`clip_grad_norm_` and {FUSED}")
 
 
 def test_adamw_against_foreach_on_resnet(compare, make_params):
     ours = AdamW(make_params(shapes.resnet101()))
     theirs = torch.optim.AdamW(make_params(shapes.resnet101()), foreach=True)
-    compare(ours.step, theirs.step, rounds=21, at_least=1.0)
+    row = "adamw", "ResNet-101"
+    compare(row, ours.step, theirs.step, rounds=21, at_least=1.0, against="`AdamW(foreach=True)`")
 
 
 def a_group_each(params):
@@ -45,4 +48,5 @@ def a_group_each(params):
 def test_adamw_with_1000_groups(compare, make_params):
     ours = AdamW(a_group_each(make_params(shapes.small_tensors(1000))))
     theirs = torch.optim.AdamW(a_group_each(make_params(shapes.small_tensors(1000))), fused=True)
-    compare(ours.step, theirs.step, rounds=101, at_least=5.0)
+    row = "adamw", "1,000 tensors of 32×32, each in its own group"
+    compare(row, ours.step, theirs.step, rounds=101, at_least=5.0, against=FUSED)

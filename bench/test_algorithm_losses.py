@@ -1,29 +1,30 @@
-"""Each algorithm's held-out loss on the demo's text. One seed picks the best of three rates for each."""
+"""Each algorithm's held-out loss on the demo's text, at its best learning rate."""
 
 import functools
-import statistics
 from types import SimpleNamespace
 
 import pytest
 import torch
 from einops import rearrange
 
-from bench.training import SEEDS, STEPS, held_out_losses
+from bench.sweep import tune
+from bench.training import STEPS, held_out_losses
 from fused_optim import build_optimizer
 
-GRID = (5e-3, 1e-2, 2e-2)
 THRESHOLD = 10.0  # this model's logits never reach the usual 100
 SINKHORN = [{"pattern": "tokens|head", "algorithm": "sinkhorn"}]
-VARIANTS = {
-    "muon": ({}, GRID),
-    "normuon": ({"algorithm": "normuon"}, GRID),
-    "per head": ({"per_head": True}, GRID),
-    "sinkhorn": ({"rules": SINKHORN}, GRID),
-    "hyperball": ({"hyperball": True}, (1e-2, 2e-2, 4e-2)),
-    "adamw hyperball": ({"hyperball": True, "optimizer_type": "adamw"}, GRID),
-    "deepseek_v4": ({"ns_coefficients": "deepseek_v4", "ns_steps": 10}, GRID),
-    "averaged": ({"ema_decay": 0.95}, GRID),
-    "qk-clip": ({}, GRID),
+QK_CLIP = f"Muon with QK-clip at {THRESHOLD:g}"
+VARIANTS = {  # each with its options, and the lr at which its sweep starts
+    "AdamW": ({"optimizer_type": "adamw"}, 1e-2),
+    "Muon": ({}, 2e-2),
+    "NorMuon": ({"algorithm": "normuon"}, 2e-2),
+    "Muon with `per_head`": ({"per_head": True}, 2e-2),
+    "Muon, with Sinkhorn for the embedding and the head": ({"rules": SINKHORN}, 2e-2),
+    "Muon with Hyperball": ({"hyperball": True}, 4e-2),
+    "AdamW with Hyperball": ({"hyperball": True, "optimizer_type": "adamw"}, 2e-2),
+    'Muon with `"deepseek_v4"`': ({"ns_coefficients": "deepseek_v4", "ns_steps": 10}, 2e-2),
+    "Muon's average, with `ema_decay=0.95`": ({"ema_decay": 0.95}, 2e-2),
+    QK_CLIP: ({}, 2e-2),
 }
 
 
@@ -47,27 +48,14 @@ def with_qk_clip():
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", VARIANTS)
 def test_held_out_loss(report, device, name):
-    (options, grid), (build, after_step) = (
-        VARIANTS[name],
-        with_qk_clip() if name == "qk-clip" else (build_optimizer, None),
-    )
+    options, start = VARIANTS[name]
+    build, after_step = with_qk_clip() if name == QK_CLIP else (build_optimizer, None)
     mode = SimpleNamespace(dtype=torch.float32, options={"optimizer_type": "muon"} | options)
 
-    @functools.cache
-    def loss(seed, lr):
-        return held_out_losses(build, mode, seed, lr, device, after_step=after_step, width=64, layers=2)[
-            STEPS
-        ]
+    def loss_of(seed, lr):
+        losses = held_out_losses(build, mode, seed, lr, device, after_step=after_step, width=64, layers=2)
+        return losses[STEPS]
 
-    best = min(grid, key=functools.partial(loss, SEEDS[0]))
-    losses = [loss(seed, best) for seed in SEEDS]
-    tried = " ".join(f"{loss(SEEDS[0], lr):.3f}" for lr in grid)
-    report(
-        {
-            "lr": best,
-            "mean": f"{statistics.mean(losses):.4f}",
-            "deviation": f"{statistics.stdev(losses):.4f}",
-            "the grid": tried,
-        }
-    )
-    assert max(losses) < 2.5  # it has learnt more than the bytes' pairs
+    tuned = tune(loss_of, start, factor=2)
+    report("algorithm losses", name, tuned.figures)
+    assert max(tuned.losses) < 2.5  # it has learnt more than the bytes' pairs

@@ -14,22 +14,24 @@ from tests.support.peers import emerging
 
 TABLE, HIDDEN = [(50257, 768)], shapes.gpt2_matrices()[:8]  # two layers
 STACKED = {
-    "normuon": ({"algorithm": "normuon"}, "AdaptiveMuon", {"moment2_method": "normuon"}),
-    "hyperball": ({"hyperball": True}, "MuonHyperball", {"weight_decay": 0}),
+    "NorMuon": ({"algorithm": "normuon"}, "AdaptiveMuon", {"moment2_method": "normuon"}),
+    "Muon with Hyperball": ({"hyperball": True}, "MuonHyperball", {"weight_decay": 0}),
 }
 
 
 @pytest.mark.parametrize("name", STACKED)
 def test_against_muon(compare, make_params, name):
     ours, muon = (Muon(make_params(HIDDEN), **options) for options in (STACKED[name][0], {}))
-    compare(ours.step, muon.step, rounds=7, at_least=1 / 1.1)
+    compare(("algorithms", name), ours.step, muon.step, rounds=7, at_least=1 / 1.1, against="our Muon")
 
 
 @pytest.mark.parametrize("name", STACKED)
 def test_against_emerging_optimizers(compare, make_params, name):
     options, kind, its_options = STACKED[name]
     theirs = emerging(kind, make_params(HIDDEN), 1e-3, **its_options)
-    compare(Muon(make_params(HIDDEN), **options).step, theirs.step, rounds=5, at_least=1.7)
+    ours = Muon(make_params(HIDDEN), **options)
+    row, show = ("algorithms", name), lambda speed: {"speed against emerging-optimizers": f"{speed:.2f}×"}
+    compare(row, ours.step, theirs.step, rounds=5, at_least=1.7, show=show)
 
 
 def plain_sinkhorn(param):
@@ -50,7 +52,8 @@ def plain_sinkhorn(param):
 
 def test_sinkhorn_against_a_plain_loop(compare, make_params):
     ours = Muon(make_params(TABLE), algorithm="sinkhorn")
-    compare(ours.step, plain_sinkhorn(*make_params(TABLE)), rounds=7, at_least=2.0)
+    baseline = plain_sinkhorn(*make_params(TABLE))
+    compare(("algorithms", "Sinkhorn"), ours.step, baseline, rounds=7, at_least=2.0, against="a plain loop")
 
 
 def test_sinkhorn_makes_no_full_size_temporary(make_params, report):
@@ -60,7 +63,11 @@ def test_sinkhorn_makes_no_full_size_temporary(make_params, report):
     with profile(profile_memory=True) as run:
         optimizer.step()
     largest = max(max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in run.events())
-    report({"largest temporary, of the weight": f"{largest / param.nbytes:.4f}"})
+    report(
+        "allocations",
+        "Sinkhorn, on the embedding",
+        {"largest temporary, of the weight": f"{largest / param.nbytes:.1%}"},
+    )
     assert 0 < largest < 0.05 * param.nbytes
 
 
@@ -69,4 +76,10 @@ def test_averaging_against_averaged_model(compare, make_params):
     model = nn.ParameterList(make_params(shapes.gpt2()))
     plain, average = AdamW(model.parameters()), AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
     ours = AdamW(make_params(shapes.gpt2()), ema_decay=0.999)
-    compare(ours.step, lambda: (plain.step(), average.update_parameters(model)), rounds=21, at_least=1.0)
+
+    def baseline():
+        plain.step()
+        average.update_parameters(model)
+
+    row = "algorithms", "AdamW with `ema_decay`"
+    compare(row, ours.step, baseline, rounds=21, at_least=1.0, against="our AdamW and `AveragedModel`")

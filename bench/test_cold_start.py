@@ -14,7 +14,7 @@ from tests.cuda.fake.processes import FakeRanks
 from tests.support.iterations import bind, methods_for
 
 TARGET_SECONDS = 45
-MODELS = {"gpt2": shapes.gpt2_matrices(), "llama3_8b": shapes.llama3_8b_matrices()}
+MODELS = {"GPT-2 small": shapes.gpt2_matrices(), "Llama-3-8B": shapes.llama3_8b_matrices()}
 
 
 def cpu_seconds():
@@ -51,7 +51,11 @@ def test_a_cold_first_step(report, tmp_path, monkeypatch, model):
         [(seconds, at_most)] = process.run(first_step, model=model)
     finally:
         process.stop()
-    report({"CPU seconds": f"{seconds:.1f}", "with every kernel": f"{at_most:.1f}", "target": TARGET_SECONDS})
+    report(
+        "first step",
+        model,
+        {"CPU seconds": f"{seconds:.0f}", "with every candidate kernel": f"{at_most:.0f}"},
+    )
     assert len(list(tmp_path.glob("tuning/*/*.json"))) == len(set(MODELS[model]))
     assert any(tmp_path.glob("triton/*/_tma_product.cubin"))  # so both caches were the empty ones
     assert at_most <= TARGET_SECONDS

@@ -22,14 +22,11 @@ def counts():
 def test_step(report, counts, model, case):
     found = counts[f"{model}: {case}"]
     each = found["bytes"] / found["parameters"]
-    report(
-        {
-            "launches + uploads": f"{found['launches']} + {found['uploads']}",
-            "bytes a parameter": f"{each:.4g}",
-            "TFLOP": f"{found['flops'] / 1e12:.4g}",
-            "of the plain form": f"{found['flops'] / found['plain_flops']:.3f}",
-        }
-    )
+    figures = {"launches": f"{found['launches']:,}", "bytes a parameter": f"{each:.3g}"}
+    if found["flops"]:
+        figures["TFLOP"] = f"{found['flops'] / 1e12:.3g}"
+        figures["share of the plain form's FLOPs"] = f"{found['flops'] / found['plain_flops']:.3f}"
+    report("counts", f"{model}: {case}", figures)
     if case.startswith("AdamW"):
         assert each == (32 if "clipped" in case else 28)
         assert found["launches"] <= 4
@@ -38,32 +35,32 @@ def test_step(report, counts, model, case):
 @pytest.mark.parametrize("case", OTHER_ALGORITHMS)
 def test_other_algorithms_on_llama(report, counts, case):
     found = counts[case]
-    each, ours = found["bytes"] / found["parameters"], sum(found["kernels"].values())
-    report({"launches": found["launches"], "of them Triton's": ours, "bytes a parameter": f"{each:.4g}"})
+    each = found["bytes"] / found["parameters"]
+    report("other counts", case, {"launches": f"{found['launches']:,}", "bytes a parameter": f"{each:.3g}"})
     assert each <= MOST_BYTES.get(case, each)
     if case in ("NorMuon", "Muon, Hyperball"):
         assert found["launches"] <= 1.3 * counts["Muon"]["launches"]
     if case.endswith("averaged"):
-        assert found["launches"] == counts["Muon" if "Muon" in case else "llama3_8b: AdamW"]["launches"]
+        assert found["launches"] == counts["Muon" if "Muon" in case else "Llama-3-8B: AdamW"]["launches"]
 
 
 @pytest.mark.parametrize("case", [case for case in TRACKED if case.endswith("tracked")])
-def test_tracking_adds_no_pass_and_no_launch(report, counts, case):
+def test_tracking_adds_no_pass_and_no_launch(counts, case):
     found, plain = counts[case], counts[case.removesuffix(", tracked")]
     added = {key: found[key] - plain[key] for key in ("launches", "uploads", "bytes")}
-    report({f"more {key}": value for key, value in added.items()})
     assert not any(added.values())
 
 
 @pytest.mark.parametrize("side", SIDES)
 def test_newton_schulz_at_aspect_4(report, counts, side):
-    report({"of the plain FLOPs": f"{counts[f'side {side}']:.3f}"})
+    report("flops", "share of the plain form's FLOPs", {f"{side:,}": f"{counts[f'side {side}']:.3f}"})
     assert counts[f"side {side}"] <= 0.5
 
 
-def test_the_preset_of_degree_9_saves_15_percent_on_llama(report, counts):
-    share = counts["llama3_8b: Muon, clipped, degree9"]["flops"] / counts["llama3_8b: Muon, clipped"]["flops"]
-    report({"of the default's FLOPs": f"{share:.3f}"})
+def test_the_preset_of_degree_9_saves_15_percent_on_llama(counts):
+    share = (
+        counts["Llama-3-8B: Muon, clipped, degree9"]["flops"] / counts["Llama-3-8B: Muon, clipped"]["flops"]
+    )
     assert share <= 0.85
 
 
@@ -91,5 +88,6 @@ def test_few_matrices_are_packed_twice_in_training(report):
 
     held_out_losses(Muon, Mode(torch.float32), 0, 0.01, "cpu", after_step=note_the_powers)
     share = (torch.stack(powers).diff(dim=0) != 0).float().mean().item()
-    report({"matrices packed twice": f"{share:.1%}", "bytes a parameter": f"{24 + 10 * share:.2f}"})
+    figures = {"matrices packed twice": f"{share:.1%}", "added bytes a parameter": f"{10 * share:.2f}"}
+    report("packing", "the demo's GPT", figures)
     assert 24 + 10 * share <= MOST_BYTES["Muon"]

@@ -20,13 +20,20 @@ def with_and_without(optimizer):
     return lambda: step(None), lambda: step(False)
 
 
+def added(speed):
+    return {"the check for NaNs adds": f"{1 / speed - 1:+.1%}"}
+
+
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_adamw(compare, make_params, mode):
     optimizer = AdamW(make_params(shapes.gpt2(), mode.dtype), **mode.options)
-    compare(*with_and_without(optimizer), rounds=61, at_least=AT_LEAST)
+    compare(
+        ("guard", f"AdamW: {mode}"), *with_and_without(optimizer), rounds=61, at_least=AT_LEAST, show=added
+    )
 
 
-@pytest.mark.parametrize("algorithm", ["muon", "normuon"])
+@pytest.mark.parametrize("algorithm", ["Muon", "NorMuon"])
 def test_muon(compare, make_params, algorithm):
-    optimizer = Muon(make_params(shapes.gpt2_matrices()[:4], torch.bfloat16), algorithm=algorithm)
-    compare(*with_and_without(optimizer), rounds=21, at_least=AT_LEAST)
+    optimizer = Muon(make_params(shapes.gpt2_matrices()[:4], torch.bfloat16), algorithm=algorithm.lower())
+    row = "guard", f"{algorithm}: bfloat16"
+    compare(row, *with_and_without(optimizer), rounds=21, at_least=AT_LEAST, show=added)

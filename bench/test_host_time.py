@@ -71,12 +71,10 @@ def test_host_time(report, process, case, gradients):
         seconds_of_steps, algorithm=algorithm, model=model, rounds=rounds, renews=gradients == "new"
     )
     ratio = statistics.median(other / own for own, other in zip(ours, theirs))
-    report(
-        {
-            "our host, ms": f"{1e3 * statistics.median(ours):.2f}",
-            "torch's, ms": f"{1e3 * statistics.median(theirs):.2f}",
-            "ratio": f"{ratio:.2f}",
-            "target": target or "",
-        }
-    )
+    figures = {
+        "ours, ms": f"{1e3 * statistics.median(ours):.2f}",
+        "torch's, ms": f"{1e3 * statistics.median(theirs):.2f}",
+        "speed": f"{ratio:.2f}×",
+    }
+    report("host", f"{case}, {gradients} gradients", figures)
     assert target is None or ratio >= target

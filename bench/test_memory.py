@@ -14,6 +14,7 @@ def test_memory(report, make_params, kind, layers):
     optimizer = kind(params, max_grad_norm=1.0)
     allocated = second_step(optimizer).allocated
     (workspace,) = (device.memory.nbytes for device in optimizer._runtime.planner.plan.devices)
-    report({"allocated, bytes": allocated, "workspace, MiB": f"{workspace / 2**20:.1f}"})
+    figures = {"allocated in a step, bytes": f"{allocated:,}", "workspace, MiB": f"{workspace / 2**20:.1f}"}
+    report("allocations", f"{kind.__name__}, {layers} layers", figures)
     assert allocated < 64 * len(params) + 1024  # a table of addresses, and no tensor's worth of data
     assert workspace <= 2**30

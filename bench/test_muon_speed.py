@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from bench import shapes
+from bench.page import has_bfloat16_units
 from fused_optim import Muon
+
+MODELS = {
+    "GPT-2 small": (shapes.gpt2_matrices, 2.45),
+    "a mixture of experts, each 256×512": (shapes.moe_matrices, None),
+    "LoRA adapters of rank 16": (shapes.lora, None),
+}
 
 
 def plain_muon(params, lr=1e-3, weight_decay=0.1, momentum=0.95):
@@ -28,28 +35,19 @@ def plain_muon(params, lr=1e-3, weight_decay=0.1, momentum=0.95):
     return step
 
 
-@pytest.mark.parametrize(
-    ("model", "target"),
-    [
-        pytest.param(shapes.gpt2_matrices, 2.45, id="gpt2"),
-        pytest.param(shapes.moe_matrices, None, id="moe"),
-        pytest.param(shapes.lora, None, id="lora"),
-    ],
-)
-def test_muon_against_a_plain_loop(compare, make_params, model, target):
-    compare(Muon(make_params(model())).step, plain_muon(make_params(model())), rounds=7, at_least=target)
+@pytest.mark.parametrize("case", MODELS)
+def test_muon_against_a_plain_loop(compare, make_params, case):
+    model, target = MODELS[case]
+    ours, baseline = Muon(make_params(model())).step, plain_muon(make_params(model()))
+    compare(("muon", case), ours, baseline, rounds=7, at_least=target, against="a plain loop")
 
 
-def test_muon_against_torch(compare, make_params, device):
-    features = torch.cpu.get_capabilities()
-    has_bfloat16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    # Without bfloat16 units, torch needs minutes for a single layer of GPT-2.
-    emulated = device.type == "cpu" and not has_bfloat16
-    model = (
-        [(rows // 4, columns // 4) for rows, columns in shapes.gpt2_matrices()[:4]]
-        if emulated
-        else shapes.gpt2_matrices()
-    )
-    ns_dtype = torch.bfloat16 if device.type == "cpu" and has_bfloat16 else None
+@pytest.mark.parametrize(("ns_dtype", "target"), [(None, None), (torch.bfloat16, 1.5)], ids=str)
+def test_muon_against_torch(compare, make_params, device, ns_dtype, target):
+    model, label = shapes.gpt2_matrices(), "GPT-2 small"
+    if device.type == "cpu" and not has_bfloat16_units():  # torch would need minutes for a single layer
+        model = [(rows // 4, columns // 4) for rows, columns in model[:4]]
+        label = "one layer of width 192, where the CPU emulates bfloat16"
     ours, theirs = Muon(make_params(model), ns_dtype=ns_dtype), torch.optim.Muon(make_params(model))
-    compare(ours.step, theirs.step, rounds=5, at_least=1.5)
+    row = "muon", f"{label}, with `ns_dtype={ns_dtype}`"
+    compare(row, ours.step, theirs.step, rounds=5, at_least=target, against="`torch.optim.Muon`")

@@ -22,20 +22,21 @@ def test_bytes(report, make_params, kind, mode):
     held = [tensor for p in params for tensor in (p, p.grad, *optimizer.state[p].values())]
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in held}
     each = sum(storages.values()) / sum(map(torch.numel, params))
-    report({"bytes a parameter": f"{each:.2f}", "allocated in a step": allocated})
+    report("modes", str(mode), {f"{kind.__name__}'s bytes": f"{each:.2f}"})
     assert allocated < 2048
     assert mode != LEANEST or each <= MOST_BYTES[kind]
 
 
-@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("mode", MODES[1:], ids=str)  # test_adamw_speed.py has plain float32
 def test_adamw_against_fused_float32(compare, make_params, mode):
     ours = AdamW(make_params(shapes.gpt2(), mode.dtype), **mode.options)
     theirs = torch.optim.AdamW(make_params(shapes.gpt2()), fused=True)
-    compare(ours.step, theirs.step, rounds=21, at_least=LEAST_SPEED.get(mode, 0.8))
+    row, show = ("modes", str(mode)), lambda speed: {"AdamW's speed": f"{speed:.2f}×"}
+    compare(row, ours.step, theirs.step, rounds=21, at_least=LEAST_SPEED.get(mode, 0.8), show=show)
 
 
 @pytest.mark.parametrize("kind", [AdamW, Muon])
-def test_remainders_follow_the_float32_master(report, make_params, kind):
+def test_remainders_follow_the_float32_master(make_params, kind):
     runs = [
         kind(make_params([(256, 768), (768, 256)], torch.bfloat16), lr=1e-4, master_weights=master)
         for master in ("float32", "remainder")
@@ -51,5 +52,4 @@ def test_remainders_follow_the_float32_master(report, make_params, kind):
         for run in runs
     )
     differing = int((copies.view(torch.int32) != joined.view(torch.int32)).sum())
-    report({"masters": len(copies), "differing": differing})
     assert differing == 0

@@ -1,4 +1,4 @@
-"""ParamInfo-out loss in each precision mode."""
+"""The held-out loss in each precision mode, beside float32's."""
 
 import functools
 import statistics
@@ -8,13 +8,15 @@ import torch
 
 from bench import modes
 from bench.modes import Mode
-from bench.training import SEEDS, STEPS, held_out_losses
+from bench.sweep import SEEDS
+from bench.training import STEPS, held_out_losses
 from fused_optim import AdamW, Muon
 
 LEARNING_RATES = {AdamW: 3e-3, Muon: 1e-2}
 SMALL_LR = 2e-5  # bfloat16 drops a step of this size from any weight above 0.008
 FLOAT32, NEAREST = Mode(torch.float32), Mode(torch.bfloat16, "nearest")
-MODES = [mode for mode in modes.MODES if mode != Mode(torch.bfloat16, "remainder")]  # a float32 master's bits
+# Remainders give the bits of a float32 master, so they need no runs of their own.
+MODES = [mode for mode in modes.MODES if mode not in (FLOAT32, Mode(torch.bfloat16, "remainder"))]
 
 
 @functools.cache
@@ -29,8 +31,7 @@ def excess(report, device):
     def measure(kind, mode, lr, seeds):
         ours, theirs = ([held_out_loss(kind, m, seed, lr, device) for seed in seeds] for m in (mode, FLOAT32))
         above = statistics.mean(ours) / statistics.mean(theirs) - 1
-        by_seed = " ".join(f"{100 * (own / other - 1):+.2f}" for own, other in zip(ours, theirs))
-        report({"loss": f"{statistics.mean(ours):.4f}", "above float32": f"{above:+.2%}", "by seed": by_seed})
+        report("mode losses", str(mode), {f"{kind.__name__}, lr {lr:g}": f"{above:+.2%}"})
         return above
 
     return measure

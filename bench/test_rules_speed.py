@@ -29,4 +29,6 @@ def bytes_moved(optimizer):
 )
 def test_bytes_a_second(compare, make_params, kind, mode, target):
     ours, adamw = (one(make_params(shapes.gpt2(), mode.dtype), **mode.options) for one in (kind, AdamW))
-    compare(ours.step, adamw.step, rounds=21, at_least=target, work=bytes_moved(ours) / bytes_moved(adamw))
+    work = bytes_moved(ours) / bytes_moved(adamw)
+    row, show = ("rules", str(mode)), lambda speed: {kind.__name__: f"{speed:.2f}×"}
+    compare(row, ours.step, adamw.step, rounds=21, at_least=target, work=work, show=show)

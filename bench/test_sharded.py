@@ -59,7 +59,7 @@ def test_muon_on_two_ranks(compare, start, layout):
     ranks = start(2)
     ranks.run(set_up, layout=layout)
     steps = (lambda which=which: ranks.run(take_step, which=which) for which in ("ours", "baseline"))
-    compare(*steps, rounds=5, at_least=1.7)
+    compare(("sharded", {"fsdp": "FSDP2", "ddp": "DDP"}[layout]), *steps, rounds=5, at_least=1.7)
 
 
 def count_collectives(sizes):
@@ -71,11 +71,11 @@ def count_collectives(sizes):
     return len(exchange.rounds), counts.total()
 
 
-@pytest.mark.parametrize("case", ["10 small", "1000 small", "gpt2"])
+@pytest.mark.parametrize("case", ["10 small matrices", "1000 small matrices", "GPT-2 small"])
 def test_collectives_in_a_step(start, report, case):
-    sizes = shapes.gpt2_matrices() if case == "gpt2" else shapes.small_tensors(int(case.split()[0]))
+    sizes = shapes.gpt2_matrices() if case == "GPT-2 small" else shapes.small_tensors(int(case.split()[0]))
     rounds, collectives = start(2).run(count_collectives, sizes=sizes)[0]
-    report({"matrices": len(sizes), "rounds": rounds, "collectives": collectives})
+    report("collectives", case, {"rounds": rounds, "collectives": collectives})
     assert collectives == 3 + 2 * rounds  # the opening flags, the gradients' norm and the matrices' norms
 
 
@@ -102,5 +102,5 @@ def state_bytes(layout):
 def test_state_on_each_rank(start, report, count):
     ranks = start(count)
     shares = {layout: max(ranks.run(state_bytes, layout=layout)) * count for layout in ("fsdp", "zero1")}
-    report({f"{layout}, over 1/N": f"{share:.4f}" for layout, share in shares.items()})
+    report("shares", str(count), {"FSDP2": f"{shares['fsdp']:.4f}", "ZeRO-1": f"{shares['zero1']:.4f}"})
     assert max(shares.values()) <= 1.1

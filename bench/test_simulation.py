@@ -122,11 +122,16 @@ def all_choices(agreement, ranks):
     return list(choices.values())
 
 
-@pytest.mark.parametrize(
-    ("build", "count", "matrices"),
-    [(llama_fsdp, 512, 560), (llama_fsdp_tp, 512, 560), (deepseek_fsdp_ep, 2048, 45032)],
-)
-def test_planning(report, build, count, matrices):
+CASES = {  # each with its ranks and its matrices
+    "Llama-3-70B, FSDP2 512": (llama_fsdp, 512, 560),
+    "Llama-3-70B, FSDP2 64 × TP 8": (llama_fsdp_tp, 512, 560),
+    "DeepSeek-V3, FSDP2 32 × EP 64": (deepseek_fsdp_ep, 2048, 45032),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_planning(report, case):
+    build, count, matrices = CASES[case]
     with as_rank(0, count) as stage:
         choices = all_choices(agree(build(), stage), range(64))
     assert len(choices) == matrices
@@ -156,6 +161,8 @@ def test_planning(report, build, count, matrices):
         sent.append(sum(2 * sum(one.outbox_sizes + one.inbox_sizes) for one in exchange.rounds))
         workspace.append(plan.workspace_bytes)
     report(
+        "simulation",
+        case,
         {
             "planning, s": f"{max(seconds):.2f}",
             "rounds": len(loads),
@@ -163,6 +170,6 @@ def test_planning(report, build, count, matrices):
             "over the bound": f"{achieved / bound:.3f}",
             "sent, MiB": f"{max(sent) / 2**20:.0f}",
             "workspace, MiB": f"{max(workspace) / 2**20:.0f}",
-        }
+        },
     )
     assert achieved <= 1.15 * bound

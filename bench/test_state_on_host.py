@@ -54,17 +54,22 @@ def measure(algorithm, is_in_backward):
 
 
 @pytest.mark.parametrize("is_in_backward", [False, True], ids=["step", "in backward"])
-@pytest.mark.parametrize("algorithm", ["adamw", "muon"])
+@pytest.mark.parametrize("algorithm", ["AdamW", "Muon"])
 def test_llama(report, algorithm, is_in_backward):
     if reason := build.obstacle():
         pytest.skip(reason)
     pool = FakeRanks(0, 1, "nccl")
     try:
-        ((peak, *shares),) = pool.run(measure, algorithm=algorithm, is_in_backward=is_in_backward)
+        ((peak, *shares),) = pool.run(measure, algorithm=algorithm.lower(), is_in_backward=is_in_backward)
     finally:
         pool.stop()
     peak, target = (peak + WHOLE, 20) if is_in_backward else (peak, 2)
-    figures = dict(zip(("pinned", "copied in", "copied out"), map("{:.3f}".format, shares)))
-    report({"peak, GiB": f"{peak / GIB:.2f}", "target": target, **figures})
+    figures = dict(zip(("pinned", "copied in", "copied out"), map("{:.0%}".format, shares)))
+    how = (
+        "`step_in_backward()`, with the weights"
+        if is_in_backward
+        else "`step()`, beside weights and gradients"
+    )
+    report("state on the host", f"{algorithm}, {how}", {"peak, GiB": f"{peak / GIB:.2f}", **figures})
     assert peak <= target * GIB
     assert shares[0] <= 1.1

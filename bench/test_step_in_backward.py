@@ -76,11 +76,15 @@ def test_peak_bytes(report, device, kind, in_backward):
         run.step()
         run.step()
     each = peak.without_activations / sum(sizes)
-    report({"bytes a parameter": f"{each:.2f}", "with activations": f"{peak.in_all / sum(sizes):.2f}"})
+    figures = {"peak with `step()`": f"{each:.2f}"}
+    if in_backward:
+        figures = {"peak in backward": f"{each:.2f}", "with activations": f"{peak.in_all / sum(sizes):.2f}"}
+    report("backward", kind.__name__, figures)
     assert (each <= MOST_BYTES[kind]) == in_backward
 
 
 @pytest.mark.parametrize("kind", [AdamW, Muon])
 def test_a_training_step_is_about_as_fast(compare, device, kind):
     ours, ordinary = (Run(kind, device, in_backward) for in_backward in (True, False))
-    compare(ours.step, ordinary.step, rounds=11 if kind is AdamW else 3, at_least=1 / SLOWEST)
+    row, show = ("backward", kind.__name__), lambda speed: {"speed of a training step": f"{speed:.2f}×"}
+    compare(row, ours.step, ordinary.step, rounds=11 if kind is AdamW else 3, at_least=1 / SLOWEST, show=show)

@@ -5,18 +5,18 @@ import statistics
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 from bench.modes import Mode
-from bench.training import SEEDS, STEPS, held_out_losses
+from bench.sweep import SEEDS, tune
+from bench.training import STEPS, held_out_losses
 from fused_optim import AdamW, Muon
 
-GRIDS = {AdamW: (1.5e-3, 3e-3, 6e-3, 1.2e-2), Muon: (5e-3, 1e-2, 2e-2, 4e-2)}
+STARTS = {AdamW: 3e-3, Muon: 1e-2}
 EVERY = 15
 
 
-def draw(curves, path):
-    from matplotlib.figure import Figure
-
+def draw(curves):
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     for colour, ((kind, lr), runs) in enumerate(curves.items()):
@@ -28,30 +28,25 @@ def draw(curves, path):
             axes.axhline(final, color="grey", linestyle=":", label="AdamW's final loss")
     axes.set(xlabel="step", ylabel="held-out loss, nats a byte", ylim=(1.7, 3))
     axes.legend()
-    figure.savefig(path, dpi=100)
+    return figure
 
 
 @pytest.mark.sweep
-def test_steps_to_adamws_loss(request, report, device):
+def test_steps_to_adamws_loss(report, device, save_plot):
     curves = {}
-    for kind, grid in GRIDS.items():
+    for kind, start in STARTS.items():
         run = functools.cache(
             functools.partial(held_out_losses, kind, Mode(torch.float32), device=device, every=EVERY)
         )
-        finals = {lr: run(SEEDS[0], lr)[STEPS] for lr in grid}
-        for lr, loss in finals.items():
-            report({"optimizer": kind.__name__, "lr": lr, "final loss": f"{loss:.4f}"})
-        best = min(grid, key=finals.get)
-        assert best in grid[1:-1], "the best lr is at the edge of its grid"
-        curves[kind, best] = [run(seed, best) for seed in SEEDS]
-    if folder := request.config.getoption("--plots"):
-        draw(curves, folder / "steps_to_loss.png")
+        tuned = tune(lambda seed, lr, run=run: run(seed, lr)[STEPS], start, factor=2)
+        report("pretraining", kind.__name__, tuned.figures)
+        curves[kind, tuned.lr] = [run(seed, tuned.lr) for seed in SEEDS]
+    save_plot(draw(curves), "steps_to_loss")
 
     # Muon keeps the long schedule, so it gets there with its lr still high. A shorter one would be sooner.
-    needed = []
+    shares = []
     for seed, adamw, muon in zip(SEEDS, *curves.values()):
-        needed.append(min((step for step, loss in muon.items() if loss <= adamw[STEPS]), default=torch.inf))
-        report(
-            {"seed": seed, "AdamW": f"{adamw[STEPS]:.4f}", "Muon": f"{muon[STEPS]:.4f}", "steps": needed[-1]}
-        )
-    assert statistics.mean(needed) / STEPS <= 0.7
+        needed = min((step for step, loss in muon.items() if loss <= adamw[STEPS]), default=torch.inf)
+        shares.append(needed / STEPS)
+        report("steps", "share of the steps that Muon needs", {str(seed): f"{shares[-1]:.2f}"})
+    assert statistics.mean(shares) <= 0.7

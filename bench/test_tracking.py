@@ -48,11 +48,9 @@ def test_tracking(report, make_params, device, kind, mode):
             start = time.perf_counter()
             run()
             own.append(time.perf_counter() - start)
-    plain = statistics.median(times[0])
     ours, theirs = (statistics.median(t / base - 1 for t, base in zip(own, times[0])) for own in times[1:])
-    report(
-        {"step, ms": f"{1e3 * plain:.1f}", "tracking adds": f"{ours:.1%}", "by hand adds": f"{theirs:.1%}"}
-    )
+    figures = {"`track_norms` adds": f"{ours:+.0%}", "by hand adds": f"{theirs:+.0%}"}
+    report("tracking", f"{kind.__name__}: {mode}", figures)
     if device.type == "cpu":
         assert ours <= MOST_ADDED
         assert kind is Muon or ours <= theirs / CHEAPER_BY  # beside Newton-Schulz, both are lost in the noise

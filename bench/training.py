@@ -9,7 +9,7 @@ from fused_optim import AdamW, DynamicLossScaler
 from fused_optim.demo.model import GPT
 from fused_optim.demo.text import load_text, sample_windows
 
-CONTEXT, BATCH, STEPS, SEEDS = 64, 24, 300, range(3)
+CONTEXT, BATCH, STEPS = 64, 24, 300
 
 
 def _loss(model, windows):
