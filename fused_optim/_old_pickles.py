@@ -1,10 +1,11 @@
-"""This is all that the pickles of 0.1.0 and of the release before it need.
+"""This is all that the pickles of earlier releases need.
 
 They name modules that have moved, and classes that were internal. Pickle imports the package first, so each
 old name is put back here. A class that has gone is replaced by one that unpickles into today's plain data.
 """
 
 import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,8 @@ from .diagnostics.coordinate_check import CoordinateCheck, coordinate_check
 from .diagnostics.describe import describe
 from .distributed.rank_group import RankGroup
 from .engine.norms import Norms, ParamNorms
-from .groups import tied_logits
+from .groups import multipliers, tied_logits
+from .groups.saved_logits import ScaledHead
 from .integrations import nanotron, transformers, veomni, verl
 from .multi import MultiOptimizer
 from .state import settings
@@ -77,6 +79,12 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "groups.mup": {"_BaseShapes": _BaseShapes, "_scale_input": tied_logits.scale_input},
     "groups.named_params": _NANOTRONS,
     "groups.nanotron": {name: getattr(nanotron, name) for name in nanotron.__all__},
+    "groups.saved_logits": {
+        "_mark": partial(multipliers.mark, ScaledHead),
+        "_accept": partial(multipliers.accept, ScaledHead),
+        "_save_pretrained": partial(multipliers.save_folded, ScaledHead, None),
+        "_drop_untied_head": ScaledHead.unfold,
+    },
     "groups.veomni": {"Children": dict},
     "monitoring.norms": {"Norms": Norms, "ParamNorms": ParamNorms},
     "named_params": _NANOTRONS,

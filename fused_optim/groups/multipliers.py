@@ -37,6 +37,7 @@ class SavedFactor(dict[str, Any]):
     ATTRIBUTE: ClassVar[str]  # in which a module holds the factor
     SCALED: ClassVar[str]  # what is multiplied, for a message
     METHOD: ClassVar[str]  # of MuP
+    NEEDS_MARK: ClassVar[bool] = False  # whether a scaled model refuses the state dict of an unscaled one
 
     def __init__(self, metadata: dict[str, Any], factor: float):
         super().__init__(metadata)
@@ -55,8 +56,8 @@ class SavedFactor(dict[str, Any]):
     @classmethod
     def refusal(cls, factor: float) -> RuntimeError:
         return RuntimeError(
-            f"This state dict is of a model whose {cls.SCALED} μP multiplies by {factor:g}, but "
-            f"this model's are not. Call the same MuP's {cls.METHOD}(model) before loading."
+            f"This state dict comes from a model in which μP multiplies the {cls.SCALED} by {factor:g}, "
+            f"but this model lacks that multiplier. Call the same MuP's {cls.METHOD}(model) before loading."
         )
 
     @staticmethod
@@ -98,8 +99,16 @@ def mark(kind: type[SavedFactor], module: nn.Module, state_dict: Weights, prefix
 def accept(
     kind: type[SavedFactor], module: nn.Module, state_dict: Weights, prefix: str, metadata: Any, *_: Any
 ) -> None:
+    factor = getattr(module, kind.ATTRIBUTE)
     if isinstance(metadata, kind):
-        metadata.is_accepted = metadata.factor == getattr(module, kind.ATTRIBUTE)
+        metadata.is_accepted = metadata.factor == factor
+    elif kind.NEEDS_MARK and factor != 1 and "version" in metadata:  # which a bare dict of tensors lacks
+        # Such weights may have the factor folded in, and would then get it twice.
+        raise RuntimeError(
+            f"{prefix[:-1]}: μP multiplies this model's {kind.SCALED} by {factor:g}, but the state dict "
+            f"comes from a model without that multiplier. Call the same MuP's {kind.METHOD} on that model "
+            "before you take its state dict. To load the weights as they are, pass dict(state_dict)."
+        )
 
 
 def save_folded(

@@ -1,6 +1,5 @@
 """This saves μP's factor on tied logits. `save_pretrained` folds it into a head with a weight of its own."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -46,12 +45,6 @@ class ScaledHead(SavedFactor):
 
 torch.serialization.add_safe_globals([ScaledHead])
 
-# Pickled models name these hooks.
-_mark = partial(multipliers.mark, ScaledHead)
-_accept = partial(multipliers.accept, ScaledHead)
-_save_pretrained = partial(multipliers.save_folded, ScaledHead, None)
-_drop_untied_head = ScaledHead.unfold
-
 
 def _names(model: Any) -> tuple[str, str, float] | None:
     """Returns the keys of a transformers model's scaled head and of its embedding, and the factor."""
@@ -82,7 +75,8 @@ def was_untied(model: nn.Module) -> bool:
 def check_saved_factor(model: Any, factor: float) -> None:
     if (saved := getattr(model.config, _UNTIED)) != factor:
         raise ValueError(
-            f"This model was saved with its logits times {saved:g}, but this MuP gives {factor:g}."
+            f"This model was saved with its logits times {saved:g}, but this MuP's widths give {factor:g}. "
+            "Use the MuP with which the model was trained."
         )
 
 

@@ -19,9 +19,9 @@ FACTOR = "_fused_optim_residual_scale"  # an attribute of each hooked module
 _FOLDED = "fused_optim_folded_residuals"  # a key of the saved config and weights, with the factor
 _UNFOLDED = "fused_optim_unfolded"  # starts the keys of the weights that dividing would not restore exactly
 _CANNOT_FOLD = (
-    "the weights into which save_pretrained folds μP's multiplier are unknown, quantized, shared, or are "
-    "experts with adapters. "
-    "Give scale_residuals each branch's last linear layer as branches, or save a state dict with torch.save."
+    "save_pretrained must fold μP's multiplier into this branch's last weights, but they are unknown, "
+    "quantized, shared, or experts with adapters. Name each branch's last linear layer in "
+    "scale_residuals(model, branches=...), or save a state dict with torch.save."
 )
 
 
@@ -74,6 +74,7 @@ class ScaledBranch(SavedFactor):
     """This is a scaled branch's metadata in a state dict. Checkpoints name this class, so it cannot move."""
 
     ATTRIBUTE, SCALED, METHOD = FACTOR, "residual branches", "scale_residuals"
+    NEEDS_MARK = True
 
     @staticmethod
     def fold(model: Any, weights: Weights) -> dict[str, Any]:
@@ -159,7 +160,7 @@ def warn_if_unfoldable(ends: Sequence[Node]) -> None:
         models = [above.module for above in end.lineage() if is_pretrained(above.module)]
         saves_adapters = any(hasattr(model, "peft_config") for model in models)
         if models and not saves_adapters and not last_layers(end):
-            warn(f"{name_of(end)}: save_pretrained will raise, since {_CANNOT_FOLD}")
+            warn(f"{name_of(end)}: save_pretrained will raise. {_CANNOT_FOLD}")
             return
 
 
@@ -185,7 +186,7 @@ def _check_folded(saved: dict[str, Any], last: Sequence[_LastWeight], factor: fl
     if saved["factor"] != factor:
         raise ValueError(
             f"This model was saved with its residual branches times {saved['factor']:g}, but this MuP's "
-            f"depth and base_depth give {factor:g}."
+            f"depth and base_depth give {factor:g}. Use the MuP with which the model was trained."
         )
     if len(last) == saved["weights"] and not any(weight.param.is_meta for weight in last):
         found = _sample([weight.param for weight in last])

@@ -230,6 +230,21 @@ def test_saved_files_load_exactly_but_only_with_the_same_multiplier(depth, has_c
         scaled(hf.LlamaForCausalLM(hf.LlamaConfig.from_pretrained(tmp_path)), mup)
 
 
+def test_folded_weights_never_get_the_multiplier_twice(tmp_path):
+    (model := scaled(randomized(llama()))).save_pretrained(tmp_path)
+    loaded, target = hf.LlamaForCausalLM.from_pretrained(tmp_path), scaled(llama())
+    with pytest.raises(RuntimeError, match=r"layers\.0\.self_attn: .*without that multiplier"):
+        target.load_state_dict(loaded.state_dict())
+    target.load_state_dict(scaled(loaded).state_dict())
+    torch.testing.assert_close(output(target), output(model))
+
+
+def test_a_bare_dict_of_an_unscaled_model_loads_as_it_is():
+    weights = dict(randomized(llama()).state_dict())
+    (model := scaled(llama())).load_state_dict(weights)
+    assert_identical(dict(model.state_dict()), weights)
+
+
 def test_at_the_base_depth_the_saved_files_are_those_of_any_model(tmp_path):
     scaled(llama(), MuP(depth=2, base_depth=2)).save_pretrained(tmp_path / "scaled")
     llama().save_pretrained(tmp_path / "plain")

@@ -163,7 +163,9 @@ def test_a_state_dict_loads_only_into_a_model_with_the_same_multiplier(carry):
     (same := scaled(gpt())).load_state_dict(saved)
     assert_identical(same(WINDOWS), model(WINDOWS))
     for other in (gpt(), scaled(gpt(), MuP(depth=4, base_depth=2)), scaled(gpt(), branches="mlp")):
-        with pytest.raises(RuntimeError, match=r"branches μP multiplies by 0\.333.*scale_residuals"):
+        with pytest.raises(
+            RuntimeError, match=r"multiplies the residual branches by 0\.333.*scale_residuals"
+        ):
             other.load_state_dict(saved, strict=False)
 
 

@@ -33,7 +33,9 @@ def test_a_state_dict_loads_only_into_a_model_with_the_same_factor(carry, assign
         (same := scaled(Moe(tied=True))).load_state_dict(saved, assign=assign)
         assert_identical(same(TOKENS), model(TOKENS))
         for other in (Moe(tied=True), scaled(Moe(tied=True), MuP())):
-            with pytest.raises(RuntimeError, match=r"multiplies by 0\.333.*scale_tied_logits"):
+            with pytest.raises(
+                RuntimeError, match=r"multiplies the tied logits by 0\.333.*scale_tied_logits"
+            ):
                 other.load_state_dict(saved, strict=False, assign=assign)
 
 
@@ -68,7 +70,7 @@ def test_the_hooks_that_older_pickles_name_still_mark_and_accept():
     model.out.register_state_dict_post_hook(saved_logits._mark)
     model.out.register_load_state_dict_pre_hook(saved_logits._accept)
     model.load_state_dict(saved := model.state_dict())
-    with pytest.raises(RuntimeError, match=r"tied logits μP multiplies by 0\.5"):
+    with pytest.raises(RuntimeError, match=r"multiplies the tied logits by 0\.5"):
         Moe(tied=True).load_state_dict(saved)
 
 
