@@ -41,6 +41,7 @@ nav:
       - docs/install.md
       - docs/tutorial.md
       - docs/muon.md
+      - docs/examples.md
   - Guides:
       - docs/hyperparameters.md
       - docs/recipes.md
@@ -60,13 +61,23 @@ nav:
       - docs/migrating.md
   - Integrations:
       - docs/trainers.md
+      - docs/accelerate.md
+      - docs/lightning.md
+      - docs/hydra.md
       - docs/stacks.md
+      - docs/trl.md
+      - docs/llama_factory.md
+      - docs/axolotl.md
+      - docs/swift.md
+      - docs/timm.md
       - docs/frameworks.md
       - docs/megatron.md
       - docs/verl.md
       - docs/veomni.md
       - docs/torchtitan.md
       - docs/nanotron.md
+      - docs/deepspeed.md
+      - docs/torchao.md
   - docs/troubleshooting.md
   - Reference:
       - docs/api.md
