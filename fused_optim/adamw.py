@@ -19,7 +19,9 @@ class AdamWOptions(builder.SharedOptions, AdamWGroupOptions, total=False):
 
 @spelt_out(AdamWOptions, ADAMW, GROUP_OPTIONS, like=torch.optim.AdamW)
 class AdamW(FusedOptimizer):
-    """This replaces `torch.optim.AdamW`, with the same arguments, state and checkpoints.
+    """This is a fused replacement for `torch.optim.AdamW`, with the same arguments, state and checkpoints.
+
+    For each parameter p with gradient g, step t computes:
 
     ```text
     m ← β₁m + (1 − β₁)g
@@ -27,14 +29,26 @@ class AdamW(FusedOptimizer):
     p ← (1 − lr·weight_decay)p − lr/(1 − β₁ᵗ) · m / (√(v/(1 − β₂ᵗ)) + eps)
     ```
 
-    `lr`, `betas`, `eps` and `weight_decay` can be one-element tensors. One on a GPU is read there, so its
-    value is not checked. Complex parameters are pairs of reals.
+    `lr`, `betas`, `eps` and `weight_decay` can be one-element tensors. A tensor on a GPU is read by the
+    kernel, so its value is not checked. A complex parameter is treated as pairs of real numbers.
 
     Args:
-        params: A model, a list of its chunks, or parameters and groups as in torch. `rules`, `mup` and
-            `decay_vectors` need the model. A layer of the model that is frozen now joins when it is unfrozen.
-        route: The model, if `params` has only its tensors or groups. They are then routed, and keep their own
-            options. `True` finds the model behind `model.parameters()`, for loaders that pass nothing else.
+        params: A model, a list of model chunks, or parameters or parameter groups as in torch. The options
+            `rules`, `mup` and `decay_vectors` need the model. If you pass a model, a layer that is frozen now
+            joins the optimizer when you unfreeze it.
+        route: The model, if `params` holds only its tensors or groups. The optimizer then treats each
+            parameter as if you had passed the model, and your groups keep their own options. `True` finds the
+            model from `model.parameters()`, for frameworks that pass nothing else.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import AdamW
+        >>> model = nn.Linear(8, 4)
+        >>> optimizer = AdamW(model, lr=1e-3, weight_decay=0.1, max_grad_norm=1.0)
+        >>> model(torch.ones(8)).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.zero_grad()
     """
 
     def __init__(

@@ -44,7 +44,7 @@ def ademamix(
 
 @spelt_out(RuleOptions, FUSED, GROUP_OPTIONS)
 class AdEMAMix(RuleOptimizer):
-    """This is AdEMAMix: AdamW with a second, slow average of the gradients, which pays in long runs.
+    """This is the AdEMAMix optimizer: AdamW with a second, slow average of the gradients, for long runs.
 
     ```text
     m₁ ← β₁m₁ + (1 − β₁)g
@@ -54,13 +54,22 @@ class AdEMAMix(RuleOptimizer):
     ```
 
     Args:
-        params: A model, a list of its chunks, or parameters and groups, as in `AdamW`.
-        betas: β₁, β₂ and β₃, which can be tensors.
-        alpha: α, the weight of the slow average.
-        alpha_warmup_steps: α rises linearly from 0 over this many steps.
-        beta3_warmup_steps: β₃'s half-life rises linearly from β₁'s over this many steps. The authors set
-            both warm-ups to the length of the run, to keep its start stable.
-        route: As in `AdamW`.
+        params: A model, a list of model chunks, or parameters or parameter groups, as in `AdamW`.
+        betas: β₁, β₂ and β₃ in the formulas above. They can be tensors.
+        alpha: α, the weight of the slow average m₂.
+        alpha_warmup_steps: The number of steps over which α rises linearly from 0.
+        beta3_warmup_steps: The number of steps over which the half-life of β₃ rises linearly from that of β₁.
+            AdEMAMix's authors set both warm-ups to the length of the run, to keep early training stable.
+        route: The model, if `params` holds only its tensors or groups. See `AdamW`.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import AdEMAMix
+        >>> model = nn.Linear(8, 4)
+        >>> optimizer = AdEMAMix(model, lr=1e-3, alpha_warmup_steps=1000, beta3_warmup_steps=1000)
+        >>> model(torch.ones(8)).sum().backward()
+        >>> optimizer.step()
     """
 
     _algorithm = offer(algorithm_for(Definition.of(ademamix, "exp_avg_sq")._replace(name="AdEMAMix"), _KINDS))

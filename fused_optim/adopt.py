@@ -24,9 +24,9 @@ from .state import bitsandbytes
 from .state.formats import MASTER_KEY, Entry
 from .state.metadata import GroupMetadata, without_lists
 
-_NO_SOURCE = "{} is in none of the other optimizers, and starts without state."
-_NOT_HELD = "{} is not in the adopting optimizer, so its state is not taken."
-_OPTION_IS_OFF = "The KEY of {} is not taken, because the adopting optimizer's options have no use for it."
+_NO_SOURCE = "{} is in none of the other optimizers, so it starts without state."
+_NOT_HELD = "{} is not in the adopting optimizer, so its state is not copied."
+_OPTION_IS_OFF = "The KEY of {} is not copied, because the adopting optimizer's options have no use for it."
 
 _Notes = defaultdict[str, list[str]]  # each warning, with the names of the parameters that it is about
 
@@ -43,18 +43,33 @@ class _Held(NamedTuple):
 
 @torch_private.never_compiled
 def adopt_state(optimizer: Optimizer, *others: Optimizer) -> None:
-    """Copies each parameter's moments, step count, master and average from the optimizers that had it.
+    """Copies each parameter's state into `optimizer` from the optimizers that trained it before.
 
-    The optimizers must hold the same parameter objects. Their groups, order and names may differ. `optimizer`
-    keeps its own groups and options, and `others` keep their state. If it raises, nothing is changed.
+    The state is the moments, the step count, the master weight and the moving average. The optimizers must
+    hold the same parameter objects, but their groups, order and names may differ. `optimizer` keeps its own
+    groups and options, and `others` keep their state. If the call raises, nothing is changed.
 
-    A parameter that had another algorithm starts its moments again, with a warning. One that is in none of
-    `others` keeps the state that it has, with a warning if it has none.
+    If a parameter had another algorithm, its moments are reset, with a warning. A parameter that is in none
+    of `others` keeps its current state, with a warning if it has none.
 
     Args:
-        optimizer: One of ours, or a `MultiOptimizer` of them. It may be inside a framework's wrapper.
-        others: Any of ours, torch's `Adam`, `AdamW` and `Muon`, and bitsandbytes' Adam and AdamW in 8 or 32
-            bits. No parameter may be in two of them.
+        optimizer: The optimizer that receives the state: a fused_optim optimizer, or a `MultiOptimizer` of
+            them. It may be inside a framework's wrapper.
+        others: The optimizers to copy from: any fused_optim optimizer, torch's `Adam`, `AdamW` and `Muon`,
+            and bitsandbytes' Adam and AdamW in 8 or 32 bits. No parameter may be in two of them.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import AdamW, adopt_state
+        >>> model = nn.Linear(8, 4)
+        >>> old = torch.optim.AdamW(model.parameters())
+        >>> model(torch.ones(8)).sum().backward()
+        >>> old.step()
+        >>> new = AdamW(model)
+        >>> adopt_state(new, old)
+        >>> int(new.state[model.weight]["step"])
+        1
     """
     target = ours_in(optimizer)
     runtimes = target._all_runtimes("adopt_state")
@@ -63,10 +78,14 @@ def adopt_state(optimizer: Optimizer, *others: Optimizer) -> None:
     sources = [source for other in others for source in _sources_in(other)]
     if not sources:
         raise TypeError(
-            "adopt_state needs the optimizers to take the state from, after the one that takes it."
+            "adopt_state needs at least one optimizer to copy the state from. Call "
+            "adopt_state(new_optimizer, old_optimizer)."
         )
     if any(source is child for source in sources for child in children):
-        raise ValueError("An optimizer cannot adopt its own state. The one that takes it comes first, alone.")
+        raise ValueError(
+            "An optimizer cannot adopt its own state. Pass the optimizer that receives the state first, and "
+            "only once: adopt_state(new_optimizer, old_optimizer)."
+        )
 
     for runtime in runtimes:
         runtime.settle_groups()
@@ -91,8 +110,8 @@ def _sources_in(other: Any) -> list[Optimizer]:
         return [one for child in source.optimizers_dict.values() for one in _sources_in(child)]
     if not isinstance(source, Optimizer):
         raise TypeError(
-            f"adopt_state takes live optimizers, but got a {type(source).__name__}. Load a checkpoint into "
-            "the kind of optimizer that saved it, and pass that."
+            f"adopt_state takes optimizer objects, but got a {type(source).__name__}. Load a checkpoint into "
+            "the kind of optimizer that saved it, and pass that optimizer."
         )
     # Equal keys prove nothing: SGD's momentum_buffer is a sum, and Muon's is an average.
     is_known = isinstance(source, FusedOptimizer | torch.optim.Adam | torch.optim.Muon)
@@ -116,7 +135,10 @@ def _by_parameter(sources: Sequence[Optimizer]) -> dict[int, _Held]:
     for source in sources:
         for param, held in _of_ours(source._runtime) if isinstance(source, FusedOptimizer) else _of(source):
             if found.setdefault(id(param), held) is not held:
-                raise ValueError(f"{held.name} is in two of the other optimizers, so it has no one state.")
+                raise ValueError(
+                    f"{held.name} is in two of the other optimizers, so adopt_state cannot tell which state "
+                    "to copy. Pass only one of the two."
+                )
     return found
 
 
@@ -220,7 +242,7 @@ def _fitted(source: _Held, algorithm: type[Algorithm], group: Group, notes: _Not
     for slot in slots:
         if not slot.is_optional and slot.only_with and slot.key not in entry:
             raise ValueError(
-                f"{slot.only_with}=True needs {slot.key}, which the other optimizer has not kept. Adopt the "
+                f"{slot.only_with}=True needs {slot.key}, which the other optimizer does not have. Adopt the "
                 f"state without {slot.only_with}."
             )
     for key in unused:

@@ -86,14 +86,30 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
 
     @contextmanager
     def step_in_backward(self, buckets: int = 32) -> Iterator[None]:
-        """Opens a block around `loss.backward()` that takes the place of `step()` and `zero_grad()`.
+        """Returns a context manager that updates the parameters during `loss.backward()`, to save memory.
 
-        Parameters are stepped as their gradients become final, and those are freed. The result is that of
-        `step()`. With accumulation, wrap the last microbatch. Clipping, skipping whole steps, loss scaling
-        and DDP raise. On several ranks it is a collective. docs/memory.md has the rest.
+        The block replaces `step()` and `zero_grad()`, and gives the same result. Each parameter is updated
+        once its gradient is final, and that gradient is then freed. With gradient accumulation, wrap only the
+        last microbatch. On several ranks, all ranks must enter the block together.
+
+        Clipping, skipping whole steps, loss scaling and DDP are not supported, and raise an error. See
+        docs/memory.md for details.
 
         Args:
-            buckets: About how many parts the parameters are stepped in. More of them take less memory.
+            buckets: The approximate number of batches in which the parameters are updated. More buckets use
+                less memory.
+
+        Examples:
+            >>> import torch
+            >>> from torch import nn
+            >>> from fused_optim import AdamW
+            >>> model = nn.Linear(8, 4)
+            >>> optimizer = AdamW(model)
+            >>> loss = model(torch.ones(8)).sum()
+            >>> with optimizer.step_in_backward():
+            ...     loss.backward()
+            >>> model.weight.grad is None
+            True
         """
         count = validate.integer("buckets", buckets, least=1)
         runtimes = self._all_runtimes("step_in_backward()")
@@ -108,10 +124,21 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """This is the norm of all the last step's gradients, before clipping: a 0-d tensor on the device.
+        """This is the last step's total gradient norm before clipping, as a 0-d tensor on the device.
 
-        It is `None` unless that step measured it: for clipping, for a threshold, for `skip_nonfinite=True` or
-        for a `DynamicLossScaler`.
+        It is `None` unless that step measured the norm. A step does so for clipping, for `skip_above` or
+        `skip_above_median`, for `skip_nonfinite=True`, and under a `DynamicLossScaler`.
+
+        Examples:
+            >>> import torch
+            >>> from torch import nn
+            >>> from fused_optim import AdamW
+            >>> model = nn.Linear(8, 4)
+            >>> optimizer = AdamW(model, max_grad_norm=1.0)
+            >>> model(torch.ones(8)).sum().backward()
+            >>> optimizer.step()
+            >>> optimizer.grad_norm.item()  # 36 gradient elements, each equal to 1
+            6.0
         """
         return self._runtimes[0].run.norm_value() if self._runtimes else None
 
@@ -125,15 +152,17 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
     def skipped_steps(self) -> int:
         """This counts the steps that were skipped, wholly or in part, for a spike or a non-finite gradient.
 
-        Reading it waits for the device. A step that measures no norm counts only on the ranks that met it.
+        Reading it waits for the device. If a step does not measure the gradient norm, it is counted only on
+        the ranks that had the non-finite gradient.
         """
         return max((runtime.run.skips.total() for runtime in self._runtimes), default=0)
 
     @property
     def scope_norms(self) -> dict[str, Tensor]:
-        """This has the last step's gradient norm in each clipping scope, as 0-d tensors on the device.
+        """This maps each clipping scope to its gradient norm in the last step, as a 0-d tensor on the device.
 
-        The groups without a scope are under `""`. It is empty if no group has one, and is no collective.
+        The groups without a scope are under the key `""`. The mapping is empty if no group has a scope.
+        Reading it needs no communication between ranks.
         """
         record = self._all_runtimes("scope_norms")[0].last
         if not (record and (norm := record.norm) and norm.by_scope is not None):
@@ -144,8 +173,20 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
     def norms(self) -> Norms:
         """Returns each trainable parameter's gradient, update and weight norms in the last step, by name.
 
-        That step needs `track_norms`. The norms are of whole tensors, under any sharding. It waits for the
-        device, and on several ranks it is a collective, with the same result on all.
+        That step must have run with `track_norms=True`. The norms are those of whole tensors, under any
+        sharding. The call waits for the device. On several ranks, all ranks must call it together, and all
+        get the same result.
+
+        Examples:
+            >>> import torch
+            >>> from torch import nn
+            >>> from fused_optim import AdamW
+            >>> model = nn.Linear(8, 4)
+            >>> optimizer = AdamW(model, track_norms=True)
+            >>> model(torch.ones(8)).sum().backward()
+            >>> optimizer.step()
+            >>> optimizer.norms()["bias"].gradient
+            2.0
         """
         return reports.norms(self._all_runtimes("norms()"), self._report_names())
 
@@ -153,8 +194,20 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
     def nonfinite_gradients(self) -> list[str]:
         """Returns the names of the parameters whose gradients held a NaN or an infinity in the last step.
 
-        With `skip_nonfinite=False`, that step must have clipped or tracked norms. It waits for the device,
-        and on several ranks it is a collective, with the same result on all.
+        With `skip_nonfinite=False`, that step must have clipped or tracked norms. The call waits for the
+        device. On several ranks, all ranks must call it together, and all get the same result.
+
+        Examples:
+            >>> import torch
+            >>> from torch import nn
+            >>> from fused_optim import AdamW
+            >>> model = nn.Linear(8, 4)
+            >>> optimizer = AdamW(model, max_grad_norm=1.0)
+            >>> model(torch.ones(8)).sum().backward()
+            >>> model.bias.grad[0] = torch.nan
+            >>> optimizer.step()  # skipped, with a warning
+            >>> optimizer.nonfinite_gradients()
+            ['bias']
         """
         return reports.nonfinite_gradients(self._all_runtimes("nonfinite_gradients()"), self._report_names())
 
@@ -162,34 +215,60 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
 
     @torch_private.never_compiled
     def offload(self) -> None:
-        """Moves the state, masters and averages to pinned host memory, and frees the scratch memory.
+        """Moves the optimizer's state to pinned host memory, and frees its scratch memory.
 
-        Saving and loading leave them there. A step brings them back first, as `reload` does. If either call
-        fails, nothing has moved, except for a `MultiOptimizer`'s earlier children. Both wait for the device,
-        and neither is a collective.
+        The state includes master weights and moving averages. Saving and loading leave it on the host.
+        `reload()` moves it back, and so does the next step. If `offload()` or `reload()` fails, nothing has
+        moved, except the state of a `MultiOptimizer`'s earlier children. Both methods wait for the device,
+        and neither communicates between ranks.
+
+        Examples:
+            >>> import torch
+            >>> from torch import nn
+            >>> from fused_optim import AdamW
+            >>> model = nn.Linear(8, 4)
+            >>> optimizer = AdamW(model)
+            >>> model(torch.ones(8)).sum().backward()
+            >>> optimizer.step()
+            >>> optimizer.offload()  # on a GPU, the state's memory is now free for other work
+            >>> optimizer.reload()
         """
         for runtime in self._all_runtimes("offload()"):
             runtime.offload()
 
     @torch_private.never_compiled
     def reload(self) -> None:
-        """Moves back what `offload` has moved, if anything."""
+        """Moves the state back to the device after `offload()`. Otherwise it does nothing."""
         for runtime in self._runtimes:
             runtime.run.store.reload()
 
     @contextmanager
     def averaged(self, model: Model | None = None, *, keep_statistics: bool = False) -> Iterator[None]:
-        """Opens a block in which the model has the moving averages of the groups with an `ema_decay`.
+        """Returns a context manager inside which the model's weights are their moving averages.
 
-        The weights, masters and running statistics are as before afterwards, on an exception too. Meanwhile
-        it holds a copy of those weights, and a step is an error. Under ZeRO-1, entering it is a collective.
+        It applies to the groups that have an `ema_decay`. When the block ends, even by an exception, the
+        weights, master weights and running statistics are restored. Inside the block the optimizer holds a
+        copy of the training weights, and `step()` raises an error. Under ZeRO-1, all ranks must enter the
+        block together.
 
-        BatchNorm's statistics do not fit the averages, so the block raises unless you compute them anew in
-        it, with `torch.optim.swa_utils.update_bn`.
+        BatchNorm's running statistics do not match the averaged weights. The block therefore raises an error
+        unless you recompute them inside it, with `torch.optim.swa_utils.update_bn`.
 
         Args:
-            model: It is needed for running statistics, if the optimizer was not built from the model.
-            keep_statistics: It accepts the statistics as they are, for layers that train in eval mode.
+            model: The model. Pass it if it has running statistics and the optimizer was not built from it.
+            keep_statistics: If true, the running statistics are used as they are. Use this for layers that
+                stay in eval mode during training.
+
+        Examples:
+            >>> import torch
+            >>> from torch import nn
+            >>> from fused_optim import AdamW
+            >>> model = nn.Linear(8, 4)
+            >>> optimizer = AdamW(model, ema_decay=0.999)
+            >>> model(torch.ones(8)).sum().backward()
+            >>> optimizer.step()
+            >>> with optimizer.averaged(), torch.no_grad():
+            ...     prediction = model(torch.ones(8))
         """
         self._refuse_inside_block("averaged()")
         with averaging.averaged(self._runtimes, model, validate.flag("keep_statistics", keep_statistics)):
@@ -197,13 +276,25 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
 
     @torch_private.never_compiled
     def scale_weight_(self, param: Tensor, factor: float | Tensor) -> None:
-        """Multiplies a weight and its master, and leaves its moments and its average alone.
+        """Multiplies a weight and its master weight in place. Its moments and moving average are unchanged.
 
-        Every rank that holds a part of it must call this with the same factor.
+        Every rank that holds a part of the weight must call this method with the same factor.
 
         Args:
-            factor: A number; a vector with a value for each index of `param.shape[0]`; or a tensor with as
-                many dimensions as `param`, that broadcasts to it. For a DTensor, it is the whole tensor's.
+            param: The weight, which must be one of this optimizer's parameters.
+            factor: A number, a vector with one value for each index of `param.shape[0]`, or a tensor that has
+                as many dimensions as `param` and broadcasts to it. For a DTensor, give the factor for the
+                whole tensor, not for this rank's shard.
+
+        Examples:
+            >>> import torch
+            >>> from torch import nn
+            >>> from fused_optim import AdamW
+            >>> weight = nn.Parameter(torch.ones(2, 2))
+            >>> optimizer = AdamW([weight])
+            >>> optimizer.scale_weight_(weight, torch.tensor([1.0, 0.5]))  # one factor for each row
+            >>> weight.tolist()
+            [[1.0, 1.0], [0.5, 0.5]]
         """
         self._refuse_inside_block("scale_weight_")
         target = scaling.Targets(self._runtimes).find(param, "This tensor")
@@ -219,17 +310,35 @@ class BaseOptimizer(Optimizer, torch_private.TakesGradScale):
         interleaved: bool | None = None,
         process_group: Any = None,
     ) -> None:
-        """Scales down Q and K, after a step, in each head whose largest logit was above `threshold`.
+        """Scales down the Q and K weights of each attention head whose largest logit was above `threshold`.
 
-        It takes MHA, GQA and MLA, and never waits for the device. On several ranks it is a collective.
+        Call it after a step. It supports multi-head, grouped-query and multi-head latent attention, and never
+        waits for the device. On several ranks, all ranks must call it together.
 
         Args:
-            max_logits: For each attention module, each query head's largest scaled logit on this rank.
-            alpha: Q's share of the factor, as an exponent. K has the rest.
-            interleaved: For a fused QKV: whether each K head's queries, key and value stand together. It is
-                known for torch's and GPT-2's layers, and for those of the supported frameworks.
-            process_group: The ranks over which the maxima are taken. By default they are the optimizer's, or
-                for a framework's plain shards, those that hold the same heads.
+            max_logits: A mapping from each attention module to a vector with each query head's largest scaled
+                logit on this rank.
+            threshold: The largest logit to allow. A head above it has its logits scaled by the factor
+                `threshold / max_logit`.
+            alpha: How that factor is shared. Q is multiplied by `factor**alpha`, and K by the rest.
+            interleaved: The order of the rows in a fused QKV weight. Pass `True` if each K head's queries,
+                key and value are adjacent, and `False` for all of Q, then K, then V. You can leave it out for
+                torch's and GPT-2's layers, and for those of the supported frameworks.
+            process_group: The ranks over which the maxima are taken. The default is the optimizer's ranks.
+                For a framework's shards that are not DTensors, it is the ranks that hold the same heads.
+
+        Examples:
+            The second head's largest logit is 4 times the threshold, so its Q and K weights are halved.
+
+            >>> import torch
+            >>> from torch import nn
+            >>> from fused_optim import AdamW
+            >>> attention = nn.MultiheadAttention(embed_dim=4, num_heads=2)
+            >>> optimizer = AdamW(attention)
+            >>> before = attention.in_proj_weight.detach().clone()
+            >>> optimizer.qk_clip_({attention: torch.tensor([50.0, 400.0])}, threshold=100.0)
+            >>> (attention.in_proj_weight.detach() / before)[:4, 0]  # the rows of Q
+            tensor([1.0000, 1.0000, 0.5000, 0.5000])
         """
         self._refuse_inside_block("qk_clip_")
         targets = scaling.Targets(self._runtimes)

@@ -43,16 +43,18 @@ class SharedOptions(SharedGroupOptions, SharedSettings, ParallelOptions, total=F
     """Every entry point takes these. The four that are declared here need a model."""
 
     rules: Annotated[Iterable[Mapping[str, Any]] | None, option(ANY,
-        'Each rule is a mapping of a `"pattern"`, for `re.search` in the parameters\' names, and any of '
-        "`lr_scale`, `frozen`, `role` and the group options. For each option, the first matching rule that "
-        "sets it wins.", None)]
+        'Options for parameters that are selected by name. Each rule is a mapping with a `"pattern"`, which '
+        "`re.search` looks for in the parameter names, and any of `lr_scale`, `frozen`, `role` and the group "
+        "options. For each option, the first matching rule that sets it wins.", None)]
     mup: Annotated[MuP | Mapping[str, Any] | Literal["spectral"] | None, option(ANY,
-        "A `MuP`, or its arguments, which scales each matrix's learning rate and decay for its width.", None)]
+        "A `MuP`, or a mapping of its arguments. It scales each matrix's learning rate and weight decay for "
+        "the model's width.", None)]
     decay_vectors: Annotated[bool, option(FLAG,
-        "Whether a model's norms and biases decay. What the model marks as free of decay never does, unless "
-        "a rule gives it a `weight_decay`.")]
+        "Whether weight decay applies to a model's norms and biases. A parameter that the model itself marks "
+        "as exempt never decays, unless a rule gives it a `weight_decay`.")]
     split_fused: Annotated[bool, option(FLAG,
-        "It makes each part of the fused weights that routing knows a matrix of its own.", False)]
+        "If true, each part of a recognised fused weight, such as a QKV projection, is treated as a separate "
+        "matrix.", False)]
 # fmt: on
 
 
@@ -86,9 +88,9 @@ def blueprint(params: Any, arguments: Arguments, preset: Preset, choices: Choice
     elif route and not is_model(params):
         if (model := module_behind(params)) is None:
             raise ValueError(
-                "route=True needs a model, or its parameters() or named_parameters() as they are returned, "
-                f"but got a {type(params).__name__}. Bare tensors cannot show which is an embedding, so "
-                "pass route=model."
+                "route=True needs a model, or the unchanged result of its parameters() or "
+                f"named_parameters(), but got a {type(params).__name__}. Tensors alone do not show which one "
+                "is an embedding, so pass route=model."
             )
         params = model
     if is_model(params) and not isinstance(params, nn.ParameterList):
@@ -174,8 +176,9 @@ def _refuse_flat_parameters(model: Model, arguments: Arguments) -> None:
     params = (param for chunk in chunks_of(model) for param in chunk.parameters())
     if (name := next(filter(needs.get, needs), None)) and any(map(is_flat_parameter, params)):
         raise ValueError(
-            f"{name} must tell matrices from vectors, but FSDP1 has flattened them together. Leave it out, "
-            "or use FSDP2. For decay, FSDP1's use_orig_params=True is enough."
+            f"{name} needs to distinguish matrices from vectors, but FSDP1 has flattened them together. "
+            "Leave the option out, or use FSDP2. For weight decay alone, FSDP1's use_orig_params=True is "
+            "enough."
         )
 
 
@@ -200,8 +203,8 @@ def _defaults(arguments: Arguments, choices: Choices) -> Group:
 def _matrix_algorithm(arguments: Arguments) -> type[Algorithm]:
     if (named := selection.named_by(arguments)) and named.IS_ELEMENTWISE:
         raise ValueError(
-            f"algorithm must be one of {', '.join(get_args(MuonVariant))}. For {named.NAME} on all that does "
-            f"not suit Muon, pass other_algorithm={named.NAME.lower()!r}."
+            f"algorithm must be one of {', '.join(get_args(MuonVariant))}. To use {named.NAME} for the "
+            f"parameters that Muon does not update, pass other_algorithm={named.NAME.lower()!r}."
         )
     return BY_NAME[
         parse.one_of(None, *get_args(MuonVariant))("algorithm", arguments["algorithm"] or None) or "muon"
@@ -216,7 +219,10 @@ def _muon_scale(arguments: Arguments, mup: MuP | None) -> Arguments:
         is_given = arguments["matched_adamw_rms"] is not None
         return {} if is_given else {"matched_adamw_rms": shape_scale.ADAMW_RMS}
     if arguments["matched_adamw_rms"] is not None:
-        raise ValueError("matched_adamw_rms contradicts spectral μP. Use the base-width form.")
+        raise ValueError(
+            "matched_adamw_rms contradicts spectral μP. Remove matched_adamw_rms, or use MuP(width=..., "
+            "base_width=...)."
+        )
     return {"adjust_lr_fn": shape_scale.SPECTRAL}
 
 

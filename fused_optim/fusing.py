@@ -63,25 +63,31 @@ class RuleOptimizer(FusedOptimizer):
 
 
 def fuse(rule: Callable[..., Any], nonnegative: str | Iterable[str] = ()) -> type[RuleOptimizer]:
-    """Returns an optimizer class that runs an elementwise rule in one kernel, with all of `AdamW`'s features.
+    """Turns an elementwise update rule into an optimizer class that runs the rule in one kernel.
 
-    ```python
-    def lion(grad, exp_avg, *, beta1=0.9, beta2=0.99):
-        direction = (beta1 * exp_avg + (1 - beta1) * grad).sign()
-        return direction, beta2 * exp_avg + (1 - beta2) * grad
-
-
-    optimizer = fuse(lion)(model, lr=1e-4, weight_decay=0.1, max_grad_norm=1.0, state_dtype="int8")
-    ```
-
-    Each step sets W ← (1 − lr·weight_decay)·W − lr·direction. The class takes `params`, `lr=1e-3`,
-    `weight_decay=0`, the rule's options, and the keyword options of `Lion`.
+    The class has all of `AdamW`'s features. Each step sets W ← (1 − lr·weight_decay)·W − lr·direction, where
+    the rule computes the direction. The class takes `params`, `lr=1e-3`, `weight_decay=0`, the rule's own
+    options, and the keyword options of `Lion`.
 
     Args:
-        rule: It takes the gradient and up to three moments, and returns the direction and the new moments.
-            The moments start at zero, and are saved under their names. Keyword-only arguments are group
-            options, except for `step`, which counts from 1. It is called only here, and never in a step.
-        nonnegative: The names of the moments that are never negative, which get the unsigned 8-bit format.
+        rule: A function that takes the gradient and up to three moments, and returns the direction and the
+            new moments. The moments start at zero, and are saved under their argument names. Keyword-only
+            arguments become group options, except `step`, which receives the step count, starting at 1.
+            `fuse` calls the function to trace it. A step never calls it.
+        nonnegative: The names of the moments that are never negative. With 8-bit state, these moments get the
+            unsigned format.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import fuse
+        >>> def lion(grad, exp_avg, *, beta1=0.9, beta2=0.99):
+        ...     direction = (beta1 * exp_avg + (1 - beta1) * grad).sign()
+        ...     return direction, beta2 * exp_avg + (1 - beta2) * grad
+        >>> model = nn.Linear(8, 4)
+        >>> optimizer = fuse(lion)(model, lr=1e-4, weight_decay=0.1, max_grad_norm=1.0, state_dtype="int8")
+        >>> model(torch.ones(8)).sum().backward()
+        >>> optimizer.step()
     """
     definition = Definition.of(rule, nonnegative)
     algorithm = users_algorithm(definition)
@@ -96,10 +102,14 @@ def fuse(rule: Callable[..., Any], nonnegative: str | Iterable[str] = ()) -> typ
     }
     for name in (option.name for option in own if option.name in {*taken, "route"}):
         raise ValueError(
-            f"{definition.name} has an option {name}, which is the optimizer's own. Rename or drop it."
+            f"{definition.name} has an option {name}, but the optimizer already has an option of that name. "
+            "Rename or remove the rule's option."
         )
     for moment in sorted(negative_moments(definition) & {*definition.nonnegative}):
-        raise ValueError(f"nonnegative has {moment}, but {definition.name} makes it negative.")
+        raise ValueError(
+            f"nonnegative lists {moment}, but {definition.name} makes that moment negative. Remove it from "
+            "nonnegative."
+        )
     check_faithful(rule, definition)
     return _class_of(definition)
 
@@ -111,7 +121,7 @@ class _Made(type):
 @functools.cache
 def _class_of(definition: Definition) -> type[RuleOptimizer]:
     name = "".join(part[:1].upper() + part[1:] for part in definition.name.split("_"))
-    doc = f"This is the optimizer that `fuse` has made of `{definition.name}`."
+    doc = f"This is the optimizer that `fuse` has made from `{definition.name}`."
     made: Any = _Made(name, (RuleOptimizer,), {"_algorithm": users_algorithm(definition), "__doc__": doc})
     return made  # type: ignore[no-any-return]
 

@@ -23,19 +23,29 @@ def lion(grad: Tensor, exp_avg: Tensor, *, betas: tuple[Scalar, Scalar] = _BETAS
 
 @spelt_out(RuleOptions, FUSED, GROUP_OPTIONS)
 class Lion(RuleOptimizer):
-    """This is Lion, which moves each weight by ±lr, and keeps half of AdamW's state.
+    """This is the Lion optimizer, which moves each weight by ±lr and keeps half as much state as AdamW.
 
     ```text
     p ← (1 − lr·weight_decay)p − lr·sign(β₁m + (1 − β₁)g)
     m ← β₂m + (1 − β₂)g
     ```
 
-    Its authors advise an lr 3 to 10 times smaller than AdamW's, and a decay as many times larger.
+    Lion's authors advise a learning rate 3 to 10 times smaller than AdamW's, and a weight decay that is
+    larger by the same factor.
 
     Args:
-        params: A model, a list of its chunks, or parameters and groups, as in `AdamW`.
-        betas: β₁ and β₂, which can be tensors.
-        route: As in `AdamW`.
+        params: A model, a list of model chunks, or parameters or parameter groups, as in `AdamW`.
+        betas: β₁ and β₂ in the formulas above. They can be tensors.
+        route: The model, if `params` holds only its tensors or groups. See `AdamW`.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import Lion
+        >>> model = nn.Linear(8, 4)
+        >>> optimizer = Lion(model, lr=1e-4, weight_decay=1.0)
+        >>> model(torch.ones(8)).sum().backward()
+        >>> optimizer.step()
     """
 
     _algorithm = offer(algorithm_for(Definition.of(lion)._replace(name="Lion"), {"betas": BETAS}))

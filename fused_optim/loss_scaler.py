@@ -34,20 +34,38 @@ class LossScalerOptions(TypedDict, total=False):
 
 
 class DynamicLossScaler:
-    """This is a loss scaler for float16, with a floor and hysteresis.
+    """This is a loss scaler for float16 training, with a minimum scale and hysteresis.
 
-    It is used as `torch.amp.GradScaler` is: `scale(loss).backward()`, `step(optimizer)`, and `update()`.
-    The optimizer's own measuring pass finds an overflow, and its kernels unscale before they clip, so
-    gradients are neither scanned twice nor rewritten. All the ranks and stages that share a gradient norm
-    skip the same steps, and so keep the same scale.
+    Use it like `torch.amp.GradScaler`: call `scale(loss).backward()`, `step(optimizer)` and `update()`. The
+    optimizer finds an overflow while it measures the gradient norm, and its kernels unscale before they clip,
+    so the gradients are neither scanned twice nor rewritten. All the ranks and pipeline stages that share a
+    gradient norm skip the same steps, and so keep the same scale.
 
     Args:
-        min_scale: The scale never falls below this.
-        growth_factor: What the scale is multiplied by when it grows, as `backoff_factor` when it backs off.
-        growth_interval: The clean steps in a row after which the scale grows.
-        hysteresis: The scale backs off at this overflow since it last grew, and at each later one.
-        patience: After this many overflows in a row at `min_scale`, `update` raises. The weights are intact.
-        enabled: If false, nothing is scaled or skipped, so that one loop serves every precision.
+        initial_scale: The scale at the first step.
+        min_scale: The scale never falls below this value.
+        growth_factor: The factor by which the scale is multiplied when it grows.
+        backoff_factor: The factor by which the scale is multiplied when it shrinks after an overflow.
+        growth_interval: The number of consecutive steps without an overflow after which the scale grows.
+        hysteresis: The number of overflows, since the scale last grew, at which it first shrinks. Each later
+            overflow shrinks it again.
+        patience: After this many consecutive overflows at `min_scale`, `update` raises an error. The weights
+            are still intact then.
+        enabled: If false, nothing is scaled or skipped, so that one training loop serves every precision.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import AdamW, DynamicLossScaler
+        >>> model = nn.Linear(8, 4)
+        >>> optimizer, scaler = AdamW(model), DynamicLossScaler(initial_scale=1024)
+        >>> with torch.autocast("cpu", dtype=torch.float16):
+        ...     loss = model(torch.ones(8)).float().mean()
+        >>> scaler.scale(loss).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
+        >>> scaler.get_scale()
+        1024.0
     """
 
     def __init__(
@@ -95,14 +113,17 @@ class DynamicLossScaler:
         return scaled_losses.marked(loss * self._scale.to(loss.device))
 
     def step(self, optimizer: Optimizer) -> None:
-        """Steps on the unscaled gradients, unless one is not finite. `grad_norm` is unscaled too."""
+        """Steps the optimizer on the unscaled gradients, or skips the step if a gradient is not finite.
+
+        The optimizer's `grad_norm` is the norm of the unscaled gradients.
+        """
         if not self._enabled:
             optimizer.step()
             return
         if not isinstance(optimizer, BaseOptimizer):
             raise TypeError(
                 f"DynamicLossScaler needs an optimizer of fused_optim, but got {type(optimizer).__name__}. "
-                "Unwrap it, or use torch.amp.GradScaler."
+                "If that is a wrapper, pass the optimizer inside it. Otherwise use torch.amp.GradScaler."
             )
         if cuda_graphs.capturing_device():
             raise cuda_graphs.refuse_capture("DynamicLossScaler's scale is a new tensor after every update.")
@@ -119,7 +140,7 @@ class DynamicLossScaler:
         self._norms[id(optimizer)] = norm
 
     def update(self) -> None:
-        """Adapts the scale to this iteration's steps."""
+        """Adjusts the scale, according to whether this iteration's steps overflowed."""
         if not self._enabled:
             return
         if not self._norms:
@@ -148,9 +169,9 @@ class DynamicLossScaler:
         self._updates_until_check = self._updates_until_stuck(self.get_scale(), at_floor)
         if at_floor >= self._patience:
             raise RuntimeError(
-                f"The loss scale is stuck at min_scale={self._min_scale:g}: the last {at_floor} steps at it "
-                "had an Inf or NaN gradient. They were skipped, so the weights and the state are intact. "
-                "Look for an overflow in the forward pass, or lower min_scale, or train in bfloat16."
+                f"The loss scale is stuck at min_scale={self._min_scale:g}: the last {at_floor} steps at "
+                "that scale had an Inf or NaN gradient. They were skipped, so the weights and the state are "
+                "intact. Look for an overflow in the forward pass, or lower min_scale, or train in bfloat16."
             )
 
     def _updates_until_stuck(self, scale: float, at_floor: int) -> int:
@@ -162,7 +183,7 @@ class DynamicLossScaler:
         return {"format_version": _FORMAT_VERSION, "scale": self._scale.item(), **counters}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Loads our state dict or Megatron's. One that does not fit raises, with nothing changed."""
+        """Loads a state dict from this class or from Megatron's. If it raises, nothing is changed."""
         saved = {
             "format_version": _FORMAT_VERSION,
             "overflows_at_floor": 0,

@@ -46,7 +46,7 @@ class _StateView(ChainMap[Tensor, Any]):
         if id(key) not in self._owners:
             self._owners = {id(p): child for child in self.children for p in params_of(child.param_groups)}
         if not (holder or id(key) in self._owners):
-            raise KeyError("This tensor is in none of the MultiOptimizer's children.")
+            raise KeyError("This tensor is not a parameter of any of the MultiOptimizer's children.")
         return holder or self._owners[id(key)]
 
     def __getitem__(self, param: Tensor) -> Any:
@@ -83,16 +83,29 @@ class _StateView(ChainMap[Tensor, Any]):
 class MultiOptimizer(BaseOptimizer):
     """This steps several optimizers together, so that they clip by one norm and skip the same steps.
 
-    The children must agree in the settings for that, such as `max_grad_norm`. Setting it here sets theirs.
+    The child optimizers must have the same settings for clipping and skipping, such as `max_grad_norm`.
+    Setting such an attribute on the `MultiOptimizer` sets it on every child.
 
-    Its `state_dict` is flat, and keyed by the names in `root_model`. Pass it to `dcp.save` and `dcp.load`
-    as it is, since `get_optimizer_state_dict` cannot take it.
+    `state_dict()` returns a flat dict that is keyed by the parameter names in `root_model`. Pass that dict
+    directly to `dcp.save` and `dcp.load`, because `get_optimizer_state_dict` does not accept a
+    `MultiOptimizer`.
 
     Args:
-        root_model: The model, or its chunks, that holds all the children's parameters.
-        optimizers: The children, kept as `optimizers_dict`. One of torch's can be among them if nothing is
-            clipped or skipped.
-        key_names: The order in which they step.
+        root_model: The model, or the list of model chunks, that holds all the children's parameters.
+        optimizers: The child optimizers, by name. They are available as `optimizers_dict`. A torch optimizer
+            can be a child if nothing is clipped or skipped.
+        key_names: The children's names, in the order in which they step.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import AdamW, Lion, MultiOptimizer
+        >>> model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4))
+        >>> children = {"body": Lion(model[0].parameters()), "head": AdamW(model[1].parameters())}
+        >>> optimizer = MultiOptimizer(model, children)
+        >>> optimizer.max_grad_norm = 1.0
+        >>> model(torch.ones(8)).sum().backward()
+        >>> optimizer.step()
     """
 
     def __init__(
@@ -142,13 +155,14 @@ class MultiOptimizer(BaseOptimizer):
     def _all_runtimes(self, feature: str) -> Sequence[Runtime]:
         if len(self._ours) < len(self):
             raise ValueError(
-                f"{feature} needs every child of the MultiOptimizer to be an AdamW or Muon of ours."
+                f"{feature} needs every child of the MultiOptimizer to be a fused_optim optimizer, such as "
+                "its AdamW or Muon."
             )
         return self._runtimes
 
     @property
     def param_groups(self) -> list[Group]:  # type: ignore[override]
-        """These are the children's own groups. Add a group to a child, in `optimizers_dict`."""
+        """These are the children's parameter groups. Add new groups to a child in `optimizers_dict`."""
         groups = [group for key in self._group_order for group in self.optimizers_dict[key].param_groups]
         if groups and "max_momentum" in groups[0] and "betas" not in self.defaults:
             self._cycle.follow(groups)
@@ -156,7 +170,7 @@ class MultiOptimizer(BaseOptimizer):
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, Any]:
-        """This is a view of the children's own state, through which writes reach them."""
+        """This is a view of the children's state. Writing to it changes the children's state."""
         return self._state
 
     @state.setter
@@ -172,7 +186,10 @@ class MultiOptimizer(BaseOptimizer):
             owner.state[param] = entry
 
     def add_param_group(self, param_group: Group) -> None:
-        raise ValueError("Add the group to one of this MultiOptimizer's optimizers_dict.")
+        raise ValueError(
+            "A MultiOptimizer has no groups of its own. Add the group to one of the optimizers in its "
+            "optimizers_dict."
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in SETTINGS and not hasattr(type(self), name):
@@ -187,7 +204,8 @@ class MultiOptimizer(BaseOptimizer):
             values = ours
         if len(set(values.values())) > 1:
             raise ValueError(
-                f"The children of a MultiOptimizer must be ours, with one {name}, but have {values}."
+                f"The children of a MultiOptimizer must be fused_optim optimizers with the same {name}, but "
+                f"have {values}."
             )
         return next(iter(values.values()))
 
@@ -239,19 +257,23 @@ class MultiOptimizer(BaseOptimizer):
             listed = list(list_params(child.param_groups))
             for param, name, group in listed:
                 if id(param) not in weights and "param_names" not in child.param_groups[group]:
-                    raise ValueError(f"{name} of optimizers[{key!r}] has no name, and is not in root_model.")
+                    raise ValueError(
+                        f"{name} of optimizers[{key!r}] has no name, and is not in root_model. Pass a "
+                        "root_model that holds it, or build that optimizer from named_parameters()."
+                    )
             names[key] = [weights[id(p)].name if id(p) in weights else name for p, name, _ in listed]
         return names
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the keys that `get_optimizer_state_dict` gives with `flatten_optimizer_state_dict=True`.
+        """Returns a flat state dict, keyed by parameter name.
 
-        A name that is in two children is a `KeyError`.
+        The keys are those that `get_optimizer_state_dict` gives with `flatten_optimizer_state_dict=True`. A
+        parameter name that is in two children raises a `KeyError`.
         """
         return torch_private.run_save_hooks(self, self._flat_state_dict)
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Consolidates each child that can be, as in `AdamW`."""
+        """Calls `consolidate_state_dict` on each child that has that method."""
         for child in self.optimizers_dict.values():
             if hasattr(child, "consolidate_state_dict"):
                 child.consolidate_state_dict(to)
@@ -270,12 +292,15 @@ class MultiOptimizer(BaseOptimizer):
                 options = dcp.StateDictOptions(flatten_optimizer_state_dict=True)
                 own = dcp.get_optimizer_state_dict(self.model, child, options=options)  # type: ignore[arg-type]
             if clashing := own.keys() & merged.keys():
-                raise KeyError(f"{min(clashing)} is in optimizers[{key!r}] and in another child.")
+                raise KeyError(
+                    f"{min(clashing)} is in optimizers[{key!r}] and in another child. Each parameter name "
+                    "can be in only one child optimizer."
+                )
             merged |= own
         return merged
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_options: bool = False) -> None:
-        """Loads a flat state dict, and is otherwise as in `AdamW`."""
+        """Loads a flat state dict. In all other ways it works like `FusedOptimizer.load_state_dict`."""
         validate.state_dict(state_dict)
         self._load(state_dict, keep_options)
 

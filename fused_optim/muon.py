@@ -24,9 +24,10 @@ class MuonOptions(builder.SharedOptions, MuonGroupOptions, MuonSettings, total=F
 
 @spelt_out(MuonOptions, MUON, GROUP_OPTIONS | SETTINGS, like=torch.optim.Muon)
 class Muon(FusedOptimizer):
-    """This replaces `torch.optim.Muon`, and also runs AdamW on the groups with `use_muon=False`.
+    """This is a fused replacement for `torch.optim.Muon`, which also runs AdamW where Muon does not apply.
 
-    For each matrix W, with A rows (fan-out), B columns (fan-in) and gradient G:
+    Groups with `use_muon=False` get AdamW. In the other groups, each matrix W with A rows (fan-out), B
+    columns (fan-in) and gradient G is updated as follows:
 
     ```text
     M ← μM + (1 − μ)G
@@ -35,17 +36,33 @@ class Muon(FusedOptimizer):
     W ← (1 − lr·weight_decay)W − lr·s·O
     ```
 
-    A 3-D weight is a stack of matrices, and one with more dimensions is a convolution. The group options
-    `batch_dims`, `transposed`, `split` and `interleaved` describe other weights.
+    μ is `momentum`, and `adjust_lr_fn` chooses the factor s. A 3-D weight is treated as a stack of matrices,
+    and a weight with more dimensions as a convolution. For other layouts, use the group options `batch_dims`,
+    `transposed`, `split` and `interleaved`.
 
     Args:
-        params: A model, a list of its chunks, or parameters and groups as in torch. A model's hidden matrices
-            get Muon and the rest AdamW, with `matched_adamw_rms=0.2` unless a scale is given, so that one
-            `lr` serves both.
-        eps: A floor under the Frobenius norm ‖U‖, below which a matrix gets a smaller update. With `1e-30`,
-            the update does not depend on the gradient's size. It never reaches AdamW's groups.
-        route: The model, if `params` has only its tensors or groups. They are then routed, and keep their own
-            options. `True` finds the model behind `model.parameters()`, for loaders that pass nothing else.
+        params: A model, a list of model chunks, or parameters or parameter groups as in torch. If you pass a
+            model, its hidden matrices get Muon and its other parameters get AdamW. Muon then uses
+            `matched_adamw_rms=0.2` unless you choose another scale, so that one `lr` suits both algorithms.
+        eps: A lower limit on the Frobenius norm ‖U‖. A matrix whose norm is below it gets a smaller update.
+            With `1e-30`, the update does not depend on the gradient's size. The AdamW groups use `adamw_eps`
+            instead.
+        route: The model, if `params` holds only its tensors or groups. The optimizer then treats each
+            parameter as if you had passed the model, and your groups keep their own options. `True` finds the
+            model from `model.parameters()`, for frameworks that pass nothing else.
+
+    Examples:
+        The hidden matrix gets Muon. The embedding, the output layer and the biases get AdamW.
+
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import Muon
+        >>> model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8), nn.Linear(8, 10))
+        >>> optimizer = Muon(model, lr=1e-3, weight_decay=0.1)
+        >>> [group["param_names"] for group in optimizer.param_groups if group["use_muon"]]
+        [['1.weight']]
+        >>> model(torch.tensor([1, 2, 3])).sum().backward()
+        >>> optimizer.step()
     """
 
     orthogonalize_fn = Setting[Callable[[Tensor], Tensor] | None]()
@@ -76,5 +93,8 @@ class Muon(FusedOptimizer):
         arguments.update(ns_coefficients=ns_coefficients, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
         arguments.update(matched_adamw_rms=matched_adamw_rms, adamw_betas=adamw_betas, adamw_eps=adamw_eps)
         if other_algorithm(arguments).RULE and (adamw_betas, adamw_eps) != (MUON.betas, MUON.eps):
-            raise ValueError("adamw_betas and adamw_eps contradict other_algorithm. Set its betas in a rule.")
+            raise ValueError(
+                "adamw_betas and adamw_eps contradict other_algorithm. Remove them, and set that algorithm's "
+                "betas in a rule."
+            )
         self._build(builder.blueprint(params, arguments | {"route": route}, MUON, ALGORITHMS))

@@ -32,12 +32,23 @@ def _record_skip(optimizer: BaseOptimizer) -> None:
 
 
 class FusedOptimizer(BaseOptimizer):
-    """This is the base class of all our optimizers but `MultiOptimizer`, for annotations and `isinstance`.
+    """This is the base class of every fused_optim optimizer except `MultiOptimizer`.
 
-    The settings from `max_grad_norm` to `track_norms`, `fused_grad_scaler`, `backend` and
-    `max_workspace_bytes` are also attributes, which can be set between steps. `master_weights`,
-    `state_dtype`, `state_device` and `orthogonalize_fn` can only be read. To change those, load the state
-    into a new optimizer.
+    Use it in type annotations and with `isinstance`.
+
+    These options are also attributes that you can set between steps: `max_grad_norm`, `skip_nonfinite`,
+    `skip_above`, `skip_above_median`, `track_norms`, `fused_grad_scaler`, `backend` and
+    `max_workspace_bytes`. The attributes `master_weights`, `state_dtype`, `state_device` and
+    `orthogonalize_fn` are read-only. To change one of those, build a new optimizer and load the state into
+    it.
+
+    Examples:
+        >>> from torch import nn
+        >>> from fused_optim import AdamW, FusedOptimizer
+        >>> optimizer = AdamW(nn.Linear(8, 4))
+        >>> isinstance(optimizer, FusedOptimizer)
+        True
+        >>> optimizer.max_grad_norm = 1.0  # clips from the next step on
     """
 
     backend = Setting[BackendName | None]()
@@ -119,7 +130,10 @@ class FusedOptimizer(BaseOptimizer):
 
     @property
     def param_groups(self) -> list[Group]:
-        """These are torch's groups. If there was a model, a parameter that is unfrozen later joins them."""
+        """These are the parameter groups, as in torch.
+
+        If the optimizer was built from a model, a parameter that you unfreeze later joins the groups.
+        """
         runtime = self._runtime
         # It joins once it has a gradient. That is after a callback that unfreezes it may have added a group
         # for it, and before a loss scaler or a clipper looks for the gradients here.
@@ -134,9 +148,10 @@ class FusedOptimizer(BaseOptimizer):
         self._runtime.has_all_state = False
 
     def add_param_group(self, param_group: Group) -> None:
-        """Adds a group, as in torch. A bad one raises, with nothing changed.
+        """Adds a parameter group, as in torch. An invalid group raises an error, and changes nothing.
 
-        If the optimizer was built from a model, a group of tensors is named and routed, which may divide it.
+        If the optimizer was built from a model, the new tensors get their names and algorithms from that
+        model. This may split the group into several groups.
         """
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, but is {type(param_group).__name__}.")
@@ -148,14 +163,21 @@ class FusedOptimizer(BaseOptimizer):
         self._runtime.has_all_state = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients. A `main_grad`, or one that a CUDA graph only reads, is zeroed in place."""
+        """Clears the gradients.
+
+        A `main_grad`, or a gradient that a CUDA graph reads but does not write, is zeroed in place even with
+        `set_to_none=True`.
+        """
         with self._runtime.graphs.keeping_inputs(self.param_groups, set_to_none):
             super().zero_grad(set_to_none)
         zero_main_grads(params_of(self.param_groups))
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, dict[str, Any]]:
-        """This is torch's state. Before the first step it is false, and any other read makes all of it."""
+        """This is each parameter's state, as in torch.
+
+        Before the first step, `bool(optimizer.state)` is false. Any other read allocates all of the state.
+        """
         runtime = self._runtime
         entries = runtime.run.store.entries
         runtime.run.store.wait()
@@ -178,7 +200,10 @@ class FusedOptimizer(BaseOptimizer):
 
     @torch_private.never_compiled
     def state_dict(self) -> dict[str, Any]:
-        """Returns an entry for every trainable parameter, as in torch. It raises if that would not load."""
+        """Returns the state and the groups in torch's format, with an entry for every trainable parameter.
+
+        It raises an error if the result could not be loaded again.
+        """
         self._refuse_inside_block("Saving the optimizer")
         return torch_private.run_save_hooks(
             self, lambda: with_builtin_values(saving.state_dict(self._runtime))
@@ -186,24 +211,38 @@ class FusedOptimizer(BaseOptimizer):
 
     @torch_private.never_compiled
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Gathers sharded state on one rank's host, as `ZeroRedundancyOptimizer` does. It is a collective.
+        """Gathers sharded state into one rank's host memory, as `ZeroRedundancyOptimizer` does.
 
-        Until the state next changes, `state_dict()` on that rank is a whole checkpoint, which loads under any
-        layout. The other ranks still get their own shards. If no state is sharded, it does nothing.
+        All ranks must call this method together. Until the state next changes, `state_dict()` on the
+        receiving rank returns a complete checkpoint, which loads under any sharding. On the other ranks it
+        still returns their own shards. If no state is sharded, this method does nothing.
 
         Args:
-            to: That rank, counted within the optimizer's process group.
+            to: The rank that receives the state, counted within the optimizer's process group.
         """
         self._refuse_inside_block("Saving the optimizer")
         saving.consolidate(self._runtime, to)
 
     def load_state_dict(self, state_dict: dict[str, Any], *, keep_options: bool = False) -> None:
-        """Copies in a checkpoint, ours or torch's. If that fails or is interrupted, nothing is changed.
+        """Loads a state dict that fused_optim or torch saved.
+
+        The tensors are copied. If the load fails or is interrupted, nothing is changed.
 
         Args:
-            keep_options: It takes only the state, and keeps your groups and options. Otherwise the saved
-                groups' options replace yours, with a warning that names any that were set differently,
-                and the checkpoint supplies each option of the whole optimizer that was left unset.
+            state_dict: The result of an optimizer's `state_dict()`.
+            keep_options: If true, only the state is loaded, and you keep your groups and options. By default
+                the saved groups' options replace yours, with a warning that names any that you set
+                differently. The checkpoint then also supplies each optimizer-wide option that you left unset.
+
+        Examples:
+            >>> from torch import nn
+            >>> from fused_optim import AdamW
+            >>> model = nn.Linear(8, 4)
+            >>> saved = AdamW(model, lr=0.01).state_dict()
+            >>> optimizer = AdamW(model, lr=0.002)
+            >>> optimizer.load_state_dict(saved, keep_options=True)
+            >>> optimizer.param_groups[0]["lr"]
+            0.002
         """
         validate.state_dict(state_dict)
         self._load(state_dict, keep_options)

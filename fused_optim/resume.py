@@ -22,16 +22,33 @@ def load_checkpoint(
     key: str | None = None,
     keep_options: bool = False,
 ) -> None:
-    """Loads an optimizer from a folder that `torch.distributed.checkpoint` wrote, nested or flat.
+    """Loads an optimizer's state from a folder that `torch.distributed.checkpoint` wrote.
 
-    `dcp.load` reads the keys that the fresh optimizer has. This reads those that were saved, so it also
-    works after rules, routing, precision or the trainable parameters have changed. Each rank reads its own
-    shards, without a collective. It is all or nothing, and ends in `load_state_dict`'s checks and warnings.
+    `dcp.load` reads only the keys that the new optimizer already has. This function reads the keys that were
+    saved, so it also works after the rules, the routing, the precision or the set of trainable parameters has
+    changed. The checkpoint can be nested or flat. Each rank reads its own shards, without a collective. The
+    function runs the same checks, and gives the same warnings, as `load_state_dict`. If it raises, nothing is
+    changed.
 
     Args:
-        optimizer: An `AdamW`, `Muon` or `MultiOptimizer`. A flat checkpoint needs its parameters' names.
-        key: Where the optimizer is in what was saved, such as `"app.optim"`. Needed only among several.
-        keep_options: As in `load_state_dict`.
+        optimizer: An `AdamW`, `Muon` or `MultiOptimizer`. To load a flat checkpoint, the optimizer must know
+            its parameters' names.
+        checkpoint_id: The path of the checkpoint's folder.
+        key: The optimizer's key in the saved dict, such as `"app.optim"`. It is needed only if the checkpoint
+            holds several optimizers.
+        keep_options: If true, only the state is loaded, and the optimizer keeps its groups and options.
+
+    Examples:
+        >>> import tempfile
+        >>> import torch.distributed.checkpoint as dcp
+        >>> from torch import nn
+        >>> from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+        >>> from fused_optim import AdamW, load_checkpoint
+        >>> model = nn.Linear(8, 4)
+        >>> saved, resumed = AdamW(model), AdamW(model)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = dcp.save({"optimizer": get_optimizer_state_dict(model, saved)}, checkpoint_id=folder)
+        ...     load_checkpoint(resumed, folder)
     """
     target = ours_in(optimizer)
     runtimes = target._all_runtimes("load_checkpoint")
@@ -65,7 +82,8 @@ def _names_of(target: FusedOptimizer | MultiOptimizer, is_nested: bool) -> list[
         return list(target._names().values())
     if not (is_nested or all("param_names" in group for group in target.param_groups if group["params"])):
         raise ValueError(
-            "This checkpoint is flat, so build the optimizer from a model or named_parameters()."
+            "This checkpoint is flat, which means that it is keyed by parameter names. Build the optimizer "
+            "from a model or named_parameters(), so that it knows those names."
         )
     return [[plain_name(name) for _, name, _ in list_params(target._runtime.run.groups)]]
 

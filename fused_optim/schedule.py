@@ -68,7 +68,10 @@ class _Curves:
     def _check_constant_decay(self) -> None:
         if self.wd_incr_style == "constant" and self.start_wd != self.end_wd:
             limits = f"{self._show('start_wd')} and {self._show('end_wd')}"
-            raise ValueError(f"wd_incr_style='constant' contradicts {limits}.")
+            raise ValueError(
+                f"wd_incr_style='constant' contradicts {limits}. Make them equal, or choose 'linear' or "
+                "'cosine'."
+            )
 
     def _show(self, name: str) -> str:
         return f"{name}={getattr(self, name)!r}"
@@ -112,22 +115,48 @@ _PARSERS = {name: hint.__metadata__[0] for name, hint in _Curves.__annotations__
 
 
 class OptimizerParamScheduler(LRScheduler):
-    """This sets each group's `lr` and `weight_decay` to the schedule's, times the group's multipliers.
+    """This is a scheduler for both the learning rate and the weight decay, with Megatron-LM's interface.
 
-    The multipliers are a group's `lr_mult` and `wd_mult`. A group without them is given them, from the
-    ratio of its values to the optimizer's, so that scaled and no-decay groups stay so. A group's own
-    `max_lr`, `min_lr`, `start_wd` and `end_wd` replace the schedule's. The arguments are also attributes.
+    It sets each group's `lr` and `weight_decay` to the scheduled value times the group's `lr_mult` or
+    `wd_mult`. If a group has no such multiplier, the scheduler computes one from the ratio of the group's
+    value to the optimizer's. A group with a scaled learning rate, or without weight decay, therefore stays
+    that way. A group's own `max_lr`, `min_lr`, `start_wd` and `end_wd` override the schedule's. The arguments
+    are also available as attributes.
 
     Args:
-        optimizer: One of torch's kind or of Megatron's, whose groups' multipliers are 1 unless they say.
-        lr_decay_steps: The step at which the lr reaches `min_lr`. It includes the warm-up.
-        lr_decay_style: `"constant"`, `"linear"`, `"cosine"`, `"inverse-square-root"` or `"WSD"`.
+        optimizer: A torch-style or Megatron-style optimizer. In a Megatron-style optimizer, a multiplier that
+            a group does not set is 1.
+        init_lr: The learning rate at the start of the warm-up.
+        max_lr: The learning rate at the end of the warm-up.
+        min_lr: The learning rate at the end of the decay.
+        lr_warmup_steps: The length of the linear warm-up.
+        lr_decay_steps: The step at which the learning rate reaches `min_lr`. The count includes the warm-up.
+        lr_decay_style: `"constant"`, `"linear"`, `"cosine"`, `"inverse-square-root"` or `"WSD"` (warm-up,
+            stable, decay).
+        start_wd: The weight decay at the first step.
+        end_wd: The weight decay from step `wd_incr_steps` on.
+        wd_incr_steps: The number of steps over which the weight decay goes from `start_wd` to `end_wd`.
         wd_incr_style: `"constant"`, `"linear"` or `"cosine"`.
-        use_checkpoint_opt_param_scheduler: On loading, take the checkpoint's schedule. It is the default
-            on an optimizer of Megatron's kind alone.
-        override_opt_param_scheduler: On loading, keep this schedule. With neither, the two must match.
-        wsd_decay_steps: The length of WSD's final decay.
-        lr_wsd_decay_style: `"exponential"` (the default), `"linear"`, `"cosine"` or `"minus_sqrt"`.
+        use_checkpoint_opt_param_scheduler: If true, loading a checkpoint replaces this schedule with the
+            saved one. It is true by default only for a Megatron-style optimizer.
+        override_opt_param_scheduler: If true, loading a checkpoint keeps this schedule. If neither option is
+            true, the two schedules must match.
+        wsd_decay_steps: The length of the final decay of the `"WSD"` style.
+        lr_wsd_decay_style: The shape of that final decay: `"exponential"` (the default), `"linear"`,
+            `"cosine"` or `"minus_sqrt"`.
+
+    Examples:
+        >>> from torch import nn
+        >>> from fused_optim import AdamW, OptimizerParamScheduler
+        >>> optimizer = AdamW(nn.Linear(8, 4), lr=0.01, weight_decay=0.1)
+        >>> scheduler = OptimizerParamScheduler(
+        ...     optimizer, init_lr=0.0, max_lr=0.01, min_lr=0.001,
+        ...     lr_warmup_steps=10, lr_decay_steps=100, lr_decay_style="cosine",
+        ...     start_wd=0.1, end_wd=0.1, wd_incr_steps=100, wd_incr_style="constant",
+        ... )
+        >>> scheduler.step(5)  # halfway through the warm-up
+        >>> optimizer.param_groups[0]["lr"]
+        0.005
     """
 
     _rewrite: RemovableHandle | None = None
@@ -159,7 +188,10 @@ class OptimizerParamScheduler(LRScheduler):
         self._takes_saved = flag("use_checkpoint_opt_param_scheduler", use_checkpoint_opt_param_scheduler)
         self._keeps_own = flag("override_opt_param_scheduler", override_opt_param_scheduler)
         if self._takes_saved and self._keeps_own:
-            raise ValueError("use_checkpoint_opt_param_scheduler contradicts override_opt_param_scheduler.")
+            raise ValueError(
+                "use_checkpoint_opt_param_scheduler contradicts override_opt_param_scheduler. Set at most "
+                "one of them to True."
+            )
         self._lr = _GroupFactors.of(optimizer, "lr", "lr_mult", [curves.max_lr])
         self._decay = _GroupFactors.of(optimizer, "weight_decay", "wd_mult", [curves.end_wd, curves.start_wd])
         self._own_values(optimizer.param_groups, 0)  # a bad one is refused before any group is written
@@ -188,7 +220,7 @@ class OptimizerParamScheduler(LRScheduler):
 
     @property
     def num_steps(self) -> int:
-        """This is the sum of all increments so far. After setting it, `step(0)` writes the groups."""
+        """This is the sum of all increments so far. After you set it, call `step(0)` to update the groups."""
         return self.last_epoch
 
     @num_steps.setter
@@ -196,14 +228,17 @@ class OptimizerParamScheduler(LRScheduler):
         self.last_epoch = parse.integer(least=0)("num_steps", value)
 
     def step(self, increment: int = 1) -> None:  # type: ignore[override]
-        """Advances by `increment`, which may count samples or tokens if the schedule's lengths do."""
+        """Advances the schedule by `increment`, and updates each group's learning rate and weight decay.
+
+        `increment` can count samples or tokens, if the schedule's lengths use the same unit.
+        """
         steps = self.last_epoch + parse.integer(least=0)("increment", increment)
         self._write(steps)
         self.last_epoch = steps
         self._stop_rewriting()
 
     def get_lr(self, param_group: Group | None = None) -> Any:
-        """Returns a group's lr. Without a group, it returns a list of every group's, as in torch."""
+        """Returns the learning rate of `param_group`, or by default a list for all groups, as in torch."""
         if param_group is None:
             return list(map(self.get_lr, self.optimizer.param_groups))
         if (multiplier := self._lr.peek(param_group)) is None and "max_lr" not in param_group:
@@ -211,7 +246,7 @@ class OptimizerParamScheduler(LRScheduler):
         return self._curves.of_group(param_group, multiplier or 0.0).lr(max(self.last_epoch, 0))
 
     def get_wd(self, param_group: Group | None = None) -> float:
-        """Returns the decay before any `wd_mult`."""
+        """Returns the scheduled weight decay, before it is multiplied by a group's `wd_mult`."""
         return self._curves.of_group(param_group or {}, 1.0).weight_decay(max(self.last_epoch, 0))
 
     def get_last_lr(self) -> list[float | Tensor]:
@@ -245,7 +280,7 @@ class OptimizerParamScheduler(LRScheduler):
         self._decay.write(self._curves.weight_decay(steps), groups, decays)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns numbers and strings, which are the same whatever the optimizer's groups."""
+        """Returns the scheduler's state as numbers and strings. It does not depend on the groups."""
         # Under SequentialLR or ChainedScheduler, another scheduler may have set the lr since.
         pairs = zip(self.get_lr(), self.get_last_lr())
         sets_lr = self.last_epoch >= 0 and all(math.isclose(ours, now, rel_tol=1e-6) for ours, now in pairs)
@@ -253,7 +288,7 @@ class OptimizerParamScheduler(LRScheduler):
         return {"format_version": FORMAT_VERSION, **progress, **asdict(self._curves)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Loads our state dict or Megatron's. One that does not fit raises, with nothing changed."""
+        """Loads a state dict from this class or from Megatron's. If it raises, nothing is changed."""
         validate.state_dict(state_dict)
         if (version := state_dict.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(
@@ -301,8 +336,9 @@ class OptimizerParamScheduler(LRScheduler):
         for name, value in asdict(saved).items():
             if value != (own := getattr(self._curves, name)):
                 raise ValueError(
-                    f"{name} is {value!r}, but this scheduler's is {own!r}. Choose between them with "
-                    "use_checkpoint_opt_param_scheduler=True or override_opt_param_scheduler=True."
+                    f"{name} is {value!r}, but this scheduler's is {own!r}. Pass "
+                    "use_checkpoint_opt_param_scheduler=True to use the checkpoint's schedule, or "
+                    "override_opt_param_scheduler=True to keep this one."
                 )
         return saved
 
@@ -341,9 +377,9 @@ class _GroupFactors(NamedTuple):
         if len(values) > 1:
             index, group = next(iter(lacking.items()))
             raise ValueError(
-                f"{group_label(group, index)}: no group has the optimizer's {self.option} ({default}) or "
-                f"the schedule's ({peaks[0]}), so its multiplier is unclear. Give the optimizer "
-                f"{self.option}={peaks[0]}, or each group its {self.key}."
+                f"{group_label(group, index)}: no group has the optimizer's {self.option} ({default}) or the "
+                f"schedule's ({peaks[0]}), so this group's multiplier cannot be inferred. Build the "
+                f"optimizer with {self.option}={peaks[0]}, or give each group its {self.key}."
             )
         return values.pop()
 

@@ -110,7 +110,7 @@ def test_amsgrad_is_taken_dropped_with_a_warning_or_refused():
     take_steps(theirs := torch.optim.AdamW(model.parameters(), amsgrad=True), range(3))
     adopt_state(ours := AdamW(model, amsgrad=True), theirs)
     assert_identical(snapshot(ours), snapshot(theirs))
-    with pytest.warns(UserWarning, match="max_exp_avg_sq of 0.weight and 5 more is not taken"):
+    with pytest.warns(UserWarning, match="max_exp_avg_sq of 0.weight and 5 more is not copied"):
         adopt_state(plain := AdamW(model), theirs)
     assert plain.state[model[0].weight].keys() == {"step", "exp_avg", "exp_avg_sq"}
     with pytest.raises(ValueError, match=r"0\.weight: amsgrad=True needs max_exp_avg_sq"):
@@ -165,8 +165,8 @@ def test_bad_input_changes_nothing():
     before = snapshot(ours)
     for arguments, error, message in [
         ((theirs, ours), TypeError, "must be one of fused_optim's"),
-        ((ours,), TypeError, "needs the optimizers"),
-        ((ours, theirs.state_dict()), TypeError, "live optimizers, but got a dict"),
+        ((ours,), TypeError, "needs at least one optimizer"),
+        ((ours, theirs.state_dict()), TypeError, "optimizer objects, but got a dict"),
         ((ours, torch.optim.SGD(model.parameters(), momentum=0.9)), TypeError, "cannot read .*SGD"),
         ((ours, ours), ValueError, "its own state"),
         ((ours, theirs, theirs), ValueError, "embed.weight is in two"),
@@ -298,7 +298,7 @@ def test_the_rest_of_bitsandbytes_is_refused():
             adopt_state(AdamW(model), theirs)
         with pytest.raises(ValueError, match="only Adam's and AdamW's state"):
             AdamW(model.parameters()).load_state_dict(theirs.state_dict())
-        with pytest.warns(UserWarning, match="moments start again"):
+        with pytest.warns(UserWarning, match="moments are reset"):
             AdamW(model.parameters()).load_state_dict(theirs.state_dict(), keep_options=True)
     _, model, theirs = bitsandbytes_run("AdamW8bit")
     theirs.state[model.weight]["absmax2"] = torch.ones(7)

@@ -148,7 +148,7 @@ def test_bad_input():
     with pytest.raises(ValueError, match="key_names must list each"):
         MultiOptimizer(model, twice.optimizers_dict, ["a"])
     twice.optimizers_dict["a"].max_grad_norm = 1.0
-    with pytest.raises(ValueError, match="with one max_grad_norm"):
+    with pytest.raises(ValueError, match="with the same max_grad_norm"):
         MultiOptimizer(model, twice.optimizers_dict)
 
 
@@ -207,7 +207,7 @@ def test_state_is_a_view_through_which_writes_reach_the_children():
     optimizer.state.clear()
     train(model, optimizer, [1])
     assert {int(entry["step"]) for entry in optimizer.state.values()} == {1}
-    with pytest.raises(KeyError, match="in none of the MultiOptimizer's children"):
+    with pytest.raises(KeyError, match="not a parameter of any of the MultiOptimizer's children"):
         optimizer.state[torch.ones(1)] = {}
 
 

@@ -116,7 +116,9 @@ def test_torchs_own_recipe_says_what_it_has_left_unread(tmp_path):
 
     model, old = start()
     train(model.requires_grad_(True), old, [0])
-    with pytest.raises(ValueError, match=r"joined the optimizer late, which was not read.*load_checkpoint"):
+    with pytest.raises(
+        ValueError, match=r"joined the optimizer during the run, .* not read.*load_checkpoint"
+    ):
         plain_load(*start(), save(model, old, tmp_path))
 
 

@@ -135,7 +135,7 @@ def test_hand_made_groups_keep_their_ratios(kind, groups, options, lrs, decays):
 
 def test_a_ratio_that_cannot_be_told_is_refused_with_the_optimizer_unchanged():
     optimizer = plain({"weight_decay": 0.2}, {"weight_decay": 0.3})
-    with pytest.raises(ValueError, match=r"Give the optimizer weight_decay=0\.1, or each group its wd_mult"):
+    with pytest.raises(ValueError, match=r"with weight_decay=0\.1, or give each group its wd_mult"):
         schedule(optimizer)
     assert not {"lr_mult", "initial_lr"} & optimizer.param_groups[0].keys()
 

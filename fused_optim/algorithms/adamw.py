@@ -44,9 +44,15 @@ class AdamWAlgorithm(ElementwiseAlgorithm):
     @classmethod
     def from_options(cls, given: Group) -> tuple[Algorithm, GroupScalars]:
         if given["differentiable"]:
-            raise ValueError("differentiable=True is not supported: the kernels run outside autograd.")
+            raise ValueError(
+                "differentiable=True is not supported: the kernels run outside autograd. Leave "
+                "differentiable at False."
+            )
         if given["decoupled_weight_decay"] is not None and not given["decoupled_weight_decay"]:
-            raise ValueError("decoupled_weight_decay=False is not supported: that is Adam, not AdamW.")
+            raise ValueError(
+                "decoupled_weight_decay=False is not supported: that is Adam, not AdamW. Leave it at True, "
+                "or use torch.optim.Adam."
+            )
         view = cls.ball_view_of(given)
         return cls(view, slots=cls.slots_for(given)), GroupScalars.of(given, *given["betas"], debias=True)
 

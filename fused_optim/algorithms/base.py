@@ -143,7 +143,7 @@ class Algorithm:
 
 def check_matrix(needer: str, param: Tensor, advice: str) -> None:
     if param.ndim < 2 and (cause := frameworks.flat_partition(param)):
-        raise ValueError(f"{needer} needs whole matrices, but {cause}. AdamW works as it is.")
+        raise ValueError(f"{needer} needs whole matrices, but {cause}. AdamW needs no such change.")
     if param.ndim < 2 or param.is_complex():
         found = f"dtype {param.dtype}" if param.is_complex() else f"shape {tuple(param.shape)}"
         raise ValueError(f"{needer} updates real matrices, but this parameter has {found}. {advice}")

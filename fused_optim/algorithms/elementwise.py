@@ -25,12 +25,18 @@ class ElementwiseAlgorithm(Algorithm):
     @classmethod
     def ball_view_of(cls, given: Group) -> MatrixView | None:
         if given["per_head"] and not given["hyperball"]:
-            raise ValueError(f"per_head changes nothing under {cls.NAME}, unless it has hyperball=True.")
+            raise ValueError(
+                f"per_head has no effect with {cls.NAME} unless hyperball=True. Remove per_head, or set "
+                "hyperball=True."
+            )
         return MatrixView.of(given) if given["hyperball"] else None
 
     def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
         if self.ball_view:
-            advice = "Leave it out of that group or rule. AdamW(model, hyperball=True) does so itself."
+            advice = (
+                "Leave this parameter out of the group or rule that sets hyperball. AdamW(model, "
+                "hyperball=True) leaves such parameters out automatically."
+            )
             check_matrix("Hyperball", param, advice)
             self.ball_view.check(shape)
 

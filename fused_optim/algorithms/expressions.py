@@ -45,7 +45,9 @@ class Expressions:
     def _add(self, key: object, expression: Expression) -> Expression:
         if key not in self._known:
             if len(self.made) >= MOST_OPERATIONS:
-                raise Unsupported(f"it has more than {MOST_OPERATIONS} values.")
+                raise Unsupported(
+                    f"it computes more than {MOST_OPERATIONS} intermediate values. Simplify the rule."
+                )
             self.made.append(self._known.setdefault(key, expression))
         return self._known[key]
 
@@ -70,7 +72,10 @@ def _times(factor: Expression, value: Expression) -> Expression:
 
 def _flag(value: Expression) -> Expression:
     if not value.is_flag:
-        raise Unsupported("where, &, | and ~ need a comparison, or an option that is True or False.")
+        raise Unsupported(
+            "the operands of &, | and ~, and the condition of where, must be comparisons, or options that "
+            "are True or False."
+        )
     return value
 
 
@@ -96,7 +101,9 @@ def _clamp(input: Expression, min: Expression | None = None, max: Expression | N
 
 def _log(input: Expression) -> Expression:
     if not input.is_scalar:
-        raise Unsupported("it uses log on a tensor. A rule can take only that of an option or of the step.")
+        raise Unsupported(
+            "it uses log on a tensor. A rule can take the log only of an option or of the step."
+        )
     return _apply(Op.LOG, input)
 
 

@@ -37,8 +37,8 @@ def check_paired(shapes: Mapping[str, Sequence[int]]) -> dict[str, str]:
     paired = {*pairs, *pairs.values()}
     if alone := [name for name in shapes if name not in paired]:
         raise ValueError(
-            f'{alone[0]}: algorithm="polora" steps two factors together, but this has no partner that is '
-            f"trained with it. Pairs are known by their names ({NAMES}), so pass the model. If only one "
-            "factor is to be trained, give it another algorithm."
+            f'{alone[0]}: algorithm="polora" updates the two factors of a LoRA pair together, but this '
+            f"parameter has no partner that is trained with it. Pairs are found by their names ({NAMES}), so "
+            "pass the model to the optimizer. To train only one factor, give that factor another algorithm."
         )
     return pairs

@@ -27,14 +27,19 @@ class MatrixView:
     def of(cls, given: Group) -> "MatrixView":
         view = cls(**read_options(VIEW_OPTIONS, given))
         if view.interleaved and view.split is None:
-            raise ValueError("interleaved=True needs a split.")
+            raise ValueError(
+                "interleaved=True needs a split. Set split to the sizes that repeat, or remove interleaved."
+            )
         if view.per_head and view.split is not None:
             raise ValueError(f"per_head={view.per_head} contradicts split={view.split}. Give one of them.")
         return view
 
     def check(self, shape: tuple[int, ...]) -> None:
         if len(shape) < self.count_batch_dims(shape) + 2:
-            raise ValueError(f"batch_dims={self.batch_dims} leaves no matrix in shape {shape}.")
+            raise ValueError(
+                f"batch_dims={self.batch_dims} leaves no matrix in shape {shape}. Lower batch_dims, so that "
+                "at least two dimensions remain."
+            )
         self.part_sizes(shape)
 
     def fans(self, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -63,12 +68,16 @@ class MatrixView:
             head = (self.per_head,) if isinstance(self.per_head, int) else self.per_head
             if out % sum(head):
                 raise ValueError(
-                    f"per_head={self.per_head} does not divide the {out} outputs of shape {shape}."
+                    f"per_head={self.per_head} does not divide the {out} outputs of shape {shape}. Set "
+                    "per_head to the size of one attention head."
                 )
             return head * (out // sum(head))
         if split is None or (isinstance(split, int) and not out):
             return (out,)
         total = split if isinstance(split, int) else sum(split)
         if out % total if isinstance(split, int) or self.interleaved else out != total:
-            raise ValueError(f"split={split} does not divide the {out} outputs of shape {shape}.")
+            raise ValueError(
+                f"split={split} does not divide the {out} outputs of shape {shape}. Give a number of equal "
+                "parts, or the sizes of the parts."
+            )
         return (1 if self.interleaved else out // split,) * split if isinstance(split, int) else split

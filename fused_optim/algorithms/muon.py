@@ -28,8 +28,9 @@ from .transforms import MatrixTransform, NewtonSchulz, UserTransform
 
 MOMENTUM = StateSlot("momentum_buffer", Operand.STATE0, int8_formats.MOMENTUM)
 _USE_ADAMW = (
-    "Put it in a group with use_muon=False, or pass the whole model, as Muon(model), to have it routed to "
-    "AdamW. route=model does that for tensors and groups, and route=True for model.parameters()."
+    "Put it in a group with use_muon=False, or pass the whole model, as in Muon(model), which gives such "
+    "parameters to AdamW. To get the same routing with tensors or groups, pass route=model. With "
+    "model.parameters(), pass route=True."
 )
 
 
@@ -55,7 +56,8 @@ class MuonAlgorithm(MatrixAlgorithm):
         if (function := given["orthogonalize_fn"]) is not None:
             if steps != (ns_coefficients.DEFAULT,) * GROUP_OPTIONS["ns_steps"].default:
                 raise ValueError(
-                    "ns_steps and ns_coefficients contradict orthogonalize_fn, which replaces them."
+                    "ns_steps and ns_coefficients contradict orthogonalize_fn, which replaces them. Remove "
+                    "them, or remove orthogonalize_fn."
                 )
             transform = UserTransform.of(function)
         if given["ns_dtype"]:

@@ -49,7 +49,10 @@ def schedule(coefficients: Any, count: int) -> tuple[Polynomial, ...]:
         return _preset(validate.choice("a named ns_coefficients", coefficients, PRESETS), count)
     if validate.is_sequence(coefficients) and coefficients and validate.is_sequence(coefficients[0]):
         if len(coefficients) != count:
-            raise ValueError(f"ns_coefficients has {len(coefficients)} triples, but ns_steps is {count}.")
+            raise ValueError(
+                f"ns_coefficients has {len(coefficients)} triples, but ns_steps is {count}. Give one triple "
+                "for each step, or a single triple for all steps."
+            )
         return _stable(tuple(map(_triple, coefficients)))
     return _stable((_triple(coefficients),) * count)
 
@@ -60,8 +63,8 @@ def _preset(name: str, count: int) -> tuple[Polynomial, ...]:
     steps = _DEGREE_9 if name == "degree9" else _DEEPSEEK_V4
     if count != len(steps):
         raise ValueError(
-            f"ns_coefficients={name!r} is {len(steps)} steps, but ns_steps is {count}. "
-            f"Pass ns_steps={len(steps)}."
+            f"ns_coefficients={name!r} has {len(steps)} steps, but ns_steps is {count}. Pass "
+            f"ns_steps={len(steps)}."
         )
     return steps
 
@@ -85,11 +88,14 @@ def bounded_in(dtype: torch.dtype, steps: tuple[Polynomial, ...]) -> tuple[Polyn
     # R would underflow, and the step that scales X back up would overflow.
     vanishes = dtype == torch.float16 and any(0 < peak < 2**-8 for peak in restarts.exact_peaks(steps)[:-1])
     if safety is None or vanishes:
-        raise ValueError(f"ns_coefficients diverge under the rounding of {dtype}. Pass a wider ns_dtype.")
+        raise ValueError(
+            f"ns_coefficients diverge because of rounding errors in {dtype}. Pass a more precise ns_dtype."
+        )
     if safety != 1:
         warn(
-            f"The rounding of {dtype} could make these ns_coefficients diverge, so each step divides its "
-            f"input by {safety}. A wider ns_dtype needs less of that, or none."
+            f"Rounding errors in {dtype} could make these ns_coefficients diverge, so each Newton-Schulz "
+            f"step divides its input by {safety}. A more precise ns_dtype needs a smaller safety factor, or "
+            "none."
         )
     return restarts.with_safety(steps, safety)
 

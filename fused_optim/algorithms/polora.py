@@ -67,7 +67,7 @@ class PoloraAlgorithm(Algorithm):
     @classmethod
     def from_options(cls, given: Group) -> tuple[Algorithm, GroupScalars]:
         if given["hyperball"]:
-            raise ValueError('hyperball contradicts algorithm="polora".')
+            raise ValueError('hyperball contradicts algorithm="polora". Remove one of them.')
         options = given["momentum"], given["nesterov"]
         return cls(slots=cls.slots_for(given)), GroupScalars.for_rule(given, MOMENTUM_RULE, options)
 
@@ -83,7 +83,9 @@ class PoloraAlgorithm(Algorithm):
         return [(Pass.SUM_SQUARES, whole)]
 
     def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
-        check_matrix(self.NAME, param, "Leave it out of that group or rule.")
+        check_matrix(
+            self.NAME, param, 'Leave this parameter out of the group or rule that sets algorithm="polora".'
+        )
 
 
 class Factors(NamedTuple):

@@ -104,7 +104,9 @@ def with_both_keys(given: Group) -> Group:
     if (chosen := named_by(given)) is None:
         return given
     if bool(given.get("use_muon", not chosen.IS_ELEMENTWISE)) == chosen.IS_ELEMENTWISE:
-        raise ValueError(f"algorithm={given['algorithm']!r} contradicts use_muon={given['use_muon']}.")
+        raise ValueError(
+            f"algorithm={given['algorithm']!r} contradicts use_muon={given['use_muon']}. Remove one of them."
+        )
     return given | {"use_muon": not chosen.IS_ELEMENTWISE}
 
 
@@ -144,16 +146,24 @@ def read_group(group: Group, choices: Choices, fixed: Group) -> tuple[Algorithm,
         read_options([ALGORITHM_KEY], group)
         with_both_keys(group)
         if algorithm is AdamWAlgorithm and "amsgrad" not in group:
-            raise ValueError("use_muon=False must be set before the group is added.")
+            raise ValueError(
+                "use_muon=False must be set before the group is added. Pass it to the constructor or to "
+                "add_param_group."
+            )
         if not algorithm.own_defaults().keys() <= group.keys():
-            raise ValueError(f"{spelling(algorithm)} must be set before the group is added.")
+            raise ValueError(
+                f"{spelling(algorithm)} must be set before the group is added. Pass it to the constructor or "
+                "to add_param_group."
+            )
     if group.get("amsgrad") and not any(option.name == "amsgrad" for option in algorithm.OPTIONS):
         raise ValueError(
-            f"amsgrad=True needs AdamW, which {algorithm.NAME} is not. In Muon that is use_muon=False."
+            f"amsgrad=True needs AdamW, but this group uses {algorithm.NAME}. Remove amsgrad. In a Muon "
+            "optimizer, you can instead give the group use_muon=False."
         )
     if len(choices) == 1 and algorithm.RULE and not is_named(group, algorithm):
         raise ValueError(
-            f"algorithm={group.get('algorithm')!r} contradicts this optimizer, which is {algorithm.NAME}."
+            f"algorithm={group.get('algorithm')!r} contradicts this optimizer, which is {algorithm.NAME}. "
+            "Remove algorithm from the group."
         )
     found = algorithm.from_options(read_options(algorithm.OPTIONS, group) | fixed)
     check_no_decay(group, algorithm)
@@ -176,8 +186,8 @@ def check_no_decay(group: Group, algorithm: type[Algorithm]) -> None:
     decay = group.get("weight_decay", 0)
     if (cause := algorithm.without_decay(group)) and (not getattr(decay, "is_cpu", True) or decay != 0):
         raise ValueError(
-            f"weight_decay={decay} contradicts {cause}, which has no decay. Set it to 0, and "
-            "wd_mult too if a scheduler writes it."
+            f"weight_decay={decay} contradicts {cause}, which has no weight decay. Set weight_decay=0. If a "
+            "scheduler sets the weight decay, also set the group's wd_mult=0."
         )
 
 
@@ -202,7 +212,8 @@ def adoption_hint(saved_groups: Sequence[Group]) -> str:
         return ""
     return (
         " To keep all the moments of a run that had other groups or several optimizers, such as torch's Muon "
-        "and AdamW, load those as before and call fused_optim.adopt_state(optimizer, *others)."
+        "and AdamW, load the checkpoint into those optimizers as before, and call "
+        "fused_optim.adopt_state(optimizer, *others)."
     )
 
 
@@ -212,8 +223,8 @@ def merge_saved(group: Group, saved: Group, choices: Choices) -> Group:
         name = algorithm_of(saved).NAME if "use_muon" in saved else saved.get("algorithm")
         had = f": it had {name}" if isinstance(name, str) else ""
         raise ValueError(
-            f"it uses {algorithm.NAME}, but the saved group did not{had}. "
-            f"To keep it, and start those moments again, load with keep_options=True.{adoption_hint([saved])}"
+            f"this group uses {algorithm.NAME}, but the saved group did not{had}. To keep the new algorithm, "
+            f"and reset the group's moments, load with keep_options=True.{adoption_hint([saved])}"
         )
     is_complete = "format_version" in saved or (algorithm.without_decay(group) and saved.get("weight_decay"))
     turned_off = {key: False for key in _OF_THE_RULE if is_complete and key in group}

@@ -36,7 +36,10 @@ def select(given: Group) -> None:
     """Giving `matched_adamw_rms` selects its scale, in a way that torch's Muon also reads."""
     if given.get("matched_adamw_rms") is not None:
         if given.get("adjust_lr_fn") not in (None, MATCH_RMS):
-            raise ValueError(f"matched_adamw_rms contradicts adjust_lr_fn={shown(given['adjust_lr_fn'])}.")
+            raise ValueError(
+                f"matched_adamw_rms contradicts adjust_lr_fn={shown(given['adjust_lr_fn'])}. Remove one of "
+                "them."
+            )
         given["adjust_lr_fn"] = MATCH_RMS
     elif given.get("adjust_lr_fn", MATCH_RMS) != MATCH_RMS:
         given["matched_adamw_rms"] = None  # or the constructor's would stand beside another scale

@@ -81,10 +81,12 @@ class SinkhornAlgorithm(Algorithm):
     @classmethod
     def from_options(cls, given: Group) -> tuple[Algorithm, GroupScalars]:
         for key in filter(given.get, ("hyperball", "per_head")):
-            raise ValueError(f'{key} contradicts algorithm="sinkhorn".')
+            raise ValueError(f'{key} contradicts algorithm="sinkhorn". Remove one of them.')
         steps, threshold, scale = (given[f"sinkhorn_{key}"] for key in ("steps", "threshold", "scale"))
         if steps % 2 == 0:
-            raise ValueError(f"sinkhorn_steps must be odd, so that the rows come last, but is {steps}.")
+            raise ValueError(
+                f"sinkhorn_steps must be odd, so that the last step normalises the rows, but is {steps}."
+            )
         if threshold >= 1:
             raise ValueError(f"sinkhorn_threshold must be below 1, but is {threshold}.")
         algorithm = cls(MatrixView.of(given), steps, threshold, scale, slots=cls.slots_for(given))
@@ -95,7 +97,9 @@ class SinkhornAlgorithm(Algorithm):
         return 'algorithm="sinkhorn"'
 
     def check(self, param: Tensor, shape: tuple[int, ...]) -> None:
-        check_matrix(self.NAME, param, "Leave it out of that group or rule.")
+        check_matrix(
+            self.NAME, param, 'Leave this parameter out of the group or rule that sets algorithm="sinkhorn".'
+        )
         self.view.check(shape)
 
     def divide(self, whole: Segment, formats: Formats, backend: Backend) -> Launches:

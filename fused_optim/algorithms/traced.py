@@ -56,7 +56,9 @@ class Definition(NamedTuple):
         name = getattr(getattr(function, "func", function), "__name__", type(function).__name__).strip("<>")
         moments, options = _read_signature(function, name)
         nonnegative = [nonnegative] if isinstance(nonnegative, str) else list(nonnegative)
-        validate.known_keys(f"a moment of {name}, as nonnegative needs", nonnegative, moments)
+        validate.known_keys(
+            f"a moment of {name}, which each name in nonnegative must be", nonnegative, moments
+        )
         rule, has_step = trace(function, name, moments, options), options.pop("step", ()) != ()
         unsigned = tuple(filter(nonnegative.__contains__, moments))
         return cls(name, moments, unsigned, tuple(options.items()), has_step, rule)
@@ -80,11 +82,13 @@ def _read_signature(function: Callable[..., Any], name: str) -> tuple[tuple[str,
     for moment in tensors[1:]:
         if moment in _KEYS_OF_ANY_ENTRY or moment.removesuffix("_scales") in set(tensors) - {moment}:
             raise ValueError(
-                f"{name} has a moment {moment}, but the optimizer's state has that key. Rename it."
+                f"{name} has a moment {moment}, but the optimizer's state already uses that key. Rename the "
+                "moment."
             )
         if moment in ("param", "p", "weight"):
             raise ValueError(
-                f"{name} has a moment {moment}, which would be zeros: a rule cannot read the weight."
+                f"{name} has an argument {moment}, but a rule cannot read the weight. The argument would be "
+                "a moment that starts at zero. Remove or rename it."
             )
     return tuple(tensors[1:]), options
 

@@ -16,7 +16,7 @@ from fused_optim_kernels.rule import Op, Program, Rule
 from .expressions import OPERATIONS, Expression, Expressions, Unsupported
 
 _TAKES = (
-    "A rule takes arithmetic, powers, comparisons, sqrt, rsqrt, abs, sign, clamp, lerp, maximum, minimum "
+    "A rule can use arithmetic, powers, comparisons, sqrt, rsqrt, abs, sign, clamp, lerp, maximum, minimum "
     "and where."
 )
 
@@ -51,12 +51,15 @@ class _Tracer(fx.Tracer):
         if isinstance(given, fx.Proxy | fx.Node):
             return self._values[given.node if isinstance(given, fx.Proxy) else given]
         if not isinstance(given, numbers.Real):
-            raise Unsupported(f"it has a {type(given).__name__} where a tensor or a number must be.")
+            raise Unsupported(f"it uses a {type(given).__name__} where a tensor or a number is needed.")
         return self._expressions.constant(given)
 
     def create_arg(self, given: Any) -> Any:
         if isinstance(given, Tensor) and given.ndim:
-            raise Unsupported("it reads a tensor that is none of its arguments.")
+            raise Unsupported(
+                "it reads a tensor that is not one of its arguments. Use only its arguments and plain "
+                "numbers."
+            )
         return (
             given.item()
             if isinstance(given, Tensor | numbers.Real) and hasattr(given, "item")
@@ -83,14 +86,16 @@ class _Tracer(fx.Tracer):
         try:
             call = inspect.signature(function).bind(*args, **kwargs)
         except TypeError as error:
-            raise Unsupported(f"its {name} has other arguments than a rule takes: {error}.") from None
+            raise Unsupported(
+                f"it calls {name} with arguments that a rule does not support: {error}."
+            ) from None
         call.apply_defaults()
         return function(*(None if given is None else self.value_of(given) for given in call.args))
 
     def to_bool(self, proxy: fx.Proxy) -> bool:
         raise Unsupported(
-            "it branches on a value, as if, and, or, min() and max() do, but one kernel serves all values. "
-            "Use torch.where, clamp, torch.minimum or torch.maximum."
+            "it branches on a value (with if, and, or, min() or max()), but the same kernel must work for "
+            "all values. Use torch.where, clamp, torch.minimum or torch.maximum."
         )
 
     def iter(self, proxy: fx.Proxy) -> Any:
@@ -167,8 +172,14 @@ def _checked(name: str, rule: Rule) -> Rule:
     for what, count, most in (
         ("moments", rule.moments, limits.MOST_MOMENTS),
         ("numbers in its options", rule.options, limits.MOST_OPTIONS),
-        ("different factors and terms beside its tensors", rule.coefficients, limits.MOST_COEFFICIENTS),
+        (
+            "different scalar factors and terms in its tensor arithmetic",
+            rule.coefficients,
+            limits.MOST_COEFFICIENTS,
+        ),
     ):
         if count > most:
-            raise ValueError(f"{name} cannot be fused: it has {count} {what}, but the kernels take {most}.")
+            raise ValueError(
+                f"{name} cannot be fused: it has {count} {what}, but the kernels support at most {most}."
+            )
     return rule

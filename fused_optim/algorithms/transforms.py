@@ -126,8 +126,8 @@ class UserTransform(MatrixTransform):
                 ) from error
             if _show(found) != _show(slots):
                 raise RuntimeError(
-                    f"{given}, and must return the like, but {self.name} returned {_show(found)}. "
-                    + consequence
+                    f"{given}, and must return a tensor of the same shape, dtype and device, but {self.name} "
+                    f"returned {_show(found)}. " + consequence
                 )
             torch.mul(found.detach(), scale, out=results)
 
@@ -137,8 +137,14 @@ class UserTransform(MatrixTransform):
         if not results.isfinite().all():
             raise RuntimeError(f"{label}: orthogonalize_fn returned an Inf or NaN for a random matrix.")
         slots.zero_()
-        call("That was a batch of zeros, as a skipped step gives. No weight was changed.")
-        harm = "It passed its trials, so this step has already changed the momentum, and maybe other weights."
+        call(
+            "The input was a batch of zeros, which a skipped step passes to the function. No weight was "
+            "changed."
+        )
+        harm = (
+            "The function passed its earlier trial calls, so this step has already changed the momentum, and "
+            "may have changed other weights."
+        )
         return slots, Iteration(partial(call, harm), results)
 
 

@@ -70,7 +70,8 @@ def check_faithful(function: Callable[..., Any], definition: Definition) -> None
                 is_close = torch.isclose(ours, torch.as_tensor(theirs).to(ours), 1e-4, 1e-7, equal_nan=True)
                 if is_close.sum() < 0.98 * _ELEMENTS:  # rounding may tip a comparison
                     raise ValueError(
-                        f"{definition.name} cannot be fused: on real tensors it gives another {name} than "
-                        "when it is traced. A rule cannot test an argument with `is` or isinstance, change "
-                        "by += or *= a tensor that has a second name, draw random numbers, or keep state."
+                        f"{definition.name} cannot be fused: it computes a different {name} on real tensors "
+                        "than when it is traced. A rule cannot test an argument with `is` or isinstance, use "
+                        "+= or *= on a tensor that another variable also refers to, draw random numbers, or "
+                        "keep state."
                     )

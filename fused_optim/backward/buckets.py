@@ -152,7 +152,8 @@ class Buckets:
         self._stage = runtime.stage if runtime.stage and runtime.stage.size > 1 else None
         if self._stage and self._stage.differ_in(count):
             raise ValueError(
-                f"All ranks must give step_in_backward() the same buckets. This one has {count}."
+                "All ranks must pass the same value of buckets to step_in_backward(). This rank has "
+                f"buckets={count}."
             )
         plans = [device.plan for device in runtime.new_planner(_Survey()).prepare(groups, lambda: hyper)[1]]
         self._infos = [plan.operands.infos for plan in plans]
@@ -235,8 +236,8 @@ class Buckets:
         """Takes a parameter whose gradient is final, and steps any bucket that is full by now."""
         if position in self._seen:
             raise RuntimeError(
-                f"{self.names[position]} got a second gradient inside step_in_backward(), which takes its "
-                "first as final. Wrap only the last backward pass. A weight that is shared between "
+                f"{self.names[position]} got a second gradient inside step_in_backward(), which treats the "
+                "first gradient as final. Wrap only the last backward pass. A weight that is shared between "
                 "checkpointed regions needs use_reentrant=False."
             )
         if not self._seen:
@@ -296,7 +297,7 @@ class Buckets:
             own = f"next {self.names[positions[0]]}" if positions else "no more"
             raise RuntimeError(
                 "step_in_backward() needs every rank to get gradients for the same DTensors, in the same "
-                f"order, but they differ. This rank has {own}. Use step()."
+                f"order, but the ranks differ. This rank has {own}. Use step() instead."
             )
         return self._stage.any_of(flags) if is_flagged else flags
 
@@ -359,8 +360,9 @@ class Buckets:
         if self._held_bytes > max(2 * self._limit, _NEGLIGIBLE_BYTES):
             warn(
                 f"step_in_backward() kept the gradients of {first_of([self.names[p] for p in self._held])} "
-                "until its end. Each of those weights is a subclass of nn.Parameter, or shares its memory "
-                "with another tensor, as in a state_dict() that is still alive or under retain_graph=True."
+                "until the end of the block, so it saved no memory on them. Each of those weights is a "
+                "subclass of nn.Parameter, or shares its memory with another tensor, as in a state_dict() "
+                "that is still alive or under retain_graph=True."
             )
 
     def set_rng_counter(self, is_taken: bool) -> None:

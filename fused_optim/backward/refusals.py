@@ -16,12 +16,12 @@ from ..tensors import dtensor, frameworks
 from .stepped import CLIPPING, GET_GRAD
 
 _NO_CLIPPING = "track_norms=True still gives each gradient's norm"
-_NO_SKIPPING = "the kernels still keep a NaN or an infinity from the weights"
+_NO_SKIPPING = "the kernels still stop a NaN or an infinity from reaching the weights"
 LOSS_SCALING = (
-    "step_in_backward() cannot take a scaled loss, since an overflow in any gradient must skip the whole "
-    "step. Train in bfloat16 without a scaler, or use scaler.step(optimizer)."
+    "step_in_backward() does not support a scaled loss, since an overflow in any gradient must skip the "
+    "whole step. Train in bfloat16 without a scaler, or use scaler.step(optimizer)."
 )
-_UNREDUCED = "whose gradients are not yet reduced when they come. Use FSDP2's fully_shard, or step()."
+_UNREDUCED = "where gradients are not yet reduced when they arrive. Use FSDP2's fully_shard, or step()."
 
 
 def check_options(runtime: Runtime) -> None:
@@ -30,25 +30,27 @@ def check_options(runtime: Runtime) -> None:
         if settings[name]:
             advice = _NO_CLIPPING if name == "max_grad_norm" else _NO_SKIPPING
             raise ValueError(
-                f"step_in_backward() cannot have {name}={settings[name]}, which needs all the gradients "
-                f"before any update. Use step(), or set it to None: {advice}."
+                f"step_in_backward() does not support {name}={settings[name]}, which needs all the gradients "
+                f"before any update. Use step(), or set {name}=None: {advice}."
             )
     for index, group in enumerate(groups):
         if has_scope(group):
             raise ValueError(
-                f"{group_label(group, index)}: step_in_backward() cannot have a group's max_grad_norm or "
-                "clip_scope, which need all its gradients before any update. Use step(), or set them to None."
+                f"{group_label(group, index)}: step_in_backward() does not support a group's max_grad_norm "
+                "or clip_scope, which need all its gradients before any update. Use step(), or set them to "
+                "None."
             )
         if algorithm_of(group, runtime.run.algorithms) is PoloraAlgorithm:
             raise ValueError(
-                f'{group_label(group, index)}: step_in_backward() cannot have algorithm="polora", which '
+                f'{group_label(group, index)}: step_in_backward() does not support algorithm="polora", which '
                 "needs both factors' gradients at once. Use step(): an adapter's gradients are small."
             )
     if settings["fused_grad_scaler"]:
         raise ValueError(LOSS_SCALING)
     if runtime.was_scaled:
         raise ValueError(
-            f"{LOSS_SCALING} The last step had a scaler: if that is gone, take one step() first."
+            f"{LOSS_SCALING} The last step used a scaler. If you have since removed the scaler, call step() "
+            "once first."
         )
     runtime.graphs.refuse("a step inside the backward pass")
 
@@ -87,7 +89,8 @@ def check_gradients_are_final(runtime: Runtime) -> None:
     for param, name, _ in list_params(groups):
         if hasattr(param, "main_grad"):
             raise ValueError(
-                f"{name}: step_in_backward() cannot take a main_grad, which the trainer reduces. Use step()."
+                f"{name}: step_in_backward() does not support a main_grad, because the trainer reduces that "
+                "gradient itself. Use step()."
             )
     if not frameworks.is_distributed():
         return
@@ -96,7 +99,7 @@ def check_gradients_are_final(runtime: Runtime) -> None:
         stages = runtime.pipeline.size if runtime.pipeline else 1
         if (others := (runtime.stage.size if runtime.stage else dist.get_world_size() // stages) - 1) > 0:
             raise ValueError(
-                f"step_in_backward() takes these plain tensors to have replicas on {others} more of the "
-                f"job's ranks, as under DistributedDataParallel, {_UNREDUCED} If this rank trains alone, "
-                "pass a process_group of just itself."
+                "step_in_backward() assumes that these parameters, which are not DTensors, have replicas on "
+                f"{others} more of the job's ranks, as under DistributedDataParallel, {_UNREDUCED} If this "
+                "rank trains alone, pass a process_group that contains only this rank."
             )

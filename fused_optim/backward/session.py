@@ -65,7 +65,9 @@ def _printable_errors() -> Iterator[None]:
 @torch_private.never_compiled
 def _prepare_all(runtimes: Sequence[Runtime], count: int) -> tuple[list[Buckets], Readers]:
     if cuda_graphs.capturing_device():
-        raise cuda_graphs.refuse_capture("it is inside the backward pass.")
+        raise cuda_graphs.refuse_capture(
+            "step_in_backward() takes the step inside the backward pass. Use step()."
+        )
     with torch.inference_mode(False), torch.no_grad():
         for runtime in runtimes:
             runtime.begin_step()
@@ -194,5 +196,6 @@ def _partial_step(count: int, params: Sequence[Tensor]) -> str:
     advice = " Under FSDP2, first call the model's reset_iter_state()." if is_sharded else ""
     return (
         f"The step was partial: {count} of {len(params)} parameters have been updated, and the others have "
-        f"not. Their gradients were dropped. Load a checkpoint, or go on from there.{advice}"
+        "not. Their gradients were dropped. Load a checkpoint, or continue from the partly updated "
+        f"weights.{advice}"
     )

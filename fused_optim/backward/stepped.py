@@ -107,9 +107,10 @@ class Readers:
         """Raises for a read inside the backward pass. One after it harms no update, and raises at the end."""
         if torch_private.is_in_backward():
             raise RuntimeError(
-                f"{name} was read in the backward pass after step_in_backward() had updated it. A weight "
-                "that checkpointed regions share needs use_reentrant=False. One that a region or a hook "
-                "reads without a gradient must be given to it as a copy."
+                f"{name} was read in the backward pass after step_in_backward() had updated it. If "
+                "checkpointed regions share this weight, pass use_reentrant=False to checkpoint(). If a "
+                "region or a hook reads the weight without computing its gradient, give that region or hook "
+                "a copy."
             )
         self._read_too_soon = self._read_too_soon or name
 

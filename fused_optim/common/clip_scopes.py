@@ -30,9 +30,11 @@ class _ScopeOptions(TypedDict, total=False):
     """A group or a rule sets these."""
 
     max_grad_norm: Annotated[float | None, option(Kind(validate.optional(_check_limit), _parse_limit),
-        "It clips the group by a norm of its own. `inf` leaves it unclipped.", None, is_omitted=True)]
+        "The largest gradient norm for this group, which is then clipped separately from the others. `inf` "
+        "leaves the group unclipped.", None, is_omitted=True)]
     clip_scope: Annotated[str | None, option(Kind(validate.optional(_check_name), _check_name),
-        "Groups with the same name here are clipped by one norm.", None, is_omitted=True)]
+        "A name for a set of groups. Groups with the same name are clipped together, by their joint "
+        "norm.", None, is_omitted=True)]
 # fmt: on
 
 

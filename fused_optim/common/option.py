@@ -1,7 +1,7 @@
 """An option is declared once, as a field of a `TypedDict`, with its type, check, default and doc.
 
     class StepOptions(TypedDict, total=False):
-        track_norms: Annotated[bool, option(FLAG, "It has the step sum what `norms()` reports.", False)]
+        track_norms: Annotated[bool, option(FLAG, "If true, each step measures the norms.", False)]
 
 A type checker reads the field through `**options: Unpack[StepOptions]`. The constructors, the step, the
 rules, the configs and the reference read it through `declared`.
@@ -128,6 +128,7 @@ def spelt_out(fields: type, preset: Any, others: Mapping[str, Option], like: Any
     """Decorates a class or a function, so that its signature and docstring show each of its `**options`.
 
     `others` declares its named arguments. Arguments that the callable `like` has come first, in its order.
+    The docstring must end with its `Args:` section, or with that and then `Examples:`.
     """
 
     def decorate(target: Any) -> Any:
@@ -142,11 +143,12 @@ def spelt_out(fields: type, preset: Any, others: Mapping[str, Option], like: Any
         parameters[-len(keywords) :] = sorted(keywords, key=lambda one: places.get(one.name, math.inf))
         function.__signature__ = signature.replace(parameters=parameters)
 
-        doc, options = inspect.cleandoc(target.__doc__ or ""), {**others, **declared(fields)}
+        doc, heading, examples = inspect.cleandoc(target.__doc__ or "").partition("\n\nExamples:")
+        options = {**others, **declared(fields)}
         for name in [one.name for one in parameters if one.name in options]:
             if f"    {name}: " not in doc:
                 doc += "\n" + _ARGUMENT_WRAPPER.fill(f"{name}: {options[name].doc}")
-        target.__doc__ = doc
+        target.__doc__ = doc + heading + examples
         return target
 
     return decorate

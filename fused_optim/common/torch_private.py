@@ -335,7 +335,9 @@ def fsdp2_groups_by_parameter_id() -> dict[int, Any]:
     """Maps each parameter that `fully_shard` has made to the group with which its gradient is reduced."""
     groups = _all_fsdp2_groups()
     if not all(hasattr(group, "_all_reduce_state") for group in groups):
-        raise AttributeError("FSDP2 keeps its all-reduce buffers in an unknown place.")
+        raise AttributeError(
+            "this version of FSDP2 keeps its all-reduce buffers where fused_optim cannot find them."
+        )
     return {id(param.sharded_param): group for group in groups for param in group.fsdp_params}
 
 

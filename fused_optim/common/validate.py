@@ -124,7 +124,7 @@ def pattern(value: Any) -> re.Pattern[str]:
     try:
         return re.compile(value)
     except re.error as error:
-        hint = " It is not a glob: write .* for *." if str(value).startswith("*") else ""
+        hint = " Patterns are not globs: write .* instead of *." if str(value).startswith("*") else ""
         raise ValueError(f"{shown(value)} is not a valid regular expression: {error}.{hint}") from None
 
 

@@ -12,7 +12,9 @@ def load_text() -> tuple[Tensor, Tensor]:
     folder = Path(sysconfig.get_path("stdlib"))
     files = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
     if len(files) < 20:
-        raise RuntimeError(f"The demo trains on Python's library sources, but {folder} has {len(files)}.")
+        raise RuntimeError(
+            f"The demo trains on Python's library sources, but {folder} has {len(files)} source files."
+        )
     held_out = files[5::10]
     del files[5::10]
     return _joined(files), _joined(held_out)

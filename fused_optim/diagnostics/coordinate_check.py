@@ -26,11 +26,11 @@ _WIDTHS = (64, 128, 256, 512, 1024)
 
 @dataclass(frozen=True)
 class CoordinateCheck:
-    """What `coordinate_check` found. Printing it gives a table.
+    """This is the result of `coordinate_check`. Print it to see a table.
 
     Attributes:
-        changes: For each layer, the RMS change of its output at each of `widths`, or of `depths`.
-        depths: The depths that were swept. Either these or `widths` are empty.
+        changes: For each layer, the RMS change of its output at each of `widths`, or at each of `depths`.
+        depths: The depths that were compared. Either `depths` or `widths` is empty.
     """
 
     widths: tuple[int, ...]
@@ -39,7 +39,7 @@ class CoordinateCheck:
 
     @property
     def spread(self) -> float:
-        """The largest ratio between two sizes' changes in any layer. μP keeps it below about 2."""
+        """This is the largest ratio between one layer's changes at two sizes. μP keeps it below about 2."""
         return max(map(_spread, self.changes.values()))
 
     def __str__(self) -> str:
@@ -48,7 +48,10 @@ class CoordinateCheck:
         return as_table(rows)
 
     def plot(self, axes: Any = None) -> Any:
-        """Draws on matplotlib's `axes`, or on new ones, and returns the figure, which has `savefig`."""
+        """Plots the changes on matplotlib's `axes`, or on new axes, and returns the figure.
+
+        Save the figure with its `savefig` method.
+        """
         axes = axes or new_figure().subplots()
         worst = sorted(self.changes, key=lambda name: -_spread(self.changes[name]))[:3]
         lines, sizes = {}, self.depths or self.widths
@@ -77,23 +80,44 @@ def coordinate_check(
     steps: int = 4,
     seeds: int = 3,
 ) -> CoordinateCheck:
-    """Trains a model briefly at each width or depth, and measures how far each layer's output moves.
+    """Trains a model briefly at each width or depth, and measures how much each layer's output changes.
+
+    Use it to test a μP setup. If the setup is right, the changes are about the same at every size.
 
     Args:
-        build: Returns an initialised model of the given width or depth, and its optimizer.
-        loss: Takes the model and a batch, and returns the loss.
-        batches: The first is held out to measure on, and the next `steps` are trained on.
-        widths: The widths to sweep, from 64 to 1,024 in powers of 2 by default.
-        depths: The numbers of blocks to sweep, in place of widths. This compares the output of the last
-            block, which is the residual stream, and the layers outside the blocks.
-        seeds: How many runs to average at each size. The caller's random state is left as it was.
+        build: A function that takes a width or a depth, and returns an initialised model and its optimizer.
+        loss: A function that takes the model and a batch, and returns the loss.
+        batches: The data. The outputs are measured on the first batch, and the model is trained on the next
+            `steps` batches.
+        widths: The widths to compare. The default is the powers of 2 from 64 to 1,024.
+        depths: The numbers of blocks to compare, instead of widths. The check then covers the output of the
+            last block, which is the residual stream, and the layers outside the blocks.
+        steps: The number of training steps in each run.
+        seeds: The number of runs to average at each size. The caller's random state is left unchanged.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import AdamW, MuP, coordinate_check
+        >>> def build(width):
+        ...     model = nn.Sequential(nn.Embedding(10, width), nn.Linear(width, width), nn.Linear(width, 10))
+        ...     mup = MuP(width=width, base_width=16)
+        ...     mup.initialize(model)
+        ...     return model, AdamW(model, lr=0.01, mup=mup)
+        >>> def loss(model, tokens):
+        ...     return nn.functional.cross_entropy(model(tokens), tokens)
+        >>> check = coordinate_check(build, loss, [torch.arange(10)] * 5, widths=[16, 64], seeds=1)
+        >>> check.spread < 2
+        True
     """
     if depths is None:
         sizes = _read_sizes("widths", _WIDTHS if widths is None else widths)
     elif widths is None:
         sizes = _read_sizes("depths", depths)
     else:
-        raise ValueError("depths contradicts widths, since build takes one size. Sweep one at a time.")
+        raise ValueError(
+            "depths contradicts widths, because build takes only one size. Pass either depths or widths."
+        )
     validate.integer("seeds", seeds, least=1)
     taken = [batch for _, batch in zip(range(validate.integer("steps", steps, least=1) + 1), batches)]
     if len(taken) <= steps:
@@ -120,7 +144,9 @@ def coordinate_check(
         if len(found) == len(sizes) * seeds and any(found)
     }
     if not changes:
-        raise ValueError("No layer's output changed. Is the lr 0, or the optimizer another model's?")
+        raise ValueError(
+            "No layer's output changed. Is the lr 0, or was the optimizer built for another model?"
+        )
     return CoordinateCheck(sizes, changes) if depths is None else CoordinateCheck((), changes, sizes)
 
 
@@ -165,7 +191,10 @@ def _comparable(
     """Leaves out the layers inside the blocks, since a layer's number is another place at another depth."""
     growing = {name for name, members in stacks.items() if len(members) > 1}
     if not growing:
-        raise ValueError("depths needs a list of numbered blocks that grows, but build made none that does.")
+        raise ValueError(
+            "depths needs a model with a list of numbered blocks, such as an nn.ModuleList, whose length "
+            "grows with the depth. The models that build returned have no such list."
+        )
     blocks = tuple(f"{block}." for name in growing for members in stacks[name] for block in members)
     return {
         name: found

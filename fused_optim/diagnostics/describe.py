@@ -29,16 +29,25 @@ _NUMBER = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")  # only those th
 
 
 def describe(optimizer: Any, model: Model | None = None) -> str:
-    """Returns a text, to print, with the memory that training needs, and a table of the groups.
+    """Returns a printable report of the memory that training needs, with a table of the parameter groups.
 
-    The memory is this process's weights, gradients, state and scratch, without activations. For our
-    optimizers it is known before any of it is allocated, on the meta device too. The table has each group's
-    algorithm, lr, decay, size, state and parameters.
+    The memory covers this process's weights, gradients, optimizer state and scratch buffers, but not
+    activations. For a fused_optim optimizer it is known before anything is allocated, even on the meta
+    device. The table shows each group's algorithm, learning rate, weight decay, size, state and parameters.
 
     Args:
         optimizer: An optimizer, a framework's wrapper around one, or a Hugging Face `Trainer`.
-        model: With it, frozen weights count too, and trainable ones that the optimizer lacks are named. A
-            Trainer's model is known, and so is one that the optimizer was built from, as it was then.
+        model: The model. With it, the report also counts frozen weights, and names trainable weights that the
+            optimizer lacks. The default is a Trainer's model, or the model that the optimizer was built from,
+            as it was at that time.
+
+    Examples:
+        >>> from torch import nn
+        >>> from fused_optim import Muon, describe
+        >>> model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8), nn.Linear(8, 10))
+        >>> report = describe(Muon(model))  # print(report) shows it
+        >>> "1.weight" in report
+        True
     """
     if is_trainer(optimizer):
         with optimizer_of(optimizer) as (own, notes):
@@ -49,7 +58,11 @@ def describe(optimizer: Any, model: Model | None = None) -> str:
 def _described(given: Any, model: Model | None, notes: list[str]) -> str:
     optimizer = unwrapped(given)
     if not isinstance(optimizer, Optimizer):
-        hint = " A Trainer has none before it trains, so pass the Trainer itself." if given is None else ""
+        hint = (
+            " A Trainer has no optimizer before it trains, so pass the Trainer itself."
+            if given is None
+            else ""
+        )
         raise TypeError(f"describe needs an optimizer or a Trainer, but got {type(given).__name__}.{hint}")
     children = (
         list(optimizer.optimizers_dict.values()) if isinstance(optimizer, MultiOptimizer) else [optimizer]

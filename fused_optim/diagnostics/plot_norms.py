@@ -18,15 +18,29 @@ _MOST_NAMED = 4
 
 
 def plot_norms(records: Iterable[Record] | Mapping[int, Record], pattern: str = "") -> Any:
-    """Draws each parameter's gradient norm, update-to-weight ratio and weight norm over the steps.
+    """Plots each parameter's gradient norm, update-to-weight ratio and weight norm against the step.
 
-    Skipped steps are dashed lines, and a cross at the top is a gradient that was not finite. The legend names
-    the parameters whose gradients stood out most. It returns matplotlib's figure, which has `savefig`.
+    A dashed line marks a skipped step, and a cross at the top marks a gradient that was not finite. The
+    legend names the parameters whose gradients stood out most. The result is a matplotlib figure, which you
+    can save with `savefig`.
 
     Args:
-        records: What `norms()` returned, or its `flat()`: one for each step, or a mapping from the step's
-            number. Other keys, such as a loss, are passed over.
-        pattern: Keeps only the names in which `re.search` finds it.
+        records: The results of `optimizer.norms()` or of `optimizer.norms().flat()`. Pass one for each step,
+            or a mapping from step numbers to results. Other keys in a record, such as a loss, are ignored.
+        pattern: A regular expression. Only the parameters in whose names `re.search` finds it are plotted.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import AdamW, plot_norms
+        >>> model = nn.Linear(8, 4)
+        >>> optimizer, records = AdamW(model, track_norms=True), []
+        >>> for _ in range(3):
+        ...     model(torch.randn(8)).sum().backward()
+        ...     optimizer.step()
+        ...     optimizer.zero_grad()
+        ...     records.append(optimizer.norms())
+        >>> figure = plot_norms(records)  # figure.savefig("norms.png") saves it
     """
     steps, rows = _read(records)
     names = _matching_names(rows, pattern)

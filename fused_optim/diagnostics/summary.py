@@ -28,7 +28,7 @@ def summary(children: Sequence[Optimizer], model: Model | None, state_bytes: int
     scratch, notes = _scratch(runs, params)
     if any(run.store.streams for run in runs):
         buffers = memory.readable(BUFFERS * buffer_bytes(state_bytes))
-        notes.append(f"The state is on the host. A GPU has {buffers} of buffers in its place.")
+        notes.append(f"The state is in host memory. A GPU holds {buffers} of buffers instead.")
     total = memory.Memory(memory.weight_bytes(params), memory.gradient_bytes(params), state_bytes, scratch)
 
     if model is None and not any(run.model_info for run in runs):
@@ -36,7 +36,9 @@ def summary(children: Sequence[Optimizer], model: Model | None, state_bytes: int
     if len(params) < len(in_model):
         notes.append("Parameters that are not initialised yet are not counted.")
     if len(runs) < len(children):
-        notes.append("Another library's optimizer counts only with the state that it has made so far.")
+        notes.append(
+            "For another library's optimizer, only the state that it has allocated so far is counted."
+        )
     return [f"memory: {total}", *notes, *_faults(held, in_model)]
 
 
@@ -58,9 +60,15 @@ def _scratch(runs: Sequence[RunState], params: Sequence[Tensor]) -> tuple[int, l
     notes = []
     has_ranks = any(run.parallelism.stage for run in runs) or any(map(dtensor.is_dtensor, params))
     if has_ranks and (size or any(run.parallelism.divides_state for run in runs)):
-        notes.append("Scratch is that of one process. Ranks also need buffers, within max_workspace_bytes.")
+        notes.append(
+            "Scratch memory is estimated for a single process. Several ranks also need buffers, which stay "
+            "within max_workspace_bytes."
+        )
     if size and any(param.is_meta for param in params) and memory.device_for_meta().type == "cpu":
-        notes.append("Scratch is that of this CPU. A GPU takes larger batches, up to max_workspace_bytes.")
+        notes.append(
+            "Scratch memory is estimated for this CPU. A GPU processes larger batches of matrices, up to "
+            "max_workspace_bytes."
+        )
     return size, notes
 
 

@@ -20,7 +20,8 @@ def optimizer_of(trainer: Any) -> Iterator[tuple[Any, list[str]]]:
         return
     if "layerwise" in str(trainer.args.optim).lower():
         raise ValueError(
-            "Building a layer-wise optimizer adds hooks to the model. Describe it after training."
+            "describe cannot build a layer-wise optimizer, because that would add hooks to the model. Call "
+            "describe after training."
         )
     notes = (
         ["These sizes are from before the Trainer shards anything."] if trainer.args.world_size > 1 else []

@@ -52,7 +52,10 @@ def grad_placement(param: Any) -> GradPlacement | None:
 def check_global_gradient(param: Any, name: str) -> None:
     grad = gradient_of(param)
     if dtensor.is_dtensor(grad) != dtensor.is_dtensor(param):
-        raise RuntimeError(f"{name}: one of the parameter and its gradient is a DTensor, but not the other.")
+        raise RuntimeError(
+            f"{name}: the parameter and its gradient must both be DTensors, or neither, but only one of them "
+            "is."
+        )
     if dtensor.is_dtensor(grad) and grad.device_mesh != param.device_mesh:
         raise RuntimeError(
             f"{name}: the gradient is on {grad.device_mesh}, but the parameter on {param.device_mesh}."
@@ -153,7 +156,8 @@ class Agreement:
             for number, placed in seen.items():
                 if placed != known[number]:
                     raise RuntimeError(
-                        f"{self.common[number].name}: ranks disagree on its gradient's placements."
+                        f"{self.common[number].name}: ranks disagree on the DTensor placements of this "
+                        "parameter's gradient."
                     )
         return {number: placed for number, placed in known.items() if placed}
 
@@ -192,8 +196,8 @@ class Agreement:
         if short[0] != short[1]:
             first, second = short
             hint = (
-                " If they are pipeline stages, pass pipeline_group, and each stage's own process_group. If a "
-                "parameter is a rank's own, list it in replicas."
+                "If these ranks are pipeline stages, pass pipeline_group, and each stage's own "
+                "process_group. If a parameter exists on only some ranks, list it in replicas."
             )
         return RuntimeError(
             f"Ranks disagree on the optimizer. Rank {stage.global_ranks[0]} has {first}, where rank "
@@ -236,9 +240,10 @@ class Agreement:
         for one, table in zip(presumed, extremes):
             if table.sum(1).norm() > _DRIFT * table.abs().amax(1).norm():
                 raise RuntimeError(
-                    f"{one.name}: ranks hold different values of it, but it is taken to be the same on all. "
-                    "Broadcast it, or if it is a rank's own, as an expert is, list it in replicas. A "
-                    "tensor-parallel shard needs its tensor-parallel attributes, and tensor_parallel_group."
+                    f"{one.name}: ranks hold different values of this parameter, but the optimizer assumes "
+                    "that it is the same on all of them. Broadcast it. If it is meant to differ between "
+                    "ranks, as an expert does, list it in replicas. If it is a tensor-parallel shard, set "
+                    "its tensor-parallel attributes and pass tensor_parallel_group."
                 )
         return {one.name for one in presumed}
 

@@ -37,13 +37,28 @@ def clip_grad_norm_(
     foreach: bool | None = None,
     **options: Unpack[RankOptions],
 ) -> Tensor:
-    """Clips as `torch.nn.utils.clip_grad_norm_` does, over any mix of meshes, plain tensors and stages.
+    """Clips gradients like `torch.nn.utils.clip_grad_norm_`, but under any sharding.
 
-    It returns the norm before clipping, as a plain tensor. The optimizers' `max_grad_norm` is faster, since
-    it rewrites no gradient, and it also checks that the ranks agree.
+    The parameters can be any mix of plain tensors and DTensors, on several meshes and pipeline stages. The
+    result is the norm before clipping, as a plain tensor. Prefer the optimizers' `max_grad_norm` option: it
+    is faster because it rewrites no gradient, and it also checks that the ranks agree.
 
     Args:
-        foreach: It changes nothing.
+        parameters: The parameters whose gradients are clipped, with or without their names.
+        max_norm: The largest allowed norm of all the gradients together.
+        norm_type: Must be 2.
+        error_if_nonfinite: If true, a norm that is not finite raises an error.
+        foreach: Accepted for compatibility with torch. It has no effect.
+
+    Examples:
+        >>> import torch
+        >>> from fused_optim import clip_grad_norm_
+        >>> weight = torch.zeros(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> clip_grad_norm_([weight], max_norm=1.0).item()
+        5.0
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
     arguments = with_defaults("clip_grad_norm_", options, RankOptions, None)
     max_norm = validate.positive("max_norm", max_norm, finite=False)
@@ -56,7 +71,10 @@ def clip_grad_norm_(
 
     norm = _norm(group, Parallelism.of(arguments))
     if error_if_nonfinite and not norm.isfinite():
-        raise RuntimeError("The gradients' norm is not finite, so they cannot be clipped.")
+        raise RuntimeError(
+            "The gradients' norm is not finite, so they cannot be clipped. To clip anyway, pass "
+            "error_if_nonfinite=False."
+        )
     is_double = any(param.dtype in (torch.float64, torch.complex128) for param in params)
     dtype = torch.float64 if is_double else torch.float32
     if max_norm < math.inf:

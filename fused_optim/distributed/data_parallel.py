@@ -124,7 +124,8 @@ class DataParallel:
             if len(found - {_NOT_FINITE}) > 1 and not is_local:
                 raise RuntimeError(
                     f"{name}: its gradient differs between the ranks, so their copies would drift apart. DDP "
-                    "reduces only what was trainable when it wrapped the model, so wrap the model again."
+                    "reduces only the parameters that were trainable when it wrapped the model, so wrap the "
+                    "model again."
                 )
             if is_local or not found & {None, _NOT_FINITE}:
                 del self.unchecked[name]

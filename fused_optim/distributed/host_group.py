@@ -30,8 +30,8 @@ def host_group(group: Any) -> Any:
         _made[group], problem = _make(group)
         if problem:
             warn(
-                "Each step will wait for the GPU, since the ranks could not connect over gloo. "
-                f"GLOO_SOCKET_IFNAME names the network interface that it uses. {problem}"
+                "Each step will wait for the GPU, since the ranks could not connect over gloo. Set "
+                f"GLOO_SOCKET_IFNAME to the network interface that gloo should use. {problem}"
             )
     return _made[group]
 
@@ -46,7 +46,7 @@ def _make(group: Any) -> tuple[Any, str | None]:
         try:
             result = attempt()
         except Exception as error:  # the first is kept, since later ones may only be waits for that rank
-            ballot.compare_set("problem", "", f"Rank {dist.get_rank()} met {type(error).__name__}: {error}")
+            ballot.compare_set("problem", "", f"Rank {dist.get_rank()} got {type(error).__name__}: {error}")
         if ballot.add("votes", 1) == size:
             first = ballot.get("problem").decode() if ballot.check(["problem"]) else _NO_PROBLEM
             ballot.set("verdict", first)
@@ -79,7 +79,10 @@ def _fresh_folder(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     folder, answered, deadline = _folder(name, store), 0, time.monotonic() + timeout.total_seconds()
     while (present := 1 + folder.add("present", 0)) < size:
         if time.monotonic() > deadline:
-            raise RuntimeError(f"Timed out after {timeout}: only {present} of {size} ranks reached the step.")
+            raise RuntimeError(
+                f"Timed out after {timeout}: only {present} of {size} ranks reached the step. Every rank "
+                "must call step()."
+            )
         drawn = store.add("tickets", 0)
         for ticket in range(answered + 1, drawn + 1):
             store.set(f"answer {ticket}", name)

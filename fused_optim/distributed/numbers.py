@@ -48,6 +48,6 @@ class Numbers(NamedTuple):
         first, second = next(pair for pair in pairs if pair[0] != pair[1])
         return RuntimeError(
             f"Ranks disagree on this step, which has changed nothing. Rank {stage.global_ranks[0]} has "
-            f"{first}, where rank {stage.global_ranks[other]} has {second}. All must take the same kind of "
-            "step, with the same thresholds and options, and all must step any scheduler."
+            f"{first}, where rank {stage.global_ranks[other]} has {second}. All ranks must take the same "
+            "kind of step, with the same thresholds and options, and must all call step() on any scheduler."
         )

@@ -51,33 +51,37 @@ def _parse_replicas(name: str, value: Any) -> dict[Any, int]:
 
 # fmt: off
 class RankOptions(TypedDict, total=False):
-    """These say which ranks hold the parameters. A group can also be given as a device mesh."""
+    """These options say which ranks hold the parameters. A process group can also be a device mesh."""
 
     process_group: Annotated[Any, option(ANY,
-        "The ranks of this pipeline stage, on all of which a plain tensor is taken to be the same. By "
-        "default they are those of the DTensors' meshes, and without any, this rank alone.", None)]
+        "The ranks of this pipeline stage. A parameter that is not a DTensor is assumed to be the same on "
+        "all of them. The default is the ranks of the DTensors' meshes, or this rank alone if there are no "
+        "DTensors.", None)]
     pipeline_group: Annotated[Any, option(ANY,
-        "One rank of each stage, over which the norm is summed. By default it is the `pp` dimension of the "
-        "mesh that the DTensors' meshes were sliced from.", None)]
+        "A group with one rank of each pipeline stage, over which the gradient norm is summed. By default it "
+        "is the `pp` dimension of the mesh that the DTensors' meshes were sliced from.", None)]
     replicas: Annotated[Replicas | None, option(Kind(ANY.check, _parse_replicas),
         "Use this for parameters that are not on every rank of `process_group`. It maps parameters, or "
         "patterns of their names, to the number of ranks in the whole job that hold the same values. "
         '`{"experts": 1}` says that each expert is on one rank.', None)]
     tensor_parallel_group: Annotated[Any, option(ANY,
-        "The ranks that hold the shards of each plain tensor that has a framework's tensor-parallel "
-        "attributes. Beside it, `process_group` may be just the data-parallel ranks. With it or either of "
-        "the next two, all ranks must build the optimizer together.", None)]
+        "The ranks that hold the shards of each parameter that is not a DTensor but has a framework's "
+        "tensor-parallel attributes. If you pass this group, `process_group` may be just the data-parallel "
+        "ranks. If you pass this group or either of the two expert groups, all ranks must build the "
+        "optimizer together.", None)]
     expert_parallel_group: Annotated[Any, option(ANY,
-        "The ranks that hold other experts in the place of a plain tensor with `allreduce=False`.", None)]
+        "The ranks over which the experts are distributed. It applies to parameters that are not DTensors "
+        "and have the attribute `allreduce=False`.", None)]
     expert_tensor_parallel_group: Annotated[Any, option(ANY,
-        "The `tensor_parallel_group` of those experts, if theirs is another.", None)]
+        "The tensor-parallel group of those experts, if it differs from `tensor_parallel_group`.", None)]
 
 
 class ParallelOptions(RankOptions, total=False):
     """An optimizer can also shard its state."""
 
     use_distributed_optimizer: Annotated[bool, option(FLAG,
-        "It shards the state of plain tensors over `process_group` (ZeRO-1).", False)]
+        "If true, the state of parameters that are not DTensors is sharded over `process_group` "
+        "(ZeRO-1).", False)]
 # fmt: on
 
 
@@ -126,7 +130,10 @@ class Parallelism:
             self.shards = PlainShards(stage, *others)
             self.stage = stage = self.shards.stage
         if stage and pipeline and len({*stage.global_ranks} & {*pipeline.global_ranks}) > 1:
-            raise ValueError("process_group must hold one stage's ranks, but holds others of pipeline_group.")
+            raise ValueError(
+                "process_group must hold only the ranks of one pipeline stage, but it shares more than one "
+                "rank with pipeline_group. Pass this stage's own group."
+            )
         if not isinstance(replicas := options.get("replicas"), Mapping | None):
             raise ValueError(
                 f"replicas must map patterns or parameters to counts, but is {validate.shown(replicas)}."
@@ -233,9 +240,10 @@ class Parallelism:
     def _warn_of_partial_norm(self, stage: RankGroup | None, pipeline: RankGroup | None) -> None:
         if stage and not (self.has_process_group or pipeline) and stage.size < dist.get_world_size():
             warn(
-                f"The gradient norm covers the {stage.size} ranks of the parameters' meshes or groups, of "
-                f"{dist.get_world_size()}. If the others hold other stages, pass pipeline_group. If they "
-                "hold replicas, pass process_group to say so."
+                f"The gradient norm covers only the {stage.size} ranks of the parameters' meshes or groups, "
+                f"but the job has {dist.get_world_size()} ranks. If the other ranks hold other pipeline "
+                "stages, pass pipeline_group. If they hold replicas, pass process_group to silence this "
+                "warning."
             )
 
     def check_norm(self, groups: Sequence[Group], has_pipeline: bool) -> None:
@@ -244,7 +252,8 @@ class Parallelism:
         for param, name in listed[:1]:  # FSDP1's user can say how its parts add up
             if not torch_private.is_flattened_by_fsdp1(param) and (cause := frameworks.flat_partition(param)):
                 raise ValueError(
-                    f"{name}: the gradient norm needs all of it, but {cause}, or let the trainer clip."
+                    f"{name}: the gradient norm needs the whole parameter, but {cause}, or let the trainer "
+                    "clip."
                 )
         if not (self.stage or self.data_parallel):
             _check_fsdp1(listed)
@@ -253,7 +262,10 @@ class Parallelism:
                 if not self.mark(param, name):
                     check_groups(self.shards, param)
                 if not has_pipeline and frameworks.attributes_of(param).pipeline_size() > 1:
-                    raise ValueError("it is in one of several pipeline stages. Pass pipeline_group.")
+                    raise ValueError(
+                        "this parameter is in one of several pipeline stages, and the gradient norm must "
+                        "cover them all. Pass pipeline_group."
+                    )
 
     def replicas_of(self, param: Tensor) -> RankGroup | None:
         """Returns the ranks that have the same `param`, shape and all, if there are any that we know of."""
@@ -395,7 +407,9 @@ def _stage_of(meshes: Sequence[Any]) -> RankGroup:
         mesh = mesh.select(dim_names(root).index(_PIPELINE_DIM), root.get_local_rank(_PIPELINE_DIM))
     ranks = set(mesh.flatten().tolist())
     if not needed <= ranks:
-        raise ValueError("No one mesh holds all the parameters' ranks. Pass them as process_group.")
+        raise ValueError(
+            "No single device mesh holds the ranks of all the parameters. Pass those ranks as process_group."
+        )
     return RankGroup.of_ranks(sorted(ranks))
 
 
@@ -405,7 +419,8 @@ def _pipeline_of(meshes: Sequence[Any], stage: RankGroup | None) -> RankGroup | 
             pipeline = RankGroup(torch_private.root_mesh(mesh).get_group(_PIPELINE_DIM))
             if stage and len({*stage.global_ranks} & {*pipeline.global_ranks}) > 1:
                 raise ValueError(
-                    f"process_group must hold one stage's ranks, but spans the {_PIPELINE_DIM} mesh."
+                    "process_group must hold only the ranks of one pipeline stage, but it spans the "
+                    f"{_PIPELINE_DIM} mesh. Pass this stage's own group."
                 )
             return pipeline
     return None

@@ -118,7 +118,10 @@ class PlainShards:
         columns = list(zip(*sorted(rows)))
         replicas = RankGroup.of_ranks(columns[index])
         if len(set(map(len, rows))) > 1 or replicas.global_ranks != list(columns[index]):
-            raise ValueError("The tensor-parallel groups must have one size, and rank their members alike.")
+            raise ValueError(
+                "The tensor-parallel groups must all have the same size, and list their ranks in the same "
+                "order."
+            )
         place = {rank: place for place, rank in enumerate(self.stage.global_ranks)}
         ranks = [place[rank] for column in columns for rank in column]
         groups = [own_row and own_row.group, replicas.group]
@@ -157,11 +160,14 @@ def placement_of(groups: PlainShards | None, param: Tensor) -> Placement | None:
     if shard is None or (shard.ranks and len(shard.ranks) == 1):
         return None
     if dtensor.is_dtensor(param):
-        raise ValueError("it is a DTensor of one tensor-parallel shard. Use the framework's DDP, not FSDP.")
+        raise ValueError(
+            "this parameter is a DTensor made from one tensor-parallel shard, which is not supported. Use "
+            "the framework's DDP instead of FSDP."
+        )
     if (count := groups.count(param, shard) if groups else None) is None:
         over = f" of ranks {list(shard.ranks)}" if shard.ranks else ""
         raise ValueError(
-            f"it is marked as one tensor-parallel shard{over}. Pass that group as "
+            f"this parameter is marked as one tensor-parallel shard{over}. Pass that group as "
             f"{GROUP_ARGUMENTS[2 if frameworks.is_own_expert(param) else 0]}."
         )
     return Placement(shard.dim, blocks=tuple(size * count for size in shard.chunks)) if count > 1 else None
@@ -176,5 +182,5 @@ def check_groups(groups: PlainShards | None, param: Tensor) -> None:
     """Raises unless all the ranks that hold its shards, or other experts in its place, are known."""
     is_one_of_many_experts = frameworks.is_own_expert(param) and not frameworks.is_alone()
     if is_one_of_many_experts and not (groups and groups.knows_experts()):
-        raise ValueError("it is marked as this rank's own expert. Pass expert_parallel_group.")
+        raise ValueError("this parameter is marked as this rank's own expert. Pass expert_parallel_group.")
     placement_of(groups, param)

@@ -76,9 +76,14 @@ class RankGroup:
     def why_not_capturable(self, device: torch.device) -> str | None:
         """Says why a CUDA graph cannot hold this group's collectives, if it cannot."""
         if self.size > 1 and f"{device.type}:nccl" not in dist.get_backend_config(self.group):
-            return f"its ranks' tensors travel by {dist.get_backend_config(self.group)}, and not by NCCL."
+            return (
+                f"the ranks exchange tensors over {dist.get_backend_config(self.group)}, but a capture needs "
+                "NCCL."
+            )
         if self.size > 1 and "cpu" not in self._device_types and not host_group(self.group):
-            return "its ranks could not connect over gloo, so their hosts' messages travel by the GPU."
+            return (
+                "the ranks could not connect over gloo, so messages between their hosts go through the GPU."
+            )
         return None
 
     def _route(self, tensor: Tensor) -> tuple[Tensor, Any]:

@@ -171,7 +171,8 @@ class StepSync:
         for one, index in compress(agreement.replicated, flags[end:]):
             if flags[index]:
                 raise RuntimeError(
-                    f"{one.name}: some ranks have a gradient for it and others have none, so their copies "
-                    "would drift apart. Reduce it, or if it is a rank's own, list it in replicas."
+                    f"{one.name}: some ranks have a gradient for this parameter and others have none, so "
+                    "their copies would drift apart. Reduce the gradient across the ranks. If the parameter "
+                    "is meant to differ between ranks, list it in replicas."
                 )
         return [flags[index] for index in agreement.flag_indices]

@@ -85,10 +85,13 @@ class Watcher:
 def _why_no_gradients(ids: set[int]) -> str:
     sharded = torch_private.fsdp2_groups_by_parameter_id()
     if sharded and ids.isdisjoint(sharded):
-        return "It has none of the parameters that fully_shard has made. Build it after that call."
+        return (
+            "The optimizer holds none of the parameters that fully_shard created. Build the optimizer after "
+            "calling fully_shard."
+        )
     return (
-        "Was it built on another copy of the model, or before the model's parameters were replaced? Or does "
-        "zero_grad() come between backward() and step()?"
+        "Was the optimizer built on another copy of the model, or before the model's parameters were "
+        "replaced? Or does zero_grad() come between backward() and step()?"
     )
 
 

@@ -122,7 +122,7 @@ def _shrunk_groups(run: RunState, parts: list[Group]) -> list[tuple[Group, Group
     """Returns each group that loses unfrozen parameters to `parts`, with its new lists. Duplicates raise."""
     first = next((group for group in run.groups if group["params"]), None)
     if len({"param_names" in group for group in (first, *parts) if group and group["params"]}) > 1:
-        raise ValueError("Either all parameter groups must have names, or none.")
+        raise ValueError("Either all parameter groups must have parameter names, or none of them.")
     new = list(map(id, params_of(parts)))
     if run.listed_ids().isdisjoint(new) and len(set(new)) == len(new):
         return []
@@ -219,8 +219,8 @@ def warn_of_frozen_additions(groups: Sequence[Group]) -> None:
     for index, group in enumerate(groups):
         if read_metadata(group).is_added and not any(param.requires_grad for param in group["params"]):
             warn(
-                f"{group_label(group, index)} was added to the run that has been loaded, but is frozen now. "
-                "To go on training it, set requires_grad again."
+                f"{group_label(group, index)} was added during the run that saved this checkpoint, but its "
+                "parameters are frozen now. To keep training them, set requires_grad=True again."
             )
 
 

@@ -103,9 +103,9 @@ def load(
     lacks_late = may_lack_keys and new.absent() and saved.largest("late") > len(new.joined(new.groups))
     if lacks_late and not keep_options:
         raise ValueError(
-            "The checkpoint has the state of parameters that joined the optimizer late, which was not "
-            f"read. Unfreeze or add them before loading. {USE_LOAD_CHECKPOINT} With keep_options=True, it "
-            "goes on without them."
+            "The checkpoint has state for parameters that joined the optimizer during the run, and that "
+            f"state was not read. Unfreeze or add those parameters before loading. {USE_LOAD_CHECKPOINT} To "
+            "continue without them, load with keep_options=True."
         )
     new.store.entries = saved.make_state(algorithms, new.store, may_alias=may_alias)
     new.store.note_loaded(new.groups, saved.unstepped())

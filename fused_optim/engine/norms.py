@@ -16,9 +16,10 @@ class ParamNorms(NamedTuple):
 
     Attributes:
         gradient: The norm of the unscaled gradient, before clipping.
-        update: The norm of the whole change to the weight, or to its master, with decay and rounding.
-        weight: The norm of the weight, or of its master, after the step.
-        numel: The number of its elements, on all ranks together.
+        update: The norm of the step's total change to the weight, including weight decay and rounding. If
+            there is a master weight, it is the change to the master weight.
+        weight: The norm of the weight, or of its master weight, after the step.
+        numel: The number of elements in the parameter, on all ranks together.
     """
 
     gradient: float
@@ -48,7 +49,7 @@ class ParamNorms(NamedTuple):
 
 
 class Norms(dict[str, ParamNorms]):
-    """This is a dict of each trainable parameter's `ParamNorms`, by name. Printing it gives a table.
+    """This is a dict from each trainable parameter's name to its `ParamNorms`. Print it to see a table.
 
     Attributes:
         skipped: Whether the step was skipped.
@@ -59,10 +60,10 @@ class Norms(dict[str, ParamNorms]):
         self.skipped = skipped
 
     def flat(self) -> dict[str, float]:
-        """Returns floats for a logger: `"skipped"`, and for each name `"gradient_norm/name"` and the like.
+        """Returns a flat dict of floats for a logger, with keys such as `"gradient_norm/lm_head.weight"`.
 
         The other prefixes are `update_norm`, `weight_norm`, `update_ratio`, `gradient_rms`, `update_rms` and
-        `weight_rms`.
+        `weight_rms`. The key `"skipped"` says whether the step was skipped.
         """
         flat = {SKIPPED_KEY: float(self.skipped)}
         for key, field in FLAT_KEYS.items():

@@ -92,9 +92,9 @@ class Scopes:
                 limit = hyper.scopes[index].threshold(hyper.max_grad_norm)
                 if limits.setdefault(name, limit) != limit:
                     raise ValueError(
-                        f"The groups of clip_scope {name!r} must have one max_grad_norm, but "
-                        f"param_groups[{index}] has {limit}, and an earlier one {limits[name]}. A group "
-                        "without one has the optimizer's."
+                        f"The groups of clip_scope {name!r} must have the same max_grad_norm, but "
+                        f"param_groups[{index}] has {limit}, and an earlier group has {limits[name]}. A "
+                        "group that sets no max_grad_norm uses the optimizer's."
                     )
                 of_groups[index] = numbers[name]
 

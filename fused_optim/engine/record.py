@@ -165,8 +165,8 @@ class SkipCounter:
         culprit = f"The gradient of {_listed(names)}" if names else "A gradient or an update"
         warn(
             f"{culprit} had a NaN, an infinity or a value that would overflow. The step was skipped, wholly "
-            "or in part, to keep it from the weights. optimizer.skipped_steps counts such steps, and this "
-            "warning comes only once."
+            "or in part, to protect the weights. optimizer.skipped_steps counts such steps, and this warning "
+            "is shown only once."
         )
 
 
@@ -186,16 +186,16 @@ def _warn_of_streak(length: int, squares: dict[str, float], totals: list[float])
     blame = ""  # by now the streak may have ended, and these gradients be sound
     if names := [name for name, value in squares.items() if not math.isfinite(value)]:
         blame = (
-            f" The last had a NaN or an infinity{where} in the gradient of {_listed(names)}. "
+            f" The last one had a NaN or an infinity{where} in the gradient of {_listed(names)}. "
             "nonfinite_gradients() lists them all."
         )
     elif not math.isfinite(total):
-        blame = " The last had a NaN or an infinity. nonfinite_gradients() says where."
+        blame = " The last one had a NaN or an infinity. nonfinite_gradients() lists the parameters."
     elif squares and not math.isfinite(deciding):
         largest = sorted(squares, key=squares.__getitem__, reverse=True)[:_MOST_NAMED]
         shown = [name for name in largest if squares[name] >= 0.01 * squares[largest[0]]]
         blame = (
-            f" The last had a gradient norm of {math.sqrt(total):.3g}, with the largest gradients{where} in "
-            f"{', '.join(shown)}. If such norms are normal now, raise skip_above or skip_above_median."
+            f" The last one had a gradient norm of {math.sqrt(total):.3g}, with the largest gradients{where} "
+            f"in {', '.join(shown)}. If such norms are normal now, raise skip_above or skip_above_median."
         )
     warn(f"At least {length} steps in a row were skipped{'' if totals else ', wholly or in part'}.{blame}")

@@ -36,7 +36,7 @@ Names = Sequence[Sequence[str] | None]
 
 def norms(runtimes: Sequence[Runtime], names: Names) -> Norms:
     problem = (
-        "norms() needs a step that tracked them. Pass track_norms=True, or set optimizer.track_norms = "
+        "norms() needs a step that tracked the norms. Pass track_norms=True, or set optimizer.track_norms = "
         "True, on every rank, and then take a step."
     )
     record = _require(runtimes, lambda record: record.is_tracked, problem)
@@ -49,8 +49,8 @@ def norms(runtimes: Sequence[Runtime], names: Names) -> Norms:
 
 def nonfinite_gradients(runtimes: Sequence[Runtime], names: Names) -> list[str]:
     problem = (
-        "nonfinite_gradients() needs a step that looked at the gradients. Take a step first, without "
-        "skip_nonfinite=False, or with max_grad_norm or track_norms."
+        "nonfinite_gradients() needs a step that checked the gradients. Take a step first. With "
+        "skip_nonfinite=False, also set max_grad_norm or track_norms."
     )
     first = runtimes[0].last
     if first and first.norm and first.norm.sum_squares.isfinite():  # as it then is on every rank

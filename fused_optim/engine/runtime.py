@@ -79,12 +79,13 @@ class Runtime:
     def refuse_inside_block(self, action: str) -> None:
         if self.averaged:
             raise RuntimeError(
-                f"{self.averaged} holds its average, and not its weight. {action} must wait for the end of "
-                "the averaged() block."
+                f"{self.averaged} currently holds its moving average instead of its training weight. "
+                f"{action} must wait for the end of the averaged() block."
             )
         if self.is_in_backward_step:
             raise RuntimeError(
-                f"{action} must wait for the end of the step_in_backward() block, which is the step."
+                f"{action} must wait for the end of the step_in_backward() block, because that block is "
+                "taking a step."
             )
 
     # Groups and state
@@ -137,9 +138,9 @@ class Runtime:
         self.refuse_inside_block("A step")
         if self.cut_short_by:
             raise RuntimeError(
-                f"The last step was partial: {self.cut_short_by} stopped it while it was updating, so a "
-                "retry would step some weights twice. Load a checkpoint, or to go on from here, call "
-                "optimizer.load_state_dict(optimizer.state_dict())."
+                f"The last step was partial: {self.cut_short_by} interrupted it, so a retry would update "
+                "some weights twice. Load a checkpoint. Or, to continue from the partly updated weights, "
+                "call optimizer.load_state_dict(optimizer.state_dict())."
             )
         store = self.run.store
         if store.homes is not None:
@@ -164,15 +165,18 @@ class Runtime:
         """Raises if a replay would be wrong. Ranks' hosts meet at the capture, but at no replay."""
         self.graphs.check_capture(groups, device)
         if self.run.store.streams_to(device):
-            raise cuda_graphs.refuse_capture('it has state_device="cpu", whose copies outlast the step.')
+            raise cuda_graphs.refuse_capture(
+                'with state_device="cpu", copies between the host and the GPU continue after the step ends. '
+                "Remove state_device."
+            )
         for ranks in filter(None, (self.stage, self.pipeline)):
             if problem := ranks.why_not_capturable(device):
                 raise cuda_graphs.refuse_capture(problem)
         for param, name, _ in self.params() if self.stage else ():
             if param.requires_grad and gradient_of(param) is None:
                 raise cuda_graphs.refuse_capture(
-                    f"{name} has no gradient on this rank, so no replay would update it. Give it one, or "
-                    "freeze it."
+                    f"{name} has no gradient on this rank, so no replay would update it. Give it a gradient, "
+                    "or freeze it."
                 )
 
     def _look_for_wrappers(self) -> None:
@@ -186,7 +190,7 @@ class Runtime:
         """Steps alone or raises, without a message, since some ranks may never come."""
         how = self.run.parallelism
         if not wrapper.is_apart and wrapper.is_joining():
-            self.graphs.refuse_change("the ranks' parting under join()")
+            self.graphs.refuse_change("some ranks running out of batches under join()")
             if not how.can_step_alone(params_of(self.run.groups)):
                 raise RuntimeError(
                     f"Under join(), a rank that has run out of batches takes no step. {NEEDS_REPLICAS}"
@@ -249,7 +253,9 @@ class Runtime:
         try:
             return self.planner.prepare(groups, read)
         except RanksApart:
-            self.graphs.refuse_change("the ranks' parting, whose gradients are no longer reduced")
+            self.graphs.refuse_change(
+                "the ranks starting to train separately, without reducing their gradients"
+            )
             self._step_alone()
             return self.planner.prepare(groups, read)
 

@@ -116,8 +116,8 @@ def _with_scopes(policy: Policy, parts: Sequence[_Planned], first: Runtime | Non
         return policy
     if first and not policy.needs_norm:  # a stage without such a group would not join in
         raise ValueError(
-            "Under a pipeline, a group's max_grad_norm or clip_scope needs a max_grad_norm on every stage's "
-            "optimizer. inf leaves the other groups unclipped."
+            "With pipeline parallelism, a group's max_grad_norm or clip_scope needs a max_grad_norm on every "
+            "stage's optimizer. Pass max_grad_norm=math.inf to leave the other groups unclipped."
         )
     return policy._replace(measures=True, scopes=Scopes([part.hyper for part in parts], of_stages))
 

@@ -55,9 +55,8 @@ def warn_of_shared_lr(new: Sequence[Group], groups: Sequence[Group]) -> None:
         group for group in others if peak_lr(group) in rates and peak_lr(group) > _LARGEST_USUAL_LR
     ]:
         warn(
-            f"{first_of([name for _, name, _ in list_params(shared)])} is in none of PoLoRA's pairs, "
-            f"and gets {algorithm_of(shared[0]).NAME} with their lr={peak_lr(shared[0]):g}, "
-            "at which it may diverge. "
-            'Give it an lr of its own, as by the rule {"pattern": its name, "lr": 1e-3}. An adapter that is '
-            'added later needs a group of named parameters, with algorithm="polora".'
+            f"{first_of([name for _, name, _ in list_params(shared)])} is in none of PoLoRA's pairs, so it "
+            f"gets {algorithm_of(shared[0]).NAME} with the pairs' lr={peak_lr(shared[0]):g}, at which it may "
+            'diverge. Give it its own lr, for example with the rule {"pattern": its name, "lr": 1e-3}. If '
+            'you add an adapter later, add it as a group of named parameters with algorithm="polora".'
         )

@@ -52,8 +52,8 @@ def for_hidden(arguments: Group) -> Group:
     """Returns those of an optimizer's arguments that apply only to a model's hidden matrices."""
     if named_by(arguments) is SinkhornAlgorithm:
         raise ValueError(
-            'algorithm="sinkhorn" is for embeddings and heads, not for a whole model. Give those '
-            'a rule such as {"pattern": "embed|lm_head", "algorithm": "sinkhorn"}.'
+            'algorithm="sinkhorn" is for embeddings and heads, not for a whole model. Select those layers '
+            'with a rule such as {"pattern": "embed|lm_head", "algorithm": "sinkhorn"}.'
         )
     return {key: arguments.get(key) for key in (NAME_KEY.name, "split_fused", *_OFF_IF_ABSENT)}
 

@@ -30,7 +30,8 @@ from .name_rules import MUON_EPS, VIEW_KEYS, NameRule, foreign_keys, warn_of_no_
 from .routing import Routing
 
 SHARDED_BY_HAND = (
-    "its layer holds one shard as a plain tensor without marks, but Muon needs the whole matrix."
+    "its layer holds one tensor-parallel shard as a plain tensor without tensor-parallel attributes, but "
+    "Muon needs the whole matrix."
 )
 
 
@@ -210,7 +211,7 @@ class Assigner:
             if not found and "per_head" in view:
                 raise ValueError(
                     f"{weight.name}: per_head=True, but the model does not show that it has heads, or how "
-                    "large they are. Give per_head the size of one."
+                    "large they are. Set per_head to the size of one head."
                 )
             if not found and any(map(kind_at, weight.sites)):
                 self._unsized.append(weight.name)
@@ -224,8 +225,8 @@ class Assigner:
             if self._unsized:
                 missed = f"the size of a head in {first_of(self._unsized)}"
             warn(
-                f"per_head=True did not find {missed} among the matrices of Muon or Hyperball. Give "
-                'it the rule {"pattern": the name, "per_head": the size}.'
+                f"per_head=True did not find {missed} among the matrices of Muon or Hyperball. Add the rule "
+                '{"pattern": the weight\'s name, "per_head": the size of one head}.'
             )
 
     def _check(self, weight: Weight, use: Use, algorithm: type[Algorithm]) -> None:
@@ -234,7 +235,7 @@ class Assigner:
                 chosen = 'algorithm="adamw"' if algorithm is AdamWAlgorithm else spelling(algorithm)
                 raise ValueError(
                     f"{chosen} contradicts this optimizer, which is {self._elementwise.NAME}. Only Muon, or "
-                    'optimizer_type="muon", has groups with different algorithms.'
+                    'optimizer_type="muon", can have groups with different algorithms.'
                 )
             is_unmarked_shard = use.shards != (1, 1) and frameworks.shard_of(weight.param) is None
             if not algorithm.IS_ELEMENTWISE and is_unmarked_shard:
@@ -253,8 +254,9 @@ class Assigner:
                 warn_of_no_match(rule, weights)
             elif not (rule in used or unmatched_only or _may_be_idle(rule, weights)):
                 warn(
-                    f"{rule.label}: '{rule.text}' has no effect. Each parameter that it matches is frozen "
-                    "for now, has these options from an earlier rule or its group, or has no use for them."
+                    f"{rule.label}: '{rule.text}' has no effect. Each parameter that the rule matches is "
+                    "frozen for now, already gets these options from an earlier rule or its group, or does "
+                    "not use them."
                 )
 
 

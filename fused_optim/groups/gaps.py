@@ -51,9 +51,9 @@ def unrouted_hint(assignments: Sequence[Assignment]) -> str:
     rules = [_suggested_rule(unknown, ndim) for ndim in sorted({weight.param.ndim for weight in unknown})]
     share, first = elements / (elements + routed), first_of([weight.name for weight in unknown])
     return (
-        f"{share:.0%} of what may be hidden matrices gets AdamW, since routing cannot tell what {first} is "
-        f'for. For Muon, pass rules=[{", ".join(rules)}], with "transposed": True if they '
-        'are stored (in, out). To keep AdamW, write "use_muon": False in the place of the role.'
+        f"AdamW updates {share:.0%} of the weights that may be hidden matrices, because the optimizer cannot "
+        f'tell what {first} is for. To use Muon, pass rules=[{", ".join(rules)}], with "transposed": True if '
+        'they are stored (in, out). To keep AdamW, write "use_muon": False instead of the role.'
     )
 
 

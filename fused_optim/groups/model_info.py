@@ -146,8 +146,8 @@ class ModelInfo:
     def warn_of_unknown(self, named: Sequence[tuple[str, Tensor]]) -> None:
         if unknown := [name for name, param in named if self.name_of(param) is None and param.ndim > 1]:
             warn(
-                f"{first_of(unknown)} was not in the model when the optimizer was built, so it cannot be "
-                f"routed, and gets AdamW. Give its group {ALGORITHM_KEY.name}=True or False."
+                f"{first_of(unknown)} was not in the model when the optimizer was built, so its role is "
+                f"unknown, and it gets AdamW. Give its group {ALGORITHM_KEY.name}=True or False."
             )
 
 

@@ -44,21 +44,37 @@ class Factors(NamedTuple):
 
 
 class MuP:
-    """This is one form of μP. Give it to an optimizer as `mup`, and call `initialize` on the new model.
+    """This describes how μP scales a model, so that hyperparameters tuned on a small model suit a large one.
 
-    `MuP()` is the spectral form, which needs only each matrix's own shape. The base-width form leaves the
-    hyperparameters of a narrow model as they are, and scales a wider model's from them. Either form takes
-    `depth` and `base_depth`, and then needs `scale_residuals` too.
+    Call `initialize` on the new model, and pass this object to the optimizer as `mup`.
+
+    There are two forms. `MuP()` is the spectral form, which needs only each matrix's own shape. The
+    base-width form leaves the hyperparameters of a narrow base model unchanged, and scales them for a wider
+    model. Either form can also take `depth` and `base_depth`. You must then call `scale_residuals` too.
 
     Args:
-        width: This model's width. With `base_width`, every fan is taken to grow by their ratio, but the
-            data's and the scores' own, a LoRA's rank, and any that is smaller than that ratio.
+        width: This model's width. Every fan-in and fan-out is assumed to have grown by `width / base_width`,
+            except the dimensions of the input data and of the output scores, a LoRA's rank, and any dimension
+            that is smaller than that ratio.
         base_width: The width at which the hyperparameters were tuned.
-        base_model: In place of the two widths, the model at that width, which may be on the meta device
-            and have fewer layers. Each fan is compared with its own counterpart.
-        depth: This model's number of blocks. With no width or `base_model`, only the depth is scaled for.
+        base_model: The model at the base width, as an alternative to `width` and `base_width`. Each weight's
+            fan-in and fan-out are compared with those of the same weight in this model. The base model may be
+            on the meta device, and may have fewer layers.
+        depth: This model's number of blocks. Without `width` or `base_model`, only the depth is scaled.
         base_depth: The number of blocks at which the hyperparameters were tuned.
-        spectral: Set this to use the spectral form together with `depth`.
+        spectral: Pass `True` to use the spectral form together with `depth`.
+
+    Examples:
+        The model is 4 times as wide as the base, so its hidden matrix gets a quarter of the learning rate.
+
+        >>> from torch import nn
+        >>> from fused_optim import AdamW, MuP
+        >>> model = nn.Sequential(nn.Embedding(10, 32), nn.Linear(32, 32), nn.Linear(32, 10))
+        >>> mup = MuP(width=32, base_width=8)
+        >>> mup.initialize(model)
+        >>> optimizer = AdamW(model, lr=0.01, mup=mup)
+        >>> [group["lr"] for group in optimizer.param_groups if "1.weight" in group["param_names"]]
+        [0.0025]
     """
 
     _residual_factor: float | None = None  # for the pickles that lack it
@@ -77,9 +93,13 @@ class MuP:
         width, base_width = read("width", width), read("base_width", base_width)
         depth, base_depth = read("depth", depth), read("base_depth", base_depth)
         if (width is None) != (base_width is None):
-            raise ValueError("width and base_width go together. Give neither for the spectral form.")
+            raise ValueError(
+                "width and base_width go together. Give both, or give neither for the spectral form."
+            )
         if (depth is None) != (base_depth is None):
-            raise ValueError("depth and base_depth go together. Give neither to leave the depth unscaled.")
+            raise ValueError(
+                "depth and base_depth go together. Give both, or give neither to leave the depth unscaled."
+            )
         if width is not None and base_model is not None:
             raise ValueError("base_model contradicts width and base_width. Give one or the other.")
         self._ratio = width / base_width if width and base_width else None
@@ -90,14 +110,19 @@ class MuP:
 
     @torch.no_grad()
     def initialize(self, model: Model, *, std: float | None = None, rules: Any = None) -> None:
-        """Draws the trainable matrices and embeddings anew. Norms and biases are left as they are.
+        """Initializes the trainable matrices and embeddings at μP's scale. Norms and biases are unchanged.
 
         Args:
-            std: The standard deviation of all of them at the base width, 0.02 by default.
-            rules: The optimizer's, if they freeze parameters or change a role or a view.
+            model: The model, or a list of model chunks.
+            std: The standard deviation of the matrices and embeddings at the base width. The default is 0.02.
+            rules: The rules that you give the optimizer. Pass them if they freeze parameters, or change a
+                parameter's role or how it is viewed as a matrix.
         """
         if self._is_spectral and std is not None:
-            raise ValueError("std is for the base-width form. The spectral form sets its own.")
+            raise ValueError(
+                "std is for the base-width form of μP. The spectral form chooses its own standard "
+                "deviations, so remove std."
+            )
         std = _BASE_STD if std is None else parse.positive("std", std)
         tree, name_rules = ModelTree(model), read_rules(rules)
         tree.check_sharded()
@@ -112,15 +137,18 @@ class MuP:
             _draw(weight, deviation)
 
     def scale_tied_logits(self, model: Model, *, at: str | None = None) -> float:
-        """Multiplies the input of a head that shares the embedding's weight, and returns the factor.
+        """Scales the input of an output head that shares the embedding's weight, and returns the factor.
 
-        Such a weight must keep an embedding's size and learning rate, so its logits need the factor. It is
-        a forward hook, so call this wherever the model is built: without it, the model refuses such a state
-        dict. transformers' `save_pretrained` writes a model that needs no hook.
+        A tied weight must keep an embedding's initial scale and learning rate, so μP scales its logits
+        instead. The factor is applied by a forward hook, so call this method wherever you build the model. A
+        model without the hook raises an error when it loads the state dict of a scaled model. transformers'
+        `save_pretrained` writes a model that needs no hook.
 
         Args:
-            at: The name of the module whose output is multiplied, or of the head for its input. By default
-                it is the final norm, which a fused loss cannot bypass, or the head if none is evident.
+            model: The model, or a list of model chunks.
+            at: The name of the module whose output is scaled, or the name of the head to scale its input. The
+                default is the final norm, because a fused loss cannot bypass it. If no final norm is found,
+                the default is the head.
         """
         tree, factor = ModelTree(model), 1.0
         tied_logits.node_at(tree.nodes, at)  # which raises for a wrong name
@@ -147,14 +175,16 @@ class MuP:
     ) -> float:
         """Multiplies the output of each residual branch by `base_depth / depth`, and returns that factor.
 
-        It is a forward hook, so call this wherever the model is built: without it, the model refuses such a
-        state dict. transformers' `save_pretrained` writes a model that needs no hook. A second call does not
-        scale twice.
+        The factor is applied by forward hooks, so call this method wherever you build the model. A model
+        without the hooks raises an error when it loads the state dict of a scaled model. transformers'
+        `save_pretrained` writes a model that needs no hook. A second call does not scale twice.
 
         Args:
-            branches: Names or regexes for the modules whose outputs are added to the residual stream, as in
-                `["attn.out_proj", "mlp"]`. Each must match the last parts of some module's name. By default
-                the usual blocks of transformers, timm and torch are found, and any other block raises.
+            model: The model, or a list of model chunks.
+            branches: Names or regular expressions for the modules whose outputs are added to the residual
+                stream, such as `["attn.out_proj", "mlp"]`. Each must match the last parts of some module's
+                name. By default the usual blocks of transformers, timm and torch are recognised, and any
+                other block raises an error.
         """
         factor = self._residual_factor
         if factor is None:
@@ -230,7 +260,8 @@ class MuP:
             scale = ShapeScale.of(scale_options)
             if self._is_spectral and scale.name != shape_scale.SPECTRAL:
                 raise ValueError(
-                    f"spectral μP contradicts adjust_lr_fn={scale.name!r}. Use the base-width form."
+                    f"spectral μP contradicts adjust_lr_fn={scale.name!r}. Remove adjust_lr_fn, or use "
+                    "MuP(width=..., base_width=...)."
                 )
         lr = 1.0
         if scale.name != shape_scale.SPECTRAL:
@@ -245,7 +276,8 @@ def _read_spectral(value: Any, *, has_base: bool, has_depth: bool) -> bool:
         return not (has_base or has_depth)
     if spectral and has_base:
         raise ValueError(
-            "spectral=True contradicts width and base_model. The spectral form has no base width."
+            "spectral=True contradicts width and base_model. The spectral form has no base width, so remove "
+            "them, or remove spectral=True."
         )
     if not (spectral or has_base or has_depth):
         raise ValueError("spectral=False needs width and base_width, base_model, or depth and base_depth.")
@@ -301,7 +333,10 @@ def _counterpart(base: dict[str, set[tuple[int, ...]]], names: Sequence[str]) ->
     shapes = next((base[name] for name in (*names, _without_layer_number(names[-1])) if name in base), set())
     if len(shapes) != 1:
         hint = validate.suggestion(names[0], [name for name in base if "#" not in name])
-        raise ValueError(f"{names[0]}: base_model has no one counterpart of this parameter.{hint}")
+        raise ValueError(
+            f"{names[0]}: base_model has no parameter that matches this one, or has several with different "
+            f"shapes.{hint}"
+        )
     return torch.empty(*shapes, device="meta")
 
 
@@ -345,5 +380,5 @@ def warn_of_gaps(
     if unscaled := [".".join(head.path) for head in tied_heads if not tied_logits.is_scaled(head.module)]:
         warn(
             f"{first_of(unscaled)} shares the embedding's weight, so under μP its logits need a multiplier. "
-            "Call MuP.scale_tied_logits(model) first, unless the model scales them by 1/width itself."
+            "Call MuP.scale_tied_logits(model) first, unless the model scales its logits by 1/width itself."
         )

@@ -76,9 +76,9 @@ def _check_contradictions(options: Group, algorithm: type[Algorithm] | None) -> 
         is_idle_view = key in VIEW_KEYS and not options.get("hyperball")
         is_foreign = all(key in foreign_keys(one) for one in possible)
         if algorithm and (is_foreign or (is_idle_view and algorithm.IS_ELEMENTWISE)) and value:
-            raise ValueError(f"{key} contradicts {selection.spelling(algorithm)}.")
+            raise ValueError(f"{key} contradicts {selection.spelling(algorithm)}. Remove one of them.")
         if options.get("frozen") and key != "frozen":
-            raise ValueError(f"{key} contradicts frozen=True.")
+            raise ValueError(f"{key} contradicts frozen=True. Remove one of them.")
 
 
 def _on_names(test: Callable[[str], object]) -> Callable[[Weight], bool]:
@@ -93,14 +93,16 @@ def read_rules(rules: Any, own_parsers: Parsers | None = None) -> list[NameRule]
         with error_context(label):
             given = parse.fields("a rule", rule)
             if "match" in given:
-                raise ValueError("a rule's regular expression is called 'pattern', not 'match'.")
+                raise ValueError("a rule's regular expression goes under the key 'pattern', not 'match'.")
             validate.known_keys("an option of a rule", given, ["pattern", *parsers])
             if "pattern" not in given:
-                raise ValueError("it has no 'pattern'.")
+                raise ValueError(
+                    "the rule has no 'pattern'. Add a regular expression for the parameter names."
+                )
             pattern, settings = validate.pattern(given.pop("pattern")), parse_options(given, parsers)
             if not settings:
                 hint = " None stands for an option's default." if given else ""
-                raise ValueError(f"it sets no option.{hint}")
+                raise ValueError(f"the rule sets no option.{hint}")
             if {"lr", "lr_scale"} <= settings.keys():
                 raise ValueError("lr contradicts lr_scale. Give one of them.")
         settings = clip_scopes.named(settings, pattern.pattern or ".")
@@ -114,12 +116,12 @@ def read_plan(plan: Any) -> list[NameRule]:
         label = f"lr_scaling_plan[{index}]"
         with error_context(label):
             if isinstance(item, Mapping):
-                validate.known_keys("a key of a plan", item, ["match", "scale"])
+                validate.known_keys("a key of an lr_scaling_plan item", item, ["match", "scale"])
                 match, scale = item.get("match"), item.get("scale")
             else:
                 match, scale = getattr(item, "match", None), getattr(item, "scale", None)
             if match is None or scale is None:
-                raise ValueError(f"it needs a 'match' and a 'scale', but is {validate.shown(item)}.")
+                raise ValueError(f"the item needs a 'match' and a 'scale', but is {validate.shown(item)}.")
             pattern, settings = validate.pattern(match), {PLAN_SCALE: parse.real("scale", scale)}
         found.append(NameRule(label, pattern.pattern, _on_names(pattern.match), settings))
     return found
@@ -164,7 +166,10 @@ def warn_of_no_match(rule: NameRule, weights: Sequence[Weight]) -> None:
     near = sorted(names, key=lambda name: (-_likeness(wanted, name.lower()), name))[:3]
     hint = f" The nearest are {', '.join(near)}." if near else ""
     if rule.label.startswith("lr_scaling_plan") and any(re.search(rule.text, name) for name in near):
-        hint += " A plan matches from the start of a name, so begin the pattern with .* to match further in."
+        hint += (
+            " lr_scaling_plan matches from the start of a name, so begin the pattern with .* to match "
+            "further in."
+        )
     what = "module class" if rule.is_about_classes else "parameter"
     warn(f"{rule.label}: '{rule.text}' matches no {what}.{hint}")
 

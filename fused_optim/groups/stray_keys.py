@@ -23,7 +23,7 @@ from ..common.param_groups import Group, group_label, param_name
 
 _DIONS = {
     "mu": "momentum",
-    "num_heads": "per_head, with the size of one",
+    "num_heads": "per_head, with the size of one head",
     "split_sizes": "split",
     "beta1": "betas",
     "beta2": "betas",
@@ -31,7 +31,7 @@ _DIONS = {
     "adjust_lr": "adjust_lr_fn",
     "cautious_wd": "cautious_weight_decay",
     "flatten": "batch_dims",
-    "rank_fraction": "nothing: Dion's own low-rank update is not here",
+    "rank_fraction": "nothing, because Dion's low-rank update is not implemented",
 }
 _OF_OTHERS = ("max_momentum", "base_momentum", "initial_momentum")  # torch's schedulers'
 _WIDEST_KERNEL = 32
@@ -47,26 +47,29 @@ def _advice(key: str, options: tuple[str, ...]) -> str:
     if key in (*options, *_OF_OTHERS):
         return ""
     if key in _DIONS:
-        return f" It is dion's. Write {_DIONS[key]}."
+        return f" That is an option of the dion package. In its place, write {_DIONS[key]}."
     return validate.suggestion(key, options, validate.NEAR_ENOUGH_FOR_A_TYPO)
 
 
 def warn_of_stray_keys(group: Group, index: int, choices: Choices) -> None:
     algorithm = algorithm_of(group, choices)
     if NAME_KEY.name in group and not (algorithm.RULE or is_named(group, algorithm)):
-        advice = f"Muon has {', '.join(BY_NAME)}.{validate.suggestion(group[NAME_KEY.name], BY_NAME)}"
+        advice = (
+            f"Muon's algorithms are {', '.join(BY_NAME)}.{validate.suggestion(group[NAME_KEY.name], BY_NAME)}"
+        )
         label = validate.shown(group[NAME_KEY.name])
-        warn(f"{group_label(group, index)}: algorithm={label} is not read. {advice}")
+        warn(f"{group_label(group, index)}: algorithm={label} is ignored. {advice}")
     for key in group:
         if isinstance(key, str) and (advice := _advice(key, _known_keys(algorithm))):
-            warn(f"{group_label(group, index)}: {key}={validate.shown(group[key])} is not read.{advice}")
+            warn(f"{group_label(group, index)}: {key}={validate.shown(group[key])} is ignored.{advice}")
     if issubclass(algorithm, MatrixAlgorithm) and group.get("batch_dims") is None:
         for place, param in enumerate(group["params"]):
             kernel = () if is_lazy(param) or param.ndim != 4 else param.shape[2:]
             if kernel and min(kernel) > (_WIDEST_KERNEL if kernel[0] == kernel[1] else 7):
                 warn(
-                    f"{param_name(group, index, place)} of shape {tuple(param.shape)} is taken for a "
-                    "convolution. Give its group batch_dims=2 if it is a stack of matrices, or else 0."
+                    f"{param_name(group, index, place)} of shape {tuple(param.shape)} is treated as a "
+                    "convolution. Give its group batch_dims=2 if it is a stack of matrices, or batch_dims=0 "
+                    "if it is a convolution."
                 )
                 break
 
@@ -100,4 +103,4 @@ def warn_of_idle_options(groups: Sequence[Group], defaults: Group) -> None:
             holders = [group for group in groups if group["params"] and key in group]
             idle = [group for group in holders if algorithm_of(group) is not algorithm]
             if idle and (key not in defaults or len(idle) == len(holders)):
-                warn(f"{key}={validate.shown(idle[0][key])} is not read, since it needs algorithm={name!r}.")
+                warn(f"{key}={validate.shown(idle[0][key])} is ignored, because it needs algorithm={name!r}.")

@@ -29,7 +29,7 @@ def read_groups(
     for index, given in enumerate(parse.items("param_groups", groups)):
         with error_context(f"param_groups[{index}]"):
             if not isinstance(given, Mapping):
-                raise ValueError(f"it must be a dict with 'params', but is {type(given).__name__}.")
+                raise ValueError(f"the group must be a dict with 'params', but is {type(given).__name__}.")
             keep_params(given)
             group = with_both_keys(dict(given)) if muon else dict(given)
             group = frameworks.torch_group(group, muon=muon, mup=mup)
@@ -40,7 +40,8 @@ def read_groups(
                 first = members.setdefault(id(param), member)
                 if first.options != own:
                     raise ValueError(
-                        f"{first.weight.name} is also in param_groups[{first.source}], with other options."
+                        f"{first.weight.name} is also in param_groups[{first.source}], with other options. "
+                        "List each parameter in only one group."
                     )
     if missing := [w.name for key, w in tree.weights.items() if key not in members and w.param.requires_grad]:
         warn(f"param_groups leaves out {first_of(missing)}, which this optimizer will not update.")
@@ -55,7 +56,9 @@ def check_some_are_in(model: Model, groups: Iterable[Any]) -> None:
         with contextlib.suppress(TypeError, ValueError):
             given |= {id(param) for _, param in _named(group)}
     if given and given.isdisjoint(ModelTree(model).weights):
-        raise ValueError("None of these parameters is in the model of route=. Is that another copy of it?")
+        raise ValueError(
+            "None of these parameters is in the model that was passed as route. Is that model another copy?"
+        )
 
 
 def hide_scales(groups: Iterable[Any]) -> list[Any]:
@@ -96,7 +99,7 @@ def _read_own_options(group: Group, parsers: Parsers) -> Group:
 
 def _named(group: Group) -> Iterator[tuple[str | None, Tensor]]:
     if "params" not in group:
-        raise ValueError("it has no 'params'.")
+        raise ValueError("the group has no 'params'.")
     params = group["params"]
     for item in [params] if isinstance(params, Tensor) else parse.items("params", params):
         name, param = item if isinstance(item, tuple) and len(item) == 2 else (None, item)

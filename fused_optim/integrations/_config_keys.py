@@ -34,11 +34,11 @@ _Harmless = dict[str, tuple[parse.Parser, Any, str]]
 _OFF: _Harmless = {
     **dict.fromkeys(
         ("decoupled_lr", "decoupled_min_lr", "rmsnorm_weight_decay_mult"),
-        (parse.real, None, " Write a rule."),
+        (parse.real, None, " Use a rule instead."),
     ),
-    "dsa_indexer_clip_grad": (parse.real, None, " Write a rule with a max_grad_norm."),
+    "dsa_indexer_clip_grad": (parse.real, None, " Use a rule with a max_grad_norm instead."),
     "embedding_min_norm": (parse.real, None, ""),
-    "apply_wd_to_qk_layernorm": (parse.flag, False, " Write a rule."),
+    "apply_wd_to_qk_layernorm": (parse.flag, False, " Use a rule instead."),
     "decoupled_weight_decay": (parse.flag, True, ""),
     "main_params_dtype": (parse.dtype, torch.float32, " See master_weights."),
     **dict.fromkeys(("fp8_recipe", "config_logger_dir"), (lambda _, value: value or None, None, "")),
@@ -55,10 +55,14 @@ _OFF_UNDER_COSINE: _Harmless = {
     "lr_decay_ratio": (parse.real, 1.0, " Set lr_decay_steps."),
 }
 _OFF_UNDER_MUON: _Harmless = {
-    "use_layer_wise_distributed_optimizer": (parse.flag, False, " Muon's work is divided anyway."),
+    "use_layer_wise_distributed_optimizer": (
+        parse.flag,
+        False,
+        " Muon's work is divided among the ranks anyway.",
+    ),
     "use_layer_wise_param_layout": (parse.flag, False, ""),
     "layer_wise_param_layout": (lambda _, value: value, "padded", ""),
-    "muon_split_mla_qkv": (parse.flag, False, " Write a rule with a split."),
+    "muon_split_mla_qkv": (parse.flag, False, " Use a rule with a split instead."),
 }
 # These belong to features that must be off, to timing, or to the trainer's own buffers.
 _INERT = (
@@ -170,7 +174,7 @@ def _renamed(own: Mapping[str, Any], foreign: Mapping[str, Any]) -> dict[str, An
     for key, name in RENAMED.items():
         if key in foreign:
             if key in ("adam_eps", "lr_min", "lr_start") and own.get(name) not in (None, foreign[key]):
-                raise ValueError(f"{key}={foreign[key]} contradicts {name}={own[name]}.")
+                raise ValueError(f"{key}={foreign[key]} contradicts {name}={own[name]}. Remove one of them.")
             found[name] = foreign[key]
     return found
 
@@ -181,7 +185,10 @@ def _is_named(value: Any, name: str) -> bool:
 
 def _check_source(source: Any, optimizer: Any) -> None:
     if source and (source not in ("torch.optim", "fused_optim") or _is_named(optimizer, "adam")):
-        raise ValueError(f"optimizer_impl={source!r} with optimizer={optimizer!r} is not one of ours.")
+        raise ValueError(
+            f"optimizer_impl={source!r} with optimizer={optimizer!r} is not an optimizer that fused_optim "
+            "provides."
+        )
 
 
 def _check_off(foreign: Mapping[str, Any], table: _Harmless) -> None:
@@ -226,7 +233,9 @@ def muon_arguments(foreign: Mapping[str, Any], betas: Any) -> dict[str, Any]:
     factor = read(parse.positive, "muon_extra_scale_factor", 1.0)
     if read(parse.flag, "muon_match_adamw_update_rms", False):
         if factor != 1:
-            raise ValueError("muon_match_adamw_update_rms contradicts muon_extra_scale_factor.")
+            raise ValueError(
+                "muon_match_adamw_update_rms contradicts muon_extra_scale_factor. Remove one of them."
+            )
         beta = float(parse.all_betas("betas", betas)[0])
         factor = math.sqrt((1 - beta) / (1 + beta))
     if mode != "spectral" and factor != 1:

@@ -55,8 +55,8 @@ def _totals(optimizer: FusedOptimizer, saved: Mapping[str, Any]) -> dict[str, An
             steps.add(float(entry["step"]))
             shape = how.stretches[param].of(param).shape if param in how.stretches else param.shape
             problems += [
-                f"{name}: Megatron's distributed checkpoints cannot shard its {key}, which is not of its "
-                "shape. Save each rank's state_dict()."
+                f"{name}: Megatron's distributed checkpoints cannot shard its {key}, whose shape differs "
+                "from the parameter's. Save each rank's state_dict() instead."
                 for key, value in entry.items()
                 if key != "step" and value.shape != shape
             ]
@@ -68,7 +68,10 @@ def _totals(optimizer: FusedOptimizer, saved: Mapping[str, Any]) -> dict[str, An
     for (problem,) in filter(None, all_problems):
         raise ValueError(problem)
     if len(steps := set().union(*all_steps)) > 1:
-        raise ValueError(f"Megatron's checkpoints hold one step count, but the parameters have {steps}.")
+        raise ValueError(
+            f"Megatron's checkpoints hold one step count, but the parameters have {steps}. Save each rank's "
+            "state_dict() instead."
+        )
     return {
         "step": max(steps, default=0.0),
         "clock": max(clocks),
@@ -134,8 +137,8 @@ def warn_of_other_options(saved: list[Group], own: list[Group]) -> None:
         theirs, ours = ({plain(group[key]) for group in groups if key in group} for groups in (saved, own))
         if lost := theirs - ours:
             warn(
-                f"Megatron's Adam was saved with {key}={lost.pop()}, but this run goes on with its config's "
-                f"{ours.pop()}. To keep the saved value, set it in the config."
+                f"Megatron's Adam was saved with {key}={lost.pop()}, but this run continues with its "
+                f"config's {ours.pop()}. To keep the saved value, set it in the config."
             )
 
 

@@ -67,8 +67,8 @@ def _check_experts_are_marked(tree: ModelTree, groups: Mapping[str, Any]) -> Non
     _, _, tensor, expert, expert_tensor = (group.size() if group else 1 for group in groups.values())
     if expert == 1 and expert_tensor != tensor and any(".experts." in w.name for w in tree.weights.values()):
         raise ValueError(
-            "Without expert parallelism Megatron does not mark its experts, so "
-            "expert_tensor_parallel_size must be tensor_model_parallel_size."
+            "Without expert parallelism Megatron does not mark its experts, so expert_tensor_parallel_size "
+            "must equal tensor_model_parallel_size."
         )
 
 
@@ -114,7 +114,7 @@ def _wrappers_of(params: Sequence[Tensor]) -> list[Any]:
     if any(not w and p.untyped_storage().nbytes() > p.nbytes for p, w in zip(params, wrappers)):
         raise RuntimeError(
             "These main_grads seem to be reduce-scattered, but Megatron's DDP wrapper cannot be found. Keep "
-            "it alive, or turn its use_distributed_optimizer off."
+            "a reference to the wrapper, or turn its use_distributed_optimizer off."
         )
     return list(dict.fromkeys(filter(None, wrappers)))
 
@@ -137,7 +137,7 @@ class _Attributes(ParallelAttributes):
             return None
         dim, stride = getattr(param, "partition_dim", 0), getattr(param, "partition_stride", 1)
         if not -len(shape) <= dim < len(shape):
-            raise ValueError(f"partition_dim={dim} is no dimension of {shape}.")
+            raise ValueError(f"partition_dim={dim} is not a dimension of shape {shape}.")
         dim %= len(shape)
         if stride < 1 or shape[dim] % stride:
             raise ValueError(f"partition_stride={stride} does not divide dimension {dim} of {shape}.")

@@ -144,8 +144,9 @@ class Ranges:
                 continue
             if param not in self._needs or needs[index] > self._needs[param]:
                 raise RuntimeError(
-                    f"{name}: Megatron's ranges were divided without its present options. Give its group, "
-                    "algorithm, hyperball and ema_decay to get_megatron_optimizer."
+                    f"{name}: Megatron's distributed optimizer divided the parameters among the ranks before "
+                    "this one had its current options. Pass its group, algorithm, hyperball and ema_decay to "
+                    "get_megatron_optimizer, instead of setting them later."
                 )
             address = place.bucket.param_data.data_ptr() + place.start * param.itemsize
             if param.data_ptr() != address or not param.is_contiguous():

@@ -37,7 +37,9 @@ def with_optim_args(options: Mapping[str, Any], optim_args: Any) -> Options:
     written = optim_args.items() if isinstance(optim_args, Mapping) else _pairs(optim_args or "")
     for key, value in written:
         if str(found.setdefault(key, value)).lower() != str(value).lower():
-            raise ValueError(f"{key}={value} in optim_args contradicts {key}={found[key]!r}.")
+            raise ValueError(
+                f"{key}={value} in optim_args contradicts {key}={found[key]!r}. Remove one of them."
+            )
     _check_names(found, given=options)
     type_of(found)
     return found
@@ -47,7 +49,10 @@ def idle_option(options: Mapping[str, Any]) -> str | None:
     """Says which of Muon's options has no effect, if `build_optimizer` would not."""
     idle = [key for key in _OF_MUON if not parse.is_none(options.get(key))]
     if idle and type_of(options) != "muon":
-        return f"{idle[0]} is Muon's, but this run trains with {type_of(options)}. Set optimizer_type=muon."
+        return (
+            f"{idle[0]} is an option of Muon, but this run trains with {type_of(options)}. Set "
+            "optimizer_type=muon."
+        )
     return None
 
 
@@ -60,8 +65,8 @@ def _pairs(text: str) -> list[tuple[str, str]]:
         has_several = key.startswith("no_decay") and "," in value
         if has_several or key in ("rules", "param_groups", "lr_scaling_plan"):
             raise ValueError(
-                f"{key} is a list, which text cannot hold. Add use_in_trainer(trainer, {key}=...) to the "
-                "script. Under axolotl, write optim_args as a mapping."
+                f"{key} is a list, which an optim_args string cannot hold. Add use_in_trainer(trainer, "
+                f"{key}=...) to the script. Under axolotl, write optim_args as a mapping."
             )
         pairs.append((key, value))
     return pairs
@@ -78,7 +83,10 @@ def _check_names(options: Options, given: Mapping[str, Any]) -> None:
                 raise
             raise ValueError(f"optim_args: {error}") from None
     if parse.optional(parse.flag)("use_distributed_optimizer", options.get("use_distributed_optimizer")):
-        raise ValueError("use_distributed_optimizer shards the state, of which Trainer saves only rank 0's.")
+        raise ValueError(
+            "use_distributed_optimizer shards the state, but Trainer saves only rank 0's shard. Turn it off, "
+            "or use FSDP2."
+        )
 
 
 class OptimName:
@@ -103,8 +111,9 @@ class OptimName:
         if self._parts.get("rule") in ("adamw", optimizer_type):
             return None
         return (
-            f"optim={self.name!r} asks for another optimizer than optimizer_type={optimizer_type!r}, which "
-            "fused_optim builds. Choose with optimizer_type, and set optim to adamw_torch or adamw_8bit."
+            f"optim={self.name!r} asks for a different optimizer from optimizer_type={optimizer_type!r}, "
+            "which fused_optim builds. Choose with optimizer_type, and set optim to adamw_torch or "
+            "adamw_8bit."
         )
 
 

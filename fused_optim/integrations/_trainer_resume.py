@@ -24,8 +24,9 @@ def resume(trainer: Any, checkpoint: str | None, *, keep_options: bool, stock: C
     if checkpoint is None or is_unusual or len(found) != 1 or not (folder / "scheduler.pt").is_file():
         if keep_options and checkpoint is not None and (is_unusual or len(found) > 1):
             raise ValueError(
-                f"keep_options cannot be honoured for {checkpoint}, which the Trainer must load itself, as "
-                "it does under FSDP1 and XLA, or if the folder has several optimizer files."
+                f"keep_options cannot be used with {checkpoint}, because the Trainer must load that "
+                "checkpoint itself. It does so under FSDP1 and XLA, and if the folder has several optimizer "
+                "files. Remove keep_options."
             )
         stock(trainer, checkpoint)
         return

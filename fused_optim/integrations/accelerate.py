@@ -30,13 +30,26 @@ def use_in_accelerate(
     weight_decay: float = BUILDER.weight_decay,
     **given: Unpack[ConfigOptions],
 ) -> FusedOptimizer | MultiOptimizer:
-    """Returns `build_optimizer`'s optimizer for a model that `accelerator.prepare` is about to wrap.
+    """Builds an optimizer, with `build_optimizer`, for a model that `accelerator.prepare` is about to wrap.
 
-    Under DDP the ranks divide Muon's work, and rank 0's checkpoint is still whole. Under DeepSpeed, what
-    needs whole tensors raises here. Pass the result to `prepare`, together with the model.
+    Pass the result to `prepare`, together with the model. Under DDP the ranks divide Muon's work, and rank
+    0's checkpoint is still complete. Under DeepSpeed, an option that needs whole tensors raises an error
+    here.
 
     Args:
-        given: These are `build_optimizer`'s other options, such as `optimizer_type` and `max_grad_norm`.
+        accelerator: The `Accelerator`.
+        model: The model, before `prepare` wraps it.
+        lr: The learning rate.
+        weight_decay: The decoupled weight decay.
+        given: Other options of `build_optimizer`, such as `optimizer_type` and `max_grad_norm`.
+
+    Examples:
+        >>> from accelerate import Accelerator
+        >>> from torch import nn
+        >>> from fused_optim import use_in_accelerate
+        >>> accelerator, model = Accelerator(), nn.Linear(8, 4)
+        >>> optimizer = use_in_accelerate(accelerator, model, lr=1e-3, max_grad_norm=1.0)
+        >>> model, optimizer = accelerator.prepare(model, optimizer)
     """
     if not hasattr(accelerator, "distributed_type"):
         raise TypeError(f"accelerator must be an Accelerator, but is {type(accelerator).__name__}.")
@@ -129,9 +142,9 @@ def _check_that_all_is_saved(optimizer: Any) -> None:
     runtime = optimizer._runtime
     if runtime.run.parallelism.divides_state and runtime.consolidated is None:
         raise RuntimeError(
-            "use_distributed_optimizer shards the state, but Accelerate and Trainer save only rank 0's. "
-            "Turn it off, or use FSDP2. Or prepare the optimizer with device_placement=False, and call "
-            "its consolidate_state_dict() on every rank before each save."
+            "use_distributed_optimizer shards the state, but Accelerate and Trainer save only rank 0's "
+            "shard. Turn it off, or use FSDP2. Or prepare the optimizer with device_placement=False, and "
+            "call its consolidate_state_dict() on every rank before each save."
         )
 
 

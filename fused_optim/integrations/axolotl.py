@@ -19,8 +19,9 @@ class Plugin(BasePlugin):
         if trainer.optimizer_cls_and_kwargs is not None:
             name = getattr(cfg["optimizer"], "value", cfg["optimizer"])
             raise ValueError(
-                f"optimizer: {name} is axolotl's own, and contradicts fused_optim's plugin. Remove that "
-                "line, and choose with optim_args, as in optim_args: {optimizer_type: muon}."
+                f"optimizer: {name} selects one of axolotl's own optimizers, which contradicts fused_optim's "
+                "plugin. Remove that line, and choose with optim_args, as in optim_args: {optimizer_type: "
+                "muon}."
             )
         trainer.args.optim_args = None  # axolotl's text of a mapping, in which lists are lost
         Setup(trainer, with_optim_args({}, cfg.get("optim_args")), is_from_config=True)

@@ -21,15 +21,22 @@ def check_options(accelerator: Any, optimizer_type: str, options: Mapping[str, A
     if optimizer_type == "muon":
         raise ValueError("Muon needs whole matrices, but DeepSpeed flattens them. Use AdamW, or FSDP2.")
     if not parse.is_none(options.get("max_grad_norm")):
-        raise ValueError("max_grad_norm cannot see DeepSpeed's whole gradients. Set its gradient_clipping.")
+        raise ValueError(
+            "max_grad_norm cannot see DeepSpeed's whole gradients. Set gradient_clipping in the DeepSpeed "
+            "config instead."
+        )
     if "optimizer" in config:
-        raise ValueError('The "optimizer" section of the DeepSpeed config would replace ours. Remove it.')
+        raise ValueError(
+            'The "optimizer" section of the DeepSpeed config would replace fused_optim\'s optimizer. Remove '
+            "that section."
+        )
     zero = config.get("zero_optimization", {})
     decays_vectors = parse.optional(parse.flag)("decay_vectors", options.get("decay_vectors"))
     if zero.get("stage") == 3 and decays_vectors is False:
         raise ValueError(
-            "decay_vectors=False must tell matrices from vectors, but ZeRO-3 hides their shapes. Leave it "
-            "out. A Trainer exempts norms and biases by their names, and so does no_decay_params."
+            "decay_vectors=False needs to distinguish matrices from vectors, but ZeRO-3 hides their shapes. "
+            "Leave the option out. A Trainer exempts norms and biases by their names, and so does "
+            "no_decay_params."
         )
     offload = zero.get("offload_optimizer") or {}
     if offload.get("device", "none") != "none" and config.get("zero_force_ds_cpu_optimizer", True):

@@ -33,9 +33,10 @@ _LAYER_WISE = "use_layer_wise_distributed_optimizer"
 _OF_THE_WRAPPER = ("overlap_param_gather", "use_layer_wise_param_layout", _LAYER_WISE)
 # The attributes by which Megatron steps a parameter in a way that we lack.
 _UNSUPPORTED = {
-    "is_gtp_weight_remat": "it is sharded by gtp_weight_remat_size, which is not implemented. Set that to 1.",
-    "grad_norm_group": "Megatron clips it by a norm of its own. Delete its grad_norm_group, and give it a "
-    "rule with a clip_scope.",
+    "is_gtp_weight_remat": "this parameter is sharded by gtp_weight_remat_size, which is not implemented. "
+    "Set gtp_weight_remat_size=1.",
+    "grad_norm_group": "Megatron clips this parameter by a separate norm. Delete its grad_norm_group, and "
+    "give it a rule with a clip_scope.",
 }
 
 
@@ -51,24 +52,40 @@ def get_megatron_optimizer(
     resumes_megatrons_adam: bool = False,
     **options: Unpack[ConfigOptions],
 ) -> "MegatronOptimizer":
-    """A replacement for Megatron's function of this name. All ranks must call it together.
+    """Builds an optimizer for Megatron, as a replacement for Megatron's function of the same name.
 
-    The result's `step()` returns success, the gradient norm and `None` for the count of zeros. It also has
-    `scale_loss`, `get_loss_scale`, `reload_model_params` and `sharded_state_dict`, and ours as `optimizer`.
+    All ranks must call this function together. The result's `step()` returns three values: whether the step
+    succeeded, the gradient norm, and `None` for Megatron's count of zeros. The result also has `scale_loss`,
+    `get_loss_scale`, `reload_model_params` and `sharded_state_dict`. Its attribute `optimizer` is the
+    fused_optim optimizer.
 
     Args:
-        config: Megatron's `OptimizerConfig`, or ours.
-        config_overrides: Megatron's. By default they are the standard ones of its config.
-        use_gloo_process_groups: Changes nothing.
-        pg_collection: Megatron's process groups. By default they are the model's.
-        dump_param_to_param_group_map: Is refused. Use `describe`.
-        param_group_process_group: Changes nothing, since our groups need not be alike on all ranks.
-        resumes_megatrons_adam: The first distributed checkpoint that is loaded is one of Megatron's own Adam.
-        options: These are `build_optimizer`'s, such as `rules`, `mup` and `state_dtype`.
+        config: Megatron's `OptimizerConfig`, or fused_optim's.
+        model_chunks: This rank's model chunks.
+        config_overrides: Megatron's overrides for particular parameters. The default is Megatron's standard
+            overrides for `config`.
+        use_gloo_process_groups: Accepted for compatibility. It has no effect.
+        pg_collection: Megatron's process groups. The default is the model's groups.
+        dump_param_to_param_group_map: Not supported: any value except `None` raises an error. Use `describe`
+            to see the groups.
+        param_group_process_group: Accepted for compatibility. It has no effect, because the parameter groups
+            need not be the same on all ranks.
+        resumes_megatrons_adam: Pass `True` if the first distributed checkpoint that you load was saved by
+            Megatron's own Adam.
+        options: Options of `build_optimizer`, such as `rules`, `mup` and `state_dtype`.
+
+    Examples:
+        In a Megatron training script, where `model_chunks` is the list of this rank's DDP-wrapped models:
+
+        >>> from fused_optim import OptimizerConfig, get_megatron_optimizer
+        >>> config = OptimizerConfig(optimizer="muon", lr=1e-3, clip_grad=1.0)
+        >>> optimizer = get_megatron_optimizer(config, model_chunks)  # doctest: +SKIP
+        >>> succeeded, grad_norm, _ = optimizer.step()  # doctest: +SKIP
     """
     if dump_param_to_param_group_map is not None:
         raise ValueError(
-            "dump_param_to_param_group_map is not implemented. Print describe(result.optimizer)."
+            "dump_param_to_param_group_map is not implemented. To see the groups, print "
+            "fused_optim.describe(result.optimizer)."
         )
     _check_supported(model_chunks)
     ours, arguments, overrides = config, dict[str, Any](options), config_overrides
@@ -137,7 +154,10 @@ def _standard_overrides(config: Any, arguments: dict[str, Any]) -> Mapping[Any, 
     for name in _OF_DECAY:
         value = getattr(config, name, None)
         if value is not None and value is not False:
-            raise ValueError(f"{name} contradicts decay_vectors and rules of decay.")
+            raise ValueError(
+                f"{name} in Megatron's config contradicts decay_vectors, and any rule that sets the weight "
+                "decay. Choose which parameters decay in only one of these ways."
+            )
     arguments.setdefault("decay_vectors", False)
     return {key: own for key, own in overrides.items() if "wd_mult" not in own}
 
@@ -162,7 +182,10 @@ def _groups(model: Model, overrides: Mapping[Any, Any], optimizer: str | None) -
 
 
 class MegatronOptimizer:
-    """One of our optimizers and its loss scaler, behind Megatron's methods."""
+    """This wraps a fused_optim optimizer and its loss scaler in the interface of Megatron's optimizers.
+
+    `get_megatron_optimizer` returns it.
+    """
 
     is_stub_optimizer = False
 
@@ -199,7 +222,7 @@ class MegatronOptimizer:
         return params_of(self.param_groups)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in Megatron, the `main_grad`s are left to `zero_grad_buffer`."""
+        """Clears the gradients. As in Megatron, the model's `zero_grad_buffer` clears each `main_grad`."""
         torch.optim.Optimizer.zero_grad(self.optimizer, set_to_none)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
@@ -220,10 +243,11 @@ class MegatronOptimizer:
         return not is_skipped, None if is_skipped and not math.isfinite(norm) else norm, None
 
     def reload_model_params(self, state_dict: None = None) -> None:
-        """Starts the masters again from the weights."""
+        """Resets the master weights to the model's current weights."""
         if state_dict is not None:
             raise ValueError(
-                "Masters cannot be loaded from a model's state_dict. They start from its weights."
+                "Master weights cannot be loaded from a model's state_dict. Load the model first, then call "
+                "reload_model_params() without arguments, which copies them from the model's weights."
             )
         for entry in self.state.values():
             entry.pop(MASTER_KEY, None)
@@ -241,7 +265,10 @@ class MegatronOptimizer:
     def sharded_state_dict(
         self, model_sharded_state_dict: Any, is_loading: bool = False, metadata: Any = None
     ) -> dict[str, Any]:
-        """A collective. The moments are sharded as the model is, and all else is the same on every rank."""
+        """Returns the state for Megatron's distributed checkpoints. All ranks must call it together.
+
+        The moments are sharded like the model's weights. Everything else is the same on every rank.
+        """
         if is_loading and self._build_adam:
             self._adam = self._adam or checkpoints.ready_to_load(self._build_adam())
             return dict(self._adam.sharded_state_dict(model_sharded_state_dict, True, metadata=metadata))
@@ -249,15 +276,20 @@ class MegatronOptimizer:
         return saved | {"grad_scaler": self.grad_scaler.state_dict()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes either of ours. A sharded one has the lr and decay, and the other options are kept."""
+        """Loads a checkpoint that was saved from `state_dict()` or from `sharded_state_dict()`.
+
+        A sharded checkpoint restores the learning rate and the weight decay. The other options keep their
+        current values.
+        """
         if self._adam:
             self._load_adam(state_dict)
             return
         keys = state_dict if isinstance(state_dict, Mapping) else {}  # Megatron's own may be a list
         if "clock" not in keys and "format_version" not in keys.get("grad_scaler", {}):
             raise ValueError(
-                "This is not a checkpoint of fused_optim's. Of Megatron's own, only a distributed one opens: "
-                "build with resumes_megatrons_adam=True, and load what sharded_state_dict() asks for."
+                "This checkpoint was not saved by fused_optim. A checkpoint of Megatron's own optimizer can "
+                "be loaded only if it is a distributed one: build with resumes_megatrons_adam=True, and load "
+                "what sharded_state_dict() asks for."
             )
         if "moments" in state_dict:
             checkpoints.load_sharded(self.optimizer, state_dict)
@@ -271,14 +303,15 @@ class MegatronOptimizer:
         for name, elements in saved.items():
             if own.get(name) != list(elements):
                 raise ValueError(
-                    f"{name}: the checkpoint has its elements {elements}, which are not those that this rank "
-                    "steps. Give each rank its own file and keep the buckets, or use sharded_state_dict()."
+                    f"{name}: the checkpoint has this parameter's elements {elements}, but this rank updates "
+                    "other elements. Give each rank the file that it saved and keep the same DDP buckets, or "
+                    "use sharded_state_dict()."
                 )
 
     def _load_adam(self, saved: Mapping[str, Any]) -> None:
         """Has Megatron's own optimizer read its checkpoint, takes the state from it, and drops it."""
         if "clock" in saved:
-            raise ValueError("This checkpoint is one of fused_optim's. Leave resumes_megatrons_adam out.")
+            raise ValueError("This checkpoint was saved by fused_optim. Leave resumes_megatrons_adam out.")
         self._adam.load_state_dict(saved)
         state = checkpoints.state_of_adam(self._adam, self.optimizer)
         saved_groups = self._adam.param_groups

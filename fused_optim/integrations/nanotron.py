@@ -53,7 +53,16 @@ _ROUTE, _ORIGINAL = "_fused_optim_route", "_fused_optim_original"
 
 
 class ParametrizationMethod(Enum):
-    """nanotron's choice between the standard parametrization, `STANDARD`, and its μP, `SPECTRAL_MUP`."""
+    """This is nanotron's choice between the standard parametrization, `STANDARD`, and μP, `SPECTRAL_MUP`.
+
+    Examples:
+        >>> from torch import nn
+        >>> from fused_optim import ParametrizationMethod, get_custom_lr_for_named_parameters
+        >>> model, method = nn.Linear(8, 4), ParametrizationMethod.STANDARD
+        >>> groups = get_custom_lr_for_named_parameters(method, 0.01, model.named_parameters(), model)
+        >>> [group["lr"] for group in groups]
+        [0.01, 0.01]
+    """
 
     STANDARD = auto()
     SPECTRAL_MUP = auto()
@@ -86,11 +95,26 @@ def get_custom_lr_for_named_parameters(
     named_parameters: Iterable[tuple[str, Tensor]],
     model: Model,
 ) -> list[dict[str, Any]]:
-    """Returns a group for each parameter, with its `"lr"` and its `"named_params"`, as nanotron does.
+    """Returns one group for each parameter, with the keys `"lr"` and `"named_params"`, as nanotron does.
 
-    `SPECTRAL_MUP` gives a matrix lr·fan_out/fan_in, from its global shape. That is nanotron's rule, but it
-    is μP for SGD, and under AdamW it does not transfer across widths: `MuP` does. `Muon` takes that factor
-    out again for the matrices that it orthogonalises, and scales them by √(fan_out/fan_in) instead.
+    `SPECTRAL_MUP` gives a matrix the learning rate lr·fan_out/fan_in, from its unsharded shape. That is
+    nanotron's formula, but it is μP for SGD. Under AdamW it does not transfer across widths, so use `MuP`
+    instead. `Muon` removes this factor from the matrices that it orthogonalises, and scales their updates by
+    √(fan_out/fan_in).
+
+    Args:
+        parametrization_method: `STANDARD` or `SPECTRAL_MUP`, as a `ParametrizationMethod` or by name.
+        lr: The learning rate before scaling.
+        named_parameters: The (name, parameter) pairs to make groups for.
+        model: The model that holds those parameters.
+
+    Examples:
+        >>> from torch import nn
+        >>> from fused_optim import get_custom_lr_for_named_parameters
+        >>> model = nn.Sequential(nn.Linear(8, 16, bias=False), nn.Linear(16, 8, bias=False))
+        >>> groups = get_custom_lr_for_named_parameters("SPECTRAL_MUP", 0.01, model.named_parameters(), model)
+        >>> [group["lr"] for group in groups]
+        [0.02, 0.005]
     """
     given = getattr(parametrization_method, "name", parametrization_method)  # nanotron's own enum too
     method = parse.one_of(*ParametrizationMethod.__members__)("parametrization_method", given)
@@ -123,21 +147,32 @@ def get_custom_lr_for_named_parameters(
 
 
 def use_in_nanotron(**given: Unpack[TrainerOptions]) -> None:
-    """Has each of nanotron's `DistributedTrainer`s that is made from now on step with our AdamW or Muon.
+    """Makes every nanotron `DistributedTrainer` that is created after this call use a fused_optim optimizer.
 
-    The learning rate and its schedule, betas, eps, decay, clipping, float32 accumulation, ZeRO-1 and the
-    checkpoints stay nanotron's. Muon needs `zero_stage: 0`. Under nanotron's μP, Muon scales its matrices
-    by √(fan_out/fan_in), in place of that rule's factor.
+    nanotron still controls the learning rate and its schedule, betas, eps, weight decay, clipping, float32
+    accumulation, ZeRO-1 and the checkpoints. Muon needs `zero_stage: 0`. Under nanotron's μP, Muon scales the
+    update of each of its matrices by √(fan_out/fan_in), instead of by nanotron's factor.
 
     Args:
-        given: These are `build_optimizer`'s options, such as `optimizer_type="muon"`, `rules` or `mup`.
+        given: Options of `build_optimizer`, such as `optimizer_type="muon"`, `rules` or `mup`.
+
+    Examples:
+        >>> from fused_optim import use_in_nanotron
+        >>> from nanotron.trainer import DistributedTrainer  # doctest: +SKIP
+        >>> use_in_nanotron(optimizer_type="muon")  # doctest: +SKIP
+        >>> trainer = DistributedTrainer("config.yaml")  # doctest: +SKIP
     """
     options: Group = {key: value for key, value in given.items() if not parse.is_none(value)}
     for key in options:
         if key in _NANOTRONS:
-            raise ValueError(f"{key} stays nanotron's. Set optimizer.{_NANOTRONS[key]} in its config.")
+            raise ValueError(
+                f"{key} is controlled by nanotron. Set optimizer.{_NANOTRONS[key]} in its config."
+            )
         if key == "ema_decay":
-            raise ValueError("ema_decay cannot be given, since nanotron may hand the optimizer copies.")
+            raise ValueError(
+                "ema_decay cannot be given, because nanotron may give the optimizer copies of the weights, "
+                "which the model does not read."
+            )
         if key == "param_groups":
             raise ValueError("param_groups cannot be given, since nanotron makes the groups. Use rules.")
         if key not in KEYWORDS:
@@ -146,7 +181,10 @@ def use_in_nanotron(**given: Unpack[TrainerOptions]) -> None:
     if "rules" in options:
         options["rules"] = parse.items("rules", options["rules"])
         if any(rule.options.get("frozen") for rule in read_rules(options["rules"])):
-            raise ValueError("A frozen rule would act after nanotron has made its gradient buffers.")
+            raise ValueError(
+                "A rule with frozen=True would take effect too late, after nanotron has made its gradient "
+                "buffers. Remove frozen from the rule."
+            )
 
     trainer: Any = importlib.import_module("nanotron.trainer")
     trainer.init_optimizer_and_grad_accumulator = partial(_init_optimizer, options)
@@ -165,7 +203,10 @@ def _init_optimizer(
         raise ValueError("Muon needs whole matrices, but nanotron's ZeRO-1 flattens them. Set zero_stage=0.")
     if parametrization_method.name == ParametrizationMethod.SPECTRAL_MUP.name:
         if "mup" in options:
-            raise ValueError("init_method.use_mup gives nanotron's μP lr, which mup= would scale again.")
+            raise ValueError(
+                "init_method.use_mup already applies nanotron's μP to the lr, which mup= would scale again. "
+                "Use only one of them."
+            )
         options = ({"adjust_lr_fn": shape_scale.SPECTRAL} if is_muon else {}) | options
     lr, betas = optimizer_args.learning_rate_scheduler.learning_rate, (factory.adam_beta1, factory.adam_beta2)
     built = build_optimizer(model, lr, betas, factory.adam_eps, optimizer_args.weight_decay, **options)
@@ -178,8 +219,8 @@ def _init_optimizer(
             tie = is_noisy and frameworks.attributes_of(param).tie() and cast(Any, param).get_tied_info()
             if tie and len(tie.global_ranks) > parallel_context.tp_pg.size():
                 raise ValueError(
-                    f"{name} is tied across stages, whose ZeRO-1 slices would round it differently. Set "
-                    "zero_stage=0, or leave state_dtype out and set accumulate_grad_in_fp32=True."
+                    f"{name} is tied across pipeline stages, whose ZeRO-1 slices would round it differently. "
+                    "Set zero_stage=0, or leave state_dtype out and set accumulate_grad_in_fp32=True."
                 )
 
     outer, accumulator = importlib.import_module("nanotron.helpers").init_optimizer_and_grad_accumulator(
@@ -261,7 +302,8 @@ def _load_state_dict(ours: FusedOptimizer, state_dict: dict[str, Any], map_locat
     for index in sorted({*saved, *names}):
         if saved.get(index) != names.get(index):
             raise ValueError(
-                f"Parameter {index} is {names.get(index)}, but in the checkpoint it is {saved.get(index)}."
+                f"Parameter {index} is {names.get(index)}, but in the checkpoint it is {saved.get(index)}. "
+                "Was the checkpoint written for another model?"
             )
     ours.load_state_dict(state_dict)
 
@@ -346,10 +388,13 @@ class _Nanotron(Framework):
         """Routes the group, and drops `"named_params"`, which would put the weights into every checkpoint."""
         route = _route_of(group)
         if mup and route and route.lr_factor != 1:
-            raise ValueError("its lr is already nanotron's μP one, which mup= would scale again.")
+            raise ValueError(
+                "this group's lr already has nanotron's μP scaling, which mup= would scale again. Use only "
+                "one of them."
+            )
         if "named_params" in group:
             if "params" in group:
-                raise ValueError("it has both 'params' and 'named_params'. Give one of them.")
+                raise ValueError("the group has both 'params' and 'named_params'. Give one of them.")
             group = dict(group)
             group["params"] = list(group.pop("named_params"))
         elif route is None:

@@ -10,12 +10,14 @@ from .transformers import Setup
 def _groups_asked_for(args: Any, model: Any) -> str:
     """Returns the optimizer that ms-swift would have chosen without `--optimizer`, for its groups."""
     if args.use_galore:
-        raise ValueError("use_galore contradicts --optimizer fused_optim.")
+        raise ValueError("use_galore contradicts --optimizer fused_optim. Remove one of them.")
     adapters = getattr(model, "peft_config", {}).values()  # which alone hold the ratio
     has_lora_plus = any(getattr(adapter, "lorap_lr_ratio", None) for adapter in adapters)
     has_vision_rates = args.vit_lr is not None or args.aligner_lr is not None
     if has_lora_plus and has_vision_rates:
-        raise ValueError("ms-swift cannot apply lorap_lr_ratio together with vit_lr or aligner_lr.")
+        raise ValueError(
+            "ms-swift cannot apply lorap_lr_ratio together with vit_lr or aligner_lr. Remove one of them."
+        )
     if has_lora_plus:
         return "lorap"
     return "multimodal" if has_vision_rates else "default"

@@ -24,13 +24,24 @@ _NAME = "fused-optim"
 
 
 def use_in_timm(**given: Unpack[ConfigOptions]) -> None:
-    """Registers the name `"fused-optim"` with timm's `create_optimizer_v2`, which needs the model.
+    """Registers the optimizer name `"fused-optim"` with timm's `create_optimizer_v2`.
 
-    timm's groups keep their meaning: its decay, `layer_decay` and `fallback_list`. Its `momentum` is Muon's.
+    Pass the model to `create_optimizer_v2`, not its parameters. timm's weight decay, `layer_decay` and
+    `fallback_list` keep their meaning. timm's `momentum` sets Muon's momentum.
 
     Args:
-        given: These are `build_optimizer`'s options, such as `optimizer_type`. The factory's own keywords,
-            and so `--opt-kwargs`, can also set them, and come first.
+        given: Options of `build_optimizer`, such as `optimizer_type`. Keywords that you pass to
+            `create_optimizer_v2`, or in `--opt-kwargs`, can also set these options, and take precedence.
+
+    Examples:
+        >>> from timm.optim import create_optimizer_v2
+        >>> from torch import nn
+        >>> from fused_optim import use_in_timm
+        >>> model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8), nn.Linear(8, 10))
+        >>> use_in_timm(optimizer_type="muon")
+        >>> optimizer = create_optimizer_v2(model, "fused-optim", lr=1e-3, weight_decay=0.05)
+        >>> type(optimizer).__name__
+        'Muon'
     """
     from timm.optim._optim_factory import OptimInfo, default_registry
 
@@ -61,7 +72,7 @@ def _build(
 ) -> Optimizer:
     if model is None:
         raise ValueError(
-            f"opt={_NAME!r} needs the model. Pass it in the place of its parameters, or as model=."
+            f"opt={_NAME!r} needs the model. Pass the model instead of its parameters, or as model=."
         )
     optimizer_type, groups = type_of(options), _their_groups.as_groups(params)
     if optimizer_type == "muon" and momentum is not None:

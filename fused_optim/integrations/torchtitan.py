@@ -24,9 +24,9 @@ _OF_A_PATTERN = ("lr", "betas", "eps", "weight_decay")
 _SET_ELSEWHERE = {
     **{key: f"Write AdamW.Config({key}=...)." for key in _OF_A_PATTERN},
     "max_grad_norm": "Write FusedOptim.Config(max_norm=...).",
-    "skip_nonfinite": "Leave it out: torchtitan stops at a norm that is not finite.",
-    "pipeline_group": "Leave it out: it is torchtitan's pp mesh.",
-    "expert_mesh_dims": "Leave it out: one optimizer takes the experts too.",
+    "skip_nonfinite": "Leave it out: torchtitan stops training when the gradient norm is not finite.",
+    "pipeline_group": "Leave it out: torchtitan's pp mesh is used.",
+    "expert_mesh_dims": "Leave it out: a single optimizer also updates the experts.",
 }
 # Its load fails on a key that the file lacks, so an AdamW group has none but those of its own AdamW.
 _SAVED_OF_ADAMW = (*_OF_A_PATTERN, "initial_lr", "amsgrad", "maximize")
@@ -144,7 +144,9 @@ def _check(config: FusedOptim.Config) -> None:
     if not config.max_norm:
         raise ValueError("max_norm=0 would zero every gradient. To clip nothing, write max_norm=math.inf.")
     if type(config.gradient_clipper) is not GradientClipper.Config:
-        raise ValueError("FusedOptim clips in its step, by max_norm. Leave gradient_clipper out.")
+        raise ValueError(
+            "FusedOptim clips the gradients inside its step, to max_norm. Leave gradient_clipper out."
+        )
     if type(config.optimizer) is not OptimizersContainer.Config or not config.optimizer.optimizers:
         raise ValueError(
             'FusedOptim needs optimizer=OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*")]).'
@@ -152,8 +154,9 @@ def _check(config: FusedOptim.Config) -> None:
     for one in config.optimizer.optimizers:
         if type(one) is not AdamW.Config:
             raise ValueError(
-                f"FusedOptim cannot take the {type(one).__qualname__} of {one.pattern!r}. Write "
-                'AdamW.Config, and for Muon add options={"optimizer_type": "muon"}.'
+                f"FusedOptim does not support the {type(one).__qualname__} given for pattern "
+                f'{one.pattern!r}. Write AdamW.Config, and for Muon add options={{"optimizer_type": '
+                '"muon"}.'
             )
     for key in parse.fields("options", config.options):
         if key in _SET_ELSEWHERE:
@@ -163,17 +166,24 @@ def _check(config: FusedOptim.Config) -> None:
 def _check_covered(configs: Sequence[Any], model_parts: Sequence[nn.Module]) -> None:
     names = (name for part in model_parts for name, param in part.named_parameters() if param.requires_grad)
     if left := [name for name in names if not any(re.search(one.pattern, name) for one in configs)]:
-        raise ValueError(f'No pattern matches {first_of(left)}. End with AdamW.Config(pattern=".*").')
+        raise ValueError(
+            f"No pattern matches {first_of(left)}. End the list of optimizers with "
+            'AdamW.Config(pattern=".*").'
+        )
 
 
 def _arguments(config: FusedOptim.Config) -> dict[str, Any]:
     *earlier, last = config.optimizer.optimizers
     options = dict(config.options)
     if any(one.moment_dtype != last.moment_dtype for one in earlier):
-        raise ValueError("FusedOptim keeps all moments alike. Write one moment_dtype in every AdamW.Config.")
+        raise ValueError(
+            "FusedOptim keeps all moments in one dtype. Write the same moment_dtype in every AdamW.Config."
+        )
     if last.moment_dtype == "bfloat16":
         if "state_dtype" in options:
-            raise ValueError('options cannot have state_dtype beside moment_dtype="bfloat16". Leave one out.')
+            raise ValueError(
+                'options cannot have state_dtype together with moment_dtype="bfloat16". Leave one out.'
+            )
         options["state_dtype"] = torch.bfloat16
     rules = [{key: getattr(one, key) for key in ("pattern", *_OF_A_PATTERN)} for one in earlier]
     options |= {key: getattr(last, key) for key in _OF_A_PATTERN}

@@ -17,16 +17,26 @@ from .transformers import check_trainer
 def log_norms(
     trainer: Any, pattern: str = ".", kinds: Iterable[str] = ("gradient_norm", "update_ratio")
 ) -> None:
-    """Adds a callback that logs parameters' norms beside the loss, as `"update_ratio/lm_head.weight"`.
+    """Makes a `transformers.Trainer` log each parameter's norms together with the loss.
 
-    They are those of the last step before each log, and reach every logger in the Trainer's `report_to`.
-    Call it on all ranks. The Trainer's optimizer must be ours by the time that training starts.
+    The keys look like `"update_ratio/lm_head.weight"`. The values come from the last step before each log,
+    and reach every logger in the Trainer's `report_to`. Call this function on all ranks. The Trainer must
+    have a fused_optim optimizer by the time training starts.
 
     Args:
-        pattern: It chooses the parameters, by `re.search` in their names. A tied weight matches by any
-            of its names, and is logged under the first.
-        kinds: Any of `"gradient_norm"`, `"update_norm"`, `"weight_norm"`, `"update_ratio"`,
-            `"gradient_rms"`, `"update_rms"` and `"weight_rms"`.
+        trainer: The Trainer, to which a callback is added.
+        pattern: A regular expression. Only the parameters in whose names `re.search` finds it are logged. A
+            tied weight matches by any of its names, and is logged under the first.
+        kinds: The values to log: any of `"gradient_norm"`, `"update_norm"`, `"weight_norm"`,
+            `"update_ratio"`, `"gradient_rms"`, `"update_rms"` and `"weight_rms"`.
+
+    Examples:
+        >>> from torch import nn
+        >>> from transformers import Trainer, TrainingArguments
+        >>> from fused_optim import log_norms, use_in_trainer
+        >>> trainer = Trainer(nn.Linear(8, 4), TrainingArguments("output", logging_steps=10))
+        >>> use_in_trainer(trainer)
+        >>> log_norms(trainer, pattern="weight", kinds=["update_ratio"])
     """
     check_trainer(trainer)
     chosen = parse.items("kinds", kinds)

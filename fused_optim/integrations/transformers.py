@@ -28,17 +28,27 @@ from .veomni import TrainerOptions
 
 
 def use_in_trainer(trainer: Any, *, keep_options: bool = False, **given: Unpack[TrainerOptions]) -> None:
-    """Has a `transformers.Trainer` build its optimizer with `build_optimizer`, and clip inside the step.
+    """Makes a `transformers.Trainer` use a fused_optim optimizer, which clips gradients inside its step.
 
-    The learning rate, betas, eps, weight decay, clipping and schedule stay those of its `TrainingArguments`.
-    The parameters that it exempts from decay stay exempt, unless `decay_vectors` is given. A subclass's own
-    groups, as for LoRA+, keep their options. An `optim` such as `"adamw_8bit"` sets `state_dtype`.
+    The optimizer is built by `build_optimizer`. The learning rate, betas, eps, weight decay, clipping
+    threshold and schedule still come from the `TrainingArguments`. Parameters that the Trainer exempts from
+    weight decay stay exempt, unless you pass `decay_vectors`. Groups that a Trainer subclass makes, as for
+    LoRA+, keep their options. An `optim` such as `"adamw_8bit"` sets `state_dtype`.
 
     Args:
-        keep_options: A resume takes the checkpoint's state and its place in the schedule, but keeps this
-            run's learning rate, algorithm and other options.
-        given: These are `build_optimizer`'s other options, such as `optimizer_type`, `rules` and `mup`. They
-            can also stand in `optim_args`, as `"optimizer_type=muon,state_dtype=int8"`.
+        trainer: The Trainer, before it has an optimizer.
+        keep_options: If true, resuming loads the checkpoint's state and its position in the schedule, but
+            keeps this run's learning rate, algorithm and other options.
+        given: Other options of `build_optimizer`, such as `optimizer_type`, `rules` and `mup`. You can also
+            write them in `optim_args`, as in `"optimizer_type=muon,state_dtype=int8"`.
+
+    Examples:
+        >>> from torch import nn
+        >>> from transformers import Trainer, TrainingArguments
+        >>> from fused_optim import use_in_trainer
+        >>> model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8), nn.Linear(8, 10))
+        >>> trainer = Trainer(model, TrainingArguments("output", learning_rate=1e-3))
+        >>> use_in_trainer(trainer, optimizer_type="muon")  # then call trainer.train() as usual
     """
     kept = {"keep_options": True} if parse.flag("keep_options", keep_options) else {}
     Setup(trainer, {**given, **kept}, is_from_config=False)
@@ -77,7 +87,8 @@ class Setup:
             deepspeed.check_options(trainer.accelerator, type_of(options), options)
             if self._keep_options:
                 raise ValueError(
-                    "keep_options cannot be honoured under DeepSpeed, which loads the optimizer."
+                    "keep_options cannot be used under DeepSpeed, which loads the optimizer itself. Remove "
+                    "keep_options."
                 )
         self._trainer, self._is_from_config = trainer, is_from_config
         self._clipping = _ClippingInTheStep(trainer.accelerator)
@@ -113,8 +124,8 @@ class Setup:
         made = unwrapped(trainer.optimizer)
         if made is not self.built:
             raise ValueError(
-                f"{type(trainer).__name__} has made its own {type(made).__name__} in the place of ours. "
-                "Turn off the setting that chooses it, such as use_galore or use_muon."
+                f"{type(trainer).__name__} has made its own {type(made).__name__} instead of fused_optim's "
+                "optimizer. Turn off the setting that chooses it, such as use_galore or use_muon."
             )
         return result
 
@@ -173,7 +184,10 @@ def _options_of_optim(args: Any, optimizer_type: str, is_from_config: bool) -> O
         _object(problem, is_from_config)
         return {}
     if optim.is_paged:
-        warn(f"optim={optim.name!r} asks for paging, but fused_optim keeps the state beside the weights.")
+        warn(
+            f"optim={optim.name!r} asks for paging, but fused_optim does not page, and keeps the state on "
+            "the same device as the weights."
+        )
     return optim.options()
 
 

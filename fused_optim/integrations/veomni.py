@@ -55,17 +55,20 @@ class BuildOptions(
     alpha_warmup_steps: Annotated[int | None, option(SCALAR, "As in `AdEMAMix`.", None)]
     beta3_warmup_steps: Annotated[int | None, option(SCALAR, "As in `AdEMAMix`.", None)]
     expert_mesh_dims: Annotated[Iterable[str], option(ANY,
-        "A DTensor whose mesh has a dimension of one of these names is an expert.", EXPERT_DIMS)]
+        "The names of the mesh dimensions for expert parallelism. A DTensor whose mesh has such a dimension "
+        "is treated as an expert.", EXPERT_DIMS)]
     muon_kwargs: Annotated[Mapping[str, Any] | None, option(ANY,
-        "VeOmni's options for Muon's groups, with its defaults: no decay, for one.", None)]
+        "VeOmni's options for the Muon groups. Those that you leave out get VeOmni's defaults, which include "
+        "no weight decay.", None)]
     optimizer_config: Annotated[Any, option(ANY,
-        "VeOmni's config, whose `muon_*` fields are read as `muon_kwargs`. With it, or on a model that "
-        "VeOmni has sharded, the result has VeOmni's children, under its names.", None)]
+        "VeOmni's optimizer config, whose `muon_*` fields are read as `muon_kwargs`. If you pass it, or if "
+        "VeOmni has sharded the model, the result has the same child optimizers as VeOmni's, under the same "
+        "names.", None)]
 # fmt: on
 
 
 class TrainerOptions(BuildOptions, total=False):
-    """These are `build_optimizer`'s arguments, except for those that a trainer's own config gives."""
+    """These are `build_optimizer`'s arguments, except those that come from a trainer's own config."""
 
     optimizer_type: OptimizerType
     fused: bool
@@ -79,7 +82,7 @@ class TrainerOptions(BuildOptions, total=False):
 
 
 class ConfigOptions(TrainerOptions, total=False):
-    """These are `build_optimizer`'s arguments, except for the lr and the decay, which a schedule owns."""
+    """These are `build_optimizer`'s arguments, except `lr` and `weight_decay`, which a schedule sets."""
 
     betas: tuple[float, ...]
     eps: float
@@ -103,25 +106,44 @@ def build_optimizer(
     lr_scaling_plan: Iterable[Any] | None = None,
     **options: Unpack[BuildOptions],
 ) -> FusedOptimizer | MultiOptimizer:
-    """Builds `AdamW(model)`, `Muon(model)` or another from VeOmni's arguments, which may be a config's text.
+    """Builds an optimizer for a model, from the arguments of VeOmni's function of the same name.
 
-    A given group's own options come first, then the rules', the no-decay lists' and the arguments'. The
-    scales of rules, the plan and μP multiply. With expert parallelism, it returns a `MultiOptimizer` of two,
-    `"ep"` and `"non_ep"`. Under DDP, the ranks divide Muon's work.
+    The result is `AdamW(model)`, `Muon(model)` or another optimizer, as `optimizer_type` says. Values may be
+    strings, as they come from a config file. With expert parallelism, the result is a `MultiOptimizer` with
+    the children `"ep"` and `"non_ep"`. Under DDP, the ranks divide Muon's work.
+
+    If an option is set in several places, a group in `param_groups` takes precedence, then `rules`, then the
+    no-decay lists, then the other arguments. The learning-rate scales of `rules`, `lr_scaling_plan` and `mup`
+    are multiplied together.
 
     Args:
-        model: A model, or a list of its chunks. A frozen parameter joins when it is unfrozen.
-        betas: Those of AdamW, or of the algorithm in its place. If they are left out, Lion and AdEMAMix have
-            their own defaults. A pair leaves AdEMAMix its default β₃.
-        eps: Likewise. It is never Muon's.
-        optimizer_type: `"adamw"`, `"lion"`, `"ademamix"`, or `"muon"` for Muon on the hidden matrices and
-            AdamW, or `other_algorithm`, on the rest.
-        param_groups: Your own groups. The other arguments still apply to them. A parameter that they leave
-            out is not updated, with a warning.
-        no_decay_modules: Class names, or classes. Nothing beneath such a module or a subclass decays.
-        no_decay_params: Parts of names, in any letter case.
+        model: A model, or a list of model chunks. A frozen parameter joins the optimizer when you unfreeze
+            it.
+        betas: The betas of AdamW, or of the algorithm that replaces AdamW. If you leave them out, Lion and
+            AdEMAMix use their own defaults. If you give only two, AdEMAMix keeps its default β₃.
+        eps: The eps of AdamW, or of the algorithm that replaces AdamW, which otherwise uses its own default.
+            It never sets Muon's `eps`.
+        optimizer_type: `"adamw"`, `"lion"`, `"ademamix"` or `"muon"`. With `"muon"`, the hidden matrices get
+            Muon, and the other parameters get AdamW or `other_algorithm`.
+        param_groups: Your own parameter groups. The other arguments still apply to them. A parameter that is
+            in none of the groups is not updated, with a warning.
+        no_decay_modules: Module classes, or their names. No parameter inside a module of such a class, or of
+            a subclass, gets weight decay.
+        no_decay_params: Substrings of parameter names, in any letter case. The parameters that match get no
+            weight decay.
         muon_momentum: Muon's `momentum`.
-        lr_scaling_plan: Items with a `match` and a `scale`, as keys or attributes. The first `re.match` wins.
+        lr_scaling_plan: A list of items that have a regular expression `match` and a factor `scale`, as keys
+            or attributes. A parameter's learning rate is scaled by the first item for which `re.match`
+            accepts its name.
+
+    Examples:
+        >>> import torch
+        >>> from torch import nn
+        >>> from fused_optim import build_optimizer
+        >>> model = nn.Sequential(nn.Embedding(10, 8), nn.Linear(8, 8), nn.Linear(8, 10))
+        >>> optimizer = build_optimizer(model, lr=1e-3, optimizer_type="muon", no_decay_params=["bias"])
+        >>> model(torch.tensor([1, 2, 3])).sum().backward()
+        >>> optimizer.step()
     """
     given: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, **options}
     given.update(optimizer_type=optimizer_type, muon_momentum=muon_momentum, ns_steps=ns_steps)
@@ -133,7 +155,10 @@ def build_optimizer(
     name = "adamw" if name == "adam" else name
     is_muon, config = name == "muon", values["optimizer_config"]
     if values["muon_kwargs"] and not is_muon:
-        raise ValueError(f'muon_kwargs contradicts optimizer_type="{name}".')
+        raise ValueError(
+            f'muon_kwargs contradicts optimizer_type="{name}". Remove muon_kwargs, or set '
+            'optimizer_type="muon".'
+        )
     elementwise = selection.other_algorithm(values) if is_muon else selection.BY_NAME[name]
     own = _elementwise_options(elementwise, values)
     arguments = _arguments(values, given.keys() & options.keys() - {*_OF_ADEMAMIX}, name)
@@ -170,7 +195,10 @@ KEYWORDS = tuple(_defaults_of(build_optimizer))
 def _check_keywords(keys: Iterable[str]) -> None:
     for key in keys:
         if (key in VIEW_KEYS and key not in KEYWORDS) or key.startswith("sinkhorn_"):
-            raise TypeError(f"{key} describes one weight. Set it in a rule or a group.")
+            raise TypeError(
+                f"{key} describes a single weight, so it cannot apply to the whole optimizer. Set it in a "
+                "rule or a group."
+            )
         if key == "layer_decay":
             raise TypeError(
                 "layer_decay is an argument of timm's factory: see use_in_timm. Otherwise give each layer a "
@@ -193,7 +221,9 @@ def _elementwise_options(algorithm: type[Algorithm], values: Group) -> Group:
             del given["eps"]
     parsers = parsers_of(algorithm.OPTIONS)
     for key in given.keys() - parsers.keys():
-        raise ValueError(f"{key} is no option of {algorithm.NAME}, which this optimizer has. Leave it out.")
+        raise ValueError(
+            f"{key} is not an option of {algorithm.NAME}, which this optimizer uses. Leave it out."
+        )
     return {key: parsers[key](key, value) for key, value in given.items()}
 
 
@@ -202,7 +232,10 @@ def _arguments(values: Group, keywords: set[str], name: str) -> builder.Argument
     arguments = _defaults_of(_CLASSES[name]) | {"decay_vectors": BUILDER.decay_vectors}
     for key in sorted(keywords - {"expert_mesh_dims", "muon_kwargs", "optimizer_config"}):
         if key not in arguments:
-            raise ValueError(f'{key} contradicts optimizer_type="{name}".')
+            raise ValueError(
+                f'{key} contradicts optimizer_type="{name}". Remove it, or choose an optimizer_type that '
+                "uses it."
+            )
         read = parse.flag if key in ("per_head", "differentiable") else declared(BuildOptions)[key].parse
         arguments[key] = read(key, values[key]) if read else values[key]
     arguments |= {key: parse.scalar(key, values[key]) for key in ("lr", "weight_decay")}
@@ -283,7 +316,9 @@ def muon_options(optimizer_config: Any, muon_kwargs: Any, lr: Scalar) -> Group:
     given |= {} if muon_kwargs is None else parse.fields("muon_kwargs", muon_kwargs)
     validate.known_keys("an option of VeOmni's Muon", given, [*_KEYS, *_OF_ITS_KERNELS, "head_group_size"])
     if given.get("head_group_size"):
-        raise ValueError("muon_head_group_size is not read. Give those weights a rule with a split.")
+        raise ValueError(
+            "muon_head_group_size is not supported. Give the attention weights a rule with a split instead."
+        )
     defaults = {"weight_decay": MUON_KWARGS.weight_decay, "adjust_lr_fn": shape_scale.MATCH_RMS}
     options = parse_options(naming(MuonAlgorithm) | defaults | {k: given[k] for k in _KEYS if k in given})
     if options.get("adjust_lr_fn") != shape_scale.MATCH_RMS:
@@ -312,8 +347,8 @@ def check_whole_matrices(model: Model, groups: Sequence[Group]) -> None:
             with error_context(name):
                 if dim >= MatrixView.of(group).count_batch_dims(param.shape):
                     raise ValueError(
-                        "the parallel plan cuts through its matrices, which Muon needs whole. Give it a rule "
-                        f"with {ALGORITHM_KEY.name}=False."
+                        "the parallel plan splits this parameter's matrices across ranks, but Muon needs "
+                        f"whole matrices. Give the parameter a rule with {ALGORITHM_KEY.name}=False."
                     )
 
 
@@ -349,9 +384,9 @@ def warn_of_unread_state(optimizer: Optimizer) -> None:
     listed = [(p, name) for p, name, _ in list_params(optimizer.param_groups) if dtensor.local(p).numel()]
     if 0 < len(blank := [name for param, name in listed if is_blank(param)]) < len(listed):
         warn(
-            f"The checkpoint has no state for {first_of(blank)}, which starts without. If it was saved under "
-            f"another algorithm, give it that one by a rule with {ALGORITHM_KEY.name}. VeOmni's own builder "
-            "gives routers Muon."
+            f"The checkpoint has no state for {first_of(blank)}, so its state starts from zero. If it was "
+            f"saved under another algorithm, select that algorithm in a rule with {ALGORITHM_KEY.name}. "
+            "VeOmni's own builder uses Muon for MoE routers."
         )
 
 

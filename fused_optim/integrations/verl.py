@@ -46,10 +46,21 @@ _DERIVABLE = ("betas", "bf16", "fp16", "params_dtype", "initial_loss_scale", "mi
 
 @dataclass(kw_only=True)
 class OptimizerConfig:
-    """This configures an optimizer, its scheduler and its loss scaler. docs/schedules.md lists the fields.
+    """This is one config for an optimizer, its scheduler and its loss scaler.
 
-    Values are checked and cleaned when the config is made, and again when it builds, so a field such as
-    `total_training_steps` can be set in between. `None` means a field's default, but turns `clip_grad` off.
+    docs/schedules.md lists the fields. Values are checked and converted when the config is created, and again
+    by each `build_` method, so you can set a field such as `total_training_steps` in between. `None` selects
+    a field's default, except that `clip_grad=None` turns clipping off.
+
+    Examples:
+        >>> from torch import nn
+        >>> from fused_optim import OptimizerConfig
+        >>> config = OptimizerConfig.from_dict({"lr": "1e-3", "lr_warmup_steps": 10, "clip_grad": 1.0})
+        >>> config.total_training_steps = 100
+        >>> optimizer = config.build_optimizer(nn.Linear(8, 4))
+        >>> scheduler = config.build_scheduler(optimizer)
+        >>> optimizer.max_grad_norm
+        1.0
     """
 
     optimizer: OptimizerType = "adam"
@@ -100,7 +111,10 @@ class OptimizerConfig:
 
     @classmethod
     def from_dict(cls, mapping: Any) -> "OptimizerConfig":
-        """Takes any mapping, such as OmegaConf's, and verl's and Megatron's own configs and dataclasses."""
+        """Makes a config from a mapping, such as OmegaConf's, or from a config of verl or Megatron.
+
+        Their dataclasses are accepted too.
+        """
         return cls._from_fields(mapping, parse.fields("The config", mapping))
 
     @classmethod
@@ -162,10 +176,16 @@ class OptimizerConfig:
     def __setattr__(self, name: str, value: Any) -> None:
         """Sets a field. Betas and precisions that were worked out from it follow the change."""
         if field := keys.RENAMED.get(name):
-            warn(f"The name {name!r} is read by from_dict alone. Its field is {field}, which has been set.")
+            warn(
+                f"Only from_dict reads the name {name!r}. The config's field is called {field}, and has been "
+                "set instead."
+            )
             setattr(self, field, value)
         elif name in keys.KEYS:
-            warn(f"{name!r} is read by from_dict alone, and changes nothing here. Set it in the mapping.")
+            warn(
+                f"Only from_dict reads {name!r}, so setting it here changes nothing. Set it in the mapping "
+                "that you pass to from_dict."
+            )
         elif not hasattr(self, name) and (hint := validate.suggestion(name, self.__dataclass_fields__)):
             warn(f"{name!r} is not a field of OptimizerConfig, and changes nothing.{hint}")
         super().__setattr__(name, value)
@@ -202,14 +222,19 @@ class OptimizerConfig:
                 raise ValueError(f"{name}={value} must not be above {limit}={getattr(self, limit)}.")
         decay_changes = self.start_weight_decay not in (None, self.weight_decay)
         if decay_changes and self.weight_decay_incr_style == "constant":
-            raise ValueError("start_weight_decay contradicts weight_decay_incr_style='constant'.")
+            raise ValueError(
+                "start_weight_decay contradicts weight_decay_incr_style='constant'. Remove "
+                "start_weight_decay, or choose 'linear' or 'cosine'."
+            )
         if self.lr_decay_style == "WSD" and (self.lr_wsd_decay_steps or 0) <= 0:
             raise ValueError("lr_decay_style='WSD' needs lr_wsd_decay_steps.")
 
     def _state_dtype(self) -> torch.dtype | None:
         dtypes = {self.exp_avg_dtype, self.exp_avg_sq_dtype} - {None}
         if len(dtypes) > 1:
-            raise ValueError("exp_avg_dtype must be exp_avg_sq_dtype: the moments have one dtype.")
+            raise ValueError(
+                "exp_avg_dtype must equal exp_avg_sq_dtype, because both moments are kept in one dtype."
+            )
         if self.use_precision_aware_optimizer:
             return dtypes.pop() if dtypes else torch.bfloat16
         if dtypes - {torch.float32}:
@@ -238,21 +263,23 @@ class OptimizerConfig:
     def _settle_precision(self) -> None:
         flags = {torch.bfloat16: "bf16", torch.float16: "fp16"}
         if self.bf16 and self.fp16:
-            raise ValueError("bf16=True contradicts fp16=True.")
+            raise ValueError("bf16=True contradicts fp16=True. Set only one of them.")
         if self.params_dtype is None:
             is_wide = self.bf16 is False and not self.fp16
             self.params_dtype = torch.float16 if self.fp16 else torch.float32 if is_wide else torch.bfloat16
         for dtype, name in flags.items():
             if getattr(self, name) not in (None, self.params_dtype == dtype):
                 raise ValueError(
-                    f"{name}={getattr(self, name)} contradicts params_dtype={self.params_dtype}."
+                    f"{name}={getattr(self, name)} contradicts params_dtype={self.params_dtype}. Make them "
+                    "agree."
                 )
             setattr(self, name, self.params_dtype == dtype)
         if not self.fp16:
             return
         if self.store_param_remainders:
             raise ValueError(
-                "store_param_remainders contradicts fp16: only bf16 is the top half of a float32."
+                "store_param_remainders contradicts fp16: only bf16 is the top half of a float32. Turn it "
+                "off, or train in bf16."
             )
         self.initial_loss_scale = self.initial_loss_scale or 32768.0
         self.min_loss_scale = self.min_loss_scale or 1.0
@@ -264,7 +291,10 @@ class OptimizerConfig:
     def build_optimizer(
         self, model: Model, **options: Unpack[veomni.ConfigOptions]
     ) -> FusedOptimizer | MultiOptimizer:
-        """Calls `build_optimizer`. `options` are for what a config cannot hold, such as `param_groups`."""
+        """Builds the optimizer for `model`, with the function `build_optimizer`.
+
+        Use `options` for arguments that a config cannot hold, such as `param_groups`.
+        """
         config, arguments = replace(self), dict[str, Any](options)
         names = {field.name for field in fields(config)}
         own = {key: getattr(config, key) for key in veomni.KEYWORDS if key in names}
@@ -272,7 +302,10 @@ class OptimizerConfig:
         own["master_weights"] = "remainder" if config.store_param_remainders else CONFIG.master_weights
         own["state_dtype"] = config._state_dtype()
         for key in arguments.keys() & {"lr", "weight_decay"}:
-            raise ValueError(f"Set {key} in the config, which the scheduler also reads.")
+            raise ValueError(
+                f"Set {key} in the config instead of passing it as an argument, because the scheduler also "
+                "reads it there."
+            )
         extra = {k: v for k, v in config._overrides().items() if k not in {*names, *keys.BETA_ALIASES}}
         if config.use_distributed_optimizer is None:
             own["use_distributed_optimizer"] = _scatters_gradients(model)
@@ -290,11 +323,14 @@ class OptimizerConfig:
             optimizer.max_grad_norm = None  # once it is set, no checkpoint turns clipping back on
         dtypes = {param.dtype for param in params_of(optimizer.param_groups)}
         if torch.float16 in dtypes and not config.fp16:
-            warn("The model has float16 weights, but without fp16=True the config's scaler scales no loss.")
+            warn(
+                "The model has float16 weights, but without fp16=True the config's loss scaler does not "
+                "scale the loss. Set fp16=True."
+            )
         return optimizer
 
     def build_loss_scaler(self, **options: Unpack[LossScalerOptions]) -> DynamicLossScaler:
-        """Returns a `DynamicLossScaler`, with these further options. Without `fp16` it changes nothing."""
+        """Builds a `DynamicLossScaler` with these extra `options`. Without `fp16`, it is disabled."""
         config = replace(self)
         scales = dict[str, Any](initial_scale=config.initial_loss_scale, min_scale=config.min_loss_scale)
         if config.loss_scale:
@@ -304,7 +340,7 @@ class OptimizerConfig:
         return DynamicLossScaler(**{**own, **options})
 
     def build_scheduler(self, optimizer: Optimizer) -> OptimizerParamScheduler:
-        """Returns the scheduler, which needs `total_training_steps` or `lr_decay_steps`."""
+        """Builds the scheduler. The config must have `total_training_steps` or `lr_decay_steps`."""
         config = replace(self)
         total, decay_steps = max(0, config.total_training_steps or 0), max(0, config.lr_decay_steps or 0)
         if not (total or decay_steps):
@@ -347,13 +383,19 @@ def _qkv_rules(uses: Mapping[Any, Any], is_per_head: bool) -> list[dict[str, Any
         view = use.fused
         if is_per_head:
             if not view.get("interleaved"):
-                raise ValueError(f"{weight.name}: {keys.PER_HEAD} cannot find its heads. Give it a split.")
+                raise ValueError(
+                    f"{weight.name}: {keys.PER_HEAD} cannot find the attention heads in this weight. Give it "
+                    "a rule with a split."
+                )
             head_size = view["split"][-1]
             view = {"split": weight.param.shape[0] * use.shards[0] // head_size, "interleaved": False}
         if view:
             rules.append({"pattern": f"^{re.escape(weight.name)}$", **view})
         else:
-            warn(f"{weight.name}: muon_split_qkv cannot find its Q, K and V. Without a rule, it stays whole.")
+            warn(
+                f"{weight.name}: muon_split_qkv cannot find Q, K and V in this weight, so it is treated as "
+                "one matrix. To divide it, give it a rule with a split."
+            )
     return rules
 
 

@@ -84,13 +84,16 @@ class GraphGuard:
     def begin_step(self, kind: object) -> None:
         """Notes what a step measures. Steps of one kind keep their results in the same tensors."""
         if kind != self._last_kind:
-            self.refuse_change("a change in what it measures")
+            self.refuse_change("a change in which norms the step measures")
             self._last_kind = kind
 
     def refuse_change(self, change: str) -> None:
         self.refuse(change)
         if capturing_device():
-            raise refuse_capture("take one step like it first, which makes its state, tables and kernels.")
+            raise refuse_capture(
+                "take one ordinary step with the same settings first, so that its state, tables and kernels "
+                "exist before the capture."
+            )
 
     def freeze(self, groups: list[Group]) -> None:
         self.is_captured = True
@@ -113,7 +116,8 @@ class GraphGuard:
     def refuse(self, change: str) -> None:
         if self.is_captured:
             raise RuntimeError(
-                f"A CUDA graph holds this optimizer's step, and would miss {change}. {_RELEASE}"
+                f"A CUDA graph has captured this optimizer's step, and its replays would miss {change}. "
+                f"{_RELEASE}"
             )
 
     def check_attribute(self, name: str, old: Any, new: Any) -> None:
@@ -125,7 +129,10 @@ class GraphGuard:
             self.is_captured = False
             self._inputs.clear()
         elif self.is_captured and key in self._keys and not _is_same(old, new):
-            self.refuse(f"a new {key}. To vary a number, give it as a tensor on the GPU, and fill that")
+            self.refuse(
+                f"a new {key}. To change a number between replays, pass it as a tensor on the GPU, and "
+                "update that tensor with fill_()"
+            )
 
 
 class _GuardedGroup(Group):

@@ -60,7 +60,8 @@ class DevicePlan:
         self.operands, self.backend, self.device = operands, backend, operands.device
         if operands.stored.is_streamed and backend.name == "eager":
             raise ValueError(
-                f'state_device="cpu" needs the Triton backend, but {self.device} has the eager one.'
+                f'state_device="cpu" needs the Triton backend, but {self.device} uses the eager backend. '
+                'Remove state_device, or use backend="triton".'
             )
         params = list(operands.local_params(backend))
         self.is_double = any(torch.float64 in param.formats.values() for param in params)

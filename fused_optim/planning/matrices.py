@@ -133,6 +133,6 @@ def why_without_radius(infos: Iterable[ParamInfo], all_reduce: AllReduce) -> str
     if not found:
         return None
     return (
-        f"{found[0]} is all zeros, and hyperball=True keeps each matrix's first norm, so it cannot move. "
-        "Initialise it otherwise, or give it hyperball=False."
+        f"{found[0]} is all zeros, and hyperball=True keeps each matrix's initial norm, so it can never "
+        "change. Initialise it with nonzero values, or give it hyperball=False."
     )

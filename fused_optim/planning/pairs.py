@@ -37,7 +37,10 @@ class _Batch:
         first, self._is_second, self._all_reduce = params[0], is_second, all_reduce
         self._sharding = sharding = first.info.sharding
         if any(len(spans) > 1 for spans in sharding.spans()):
-            raise ValueError(f'{first.info.name}: algorithm="polora" needs each rank\'s shard in one piece.')
+            raise ValueError(
+                f'{first.info.name}: algorithm="polora" needs each rank\'s shard to be one contiguous piece '
+                "of the factor. Shard it differently, or use another algorithm."
+            )
         spans = [spans[0] if spans else (0, 0) for spans in sharding.spans()]
         self._shape, size = (len(params), *sharding.shape), math.prod(sharding.shape)
         self._own = (slice(None), *(slice(at, at + length) for at, length in spans))
@@ -178,7 +181,7 @@ def pair_updates(params: Sequence[LocalParam], workspace_cap: int, all_reduce: A
     for first, second in lora_pairs.check_paired(shapes).items():
         pair, dtype = (by_name[first], by_name[second]), slot_dtype(by_name[first])
         if dtype != slot_dtype(pair[1]):
-            raise ValueError(f"{first}: it and {second} must both be float64, or neither.")
+            raise ValueError(f"{first}: this LoRA factor and {second} must both be float64, or neither.")
         size = 4 * (math.prod(shapes[first]) + math.prod(shapes[second])) * dtype.itemsize
         alike[shapes[first][0], dtype].append((pair, size))
     return (PairUpdate(some, all_reduce) for sized in alike.values() for some in within(workspace_cap, sized))

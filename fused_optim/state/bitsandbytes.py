@@ -50,8 +50,8 @@ def torchs_checkpoint(state: State, groups: list[Group], *, may_restart: bool) -
                     found[key] = torchs_entry(state[key])
                 elif not may_restart:
                     raise ValueError(
-                        "of bitsandbytes' optimizers, only Adam's and AdamW's state can be read. To start "
-                        "the moments again, load with keep_options=True."
+                        "of bitsandbytes' optimizers, only Adam's and AdamW's state can be read. To reset "
+                        "the moments instead, load with keep_options=True."
                     )
     if not found:
         return state, groups

@@ -22,17 +22,17 @@ from .metadata import GroupMetadata, read_metadata, without_lists
 from .precision import Precision, optional_formats
 from .store import StateStore, step_count
 
-USE_LOAD_CHECKPOINT = "fused_optim.load_checkpoint reads all that a distributed checkpoint has."
-_RESTARTED = "{} was saved under another algorithm, so its moments start again."
-_STARTS_NOW = f"This load has no KEY for {{}}, so that starts now. {USE_LOAD_CHECKPOINT}"
+USE_LOAD_CHECKPOINT = "Use fused_optim.load_checkpoint to read everything in a distributed checkpoint."
+_RESTARTED = "{} was saved under another algorithm, so its moments are reset."
+_STARTS_NOW = f"The loaded state has no KEY for {{}}, so it is initialised now. {USE_LOAD_CHECKPOINT}"
 _MASTERS_MISSING = "The checkpoint has no master weights for {}, so they start from the weights."
 _MASTERS_UNREAD = (
     "The checkpoint's master weights for {} were not read, so they start from the weights. Build the "
     f"optimizer with the run's master_weights before dcp.load. {USE_LOAD_CHECKPOINT}"
 )
 _MASTERS_DROPPED = (
-    "The checkpoint has master weights, which are dropped, for {}. They are kept beside 16-bit weights, with "
-    'master_weights="float32" or "remainder".'
+    "The checkpoint has master weights for {}, but they are dropped. Master weights are kept only for 16-bit "
+    'weights, with master_weights="float32" or "remainder".'
 )
 
 
@@ -100,8 +100,9 @@ class Checkpoint:
             label, found = group_label(group, index), {index} if is_positional else sources[index]
             if len(found) > 1:
                 raise ValueError(
-                    f"{label}: its parameters were saved in different groups, so the checkpoint has no one "
-                    "set of options for it. With keep_options=True, it keeps its own."
+                    f"{label}: its parameters were saved in different groups, so the checkpoint has no "
+                    "single set of options for this group. Load with keep_options=True to keep the group's "
+                    "current options."
                 )
             saved = self._saved_groups[found.pop()] if found else group
             if is_by_name([saved]) and not _is_same_group(group, saved):
@@ -182,8 +183,8 @@ class Checkpoint:
                 raise ValueError(f"{name}: the checkpoint is truncated: its master weight is missing.")
             if lacks_entries and entry is None and param.requires_grad:
                 problem = (
-                    f"{name}: the checkpoint is truncated: its state is missing. To start a parameter's "
-                    "state again, set its entry to {}."
+                    f"{name}: the checkpoint is truncated: its state is missing. To reset a parameter's "
+                    "state, set its entry to {}."
                 )
                 if precision != Precision():
                     raise ValueError(problem)

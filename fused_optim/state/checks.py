@@ -44,8 +44,8 @@ def check_live(
 
 def unfit(name: str, problem: str) -> RuntimeError:
     return RuntimeError(
-        f"{name}: {problem} If the parameter or its options were meant to change, "
-        "`del optimizer.state[parameter]` starts its state again."
+        f"{name}: {problem} If the parameter or its options were meant to change, reset its state with `del "
+        "optimizer.state[parameter]`."
     )
 
 
@@ -69,8 +69,8 @@ def why_unloadable(entry: Entry, template: Tensor, slots: Slots, precision: Prec
             return f"{key} is on {saved.device}, but the parameter is on {template.device}."
         if not (dtensor.is_whole(saved) or dtensor.same_elements(saved, format.like(template))):
             return (
-                f"{key} holds another shard than this rank needs. Save a file for each rank, or use "
-                "torch.distributed.checkpoint, which reshards."
+                f"{key} holds a different shard from the one that this rank needs. Save a file for each "
+                "rank, or use torch.distributed.checkpoint, which reshards."
             )
     return None
 
@@ -85,14 +85,14 @@ def why_unsavable(entry: Entry, template: Tensor, slots: Slots) -> str | None:
         remainder = entry[MASTER_KEY]
         if (remainder.shape, remainder.is_meta) != (template.shape, template.is_meta):
             return (
-                f"half of its master is the weight, which now has shape {tuple(template.shape)} on "
-                f"{template.device}. Put the weight back first."
+                'the weight is half of its master weight (master_weights="remainder"), but now has shape '
+                f"{tuple(template.shape)} on {template.device}. Put the weight back first."
             )
-        needed["the weight, which is half of its master,"] = template
+        needed["the weight, which is half of its master weight,"] = template
     for key, value in needed.items():
         values = dtensor.local(value)
         if memory.is_plain(values) and values.numel() and not values.untyped_storage().nbytes():
-            return f"{key} has had its storage freed. Put it back first."
+            return f"{key} has had its storage freed. Restore the storage first."
     return why_no_count(entry, slots)
 
 

@@ -68,7 +68,10 @@ def unflatten(
                 place(name, own_name, start)
         if len(found) > start + 1 and not is_named:
             first, second = (some[0][0] for _, some in found[start : start + 2])
-            raise ValueError(f"{second} and {first} share a group, but were saved with different options.")
+            raise ValueError(
+                f"{second} and {first} share a group, but were saved with different options. Build the "
+                "optimizer with the same groups as the run that saved the checkpoint."
+            )
     for name in absent:
         if f"param_groups.{name}" in prefixes:
             place(name, name, 0)
@@ -107,7 +110,7 @@ def _holds(prefixes: Mapping[str, Group], name: str, param: Tensor, *, is_option
     if is_optional or (has_state and f"param_groups.{name}" in prefixes):
         return f"param_groups.{name}" in prefixes
     is_flat = any(prefix.startswith("param_groups.") for prefix in prefixes)
-    hint = f". {NEWLY_TRAINABLE}" if is_flat else ", which must be a flat one."
+    hint = f". {NEWLY_TRAINABLE}" if is_flat else ", which must be a flat one, keyed by parameter names."
     raise ValueError(f"{name} is not in the checkpoint{hint}")
 
 

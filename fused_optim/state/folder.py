@@ -130,7 +130,7 @@ def _read_metadata(folder: str | os.PathLike[str]) -> Any:
     try:
         return FileSystemReader(folder).read_metadata()
     except FileNotFoundError:
-        problem = "has no .metadata: its save did not finish, or it is no distributed checkpoint"
+        problem = "has no .metadata: its save did not finish, or it is not a distributed checkpoint"
         raise FileNotFoundError(
             f"{folder} {problem if os.path.isdir(folder) else 'does not exist'}."
         ) from None

@@ -99,7 +99,11 @@ class FloatMoment(StateFormat):
         found = entry[self.key].dtype
         if found not in memory.DTYPES or found.is_complex != template.is_complex():
             return f"{self.key} has dtype {found}, but the parameter has {template.dtype}."
-        return f"{self.key} is {found}, in which moments underflow." if found in PROMOTED_DTYPES else None
+        return (
+            f"{self.key} is {found}, in which moments underflow. Convert it to float32."
+            if found in PROMOTED_DTYPES
+            else None
+        )
 
     def restore(self, saved: Tensor, old: Entry, template: Tensor) -> Entry:
         dtype = self.dtype if self.is_chosen else torch.promote_types(saved.dtype, self.dtype)

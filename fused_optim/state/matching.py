@@ -12,7 +12,7 @@ from ..common.schedulers import own_schedulers
 from ..common.torch_private import WRAPPED_MODULE_NAMES
 from .metadata import read_metadata
 
-NEWLY_TRAINABLE = "If it was frozen then, load with keep_options=True."
+NEWLY_TRAINABLE = "If that parameter was frozen when the checkpoint was saved, load with keep_options=True."
 _WRAPPERS = re.compile(rf"^(module\.|_orig_mod\.)+|({'|'.join(WRAPPED_MODULE_NAMES)})\.")
 
 

@@ -60,7 +60,7 @@ def read_metadata(group: Mapping[str, Any]) -> GroupMetadata:
         known = {key: value for key, value in fields if key in GroupMetadata._fields}
         if all(isinstance(value, _KINDS.get(key, int)) for key, value in known.items()):
             return GroupMetadata(**known)
-    raise ValueError(f"The checkpoint's fused_optim is damaged: {group['fused_optim']!r}.")
+    raise ValueError(f"The checkpoint's 'fused_optim' entry is damaged: {group['fused_optim']!r}.")
 
 
 def plain(value: Any) -> Any:
@@ -103,7 +103,9 @@ def check_form(state: Any, groups: Any) -> None:
         raise ValueError(f"The checkpoint's param_groups must be a list, but is {type(groups).__name__}.")
     for index, group in enumerate(groups):
         if not (isinstance(group, Mapping) and isinstance(group.get("params"), Collection)):
-            raise ValueError(f"The checkpoint's param_groups[{index}] is no dict with a list of 'params'.")
+            raise ValueError(
+                f"The checkpoint's param_groups[{index}] must be a dict with a list of 'params'."
+            )
 
 
 def without_lists(group: Group) -> Group:

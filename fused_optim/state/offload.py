@@ -53,7 +53,7 @@ class _PinnedPages(mmap.mmap):
                     torch.ones(1, device=device)
                 raise RuntimeError(
                     f"The optimizer could not pin {len(self):,} more bytes of host memory (CUDA error "
-                    f"{error})."
+                    f"{error}). Free some host memory, or keep the state on the GPU."
                 )
         self._pinned = address, device, os.getpid()
 

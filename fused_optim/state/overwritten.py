@@ -90,7 +90,8 @@ def warn_of_overwritten(overwritten: Iterable[Overwritten]) -> None:
     sentences = []
     for rerouted in names.pop(_ALGORITHM, {}).values():
         sentences.append(
-            f"The checkpoint and routing disagree on the rule of {first_of(rerouted)}. The saved one is kept."
+            f"The checkpoint and this optimizer disagree on the algorithm for {first_of(rerouted)}. The "
+            "checkpoint's algorithm is used."
         )
     if names:
         listed = []
@@ -101,4 +102,8 @@ def warn_of_overwritten(overwritten: Iterable[Overwritten]) -> None:
             listed.append(f"{key} ({', '.join(examples)})")
         sentences.append(f"The checkpoint overwrites this optimizer's {'; '.join(listed)}.")
     if sentences:
-        warn(" ".join([*sentences, "To take only the state, load with keep_options=True."]))
+        warn(
+            " ".join(
+                [*sentences, "To keep your options and take only the state, load with keep_options=True."]
+            )
+        )

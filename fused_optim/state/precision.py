@@ -42,10 +42,14 @@ class Precision:
                 'parameter is float16. Use master_weights="float32".'
             )
         if self.has_masters and param.dtype == torch.complex32:
-            raise ValueError("master_weights needs real parameters, but this one is complex32.")
+            raise ValueError(
+                "master_weights needs real parameters, but this one is complex32. Remove master_weights, or "
+                "use complex64."
+            )
         if param.is_complex() and self.state_dtype not in (None, torch.float32):
             raise ValueError(
-                f"state_dtype={self.state_dtype} has no complex form, but this is {param.dtype}."
+                f"state_dtype={self.state_dtype} has no complex form, but this parameter is {param.dtype}. "
+                "Remove state_dtype."
             )
 
     def master(self, dtype: torch.dtype) -> StateFormat | None:

@@ -33,7 +33,9 @@ def _limit(off: str) -> Kind:
 
 def _check_factor(name: str, value: Any) -> float:
     if not validate.real(name, value) > 1:
-        raise ValueError(f"{name} multiplies the usual norm, so it must be above 1, but is {value}.")
+        raise ValueError(
+            f"{name} multiplies the median of recent gradient norms, so it must be above 1, but is {value}."
+        )
     return float(value)
 
 
@@ -62,54 +64,60 @@ class SharedSettings(TypedDict, total=False):
     """Every optimizer has these."""
 
     max_grad_norm: Annotated[float | None, option(_limit("clipping"),
-        "It clips the 2-norm of all gradients together to this, inside the step and without rewriting them. "
-        "`inf` only measures. The norm is left in `grad_norm`. A group with a `max_grad_norm` of its own is "
-        "clipped by its own norm, or by that of all groups with the same `clip_scope`.", None, is_saved=True)]
+        "Clips the 2-norm of all gradients together to this value. Clipping happens inside the step, and "
+        "does not rewrite the gradients. `inf` measures the norm without clipping. Read the norm from "
+        "`grad_norm`. A group with its own `max_grad_norm` is clipped by its own norm, or by the joint norm "
+        "of all groups with the same `clip_scope`.", None, is_saved=True)]
     skip_nonfinite: Annotated[bool | None, option(FLAG.or_none(),
-        "By default, no Inf or NaN gradient reaches a weight or a moment. A step that measures the norm, as "
-        "clipping does, is then skipped. Any other step leaves those elements as they are. Both count in "
-        "`skipped_steps`. `True` measures the norm in every step, and `False` lets such gradients through, "
-        "as torch does.", None, is_saved=True)]
+        "What to do with an Inf or NaN gradient. By default it never reaches a weight or a moment: a step "
+        "that measures the gradient norm, as clipping does, is skipped whole, and any other step leaves the "
+        "affected elements unchanged. Both cases count in `skipped_steps`. `True` measures the norm in every "
+        "step. `False` lets such gradients through, as torch does.", None, is_saved=True)]
     skip_above: Annotated[float | None, option(_limit("it"),
-        "It skips a step whose `grad_norm` is above this, or is not finite.", None, is_saved=True)]
+        "Skips a step whose `grad_norm` is above this value, or is not finite.", None, is_saved=True)]
     skip_above_median: Annotated[float | None, option(Kind(_check_factor, parse.norm_limit).or_none(),
-        "It skips a step whose norm is above this many times the median of the last 32. It finds no spike in "
-        "the first 17 steps.", None, is_saved=True)]
+        "Skips a step whose gradient norm is above this many times the median of the last 32 norms. No spike "
+        "is detected in the first 17 steps.", None, is_saved=True)]
     track_norms: Annotated[bool | None, option(FLAG,
-        "It has the step sum what `norms()` reports.", False, is_saved=True)]
+        "If true, each step measures the per-parameter norms that `norms()` returns.", False, is_saved=True)]
     master_weights: Annotated[MasterWeights | None, option(one_of(MasterWeights),
-        'How 16-bit parameters keep their small updates. The default is `"stochastic"` rounding, which takes '
-        'no memory. `"float32"` keeps a copy, and `"remainder"` keeps an int16 that makes bfloat16 the same '
-        'float32. `"nearest"` rounds the weights as torch does, and loses those updates.',
+        "How 16-bit parameters keep updates that are too small for their precision. The default, "
+        '`"stochastic"`, rounds stochastically and takes no memory. `"float32"` keeps a float32 copy of each '
+        'weight, called its master weight. `"remainder"` keeps only the 16 bits that a bfloat16 weight '
+        'lacks, as an int16, and gives the same float32 value. `"nearest"` rounds the weights as torch does, '
+        "and loses the small updates.",
         None, is_saved=True, is_fixed=True)]
     state_dtype: Annotated[StateDtype | None, option(Kind(_read_state_dtype, _read_state_dtype),
-        "The moments' dtype: float32, bfloat16, or int8 for block-scaled 8 bits. By default it is the "
-        "parameter's, but float32 for float16 or beside a master.", None, is_saved=True, is_fixed=True)]
+        "The dtype of the moments: float32, bfloat16, or int8 for block-scaled 8 bits. The default is the "
+        "parameter's dtype, or float32 if the parameter is float16 or has a master "
+        "weight.", None, is_saved=True, is_fixed=True)]
     state_device: Annotated[Literal["cpu"] | torch.device | None, option(Kind(_read_device, _read_device),
-        '`"cpu"` keeps moments, masters and averages in pinned host memory, and has each step stream them '
-        "through the GPU. Results and checkpoints stay the same.", None, is_fixed=True)]
+        '`"cpu"` keeps the moments, master weights and moving averages in pinned host memory, and each step '
+        "streams them through the GPU. Results and checkpoints stay the same.", None, is_fixed=True)]
     fused_grad_scaler: Annotated[bool | None, option(FLAG,
-        "It has `torch.amp.GradScaler` leave unscaling and skipping to the step, so that the host never "
-        "waits.", False, is_saved=True)]
+        "If true, `torch.amp.GradScaler` leaves unscaling and skipping to the optimizer's step, so that the "
+        "host never waits for the GPU.", False, is_saved=True)]
     backend: Annotated[BackendName | None, option(one_of(BackendName),
-        '`"triton"`, `"cpu"` or `"eager"`. By default each device gets its fastest. One that is named never '
-        "falls back.", None)]
+        'The kernels to use: `"triton"`, `"cpu"` or `"eager"`. By default each device gets its fastest '
+        "backend. A backend that you name never falls back to another.", None)]
 
 
 class MuonSettings(TypedDict, total=False):
     """Only `Muon` has these."""
 
     other_algorithm: Annotated[ElementwiseName | None, option(Kind(_read_other, _read_other),
-        'The algorithm of all that does not suit Muon: `"adamw"`, which is the default, `"lion"` or '
-        '`"ademamix"`. The last two have their own defaults, which a rule or a group can change.',
+        'The algorithm for the parameters that Muon does not update: `"adamw"` (the default), `"lion"` or '
+        '`"ademamix"`. Lion and AdEMAMix use their own default options, which a rule or a group can change.',
         None, is_fixed=True)]
     orthogonalize_fn: Annotated[Callable[[Tensor], Tensor] | None, option(Kind(_check_function, None),
-        "It replaces Newton-Schulz. It takes a batch of whole matrices U/‖U‖, of shape (count, A, B), and "
-        "returns a tensor of that shape and dtype. The dtype is `ns_dtype`, by default float32, or float64 "
-        "for float64 weights. It works under every sharding. A load raises if the checkpoint's run had one "
-        "and this optimizer has none.", None, is_fixed=True)]
+        "A function to use instead of Newton-Schulz. It takes a batch of whole matrices U/‖U‖, of shape "
+        "(count, A, B), and returns a tensor of the same shape and dtype. The dtype is `ns_dtype`: by "
+        "default float32, or float64 for float64 weights. The function works under every sharding. Loading a "
+        "checkpoint raises an error if its run had such a function and this optimizer has "
+        "none.", None, is_fixed=True)]
     max_workspace_bytes: Annotated[int | None, option(integer(0),
-        "It bounds each device's scratch memory, unless one matrix needs more. The default is 1 GiB.",
+        "The limit on each device's scratch memory, which is exceeded only if a single matrix needs more. "
+        "The default is 1 GiB.",
         2**30, is_saved=True)]
 
 
@@ -117,9 +125,9 @@ class _AdamWInMuon(TypedDict, total=False):
     """These are not in `defaults`, since a scheduler that finds betas there cycles them and not momentum."""
 
     adamw_betas: Annotated[tuple[Scalar, Scalar], option(BETAS,
-        "The `betas` of each group with `use_muon=False` that has none of its own.", is_fixed=True)]
+        "The default `betas` for the groups with `use_muon=False`.", is_fixed=True)]
     adamw_eps: Annotated[float, option(SCALAR,
-        "The `eps` of each group with `use_muon=False` that has none of its own.", is_fixed=True)]
+        "The default `eps` for the groups with `use_muon=False`.", is_fixed=True)]
 # fmt: on
 
 
@@ -155,8 +163,8 @@ def restored(settings: Settings, unset: set[str], saved: Mapping[str, Any]) -> S
     """Returns the settings after a load. Each that is unset gets its saved value, or else its default."""
     if saved.get(FUNCTION) and settings.get(FUNCTION) is None:
         raise ValueError(
-            f"The checkpoint's run had orthogonalize_fn={saved[FUNCTION]}, which cannot be "
-            "saved. Pass it to the constructor, or load with keep_options=True to go on without it."
+            f"The checkpoint's run had orthogonalize_fn={saved[FUNCTION]}, which cannot be saved. Pass it to "
+            "the constructor, or load with keep_options=True to continue without it."
         )
     with error_context("The checkpoint's options"):
         return settings | checked({name: saved.get(name, SETTINGS[name].default) for name in unset})

@@ -313,7 +313,7 @@ class StateStore:
                     self.unstarted.pop(param, None)
         if stale := [(name, entry) for name, entry in self._stale_masters if MASTER_KEY in entry]:
             names, entries = zip(*stale)
-            warn(f"{first_of(names)} is no longer in 16 bits, so its master is dropped.")
+            warn(f"{first_of(names)} is no longer in 16 bits, so its master weight is dropped.")
             for entry in entries:
                 del entry[MASTER_KEY]
         self._stale_masters = []

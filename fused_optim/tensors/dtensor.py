@@ -70,7 +70,7 @@ def placements_of(tensor: Any) -> tuple[Placement | None, ...]:
         stripes = torch_private.stripes_of(placement)
         if stripes is None and not placement.is_replicate():
             raise ValueError(
-                f"it has the placement {placement!r}, but only shards and replicas are supported."
+                f"this DTensor has the placement {placement!r}, but only shards and replicas are supported."
             )
         placements.append(None if stripes is None else Placement(placement.dim % tensor.ndim, stripes))
     return tuple(placements)

@@ -14,8 +14,8 @@ from ..common.torch_private import has_own_dispatch
 Named = tuple[str, Tensor]
 
 RESHARD = (
-    "A forward pass without a backward pass leaves those in the model: build the optimizer before it, or "
-    "call reshard() on each fully_shard module first."
+    "A forward pass without a backward pass leaves the gathered weights in the model: build the optimizer "
+    "before it, or call reshard() on each fully_shard module first."
 )
 _PAST_THE_END = "reaches past the end of its storage. Was the storage freed or resized?"
 
@@ -95,7 +95,9 @@ def _why_not_addressable(tensor: Tensor, device: torch.device, dtypes: set[Any])
         return f"is sparse ({tensor.layout}), which is not supported. An embedding needs sparse=False."
     if not is_plain(tensor):
         kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
-        return f"is a {kind}, and only plain tensors are supported, or wrappers of one."
+        return (
+            f"is a {kind}, but only plain tensors, and subclasses that wrap one plain tensor, are supported."
+        )
     if tensor.is_meta:
         return "is on the meta device, and so has no values. Materialise the model before step()."
     if tensor.device != device:

@@ -31,10 +31,14 @@ class Mesh:
         ranks = mesh.mesh.flatten().tolist()
         if outside := [rank for rank in ranks if rank not in in_stage]:
             raise ValueError(
-                f"its mesh has rank {outside[0]}, which is not in the optimizer's process_group."
+                f"its mesh has rank {outside[0]}, which is not in the optimizer's process_group. Pass a "
+                "process_group that holds every rank of the mesh."
             )
         if len(stage) % len(ranks):
-            raise ValueError(f"its mesh of {len(ranks)} ranks does not divide the group of {len(stage)}.")
+            raise ValueError(
+                f"its mesh has {len(ranks)} ranks, which does not divide the {len(stage)} ranks of the "
+                "optimizer's process group."
+            )
         return cls(mesh.shape, [in_stage[rank] for rank in ranks], own_rank, mesh.get_all_groups())
 
     def __len__(self) -> int:

@@ -43,5 +43,6 @@ def check_transparent(name: str, tensor: Tensor) -> None:
         if not (tensor.ne(held) & ~held.isnan()).any():
             return
     raise RuntimeError(
-        f"{name} is a {type(tensor).__name__}, whose values are not those of the tensor in it."
+        f"{name} is a {type(tensor).__name__}, whose values differ from those of the tensor that it wraps, "
+        "so it cannot be updated. Use a plain tensor."
     )

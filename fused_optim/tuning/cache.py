@@ -93,16 +93,22 @@ class Cache:
         try:
             _, choice = _read(path, self._heading(shape))
             if choice.method not in methods:
-                raise ValueError(f"{choice.method!r} is none of this shape's methods, {', '.join(methods)}")
+                raise ValueError(
+                    f"{choice.method!r} is not one of this shape's methods, {', '.join(methods)}"
+                )
             _in_memory[path] = choice
         except _UNREADABLE as error:
             if must_exist:
                 raise RuntimeError(
                     f"Tuning is pinned, but there is no choice for {shape.label} on {self._platform} in "
-                    f"{path}: {error}. Take one step with FUSED_OPTIM_TUNING=on to make it."
+                    f"{path}: {error}. Take one step with FUSED_OPTIM_TUNING=on to record that choice."
                 ) from None
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
-                self.warn_once("read", f"Ignoring {path} and any like it, and timing again: {error}.")
+                self.warn_once(
+                    "read",
+                    f"Ignoring the tuning file {path} and any like it, and timing the kernels again: "
+                    f"{error}.",
+                )
         return _in_memory.get(path)
 
     def others(self, shapes: Iterable[ShapeClass]) -> tuple[list[tuple[str, Choice]], list[str]]:
@@ -146,7 +152,7 @@ def _read(path: Path, heading: dict[str, Any]) -> tuple[str, Choice]:
         raise ValueError("it is not a tuning file")
     for key, value in heading.items():
         if saved[key] != value:
-            raise ValueError(f"it has another {key!r}")
+            raise ValueError(f"it has a different {key!r}")
     seconds = saved.get("seconds", {})
     if not isinstance(seconds, dict) or not all(isinstance(one, float) for one in seconds.values()):
         raise ValueError("its timings are not seconds")

@@ -65,8 +65,8 @@ def ranks_can_agree(mode: str) -> bool:
     """Returns whether the ranks share a store. Raises unless all have changed their modes alike."""
     if (first := first_proposed(f"mode/{len(_modes)}", mode)) not in (mode, None):
         raise RuntimeError(
-            f"Tuning is {mode!r} here, but {first!r} on another rank, so replicas would drift apart. "
-            f"Set {MODE_VARIABLE} and torch.use_deterministic_algorithms alike on every rank."
+            f"Tuning is {mode!r} here, but {first!r} on another rank, so replicas would drift apart. Set "
+            f"{MODE_VARIABLE} and torch.use_deterministic_algorithms to the same values on every rank."
         )
     return first is not None
 

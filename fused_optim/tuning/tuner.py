@@ -146,7 +146,7 @@ class Tuner:
         if agreed not in methods or (agreed != own.method and is_pinned):
             raise RuntimeError(
                 f"For {shape.label}, this rank has the method {own.method}, from {cache.folder}, but another "
-                f"has {agreed}. Give every rank the same release and the same tuning folder."
+                f"rank has {agreed}. Give every rank the same release and the same tuning folder."
             )
         choice = own._replace(method=agreed)
         if choice != cached:

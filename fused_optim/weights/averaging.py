@@ -75,11 +75,15 @@ def _averages(runtimes: Sequence[Runtime]) -> dict[Tensor, Any]:
             if group.get(AVERAGE.only_with or "") is not None and average is not None:
                 if frameworks.flat_partition(param) or frameworks.attributes_of(param).is_copy:
                     raise ValueError(
-                        f"{name} is a framework's own copy of the weights, which the model does not read."
+                        f"{name} is a framework's own copy of the weights, which the model does not read, so "
+                        "averaged() cannot put the averages into the model."
                     )
                 found[param] = average
     if not found and any(next(runtime.params(), None) for runtime in runtimes):
-        raise ValueError("averaged() needs averages. Build the optimizer with ema_decay, such as 0.999.")
+        raise ValueError(
+            "averaged() needs moving averages of the weights. Build the optimizer with ema_decay, such as "
+            "0.999."
+        )
     return found
 
 
@@ -114,8 +118,9 @@ def _why_cast(weights: Sequence[_Original]) -> str | None:
     for name, tensor, alias, _ in weights:
         if (dtype := dtensor.local(tensor).dtype) != alias.dtype:
             return (
-                f"{name} was cast from {alias.dtype} to {dtype} inside averaged(). The optimizer's "
-                "weights are back, but not the rest of the model. Cast a copy of it, or its state_dict()."
+                f"{name} was cast from {alias.dtype} to {dtype} inside averaged(). The optimizer's weights "
+                "have been restored, but the rest of the model has not. Cast a copy of the model, or its "
+                "state_dict(), instead."
             )
     return None
 
@@ -128,7 +133,8 @@ def _why_stale(statistics: Statistics, buffers: Mapping[str, Mapping[str, _Origi
         if not is_frozen and torch.equal(before, dtensor.local(table["running_mean"]).to(before)):
             return (
                 f"Inside averaged(), {layer} kept the running statistics of the training weights, which do "
-                f"not fit the averages. Begin the block with torch.optim.swa_utils.update_bn(). {_KEEP}"
+                "not match the averaged weights. Begin the block with torch.optim.swa_utils.update_bn(). "
+                f"{_KEEP}"
             )
     return None
 
@@ -153,8 +159,8 @@ def _watching_modules(statistics: Statistics, averages: Mapping[Tensor, Any]) ->
         weight: Any = getattr(module, "weight", None) if has_statistics(module) else None
         if weight in averages and weight.requires_grad and id(weight) not in known:
             raise RuntimeError(
-                f"{module} has running statistics, which do not fit the averages. Call averaged(model), and "
-                f"begin the block with torch.optim.swa_utils.update_bn(). {_KEEP}"
+                f"{module} has running statistics, which would not match the averaged weights. Call "
+                f"averaged(model), and begin the block with torch.optim.swa_utils.update_bn(). {_KEEP}"
             )
 
     try:

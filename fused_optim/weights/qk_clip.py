@@ -40,17 +40,22 @@ class _Projection(NamedTuple):
 def _projections(layer: nn.Module, targets: Targets) -> dict[Kind, _Projection]:
     tree, found = ModelTree(layer), dict[Kind, _Projection]()
     if "CodeGen" in type(layer).__name__:
-        raise ValueError("its fused rows have an order of their own. Scale them with scale_weight_.")
+        raise ValueError(
+            "this layer's fused QKV rows are in an order that qk_clip_ does not support. Scale them with "
+            "scale_weight_."
+        )
     for node in tree.nodes:
         if _NORM_OF_Q_OR_K.fullmatch(node.label) and "Identity" not in type(node.module).__name__:
-            raise ValueError(f"it has a {node.label}, which would undo QK-clip.")
+            raise ValueError(f"this layer has a {node.label}, which would undo QK-clip.")
     for weight in tree.weights.values():
         site = weight.sites[0]
         use = classify(site, weight.param)
         if (projection := projection_at(site, weight.param, use)) is None or projection.kind == "v":
             continue
         if projection.kind in found:
-            raise ValueError("it has several attention layers. Give each by itself.")
+            raise ValueError(
+                "this module has several attention layers. Give each one its own entry in max_logits."
+            )
         dim = int(use.view.get("transposed", False))
         bias = dict(site.node.params).get(site.attribute.replace("weight", "bias"))
         scaled = [(targets.find(weight.param, weight.name), dim)]
@@ -60,8 +65,8 @@ def _projections(layer: nn.Module, targets: Targets) -> dict[Kind, _Projection]:
         found[projection.kind] = _Projection(projection.head, weight.param.shape[dim], scaled, is_interleaved)
     if not any(found.keys() == set(layout) for layout in _LAYOUTS):
         raise ValueError(
-            "its projections for Q and K, or the size of a head, were not found. Give the attention module "
-            "itself, or scale the rows with scale_weight_."
+            "this layer's projections for Q and K, or the size of a head, were not found. Pass the attention "
+            "module itself, or scale the rows with scale_weight_."
         )
     return found
 
@@ -73,16 +78,18 @@ def _count_k_heads(found: Mapping[Kind, _Projection], heads: int, is_interleaved
         count, odd = divmod(blocks - heads, 2)
         if is_interleaved is None and first.is_interleaved is None:
             raise ValueError(
-                "the order of its fused rows does not show. Pass interleaved=False for Q, then K, then "
-                "V, or True if each K head's queries, key and value stand together."
+                "the order of this layer's fused QKV rows cannot be inferred. Pass interleaved=False if they "
+                "are all of Q, then K, then V. Pass interleaved=True if each K head's queries, key and value "
+                "are adjacent."
             )
     else:
         key = found.get("k") or found["kv"]
         count, odd = key.rows // sum(key.head), blocks - heads
     if rest or odd or count < 1 or heads % count:
         raise ValueError(
-            f"it has {first.rows} rows, in heads of {sum(first.head)}, which do not fit {heads} maxima. "
-            "Give one for each of the weight's query heads, and 0 for a head that another rank computes."
+            f"the weight has {first.rows} rows, in heads of {sum(first.head)}, which do not fit {heads} "
+            "maxima. Give one maximum for each of the weight's query heads, and 0 for a head that another "
+            "rank computes."
         )
     return count
 
@@ -108,7 +115,8 @@ def _ranks(target: Target, process_group: Any) -> RankGroup | None:
     ranks = ranks or target.runtime.run.parallelism.replicas_of(target.param)
     if ranks is None and not frameworks.is_alone():
         raise ValueError(
-            "QK-clip needs the maxima of every rank with these layers. Pass them as process_group."
+            "QK-clip needs the largest logits from every rank that holds these layers. Pass those ranks as "
+            "process_group."
         )
     if ranks:
         ranks.devices = ranks.devices or [dtensor.local(target.param).device]
@@ -137,7 +145,8 @@ def qk_clip(
         with error_context(f"max_logits, layer {number} ({type(layer).__name__})"):
             if not isinstance(layer, nn.Module) or not isinstance(maxima, Tensor) or maxima.ndim != 1:
                 raise ValueError(
-                    "it must be an attention module, with a vector of one maximum for each query head."
+                    "the key must be an attention module, and the value a vector with one maximum for each "
+                    "query head."
                 )
             found = _projections(layer, targets)
         with error_context(next(iter(found.values())).targets[0][0].name):

@@ -52,7 +52,10 @@ class Targets:
             raise ValueError(f"{label} is not one of this optimizer's parameters.")
         target, group = found
         if group.get("hyperball"):
-            raise ValueError(f"{target.name}: hyperball=True would undo a scaling in the next step.")
+            raise ValueError(
+                f"{target.name}: hyperball=True keeps this weight's norm fixed, so the next step would undo "
+                "the scaling. Give the weight hyperball=False."
+            )
         master = target.runtime.run.store.entries.get(param, {}).get(MASTER_KEY)
         memory.check_backed(f"{target.name}: the parameter", dtensor.local(param))
         memory.check_backed(f"{target.name}: {MASTER_KEY}", dtensor.local(master))
@@ -81,8 +84,9 @@ def read_factor(target: Target, factor: float | Tensor) -> Tensor:
         has_its_dimensions = len(given) == len(shape) or len(given) < min(2, len(shape))
         if not has_its_dimensions or any(n not in (1, size) for n, size in zip(padded, shape)):
             raise ValueError(
-                f"factor has shape {given}, but must be a number, have one value for each row of {shape}, or "
-                "broadcast to that shape with as many dimensions."
+                f"factor has shape {given}, but the weight has shape {shape}. Pass a number, a vector with "
+                "one value for each row, or a tensor that has as many dimensions as the weight and "
+                "broadcasts to it."
             )
         return values.detach().reshape(padded)
 

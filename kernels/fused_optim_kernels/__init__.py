@@ -17,7 +17,10 @@ def select_backend(device: torch.device, name: str | None = None) -> Backend:
     if name == "eager":
         return EagerBackend()
     if name == "cpu" and device.type != "cpu":
-        raise RuntimeError(f"backend='cpu' cannot update tensors on {device}.")
+        raise RuntimeError(
+            f"backend='cpu' cannot update tensors on {device}. Leave backend out, so that each device gets "
+            "its own."
+        )
     if reason := _why_missing(name, device):
         raise RuntimeError(f"backend={name!r} is not available: {reason}.")
     if name == "cpu":

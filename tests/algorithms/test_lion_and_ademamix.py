@@ -206,7 +206,7 @@ def test_a_change_of_algorithm_starts_the_state_again(before, after):
     new, fresh = after([param]), after([twin(param)])
     with pytest.raises(ValueError, match="keep_options=True"):
         new.load_state_dict(old.state_dict())
-    with pytest.warns(UserWarning, match="start"):
+    with pytest.warns(UserWarning, match="moments are reset"):
         new.load_state_dict(old.state_dict(), keep_options=True)
     for optimizer in (new, fresh):
         take_steps(optimizer, [3])
@@ -229,8 +229,8 @@ def test_a_change_of_algorithm_starts_the_state_again(before, after):
         ),
         (lambda m: AdamW(m, rules=[{"pattern": "bias", "algorithm": "lion"}]), "Only Muon"),
         (lambda m: Lion([{"params": m.parameters(), "algorithm": "adamw"}]), "contradicts this optimizer"),
-        (lambda m: build_optimizer(m, alpha=2), "alpha is no option of AdamW"),
-        (lambda m: build_optimizer(m, optimizer_type="lion", eps=1e-6), "eps is no option of Lion"),
+        (lambda m: build_optimizer(m, alpha=2), "alpha is not an option of AdamW"),
+        (lambda m: build_optimizer(m, optimizer_type="lion", eps=1e-6), "eps is not an option of Lion"),
         (lambda m: build_optimizer(m, optimizer_type="lion", amsgrad=True), "amsgrad contradicts"),
     ],
 )

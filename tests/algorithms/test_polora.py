@@ -186,7 +186,7 @@ def test_a_layer_that_joins_later_is_warned_of_too_and_a_new_pair_can_be_added()
     with pytest.warns(UserWarning, match="0.base.*none of PoLoRA's pairs"):
         optimizer.step()
     added, unnamed = Adapted(3, 2, 5), Adapted(3, 3, 2)
-    with pytest.warns(UserWarning, match="none of PoLoRA's pairs|cannot be routed") as caught:
+    with pytest.warns(UserWarning, match="none of PoLoRA's pairs|its role is unknown") as caught:
         optimizer.add_param_group({"params": unnamed.factors})
     assert 'algorithm="polora"' in str(caught[-1].message)
     named = [(name, param) for name, param in added.named_parameters("new") if param.requires_grad]
@@ -228,7 +228,7 @@ def test_mup_leaves_its_lr_and_an_unfrozen_pair_joins():
             lambda m: Muon(
                 m, algorithm="polora", rules=[{"pattern": "lora", "weight_decay": 0.1, "algorithm": "polora"}]
             ),
-            "no decay",
+            "no weight decay",
         ),
         (lambda m: Muon(m, algorithm="polora").step_in_backward().__enter__(), "both factors"),
     ],

@@ -201,11 +201,11 @@ def test_a_run_of_muon_takes_them_up_only_with_keep_options():
         ((6, 4), {"per_head": 4}, "per_head=4 does not divide the 6 outputs"),
         ((6, 4), {"per_head": True}, "needs the model"),
         ((6, 4), {"per_head": 2, "split": 3}, "contradicts split=3"),
-        ((6, 4), {"per_head": 2, "use_muon": False}, "changes nothing under AdamW"),
+        ((6, 4), {"per_head": 2, "use_muon": False}, "has no effect with AdamW"),
         ((6, 4), {"algorithm": "sinkhorn", "hyperball": True}, "hyperball contradicts"),
         ((6, 4), {"algorithm": "sinkhorn", "sinkhorn_steps": 4}, "must be odd"),
-        ((6, 4), {"algorithm": "sinkhorn", "weight_decay": 0.1}, "has no decay"),
-        ((6, 4), {"hyperball": True, "weight_decay": 0.1}, "has no decay"),
+        ((6, 4), {"algorithm": "sinkhorn", "weight_decay": 0.1}, "has no weight decay"),
+        ((6, 4), {"hyperball": True, "weight_decay": 0.1}, "has no weight decay"),
         ((6, 4), {"ema_decay": 1}, "ema_decay must be at least 0 and below 1"),
         ((6,), {"algorithm": "sinkhorn"}, "Sinkhorn updates real matrices"),
         ((6,), {"algorithm": "adamw", "hyperball": True}, "Hyperball updates real matrices"),
@@ -236,13 +236,13 @@ def test_decay_stays_off_under_our_scheduler_and_is_refused_if_set_later():
 
 
 def test_an_option_of_an_algorithm_that_no_group_has_warns():
-    with pytest.warns(UserWarning, match="normuon_beta2=0.9 is not read"):
+    with pytest.warns(UserWarning, match="normuon_beta2=0.9 is ignored"):
         Muon([CPU.param(4, 4)], normuon_beta2=0.9)
     with pytest.warns(UserWarning, match="Did you mean 'normuon'"):
         Muon([{"params": [CPU.param(4, 4)], "algorithm": "normoun"}])
 
 
-@pytest.mark.filterwarnings("ignore:This load has no")
+@pytest.mark.filterwarnings("ignore:The loaded state has no")
 @pytest.mark.parametrize("by_a_load", [False, True])
 def test_state_is_never_stale_when_its_option_comes_back_or_its_matrices_change(by_a_load):
     param, off = CPU.param(8, 4), {"hyperball": False, "ema_decay": None}

@@ -32,7 +32,7 @@ CASES = {
     "matches no": lambda: build_optimizer(mlp(), rules=[{"pattern": "absent", "lr": 0.1}]),
     "no hidden matrix": lambda: Muon(nn.Embedding(4, 4)),
     "float16 weights": lambda: OptimizerConfig().build_optimizer(mlp().half()),
-    "The rounding of": lambda: Muon([CPU.param(4, 4)], ns_dtype=torch.bfloat16, **TIGHT),
+    "Rounding errors in": lambda: Muon([CPU.param(4, 4)], ns_dtype=torch.bfloat16, **TIGHT),
     "are dropped": lambda: narrow("stochastic").load_state_dict(narrow("float32").state_dict()),
     "had a NaN": lambda: with_a_nan().step(),
     "slower eager": lambda: AdamW([CPU.param(4)]).step(),

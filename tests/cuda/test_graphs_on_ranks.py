@@ -80,7 +80,7 @@ def test_a_change_that_the_graph_would_miss_raises_on_all_ranks():
     graph, entry = capture(optimizer), optimizer.state[model.module[0].weight]
     kept = entry["step"]
     entry["step"] = kept if dist.get_rank() else kept.clone()
-    with pytest.raises(RuntimeError, match="A CUDA graph holds"):
+    with pytest.raises(RuntimeError, match="A CUDA graph has captured"):
         optimizer.step()
     entry["step"] = kept
     optimizer.step()
@@ -93,7 +93,7 @@ def test_a_group_without_nccl_is_refused():
     optimizer = AdamW(model.parameters(), capturable=True, process_group=dist.new_group(backend="gloo"))
     loss_of(model).backward()
     optimizer.step()
-    with pytest.raises(RuntimeError, match="not by NCCL"):
+    with pytest.raises(RuntimeError, match="a capture needs NCCL"):
         capture(optimizer)
 
 

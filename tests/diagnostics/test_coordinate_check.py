@@ -90,7 +90,7 @@ def test_the_plot(tmp_path, monkeypatch):
         ({"batches": BATCHES[:1]}, "needs 2 batches, but there are 1"),
         ({"depths": (2, 4)}, "depths contradicts widths"),
         ({"widths": None, "depths": (2, 2)}, "two different depths"),
-        ({"widths": None, "depths": (2, 4)}, "needs a list of numbered blocks that grows"),
+        ({"widths": None, "depths": (2, 4)}, "a list of numbered blocks, .* whose length grows"),
     ],
 )
 def test_bad_input(options, message):

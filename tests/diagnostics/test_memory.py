@@ -103,7 +103,7 @@ def test_what_cannot_be_counted_is_said():
     train(model := Moe(), optimizer := Muon(model), [0])
     optimizer.param_groups[0]["ns_steps"] = -1
     assert "Scratch is not counted, because a step would raise" in describe(optimizer)
-    assert "only with the state that it has made" in describe(torch.optim.AdamW(model.parameters()))
+    assert "only the state that it has allocated" in describe(torch.optim.AdamW(model.parameters()))
     assert "not initialised yet" in describe(AdamW(nn.LazyLinear(3).parameters()))
     with pytest.raises(TypeError, match="needs an optimizer or a Trainer, but got Moe"):
         describe(model)

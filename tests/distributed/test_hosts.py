@@ -116,7 +116,7 @@ def test_if_one_rank_cannot_join_gloo_all_do_without_and_warn_once(fault):
         assert [host_group.host_group(group) for _ in range(2)] == [None, None]
     (warning,) = caught
     assert "Each step will wait for the GPU" in str(warning.message)
-    assert "Rank 2 met RuntimeError" in str(warning.message)
+    assert "Rank 2 got RuntimeError" in str(warning.message)
 
 
 def test_without_gloo_the_hosts_messages_go_by_the_ranks_device():

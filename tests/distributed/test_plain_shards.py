@@ -150,5 +150,7 @@ def test_embeddings_that_are_cut_by_hand_on_a_mesh_of_their_own():
     assert optimizer.grad_norm.item() == pytest.approx(32**0.5)
     assert optimizer.key_names == ["emb"]
     assert model._extra_parallel_param_groups["emb"][0] is model.embed.weight
-    with pytest.raises(ValueError, match=r"embed\.weight: the parallel plan cuts through its matrices"):
+    with pytest.raises(
+        ValueError, match=r"embed\.weight: the parallel plan splits this parameter's matrices"
+    ):
         build_optimizer(model, optimizer_type="muon", rules=[{"pattern": "embed", "use_muon": True}])

@@ -132,7 +132,7 @@ def test_a_rank_that_steps_inside_averaged_stops_the_others_too():
     optimizer = AdamW([("a", weight(4, 4))], ema_decay=0.5, process_group=dist.group.WORLD)
     optimizer.step()
     with optimizer.averaged() if dist.get_rank() == 1 else contextlib.nullcontext():
-        assert_refused(optimizer, "a holds its average")
+        assert_refused(optimizer, "a currently holds its moving average")
 
 
 @pytest.mark.parametrize("steps_before", [0, 3])
@@ -150,13 +150,13 @@ def test_ranks_that_disagree_on_a_gradients_placements():
     param = weight(4, 4, placement=Replicate())
     if dist.get_rank():
         param.grad = DTensor.from_local(param.grad.to_local(), mesh(dp=-1), [Partial()])
-    assert_refused(AdamW([("a", param)]), "a: ranks disagree on its gradient's placements")
+    assert_refused(AdamW([("a", param)]), "a: ranks disagree on the DTensor placements of this")
 
 
 def test_layouts_that_cannot_be_handled_are_refused_by_name():
     on, size = mesh(dp=-1), dist.get_world_size()
     partial = nn.Parameter(DTensor.from_local(torch.ones(4, 4), on, [Partial()]))
-    assert_refused(Muon([("a", partial)]), r"a: it has the placement Partial")
+    assert_refused(Muon([("a", partial)]), r"a: this DTensor has the placement Partial")
     rows = torch.ones(size + 1 if dist.get_rank() == 0 else 1, 4)  # not as torch.chunk would divide them
     ragged = nn.Parameter(DTensor.from_local(rows, on, [Shard(0)], shape=(2 * size, 4), stride=(4, 1)))
     assert_refused(Muon([("a", ragged)]), r"a: its placements .* imply a local shape \(2, 4\)")
@@ -238,7 +238,7 @@ def test_a_norm_that_leaves_ranks_out_warns():
     optimizer = AdamW(
         [weight(4, 4, placement=Shard(0), on=mesh(outer=-1, inner=2)["inner"])], max_grad_norm=1.0
     )
-    with pytest.warns(UserWarning, match="The gradient norm covers the 2 ranks"):
+    with pytest.warns(UserWarning, match="The gradient norm covers only the 2 ranks"):
         optimizer.step()
 
 

@@ -134,7 +134,7 @@ def test_another_ranks_file_is_refused_with_nothing_changed(layout):
     dist.all_gather_object(files, as_file(optimizer.state_dict()))
     run.train(optimizer, [1])
     before = moments(optimizer)
-    with pytest.raises(ValueError, match="exp_avg holds another shard than this rank needs"):
+    with pytest.raises(ValueError, match="exp_avg holds a different shard from the one that this rank"):
         optimizer.load_state_dict(from_file(files[dist.get_rank() - 1]))
     identical(moments(optimizer), before)
 

@@ -163,7 +163,7 @@ def test_qk_clip_takes_the_largest_of_all_ranks_logits():
     heads, count = single.config.num_attention_heads, dist.get_world_size()
     maxima = torch.rand(count, heads, generator=torch.Generator().manual_seed(0)) * 300
     whole, attention = AdamW(single.parameters()), single.model.layers[0].self_attn
-    with pytest.raises(ValueError, match="Pass them as process_group"):
+    with pytest.raises(ValueError, match="Pass those ranks as process_group"):
         whole.qk_clip_({attention: maxima.amax(0)})
     whole.qk_clip_({attention: maxima.amax(0)}, process_group=dist.group.WORLD)
     optimizer = AdamW(model.parameters())

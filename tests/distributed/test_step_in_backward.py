@@ -79,7 +79,7 @@ def test_unreduced_gradients_are_refused():
         with pytest.raises(ValueError, match=r"DistributedDataParallel.*fully_shard"):
             run.optimizer("adamw", max_grad_norm=None).step_in_backward().__enter__()
     model = nn.Linear(2, 2, device=device())
-    with pytest.raises(ValueError, match="process_group of just itself"):
+    with pytest.raises(ValueError, match="process_group that contains only this rank"):
         AdamW(model.parameters()).step_in_backward().__enter__()
     optimizer = AdamW(model.parameters(), process_group=mesh(others=-1, alone=1)["alone"])
     with optimizer.step_in_backward():
@@ -96,7 +96,7 @@ def test_ranks_whose_gradients_differ_all_raise():
 
 def test_ranks_whose_buckets_differ_all_raise():
     optimizer = start("fsdp").optimizer("adamw", max_grad_norm=None)
-    with pytest.raises(ValueError, match="the same buckets"):
+    with pytest.raises(ValueError, match="the same value of buckets"):
         optimizer.step_in_backward(2 + dist.get_rank()).__enter__()
 
 

@@ -181,9 +181,9 @@ def test_in_a_trainer_8_bit_state_resumes_exactly(stage):
     ("options", "config", "message"),
     [
         ({"optimizer_type": "muon"}, {}, "Muon needs whole matrices"),
-        ({"keep_options": True}, {}, "keep_options cannot be honoured"),
+        ({"keep_options": True}, {}, "keep_options cannot be used"),
         ({"decay_vectors": "false"}, {"zero_optimization": {"stage": 3}}, "hides their shapes"),
-        ({}, {"optimizer": {"type": "AdamW"}}, "would replace ours"),
+        ({}, {"optimizer": {"type": "AdamW"}}, "would replace fused_optim's optimizer"),
         ({}, {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, "zero_force_ds"),
     ],
 )

@@ -137,7 +137,7 @@ def test_its_marks_on_a_weight_are_honoured_or_named():
     has_muon = by_name(fused_optim.get_megatron_optimizer(Megatrons(**MUON), [chunk]), "use_muon")
     assert (has_muon[name], has_muon[name.replace("fc1", "fc2")]) == (False, True)
     weight.grad_norm_group = "mtp"
-    with pytest.raises(ValueError, match=f"{name}: Megatron clips it by a norm of its own"):
+    with pytest.raises(ValueError, match=f"{name}: Megatron clips this parameter by a separate norm"):
         fused_optim.get_megatron_optimizer(Megatrons(), [chunk])
 
 

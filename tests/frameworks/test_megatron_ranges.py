@@ -149,7 +149,7 @@ def test_a_change_that_the_ranges_would_miss_raises():
     chunk, optimizer, _ = start("zero")
     backward(chunk, 0)
     optimizer.param_groups[0]["ema_decay"] = 0.9
-    with pytest.raises(RuntimeError, match="without its present options"):
+    with pytest.raises(RuntimeError, match="before this one had its current options"):
         optimizer.step()
     del optimizer.param_groups[0]["ema_decay"]
     weight = chunk.module.decoder.final_layernorm.weight
@@ -182,7 +182,7 @@ def test_each_ranks_own_file_resumes(layout, options):
 
 def test_a_file_of_other_ranges_raises():
     train(first := start("zero"), range(1))
-    with pytest.raises(ValueError, match="Give each rank its own file"):
+    with pytest.raises(ValueError, match="Give each rank the file that it saved and keep"):
         resumed_from_each_ranks_file(first, start("zero", wrapping=OVERLAP))
 
 

@@ -144,7 +144,7 @@ def test_loads_that_cannot_work_are_refused():
                 ValueError, match=r"cannot reshard this optimizer\. Resume with tp=2 and pp=1"
             ):
                 Run(MUON, folder, resume=True, **layout)
-        with pytest.raises(ValueError, match="it uses AdamW, but the saved group did not"):
+        with pytest.raises(ValueError, match="this group uses AdamW, but the saved group did not"):
             Run({}, folder, resume=True)
     with shared_folder() as folder:
         Run({}, folder, zero=1).train(2).save()

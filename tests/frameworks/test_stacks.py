@@ -127,9 +127,9 @@ def test_axolotls_optim_args_can_hold_rules(train):
 @pytest.mark.parametrize(
     ("name", "lines", "message"),
     [
-        ("trl", {"optim": "adafactor"}, "optim='adafactor' asks for another optimizer"),
+        ("trl", {"optim": "adafactor"}, "optim='adafactor' asks for a different optimizer"),
         ("llamafactory", {"use_muon": True}, "has made its own Muon"),
-        ("axolotl", {"optimizer": "muon"}, "optimizer: muon is axolotl's own"),
+        ("axolotl", {"optimizer": "muon"}, "optimizer: muon selects one of axolotl's own"),
         ("axolotl", {"optim_args": {"optimiser_type": "muon"}}, "Did you mean 'optimizer_type'"),
         ("swift", {"use_galore": True}, "use_galore contradicts"),
     ],

@@ -209,7 +209,7 @@ def test_what_it_cannot_honour_is_refused_with_what_to_write():
         (listing(muon, rest), '"optimizer_type": "muon"'),
         (listing(), "optimizers=[AdamW.Config("),
         (listing(its.AdamW.Config(pattern="weight")), "No pattern matches bias"),
-        (listing(halved, rest), "one moment_dtype"),
+        (listing(halved, rest), "the same moment_dtype"),
         (listing(halved) | {"options": {"state_dtype": "int8"}}, "Leave one out"),
         ({"gradient_clipper": OwnClipper.Config()}, "Leave gradient_clipper out"),
         ({"max_norm": 0}, "max_norm=math.inf"),

@@ -206,6 +206,6 @@ class Run(RuleBasedStateMachine):
             self.the_weights_are_the_plain_models()
 
 
-@pytest.mark.filterwarnings("error::UserWarning:tests", "ignore:.* but is frozen now")
+@pytest.mark.filterwarnings("error::UserWarning:tests", "ignore:.* but its parameters are frozen now")
 def test_runs():
     run_state_machine_as_test(Run, settings=settings(stateful_step_count=20))

@@ -341,7 +341,7 @@ class Run:
                     self.model.state_dict()
                     1 / rng.randrange(2)
             except ValueError as error:
-                assert "needs averages" in str(error)  # noqa: PT017
+                assert "needs moving averages" in str(error)  # noqa: PT017
 
     def read(self, rng):
         optimizer = self.optimizer

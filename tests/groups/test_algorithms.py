@@ -124,7 +124,7 @@ def test_a_program_without_them_gains_no_key():
         ({"algorithm": "normoun"}, "Did you mean 'normuon'"),
         ({"algorithm": "normuon", "optimizer_type": "adamw"}, "contradicts optimizer_type"),
         ({"rules": [{"pattern": "qkv", "algorithm": "normuon", "use_muon": False}]}, "contradicts use_muon"),
-        ({"rules": [{"pattern": "qkv", "hyperball": True, "weight_decay": 0.1}]}, "has no decay"),
+        ({"rules": [{"pattern": "qkv", "hyperball": True, "weight_decay": 0.1}]}, "has no weight decay"),
         ({"rules": [{"pattern": "tokens", "algorithm": "sinkhorn", "ns_steps": 3}]}, "ns_steps contradicts"),
         ({"rules": [{"pattern": "norm", "hyperball": True}]}, "norm.weight: Hyperball updates real matrices"),
     ],

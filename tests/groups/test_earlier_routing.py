@@ -41,7 +41,9 @@ def test_loading_keeps_the_saved_groups_and_says_so(model, saved):
     optimizer = Muon(model)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     assert not by_name(optimizer, "use_muon")["layers.0.gate.weight"]
-    with pytest.warns(UserWarning, match=r"rule of layers.0.gate.weight\. The saved one is kept"):
+    with pytest.warns(
+        UserWarning, match=r"algorithm for layers.0.gate.weight\. The checkpoint's algorithm is used"
+    ):
         optimizer.load_state_dict(saved["optimizer"])
     assert_carries_on(model, optimizer, scheduler, saved)
 
@@ -50,7 +52,7 @@ def test_one_call_carries_a_distributed_checkpoint_over(model, saved, tmp_path):
     dcp.save({"optimizer": saved["distributed"]}, checkpoint_id=tmp_path)
     optimizer = Muon(model)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 0.9**t)
-    with pytest.warns(UserWarning, match="The saved one is kept"):
+    with pytest.warns(UserWarning, match="The checkpoint's algorithm is used"):
         load_checkpoint(optimizer, tmp_path)
     assert_carries_on(model, optimizer, scheduler, saved)
 
@@ -69,7 +71,7 @@ def test_a_distributed_checkpoint_opens_in_groups_built_from_its_own(model, save
     assert_carries_on(model, optimizer, scheduler, saved)
 
 
-@pytest.mark.filterwarnings("ignore:The checkpoint and routing")
+@pytest.mark.filterwarnings("ignore:The checkpoint and this optimizer disagree")
 def test_a_damaged_one_leaves_the_groups_alone(model, saved):
     optimizer = Muon(model)
     before = by_name(optimizer, "use_muon")
@@ -80,5 +82,5 @@ def test_a_damaged_one_leaves_the_groups_alone(model, saved):
 
 
 def test_adamws_checkpoint_does_not_turn_muon_into_adamw(model):
-    with pytest.raises(ValueError, match="it uses Muon, but the saved group did not"):
+    with pytest.raises(ValueError, match="this group uses Muon, but the saved group did not"):
         Muon(model).load_state_dict(AdamW(model.named_parameters()).state_dict())

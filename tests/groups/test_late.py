@@ -199,7 +199,9 @@ def test_a_second_stage_that_is_built_with_more_to_train(flat):
     model, first = frozen_start(build)
     train(model, first, range(2))
     saved, second = copy.deepcopy(first.state_dict()), build(model.requires_grad_())
-    with pytest.raises(ValueError, match="If it was frozen then, load with keep_options=True"):
+    with pytest.raises(
+        ValueError, match="was frozen when the checkpoint was saved, load with keep_options=True"
+    ):
         second.load_state_dict(saved)
     with pytest.warns(UserWarning, match=r"layers\.0.* starts without state"):
         second.load_state_dict(saved, keep_options=True)

@@ -142,7 +142,7 @@ def test_a_bare_matrix_warns_until_a_rule_gives_its_role():
         (lambda: MuP().initialize(nn.LazyLinear(3)), "weight: μP needs .* not initialised yet"),
         (
             lambda: MuP(base_model=Moe(layers=0)).initialize(Moe()),
-            "mix.weight: base_model has no one counterpart",
+            "mix.weight: base_model has no parameter that matches",
         ),
     ],
 )
@@ -153,7 +153,7 @@ def test_bad_input(call, message):
 
 def test_a_refused_initialisation_changes_nothing():
     model = Moe()
-    with pytest.raises(ValueError, match="counterpart"):
+    with pytest.raises(ValueError, match="no parameter that matches"):
         MuP(base_model=Moe(layers=0)).initialize(model)
     assert torch.equal(model.embed.weight, Moe().embed.weight)
 

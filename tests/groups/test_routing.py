@@ -196,7 +196,9 @@ def bare(*shape):
     ("shape", "batch_dims"), [((64, 16), None), ((2, 2, 16, 16), 2), ((16, 16, 3), 0), ((16, 4, 4), 0)]
 )
 def test_a_large_share_on_adamw_is_announced_with_a_rule_that_works(shape, batch_dims):
-    with pytest.warns(UserWarning, match=r"\d\d% of what may be hidden matrices .* 0.mlp.w is for") as caught:
+    with pytest.warns(
+        UserWarning, match=r"\d\d% of the weights that may be hidden matrices, .* 0.mlp.w is for"
+    ) as caught:
         Muon(bare(*shape))
     rules = eval(re.search(r"rules=(\[.*\])", str(caught[0].message))[1])
     optimizer = build_optimizer(bare(*shape), optimizer_type="muon", rules=rules)

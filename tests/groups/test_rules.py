@@ -251,11 +251,11 @@ MUON = {"optimizer_type": "muon"}
     ("arguments", "message"),
     [
         (rule(pattern="mix(", lr=1), r"rules\[1\]: 'mix\(' is not a valid regular expression: missing \)"),
-        (rule(pattern="*.bias", lr=1), "not a glob"),
+        (rule(pattern="*.bias", lr=1), "not globs"),
         (rule(pattern=None, lr=1), "the pattern must be a string"),
         ({"rules": [{"lr": 1}]}, "no 'pattern'"),
         ({"rules": ["mix"]}, "a rule must be a mapping"),
-        (rule(match="mix"), "called 'pattern', not 'match'"),
+        (rule(match="mix"), "under the key 'pattern', not 'match'"),
         (rule(), "sets no option"),
         (rule(weight_decy=0), r"rules\[1\]: 'weight_decy' is not an option.*Did you mean 'weight_decay'"),
         (rule(lr_scale=-1), "lr_scale must be at least 0"),

@@ -55,14 +55,14 @@ def test_a_wrapper_subclass_steps_as_the_tensor_in_it(kind, target):
 
 def test_a_subclass_that_changes_the_values_is_refused():
     (param := nn.Parameter(Doubling(torch.ones(2)))).grad = torch.ones(2)
-    with pytest.raises(RuntimeError, match="w: the parameter is a Doubling, whose values are not those"):
+    with pytest.raises(RuntimeError, match="w: the parameter is a Doubling, whose values differ from those"):
         AdamW([("w", param)]).step()
 
 
 @pytest.mark.parametrize(
     ("option", "advice"),
     [
-        ({"algorithm": "dion"}, "Muon has muon, normuon"),
+        ({"algorithm": "dion"}, "Muon's algorithms are muon, normuon"),
         ({"num_heads": 2}, "per_head"),
         ({"split_sizes": (1, 3)}, "split"),
         ({"mu": 0.9}, "momentum"),
@@ -70,7 +70,7 @@ def test_a_subclass_that_changes_the_values_is_refused():
     ],
 )
 def test_a_group_key_that_is_not_read_warns(option, advice):
-    with pytest.warns(UserWarning, match=f"is not read.*{advice}"):
+    with pytest.warns(UserWarning, match=f"is ignored.*{advice}"):
         Muon([{"params": [torch.ones(4, 4)], **option}])
     Muon([{"params": [torch.ones(4, 4)], "algorithm": "muon", "name": "body", "max_lr": 1, "lr_mult": 1}])
 
@@ -81,7 +81,7 @@ def test_a_stack_of_four_dimensions_is_routed_and_by_hand_it_warns():
     model = nn.Sequential(nn.Embedding(4, 8), nn.ModuleDict({"w13": experts}))
     (group,) = [group for group in Muon(model).param_groups if group["use_muon"]]
     assert (group["param_names"], group["batch_dims"]) == (["1.w13.weight"], 2)
-    with pytest.warns(UserWarning, match="is taken for a convolution. Give its group batch_dims=2"):
+    with pytest.warns(UserWarning, match="is treated as a convolution. Give its group batch_dims=2"):
         Muon([experts.weight])
     Muon([nn.Conv2d(3, 8, 16).weight])
 
@@ -117,7 +117,7 @@ def test_veomnis_trainer_gets_its_children_and_its_muon_options():
     with pytest.warns(UserWarning, match=r"no state for out\.weight"):
         optimizer.load_state_dict(saved | {k: 0 * v for k, v in saved.items() if k.startswith("state.out.")})
     assert type(build_optimizer(Moe(), optimizer_config=config)) is AdamW
-    with pytest.raises(ValueError, match="muon_head_group_size is not read"):
+    with pytest.raises(ValueError, match="muon_head_group_size is not supported"):
         build_optimizer(Moe(), optimizer_type="muon", muon_kwargs={"head_group_size": 1})
 
 
@@ -160,9 +160,12 @@ def test_other_libraries_keys_are_translated(foreign, ours):
         ({"optimizer_cpu_offload": "true"}, "optimizer_cpu_offload='true' is not implemented"),
         ({"override_optimizer_config": {"decoupled_lr": 1}}, "decoupled_lr=1 is not implemented"),
         ({"lr_scheduler_type": "cosine", "num_cycles": 1}, "Leave it at 0.5"),
-        ({"optimizer_impl": "torch.optim", "optimizer": "Adam"}, "is not one of ours"),
+        (
+            {"optimizer_impl": "torch.optim", "optimizer": "Adam"},
+            "is not an optimizer that fused_optim provides",
+        ),
         ({"exp_avg_dtype": "bf16"}, "needs use_precision_aware_optimizer"),
-        ({"exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "fp32"}, "the moments have one dtype"),
+        ({"exp_avg_dtype": "bf16", "exp_avg_sq_dtype": "fp32"}, "both moments are kept in one dtype"),
         ({"optimizer": "muon", "muon_scale_mode": "shape_scaling", "muon_extra_scale_factor": 2}, "only for"),
         ({"lr_min": 0, "min_lr": 1e-4}, "lr_min=0 contradicts min_lr"),
     ],
@@ -209,7 +212,7 @@ def test_megatrons_muon_keys_count_under_the_optimizer_that_is_built():
     assert defaults["ns_coefficients"][5] == defaults["ns_coefficients"][0]
     config.optimizer = "adam"
     assert "momentum" not in config.build_optimizer(model).defaults
-    with pytest.warns(UserWarning, match="read by from_dict alone"):
+    with pytest.warns(UserWarning, match="Only from_dict reads"):
         config.grad_clip = 0.1
 
 

@@ -152,7 +152,9 @@ def test_a_tied_head_is_logged_by_either_name(tmp_path):
 
 
 def test_an_option_of_muons_is_named_in_a_run_without_muon(tmp_path):
-    with pytest.warns(UserWarning, match="muon_momentum is Muon's, but this run trains with adamw"):
+    with pytest.warns(
+        UserWarning, match="muon_momentum is an option of Muon, but this run trains with adamw"
+    ):
         trainer_of(llama(), tmp_path, {}, optim_args="muon_momentum=0.9")
 
 
@@ -253,9 +255,9 @@ def test_optim_gives_the_states_width(tmp_path, optim, options, dtype):
     [
         ("paged_adamw_8bit", "asks for paging", torch.int8),
         ("paged_adamw_32bit", "asks for paging", torch.float32),
-        ("adamw_torch_4bit", "asks for another optimizer", None),
-        ("galore_adamw_8bit", "asks for another optimizer", None),
-        ("lion_8bit", "asks for another optimizer", None),
+        ("adamw_torch_4bit", "asks for a different optimizer", None),
+        ("galore_adamw_8bit", "asks for a different optimizer", None),
+        ("lion_8bit", "asks for a different optimizer", None),
     ],
 )
 def test_what_optim_asks_for_in_vain_is_named(tmp_path, optim, message, dtype):

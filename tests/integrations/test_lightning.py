@@ -166,5 +166,5 @@ def test_a_backbone_that_a_callback_adds_is_routed_trained_and_resumed(optimizer
     for epoch in (0, 2):
         resumed, _ = fine_tune(tmp_path / f"epoch={epoch}.ckpt", unfreezes=epoch > 0)
         assert_identical(resumed.state_dict(), module.state_dict())
-    with pytest.warns(UserWarning, match=r"backbone.* is frozen now"):
+    with pytest.warns(UserWarning, match=r"backbone.* are frozen now"):
         fine_tune(tmp_path / "epoch=2.ckpt")

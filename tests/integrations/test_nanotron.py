@@ -63,7 +63,7 @@ def test_layers_that_shard_by_hand_give_their_global_fans_and_muon_refuses_them(
     model = nn.Sequential(model)
     assert [lrs(SPECTRAL_MUP, model)[f"0.{i}.weight"] for i in range(3)] == [4, 1 / 4, 1 / 4]
     for params in (model, get_groups(STANDARD, 1.0, model.named_parameters(), model)):
-        with pytest.raises(ValueError, match=r"0\.0\.weight: its layer holds one shard"):
+        with pytest.raises(ValueError, match=r"0\.0\.weight: its layer holds one tensor-parallel shard"):
             Muon(params)
 
 
@@ -224,11 +224,11 @@ def test_what_nanotron_cannot_reshard_is_refused(trainer, tmp_path, options):
 
 def test_what_stays_nanotrons_is_refused(trainer):
     for key in ("lr", "betas", "eps", "weight_decay", "max_grad_norm", "use_distributed_optimizer"):
-        with pytest.raises(ValueError, match=f"{key} stays nanotron's"):
+        with pytest.raises(ValueError, match=f"{key} is controlled by nanotron"):
             use_in_nanotron(**{key: 1})
     with pytest.raises(ValueError, match="nanotron makes the groups"):
         use_in_nanotron(param_groups=[])
-    with pytest.raises(ValueError, match="frozen rule"):
+    with pytest.raises(ValueError, match="rule with frozen=True"):
         use_in_nanotron(rules=[{"pattern": "embed", "frozen": True}])
     with pytest.raises(TypeError, match="Did you mean 'state_dtype'"):
         use_in_nanotron(state_type="int8")

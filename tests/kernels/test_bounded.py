@@ -26,7 +26,7 @@ BUILT_IN = {"default": [reference.JORDAN] * 20, "polar_express": reference.POLAR
 # Without its safety factor, each step's peak is the very edge of the next one's range.
 UNGUARDED = tuple((a * 1.05, b * 1.05**3, c * 1.05**5) for a, b, c in reference.POLAR_EXPRESS[:5])
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The rounding of")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Rounding errors in")]
 
 
 def draws(count, rows, columns, seed=0):
@@ -135,7 +135,7 @@ def test_a_schedule_that_diverges_in_float64_is_refused_when_built(coefficients,
 
 
 def test_the_preset_of_degree_9_says_how_many_steps_it_has():
-    with pytest.raises(ValueError, match=r"'degree9' is 3 steps, but ns_steps is 5\. Pass ns_steps=3"):
+    with pytest.raises(ValueError, match=r"'degree9' has 3 steps, but ns_steps is 5\. Pass ns_steps=3"):
         Muon([nn.Parameter(torch.ones(2, 2))], ns_coefficients="degree9")
 
 
@@ -150,7 +150,7 @@ def test_a_safety_factor_is_announced_once_and_only_where_it_is_needed():
 
 def test_a_schedule_that_leaves_float16s_range_is_refused_for_that_dtype_alone(target):
     options = {"ns_coefficients": [(1e-5, 0, 0), (1e5, 0, 0), reference.JORDAN], "ns_steps": 3}
-    with pytest.raises(ValueError, match=r"rounding of torch\.float16\. Pass a wider ns_dtype"):
+    with pytest.raises(ValueError, match=r"errors in torch\.float16\. Pass a more precise ns_dtype"):
         update_of(target, torch.ones(1, 16, 48), **options, ns_dtype=torch.float16)
     update = update_of(target, torch.ones(1, 16, 48), **options, ns_dtype=torch.float32)
     assert largest_singular_value(update) == pytest.approx(sum(reference.JORDAN), rel=1e-4)

@@ -40,7 +40,9 @@ def test_a_backend_asked_for_by_name_never_falls_back(monkeypatch):
         select_backend(torch.device("cuda:0"), "cpu")
     monkeypatch.setattr(library, "_ABI_VERSION", -1)
     library.load.cache_clear()
-    with pytest.raises(RuntimeError, match=r"backend='cpu' is not available: .* other sources"):
+    with pytest.raises(
+        RuntimeError, match=r"backend='cpu' is not available: .* different version of the source"
+    ):
         select_backend(torch.device("cpu"), "cpu")
 
 

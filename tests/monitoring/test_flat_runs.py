@@ -44,7 +44,9 @@ def run(model, *steppers, steps=12):
 @pytest.mark.parametrize("build", BUILDERS.values(), ids=BUILDERS)
 def test_an_optimizer_on_another_copy_of_the_model(build):
     optimizer = build(model := mlp())
-    with warns_once("has had a gradient for 10 steps, so it trains nothing. Was it built on another copy"):
+    with warns_once(
+        "has had a gradient for 10 steps, so it trains nothing. Was the optimizer built on another copy"
+    ):
         run(copy.deepcopy(model), optimizer, steps=120)
 
 
@@ -60,7 +62,7 @@ def test_an_optimizer_from_before_fully_shard():
 
     early = AdamW(model := mlp())
     fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (torch.distributed.get_world_size(),)))
-    with pytest.warns(UserWarning, match="none of the parameters that fully_shard has made"):
+    with pytest.warns(UserWarning, match="none of the parameters that fully_shard created"):
         run(model, early)
     with warns_once():
         run(model, Muon(model))

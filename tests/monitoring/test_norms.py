@@ -118,7 +118,7 @@ def test_reading_says_what_to_turn_on(kind):
             optimizer.track_norms = False
             optimizer.step()
             with pytest.raises(
-                RuntimeError, match="skip_nonfinite=False, or with max_grad_norm or track_norms"
+                RuntimeError, match="skip_nonfinite=False, also set max_grad_norm or track_norms"
             ):
                 optimizer.nonfinite_gradients()
         optimizer.track_norms = True  # too late for that step

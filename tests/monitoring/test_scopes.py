@@ -134,7 +134,7 @@ def test_a_scope_has_one_threshold(other):
     ]
     optimizer = build_optimizer(three_layers(), rules=rules, max_grad_norm=1)
     before = snapshot(optimizer)
-    with pytest.raises(ValueError, match="clip_scope 'a' must have one max_grad_norm"):
+    with pytest.raises(ValueError, match="clip_scope 'a' must have the same max_grad_norm"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
 

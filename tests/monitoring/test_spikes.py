@@ -86,7 +86,7 @@ def test_a_median_that_was_off_starts_again():
 
 def test_only_an_unbroken_streak_warns():
     optimizer = AdamW(nn.Linear(2, 2).named_parameters(), skip_nonfinite=True)
-    with pytest.warns(UserWarning, match="comes only once"):
+    with pytest.warns(UserWarning, match="is shown only once"):
         skips(optimizer, [math.nan, 1])
     with warnings.catch_warnings():
         warnings.simplefilter("error")

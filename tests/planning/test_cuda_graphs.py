@@ -152,7 +152,7 @@ def test_a_scheduler_that_replaces_a_float_lr_is_refused():
     optimizer = rehearsed(AdamW)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     capture(optimizer)
-    with pytest.raises(RuntimeError, match="give it as a tensor on the GPU"):
+    with pytest.raises(RuntimeError, match="pass it as a tensor on the GPU"):
         scheduler.step()
 
 
@@ -172,7 +172,7 @@ def test_no_step_plans_again_in_a_graph_or_after_one(kind, change):
     capture(after)
     for optimizer in (before, after):
         change(optimizer)
-    with pytest.raises(RuntimeError, match="take one step like it first"):
+    with pytest.raises(RuntimeError, match="take one ordinary step with the same settings first"):
         capture(before)
     with pytest.raises(RuntimeError, match="would miss a change in its parameters"):
         after.step()
@@ -191,11 +191,13 @@ def test_what_cannot_be_captured_says_why(kind):
             capture(optimizer)
 
     refused(rehearsed(kind, capturable=False), "needs capturable=True")
-    refused(mixed_optimizer(kind, TARGET, capturable=True), "take one step like it first")
+    refused(
+        mixed_optimizer(kind, TARGET, capturable=True), "take one ordinary step with the same settings first"
+    )
     refused(rehearsed(kind, lr=torch.tensor(0.1)), "lr of .* is a tensor on the CPU")
     optimizer = rehearsed(kind)
     optimizer.skip_nonfinite = True
-    refused(optimizer, "take one step like it first")
+    refused(optimizer, "take one ordinary step with the same settings first")
     optimizer.add_param_group({"params": [("far", nn.Parameter(torch.empty(4, 4, device="meta")))]})
     refused(optimizer, "far is on meta")
     scaler, optimizer = DynamicLossScaler(), rehearsed(kind)

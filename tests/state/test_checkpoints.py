@@ -191,7 +191,7 @@ def test_names_that_cannot_be_matched_are_refused(saved, message):
         (lambda s: s["param_groups"][1].update(lr=-1), "long.*lr must be"),
         (lambda s: s["param_groups"][1].update(format_version=2), "format version 2.*Upgrade"),
         (lambda s: s["param_groups"][1].update(fused_optim="{"), "damaged"),
-        (lambda s: s["param_groups"][1].pop("betas"), "it uses AdamW, but the saved group did not"),
+        (lambda s: s["param_groups"][1].pop("betas"), "this group uses AdamW, but the saved group did not"),
         (lambda s: s["param_groups"][1]["params"].pop(), r"\[2, 1\] parameters.*\[2, 2\]"),
         (lambda s: s.pop("state"), "not an optimizer's state dict"),
     ],
@@ -209,7 +209,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(kind, damage, message):
 
 
 def test_muon_refuses_adamws_checkpoint():
-    with pytest.raises(ValueError, match="it uses Muon, but the saved group did not"):
+    with pytest.raises(ValueError, match="this group uses Muon, but the saved group did not"):
         mixed_optimizer(Muon, CPU).load_state_dict(mixed_optimizer(AdamW, CPU).state_dict())
 
 

@@ -135,7 +135,7 @@ def test_a_frozen_weights_master_does_not_outlive_a_step_in_float32():
     optimizer = Muon(model := Moe().bfloat16(), master_weights="remainder")
     train(model, optimizer, [0])
     model.float().out.requires_grad_(False)
-    with pytest.warns(UserWarning, match="its master is dropped"):
+    with pytest.warns(UserWarning, match="its master weight is dropped"):
         train(model, optimizer, [1])
     assert not any("master_param" in entry for entry in optimizer.state.values())
 

@@ -234,7 +234,10 @@ def test_a_step_says_when_it_drops_masters_or_finds_them_missing():
 
 @pytest.mark.parametrize(
     ("saver", "loader", "message"),
-    [("float32", "stochastic", "master weights, which are dropped"), (None, "float32", "no master weights")],
+    [
+        ("float32", "stochastic", "master weights for .*, but they are dropped"),
+        (None, "float32", "no master weights"),
+    ],
 )
 def test_a_distributed_load_says_when_masters_are_dropped_or_missing(saver, loader, message, tmp_path):
     model = mlp().to(BF16)
@@ -254,7 +257,7 @@ def test_what_is_saved_while_a_weight_is_an_empty_placeholder_loads_or_is_refuse
     weight, param.data = param.data, torch.empty(0, dtype=BF16)
     if mode == "remainder":
         with pytest.raises(
-            RuntimeError, match=r"wide: half of its master is the weight.*Put the weight back"
+            RuntimeError, match=r"wide: the weight is half of its master.*Put the weight back"
         ):
             optimizer.state_dict()
         param.data = weight
@@ -269,7 +272,7 @@ def test_a_copy_takes_a_regrouped_checkpoint_as_its_original_does(duplicate):
     original, state_dict = Muon(Moe(layers=1)), released("first_routing.pt")["optimizer"]
     twin = duplicate(original)
     for one in (original, twin):
-        with pytest.warns(UserWarning, match="The saved one is kept"):
+        with pytest.warns(UserWarning, match="The checkpoint's algorithm is used"):
             one.load_state_dict(state_dict)
         take_steps(one, [0])
     assert_identical(snapshot(twin), snapshot(original))

@@ -146,7 +146,7 @@ def test_a_checkpoint_converts_to_any_mode(kind, saver, loader):
     first, second = (mixed_optimizer(kind, CPU, BF16, lr=1e-3, **options) for options in (saver, loader))
     take_steps(first, range(2))
     had, has = (options.get("master_weights") in ("float32", "remainder") for options in (saver, loader))
-    note = "has master weights, which are dropped" if had else "has no master weights"
+    note = "has master weights for .*, but they are dropped" if had else "has no master weights"
     with contextlib.nullcontext() if had == has else pytest.warns(UserWarning, match=note):
         second.load_state_dict(first.state_dict())
     copy_weights(first, second)
@@ -174,7 +174,7 @@ def test_dropping_masters_is_not_silent():
         mixed_optimizer(AdamW, CPU, BF16, master_weights="stochastic"),
     )
     first.step()
-    with pytest.warns(UserWarning, match="has master weights, which are dropped"):
+    with pytest.warns(UserWarning, match="has master weights for .*, but they are dropped"):
         second.load_state_dict(first.state_dict())
     assert not saved(second, "master_param")
     assert_identical(saved(second, "exp_avg"), saved(first, "exp_avg"))

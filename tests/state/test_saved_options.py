@@ -87,7 +87,7 @@ def test_what_the_user_has_set_stays(kind, by_attribute):
 
 def test_keep_options_keeps_the_defaults_too(kind):
     resumed = model_optimizer(kind, mlp().to(BF16))
-    with pytest.warns(UserWarning, match="master weights, which are dropped"):
+    with pytest.warns(UserWarning, match="master weights for .*, but they are dropped"):
         resumed.load_state_dict(trained(kind, **OPTIONS)[1].state_dict(), keep_options=True)
     assert options_of(resumed) == DEFAULTS
 

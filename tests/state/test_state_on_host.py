@@ -177,6 +177,6 @@ def test_for_parameters_on_the_cpu_it_is_where_the_state_is_anyway():
         take_steps(optimizer, range(2))
     assert_identical(list(map(snapshot, optimizers[1:])), [snapshot(optimizers[0])] * 3)
     assert [optimizer.state_device for optimizer in optimizers] == [None, "cpu", "cpu", "cpu"]
-    assert ["on the host" in describe(optimizer) for optimizer in optimizers[:2]] == [False, True]
+    assert ["in host memory" in describe(optimizer) for optimizer in optimizers[:2]] == [False, True]
     with pytest.raises(ValueError, match="state_device must be one of None, 'cpu'"):
         AdamW([nn.Parameter(torch.ones(2))], state_device="cuda")

@@ -99,7 +99,7 @@ def test_what_needs_the_weights_is_refused_inside_the_block():
     actions += [lambda: optimizer.scale_weight_(weight, 2), lambda: optimizer.averaged().__enter__()]
     with optimizer.averaged():
         for action in actions:
-            with pytest.raises(RuntimeError, match=r"0\.weight holds its average"):
+            with pytest.raises(RuntimeError, match=r"0\.weight currently holds its moving average"):
                 action()
     train(model, optimizer)
     with pytest.raises(ValueError, match="Build the optimizer with ema_decay"), Muon(model).averaged():

@@ -53,7 +53,7 @@ def test_a_bad_factor_is_refused_by_name(factor, message):
 
 def test_a_stranger_and_hyperball_are_refused():
     optimizer = AdamW([("w", param := CPU.param(3, 4))], hyperball=True)
-    with pytest.raises(ValueError, match="w: hyperball=True would undo"):
+    with pytest.raises(ValueError, match=r"w: hyperball=True keeps .* would undo"):
         optimizer.scale_weight_(param, 2)
     with pytest.raises(ValueError, match="not one of this optimizer's"):
         optimizer.scale_weight_(param.detach(), 2)

@@ -110,7 +110,9 @@ def load() -> ctypes.CDLL:
         raise OSError("the C++ kernels were not built (install a C++17 compiler, then reinstall)")
     library = ctypes.CDLL(spec.origin)
     if library.fused_optim_abi_version() != _ABI_VERSION:
-        raise OSError("the C++ kernels were built from other sources (reinstall)")
+        raise OSError(
+            "the C++ kernels were built from a different version of the source code (reinstall the package)"
+        )
     library.fused_optim_find_kernel.argtypes = (ctypes.c_char_p,)
     library.fused_optim_find_kernel.restype = ctypes.c_void_p
     library.fused_optim_prepare.argtypes = (ctypes.POINTER(Control), ctypes.c_void_p)
