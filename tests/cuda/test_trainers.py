@@ -121,7 +121,7 @@ def test_trainer_under_fsdp2(tmp_path, state_dict_type):
 
 @valid_counts()
 def check_accelerate(folder, dtype, options):
-    """This is the recipe of docs/trainers.md."""
+    """This is the recipe of docs/accelerate.md."""
     from accelerate import Accelerator
 
     def peaks(resumes):
