@@ -53,8 +53,8 @@ class SharedOptions(SharedGroupOptions, SharedSettings, ParallelOptions, total=F
         "Whether weight decay applies to a model's norms and biases. A parameter that the model itself marks "
         "as exempt never decays, unless a rule gives it a `weight_decay`.")]
     split_fused: Annotated[bool, option(FLAG,
-        "If true, each part of a recognised fused weight, such as a QKV projection, is treated as a separate "
-        "matrix.", False)]
+        "If true, each part of GPT-2's `c_attn`, of a `gate_up_proj`, and of an LSTM's or GRU's gates is a "
+        "separate matrix. Any other fused weight gets a warning, and needs a `split` in a rule.", False)]
 # fmt: on
 
 

@@ -47,7 +47,7 @@ class Muon(FusedOptimizer):
         eps: A lower limit on the Frobenius norm ‖U‖. A matrix whose norm is below it gets a smaller update.
             With `1e-30`, the update does not depend on the gradient's size. The AdamW groups use `adamw_eps`
             instead.
-        route: The model, if `params` holds only its tensors or groups. The optimizer then treats each
+        route: Pass the model here if `params` has to be tensors or groups. The optimizer then treats each
             parameter as if you had passed the model, and your groups keep their own options. `True` finds the
             model from `model.parameters()`, for frameworks that pass nothing else.
 

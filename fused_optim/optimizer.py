@@ -232,7 +232,8 @@ class FusedOptimizer(BaseOptimizer):
             state_dict: The result of an optimizer's `state_dict()`.
             keep_options: If true, only the state is loaded, and you keep your groups and options. By default
                 the saved groups' options replace yours, with a warning that names any that you set
-                differently. The checkpoint then also supplies each optimizer-wide option that you left unset.
+                differently. By default, too, each optimizer-wide option that you left unset gets its saved
+                value.
 
         Examples:
             >>> from torch import nn

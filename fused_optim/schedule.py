@@ -124,7 +124,7 @@ class OptimizerParamScheduler(LRScheduler):
     are also available as attributes.
 
     Args:
-        optimizer: A torch-style or Megatron-style optimizer. In a Megatron-style optimizer, a multiplier that
+        optimizer: A torch optimizer, or the result of a `get_megatron_optimizer`. In that, a multiplier that
             a group does not set is 1.
         init_lr: The learning rate at the start of the warm-up.
         max_lr: The learning rate at the end of the warm-up.
@@ -135,10 +135,11 @@ class OptimizerParamScheduler(LRScheduler):
             stable, decay).
         start_wd: The weight decay at the first step.
         end_wd: The weight decay from step `wd_incr_steps` on.
-        wd_incr_steps: The number of steps over which the weight decay goes from `start_wd` to `end_wd`.
+        wd_incr_steps: The number of steps over which the weight decay goes from `start_wd` to `end_wd`. It
+            can be `None` if `wd_incr_style` is `"constant"`.
         wd_incr_style: `"constant"`, `"linear"` or `"cosine"`.
         use_checkpoint_opt_param_scheduler: If true, loading a checkpoint replaces this schedule with the
-            saved one. It is true by default only for a Megatron-style optimizer.
+            saved one. It is true by default only for the result of a `get_megatron_optimizer`.
         override_opt_param_scheduler: If true, loading a checkpoint keeps this schedule. If neither option is
             true, the two schedules must match.
         wsd_decay_steps: The length of the final decay of the `"WSD"` style.
@@ -336,7 +337,7 @@ class OptimizerParamScheduler(LRScheduler):
         for name, value in asdict(saved).items():
             if value != (own := getattr(self._curves, name)):
                 raise ValueError(
-                    f"{name} is {value!r}, but this scheduler's is {own!r}. Pass "
+                    f"{name} is {value!r}, but this scheduler's is {own!r}. Build the scheduler with "
                     "use_checkpoint_opt_param_scheduler=True to use the checkpoint's schedule, or "
                     "override_opt_param_scheduler=True to keep this one."
                 )

@@ -54,7 +54,9 @@ def test_after_a_rule_is_added_the_run_goes_on_as_saved_or_takes_the_rule(flat, 
     groups = [dict(group) for group in ruled.param_groups]
 
     if "use_muon" in rule:
-        with pytest.warns(UserWarning, match="0.mix.weight was saved under another algorithm"):
+        with pytest.warns(
+            UserWarning, match="0.mix.weight, the moments are reset, .* under another algorithm"
+        ):
             load_checkpoint(ruled, tmp_path, keep_options=True)
     else:
         load_checkpoint(ruled, tmp_path, keep_options=True)

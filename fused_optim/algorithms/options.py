@@ -58,7 +58,8 @@ class _Positional(TypedDict, total=False):
     ns_steps: Annotated[int, option(integer(0, below=100), "The number of Newton-Schulz iterations.", 5)]
     matched_adamw_rms: Annotated[float | None, option(POSITIVE.or_none(),
         'The RMS that Muon\'s update is scaled to. Setting it selects `adjust_lr_fn="match_rms_adamw"`. At '
-        "0.2, an `lr` and a weight decay that were tuned for AdamW carry over to Muon.", None)]
+        "0.2 the update has about AdamW's size, so one `lr` and weight decay can serve both algorithms. The "
+        "best `lr` may still be several times AdamW's.", None)]
     fused: Annotated[bool | None, option(ANY,
         "Accepted for compatibility. It has no effect, because the step is always fused.", None)]
 
@@ -74,9 +75,10 @@ class TorchOptions(TypedDict, total=False):
         'triples, `"polar_express"`, `"degree9"` with `ns_steps=3`, or `"deepseek_v4"` with `ns_steps=10`. '
         "Coefficients that diverge raise an error.", ns_coefficients.DEFAULT)]
     adjust_lr_fn: Annotated[ShapeScaleName | None, option(one_of(ShapeScaleName),
-        "Chooses the factor s that scales Muon's update of a matrix of A rows and B columns. `None` or "
+        "Chooses the factor s that scales Muon's update of a matrix of A rows and B columns. "
         '`"original"` gives √max(1, A/B), `"match_rms_adamw"` gives `matched_adamw_rms`·√max(A, B), and '
-        '`"spectral_unclamped"` gives √(A/B).',
+        '`"spectral_unclamped"` gives √(A/B). `None` means `"match_rms_adamw"` if you pass a model, and '
+        '`"original"` otherwise.',
         None)]
 
 
@@ -88,7 +90,7 @@ class SharedGroupOptions(TypedDict, total=False):
     capturable: Annotated[bool, option(FLAG,
         "If true, the step can be captured in a CUDA graph.", False, is_omitted=True)]
     cautious_weight_decay: Annotated[bool, option(FLAG,
-        "If true, weight decay applies only to the elements that the update does not move away from zero "
+        "If true, an element gets no weight decay in a step whose update moves it away from zero "
         "(arXiv 2510.12402).",
         False, is_omitted=True)]
     hyperball: Annotated[bool, option(FLAG,
@@ -96,8 +98,8 @@ class SharedGroupOptions(TypedDict, total=False):
         "A group with this option can hold only matrices, and has no weight decay. If you pass a model, the "
         "option applies to its hidden matrices.", False, is_omitted=True)]
     per_head: Annotated[bool, option(Kind(_check_heads, _parse_heads),
-        "If true, Muon or Hyperball treats each attention head of a model's Q, K and V projections as a "
-        "separate matrix. In a group or a rule, you can give the size of one head "
+        "If true, each attention head of a model's Q, K and V projections is a separate matrix. Under AdamW "
+        "that matters only with `hyperball`. In a group or a rule, you can give the size of one head "
         "instead.", False, is_omitted=True)]
     ema_decay: Annotated[Scalar | None, option(FRACTION.or_none(),
         "The decay rate of a float32 moving average of each weight, such as 0.999. Use the averages with "
@@ -107,7 +109,8 @@ class SharedGroupOptions(TypedDict, total=False):
 class AdamWGroupOptions(TypedDict, total=False):
     """Only `AdamW` takes these."""
 
-    foreach: Annotated[bool | None, option(Kind(ANY.check, parse.flag), "It changes nothing.", None)]
+    foreach: Annotated[bool | None, option(Kind(ANY.check, parse.flag),
+        "Accepted for compatibility. It has no effect, because the step is always fused.", None)]
     differentiable: Annotated[bool, option(ANY,
         "Must be `False`, because the kernels run outside autograd.", False)]
 
@@ -116,7 +119,8 @@ class MuonGroupOptions(TypedDict, total=False):
     """Only `Muon` takes these."""
 
     algorithm: Annotated[MuonVariant | None, option(ANY,
-        "The algorithm for every group that has neither its own `algorithm` nor `use_muon=False`. If you "
+        '`"muon"`, `"normuon"`, `"sinkhorn"` or `"polora"`. '
+        "It applies to every group that has neither its own `algorithm` nor `use_muon=False`. If you "
         'pass a model, `"polora"` applies only to its LoRA pairs. A group or a rule can also choose '
         '`"adamw"`, `"lion"` or `"ademamix"`.', None, is_omitted=True)]
     normuon_beta2: Annotated[Scalar, option(FRACTION, "NorMuon's β₂.", 0.95, is_omitted=True)]

@@ -211,9 +211,9 @@ def adoption_hint(saved_groups: Sequence[Group]) -> str:
     if any("format_version" in group for group in saved_groups):
         return ""
     return (
-        " To keep all the moments of a run that had other groups or several optimizers, such as torch's Muon "
-        "and AdamW, load the checkpoint into those optimizers as before, and call "
-        "fused_optim.adopt_state(optimizer, *others)."
+        " To move a run to different groups, build its old optimizer or optimizers, load the checkpoint into "
+        "them, and call fused_optim.adopt_state(optimizer, *others). Each parameter whose algorithm is "
+        "unchanged then keeps its moments."
     )
 
 

@@ -31,7 +31,8 @@ def check_options(runtime: Runtime) -> None:
             advice = _NO_CLIPPING if name == "max_grad_norm" else _NO_SKIPPING
             raise ValueError(
                 f"step_in_backward() does not support {name}={settings[name]}, which needs all the gradients "
-                f"before any update. Use step(), or set {name}=None: {advice}."
+                f"before any update. A checkpoint may have restored that option. Use step(), or assign "
+                f"optimizer.{name} = None: {advice}."
             )
     for index, group in enumerate(groups):
         if has_scope(group):

@@ -38,8 +38,8 @@ def describe(optimizer: Any, model: Model | None = None) -> str:
     Args:
         optimizer: An optimizer, a framework's wrapper around one, or a Hugging Face `Trainer`.
         model: The model. With it, the report also counts frozen weights, and names trainable weights that the
-            optimizer lacks. The default is a Trainer's model, or the model that the optimizer was built from,
-            as it was at that time.
+            optimizer lacks. The default is a Trainer's model, or the model that the optimizer was built from.
+            Pass the model if you have added or replaced layers since then.
 
     Examples:
         >>> from torch import nn

@@ -61,8 +61,8 @@ def _scratch(runs: Sequence[RunState], params: Sequence[Tensor]) -> tuple[int, l
     has_ranks = any(run.parallelism.stage for run in runs) or any(map(dtensor.is_dtensor, params))
     if has_ranks and (size or any(run.parallelism.divides_state for run in runs)):
         notes.append(
-            "Scratch memory is estimated for a single process. Several ranks also need buffers, which stay "
-            "within max_workspace_bytes."
+            "Scratch memory is estimated for a single process. On several ranks, Muon also needs "
+            "buffers for its messages."
         )
     if size and any(param.is_meta for param in params) and memory.device_for_meta().type == "cpu":
         notes.append(
@@ -81,4 +81,6 @@ def _faults(held: dict[int, tuple[str, Tensor]], in_model: dict[int, tuple[str, 
         lines.append(f"Trainable, but not in this optimizer: {first_of(lacking)}.")
     if stray := [name for key, (name, _) in held.items() if key not in in_model]:
         lines.append(f"In this optimizer, but not in the model: {first_of(stray)}.")
+    if set(lacking) & set(stray):
+        lines.append("A name in both lists was replaced after the optimizer was built. Build it again.")
     return lines

@@ -61,7 +61,8 @@ class RankOptions(TypedDict, total=False):
         "A group with one rank of each pipeline stage, over which the gradient norm is summed. By default it "
         "is the `pp` dimension of the mesh that the DTensors' meshes were sliced from.", None)]
     replicas: Annotated[Replicas | None, option(Kind(ANY.check, _parse_replicas),
-        "Use this for parameters that are not on every rank of `process_group`. It maps parameters, or "
+        "By default, every rank of `process_group` has a replica of each plain tensor. Use this for "
+        "parameters that have another number of replicas. It maps parameters, or "
         "patterns of their names, to the number of ranks in the whole job that hold the same values. "
         '`{"experts": 1}` says that each expert is on one rank.', None)]
     tensor_parallel_group: Annotated[Any, option(ANY,

@@ -52,7 +52,8 @@ class Norms(dict[str, ParamNorms]):
     """This is a dict from each trainable parameter's name to its `ParamNorms`. Print it to see a table.
 
     Attributes:
-        skipped: Whether the step was skipped.
+        skipped: Whether the whole step was skipped. It is false if the step left out only the elements or
+            matrices whose gradients were not finite, as it does without clipping.
     """
 
     def __init__(self, norms: Mapping[str, ParamNorms], skipped: bool):

@@ -164,8 +164,9 @@ class SkipCounter:
         self._has_warned = True
         culprit = f"The gradient of {_listed(names)}" if names else "A gradient or an update"
         warn(
-            f"{culprit} had a NaN, an infinity or a value that would overflow. The step was skipped, wholly "
-            "or in part, to protect the weights. optimizer.skipped_steps counts such steps, and this warning "
+            f"{culprit} had a NaN, an infinity or a value that would overflow, which was kept out of the "
+            "weights. A step that measures the gradient norm, as for clipping, skips every parameter. Any "
+            "other step still updates the rest. optimizer.skipped_steps counts both kinds, and this warning "
             "is shown only once."
         )
 

@@ -61,7 +61,10 @@ def warn_of_unsplit(assignments: Sequence[Assignment]) -> None:
     """Warns of fused weights that stay whole. Nothing shows if a QKV is concatenated or interleaved."""
     matrices = [one for one in assignments if issubclass(one.algorithm, MatrixAlgorithm)]
     whole = [one.weight.name for one in matrices if "split" not in one.view]
-    how = '"split": the parts\' sizes}, with "interleaved": True if they repeat for each head'
+    how = (
+        '"split": 3} for three equal parts, or give "split" the parts\' sizes. Add "interleaved": True if '
+        "the parts repeat for each head"
+    )
     if fused := [name for name in whole if _FUSED.search(name) and ".lora_A." not in name]:
         warn(
             f"split_fused does not know the parts of {first_of(fused)}, and leaves it whole. Add the rule "

@@ -55,7 +55,7 @@ class MuP:
     Args:
         width: This model's width. Every fan-in and fan-out is assumed to have grown by `width / base_width`,
             except the dimensions of the input data and of the output scores, a LoRA's rank, and any dimension
-            that is smaller than that ratio.
+            so small that the base model's would be less than 1.
         base_width: The width at which the hyperparameters were tuned.
         base_model: The model at the base width, as an alternative to `width` and `base_width`. Each weight's
             fan-in and fan-out are compared with those of the same weight in this model. The base model may be
@@ -175,8 +175,8 @@ class MuP:
     ) -> float:
         """Multiplies the output of each residual branch by `base_depth / depth`, and returns that factor.
 
-        The factor is applied by forward hooks, so call this method wherever you build the model. A model
-        without the hooks raises an error when it loads the state dict of a scaled model. transformers'
+        The factor is applied by forward hooks, so call this method wherever you build the model. Loading
+        a state dict raises an error if only one of the two models has the hooks. transformers'
         `save_pretrained` writes a model that needs no hook. A second call does not scale twice.
 
         Args:

@@ -57,7 +57,7 @@ def _known_ends(tree: ModelTree, earlier: Sequence[Node]) -> list[Node]:
             is_layer = not node.children or descendant(node, "base_layer")
             if matrices > 1 and not is_layer:
                 raise ValueError(
-                    f"{name_of(node)}: scale_residuals does not know the branches of a "
+                    f"{name_of(node)}: scale_residuals does not know the branches of the class "
                     f"{type(node.module).__name__}. {_HOW_TO_NAME}"
                 )
     return ends

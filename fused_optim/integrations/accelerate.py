@@ -41,7 +41,7 @@ def use_in_accelerate(
         model: The model, before `prepare` wraps it.
         lr: The learning rate.
         weight_decay: The decoupled weight decay.
-        given: Other options of `build_optimizer`, such as `optimizer_type` and `max_grad_norm`.
+        **given: Any other options of `build_optimizer`, such as `optimizer_type` and `max_grad_norm`.
 
     Examples:
         >>> from accelerate import Accelerator

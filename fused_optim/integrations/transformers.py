@@ -39,8 +39,8 @@ def use_in_trainer(trainer: Any, *, keep_options: bool = False, **given: Unpack[
         trainer: The Trainer, before it has an optimizer.
         keep_options: If true, resuming loads the checkpoint's state and its position in the schedule, but
             keeps this run's learning rate, algorithm and other options.
-        given: Other options of `build_optimizer`, such as `optimizer_type`, `rules` and `mup`. You can also
-            write them in `optim_args`, as in `"optimizer_type=muon,state_dtype=int8"`.
+        **given: Any other options of `build_optimizer`, such as `optimizer_type`, `rules` and `mup`. You can
+            also write them in `optim_args`, as in `"optimizer_type=muon,state_dtype=int8"`.
 
     Examples:
         >>> from torch import nn

@@ -23,7 +23,7 @@ from .precision import Precision, optional_formats
 from .store import StateStore, step_count
 
 USE_LOAD_CHECKPOINT = "Use fused_optim.load_checkpoint to read everything in a distributed checkpoint."
-_RESTARTED = "{} was saved under another algorithm, so its moments are reset."
+_RESTARTED = "For {}, the moments are reset, because they were saved under another algorithm."
 _STARTS_NOW = f"The loaded state has no KEY for {{}}, so it is initialised now. {USE_LOAD_CHECKPOINT}"
 _MASTERS_MISSING = "The checkpoint has no master weights for {}, so they start from the weights."
 _MASTERS_UNREAD = (

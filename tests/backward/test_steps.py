@@ -189,7 +189,7 @@ def test_late_and_lazy_parameters_are_stepped():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_grad_norm": 1}, r"max_grad_norm=1.* Use step\(\), or set max_grad_norm=None"),
+        ({"max_grad_norm": 1}, r"max_grad_norm=1.* Use step\(\), or assign optimizer\.max_grad_norm = None"),
         ({"skip_nonfinite": True}, "skip_nonfinite=True"),
         ({"skip_above": 9}, "skip_above=9"),
         ({"skip_above_median": 9}, "skip_above_median=9"),

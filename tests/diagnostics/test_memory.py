@@ -97,6 +97,9 @@ def test_the_model_shows_frozen_weights_and_what_the_optimizer_lacks(monkeypatch
         r"Trainable, but not in this optimizer: 4.{0}\x1b.weight and 1 more.",
         "In this optimizer, but not in the model: 4.weight and 1 more.",
     ]
+    assert "was replaced" not in describe(optimizer, model)
+    model[4] = nn.Linear(8, 2)
+    assert "was replaced after the optimizer was built" in describe(optimizer, model)
 
 
 def test_what_cannot_be_counted_is_said():

@@ -68,7 +68,7 @@ def test_torchs_transformer_is_scaled_on_its_fast_path_too(norm_first, is_traini
 @pytest.mark.parametrize(
     ("branches", "message"),
     [
-        (None, r"blocks\.0: scale_residuals does not know the branches of a Block.*branches=\["),
+        (None, r"blocks\.0: scale_residuals does not know the branches of the class Block.*branches=\["),
         ([], "found no residual block"),
         (["mlp", "attention_ou"], "'attention_ou' matches the end of no module's name.*attention_out"),
         (["mlp", "("], "branches: "),

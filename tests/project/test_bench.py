@@ -47,7 +47,12 @@ def test_benchmarks_share_a_row_but_never_a_cell():
     speed = Result("speed", 1, [["modes", "b", {"speed": 2}], ["modes", "c", {"speed": 3}]], None)
     size = Result("size", 0, [["modes", "b", {"bytes": 8}]], None)
     table = results.markdown(results.tables_of([speed, size])["modes"], "mode")
-    assert table.splitlines() == ["| mode | bytes | speed |", "|---|---|---|", "| b | 8 | 2 |", "| c |  | 3 |"]
+    assert table.splitlines() == [
+        "| mode | bytes | speed |",
+        "|---|---|---|",
+        "| b | 8 | 2 |",
+        "| c |  | 3 |",
+    ]
     with pytest.raises(ValueError, match="again"):
         results.tables_of([size, size])
 

@@ -64,9 +64,7 @@ def test_the_yaml_builds_optimizers():
     from hydra.utils import instantiate
     from omegaconf import OmegaConf
 
-    hydra, actor = (
-        OmegaConf.create(*blocks(ROOT / f"docs/{page}.md", "yaml")) for page in ("hydra", "verl")
-    )
+    hydra, actor = (OmegaConf.create(*blocks(ROOT / f"docs/{page}.md", "yaml")) for page in ("hydra", "verl"))
     model, verl = mlp(), actor.optim
     assert instantiate(hydra, params=model.parameters()).state_dtype == torch.int8
     optimizer = getattr(fused_optim, verl.optimizer)(model.parameters(), **verl.override_optimizer_config)

@@ -192,7 +192,7 @@ def test_names_that_cannot_be_matched_are_refused(saved, message):
         (lambda s: s["param_groups"][1].update(format_version=2), "format version 2.*Upgrade"),
         (lambda s: s["param_groups"][1].update(fused_optim="{"), "damaged"),
         (lambda s: s["param_groups"][1].pop("betas"), "this group uses AdamW, but the saved group did not"),
-        (lambda s: s["param_groups"][1]["params"].pop(), r"\[2, 1\] parameters.*\[2, 2\]"),
+        (lambda s: s["param_groups"][1]["params"].pop(), r"groups are \[2, 1\].*are \[2, 2\]"),
         (lambda s: s.pop("state"), "not an optimizer's state dict"),
     ],
 )
