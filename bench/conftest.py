@@ -40,7 +40,7 @@ def pytest_runtest_makereport(item, call):
     if call.when == "call" and (report.passed or has_missed):
         missed = call.excinfo.exconly().splitlines()[0] if has_missed else None
         result = results.Result(item.nodeid, item.stash[POSITION], rows, missed)
-        report.result = list(result)  # xdist sends a report's plain attributes to the main process
+        report.figures = list(result)  # xdist sends a report's plain attributes to the main process
         if folder := item.config.getoption("--results"):
             results.save(folder, result)
     return report
@@ -48,7 +48,7 @@ def pytest_runtest_makereport(item, call):
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
-    found = [results.Result(*report.result) for report in reports if hasattr(report, "result")]
+    found = [results.Result(*report.figures) for report in reports if hasattr(report, "figures")]
     for name, rows in results.tables_of(found).items():
         terminalreporter.line(f"\n{results.markdown(rows, name)}")
 

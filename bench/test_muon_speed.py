@@ -49,5 +49,5 @@ def test_muon_against_torch(compare, make_params, device, ns_dtype, target):
         model = [(rows // 4, columns // 4) for rows, columns in model[:4]]
         label = "one layer of width 192, where the CPU emulates bfloat16"
     ours, theirs = Muon(make_params(model), ns_dtype=ns_dtype), torch.optim.Muon(make_params(model))
-    row = "muon", f"{label}, with `ns_dtype={ns_dtype}`"
+    row = "muon", f"{label}, with `ns_dtype={ns_dtype}`" if ns_dtype else f"{label}, with our defaults"
     compare(row, ours.step, theirs.step, rounds=5, at_least=target, against="`torch.optim.Muon`")

@@ -27,7 +27,7 @@ from fused_optim.planning.device_plan import DevicePlan
 from fused_optim.planning.operands import DeviceOperands, ParamInfo
 from fused_optim.state.precision import Precision
 from fused_optim.state.store import StateStore
-from fused_optim.tensors import dtensor
+from fused_optim.tensors import dtensor, memory
 from fused_optim_kernels.eager import EagerBackend
 
 CAP = 2**30
@@ -51,7 +51,7 @@ def new_mesh(*shape):
 
 
 def weight(shape, mesh, placements):
-    cuts = [dtensor.Cut(p.dim, getattr(p, "split_factor", 1)) for p in placements]
+    cuts = [dtensor.Placement(p.dim, getattr(p, "split_factor", 1)) for p in placements]
     spans = dtensor.spans_at(shape, cuts, mesh.shape, mesh.get_coordinate())
     own = torch.empty([sum(span.length for span in dim) for dim in spans], device="meta")
     strides = torch.empty(shape, device="meta").stride()
@@ -130,7 +130,8 @@ CASES = {  # each with its ranks and its matrices
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_planning(report, case):
+def test_planning(report, monkeypatch, case):
+    monkeypatch.setattr(memory, "check_addressable", lambda *_: None)  # a real step refuses meta tensors
     build, count, matrices = CASES[case]
     with as_rank(0, count) as stage:
         choices = all_choices(agree(build(), stage), range(64))
@@ -147,7 +148,7 @@ def test_planning(report, case):
     for rank in {totals.most_common(1)[0][0], owned.most_common(1)[0][0]}:  # most FLOPs, and most matrices
         with as_rank(rank, count) as stage:
             params = build()
-            store = StateStore(ALGORITHMS, lambda param, name: param, Precision())
+            store = StateStore(ALGORITHMS, Precision(), lambda param, name: param)
             store.entries = {param: {"momentum_buffer": param.detach()} for param in params}
             start = time.perf_counter()
             agreement = agree(params, stage)

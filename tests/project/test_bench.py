@@ -104,7 +104,8 @@ def test_a_run_keeps_missed_targets_and_repeats_only_what_broke(tmp_path):
     (tmp_path / "test_toys.py").write_text(TOYS)
     command = [sys.executable, "-m", "pytest", "-p", "bench.conftest", f"--results={tmp_path}"]
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "text": True}
-    first, second = (subprocess.run(command, capture_output=True, **options).stdout for _ in range(2))
+    first = subprocess.run([*command, "-n1"], capture_output=True, **options).stdout  # as the sweeps run
+    second = subprocess.run(command, capture_output=True, **options).stdout
     assert "2 failed, 1 passed" in first
     assert "| passes | 1 |\n| misses | 2 |\n" in first
     assert "1 failed in" in second
