@@ -66,7 +66,7 @@ def test_sinkhorn_makes_no_full_size_temporary(make_params, report):
     report(
         "allocations",
         "Sinkhorn, on the embedding",
-        {"largest temporary, of the weight": f"{largest / param.nbytes:.3%}"},
+        {"largest temporary, bytes": f"{largest:,}"},
     )
     assert 0 < largest < 0.05 * param.nbytes
 
