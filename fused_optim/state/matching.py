@@ -62,8 +62,8 @@ def match(groups: list[Group], saved_groups: list[Group], optional: set[str]) ->
     if not (ours and theirs is not None and (theirs or optional)) or is_by_name(saved_groups):
         if not is_alike:
             raise ValueError(
-                f"The sizes of the checkpoint's groups are {_sizes(saved_groups)}, but those of the "
-                f"optimizer's groups are {_sizes(groups)}.{adoption_hint(saved_groups)}"
+                f"The numbers of parameters in the checkpoint's groups are {_sizes(saved_groups)}, but in "
+                f"the optimizer's groups they are {_sizes(groups)}.{adoption_hint(saved_groups)}"
             )
         return list(range(sum(_sizes(groups))))
     places = pair_up(ours, theirs, may_rename=is_alike)
