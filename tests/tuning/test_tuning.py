@@ -274,7 +274,7 @@ def test_damaged_or_foreign_files_are_replaced_with_one_warning(tmp_path, damage
         file.write_bytes(damage(file.read_bytes()))
     with (
         new_process(tmp_path, favouring(OTHER)) as (_, used),
-        pytest.warns(UserWarning, match=f"Ignoring {re.escape(str(tmp_path))}") as warnings,
+        pytest.warns(UserWarning, match=f"Ignoring the tuning file {re.escape(str(tmp_path))}") as warnings,
     ):
         stepped(*shapes, ns_steps=1)
     assert (used, len(warnings)) == ([OTHER] * 2, 1)
