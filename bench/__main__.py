@@ -30,11 +30,9 @@ def start(resumes):
         IDENTITY.write_text(identity, encoding="utf-8")
 
 
-def run_pytest(*words, **environment):
+def run_pytest(*words, **options):
     command = [sys.executable, "-m", "pytest", "bench", f"--results={RESULTS}", f"--plots={PLOTS}", *words]
-    return subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, text=True, capture_output="--collect-only" in words
-    )
+    return subprocess.run(command, cwd=ROOT, **options)
 
 
 def main():
@@ -43,9 +41,10 @@ def main():
     start(parser.parse_args().resume)
 
     # Sweeps time nothing, so each core runs its own. The others have the machine to themselves.
-    run_pytest("-m", "sweep", "-n", "auto", "--dist=worksteal", "--tb=short", OMP_NUM_THREADS="1")
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    run_pytest("-m", "sweep", "-n", "auto", "--dist=worksteal", "--tb=short", env=one_thread)
     run_pytest("-m", "not sweep", "--tb=short", "--benchmark-quiet")
-    left = run_pytest("-m", "", "--collect-only", "-q")
+    left = run_pytest("-m", "", "--collect-only", "-q", capture_output=True, text=True)
     if left.returncode != pytest.ExitCode.NO_TESTS_COLLECTED:
         sys.exit(f"The page is unchanged, because these benchmarks broke or were skipped:\n{left.stdout}")
 

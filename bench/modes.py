@@ -16,9 +16,9 @@ class Mode(NamedTuple):
 
     def __str__(self):
         """Returns the mode's label in a table, such as "bfloat16, stochastic, int8 state"."""
-        parts = [self.dtype, self.master_weights, self.state_dtype and f"{self.state_dtype} state"]
-        label = ", ".join(str(part) for part in parts if part).replace("torch.", "")
-        return label.replace(", float32", ", float32 master")
+        master = "float32 master" if self.master_weights == "float32" else self.master_weights
+        parts = [self.dtype, master, self.state_dtype and f"{self.state_dtype} state"]
+        return ", ".join(str(part) for part in parts if part).replace("torch.", "")
 
 
 MODES = [
